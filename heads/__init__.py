@@ -1,0 +1,1 @@
+"""Draft heads: one file for each kind, and their checkpoint. Private."""

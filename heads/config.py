@@ -1,0 +1,76 @@
+"""What a head records about itself and its target."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from drafthead._schema import bounded
+from drafthead.targets.rotary import rope_settings
+from drafthead.targets.target import Target
+
+
+@dataclass(frozen=True)
+class TargetRecord:
+    name: str
+    hidden_size: int = bounded()
+    num_layers: int = bounded()
+    vocab_size: int = bounded()
+    signature: tuple[float, ...] = ()  # a few weights, to tell models of one shape apart
+
+    @classmethod
+    def of(cls, target: Target) -> "TargetRecord":
+        matrices = [weight for weight in target.layers[-1].parameters() if weight.ndim > 1]
+        rows = [target.output_weight[target.vocab_size // 2], *(weight.flatten() for weight in matrices[:3])]
+        signature = tuple(float(f"{value:.4g}") for row in rows for value in row[:4].tolist())
+        return cls(target.name, target.hidden_size, target.num_layers, target.vocab_size, signature)
+
+    def same_weights(self, other: "TargetRecord") -> bool:
+        """Up to a cast to half precision."""
+        mine, theirs = torch.tensor(self.signature), torch.tensor(other.signature)
+        return mine.shape == theirs.shape and torch.allclose(mine, theirs, rtol=0.01, atol=1e-6)
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """A Llama-shaped layer, whatever the target's family: that is the shape that serving engines load."""
+
+    num_heads: int = bounded()
+    num_kv_heads: int = bounded()
+    head_dim: int = bounded()
+    intermediate_size: int = bounded()
+    max_positions: int = bounded()
+    norm_epsilon: float = 1e-6
+    rope_parameters: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def like(cls, target: Target) -> "LayerShape":
+        def read(name: str, default: Any) -> Any:
+            try:
+                value = getattr(target.config, name, None)
+            except RuntimeError:  # it differs from layer to layer
+                return default
+            return value if value and isinstance(value, int | float) else default
+
+        heads = read("num_attention_heads", max(1, target.hidden_size // 64))
+        kv_heads = read("num_key_value_heads", heads)
+        theta = max((settings.get("rope_theta", 0) for settings in rope_settings(target.config)), default=0)
+        return cls(
+            num_heads=heads,
+            num_kv_heads=kv_heads if heads % kv_heads == 0 else heads,
+            head_dim=(read("head_dim", target.hidden_size // heads) + 1) // 2 * 2,
+            intermediate_size=read("intermediate_size", 3 * target.hidden_size),
+            max_positions=target.context,
+            norm_epsilon=read("rms_norm_eps", 1e-6),
+            rope_parameters={"rope_type": "default", "rope_theta": float(theta or 10000)},
+        )
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    kind: str
+    target: TargetRecord
+    layer: LayerShape
+    taps: tuple[int, ...]  # tap i is the state that enters layer i; the last index has passed the final norm
+    draft_vocab_size: int = bounded()
+    options: dict[str, Any] = field(default_factory=dict)  # the fields of the kind's `Options`

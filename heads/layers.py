@@ -1,0 +1,75 @@
+"""The parts of a Llama-shaped layer, with attention left to whichever schedule drives the head."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from drafthead.heads.config import LayerShape
+from drafthead.targets.rotary import frequencies
+
+# (layer, query, keys, values) -> mixed. In: [batch, heads, tokens, width]; out: [batch, queries, heads, width].
+# The schedule adds the keys and values of earlier calls: from a cache in drafting, from the unroll in training.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+def select(x: Tensor, keep: Tensor | None) -> Tensor:
+    """[batch, tokens, ...] -> [batch, kept, ...] for indices [batch, kept]. None keeps all."""
+    return x if keep is None else x[torch.arange(x.shape[0], device=x.device)[:, None], keep]
+
+
+class Norm(nn.Module):
+    """RMS norm in float32: a target's residual stream can overflow float16 when squared."""
+
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.epsilon = nn.Parameter(torch.ones(width)), epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.epsilon).to(self.weight.dtype) * self.weight
+
+
+class Rotary:
+    """RoPE in the half-split layout. Not a module, so that casting a head leaves the frequencies in float32."""
+
+    def __init__(self, shape: LayerShape) -> None:
+        half, self.scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
+        self.frequencies = torch.cat([-half, half])
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        """x is [batch, heads, tokens, width] and positions [batch, tokens]."""
+        self.frequencies = self.frequencies.to(x.device)
+        angles = positions[:, None, :, None] * self.frequencies
+        rotated = x * angles.cos() + x.roll(x.shape[-1] // 2, -1) * angles.sin()
+        return (rotated if self.scale == 1 else rotated * self.scale).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, index: int, inputs: int, hidden: int, shape: LayerShape) -> None:
+        super().__init__()
+        self.index, self.width, self.rotary = index, shape.head_dim, Rotary(shape)
+        self.q_proj = nn.Linear(inputs, shape.num_heads * shape.head_dim, bias=False)
+        self.k_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=False)
+        self.v_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=False)
+        self.o_proj = nn.Linear(shape.num_heads * shape.head_dim, hidden, bias=False)
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.view(*x.shape[:-1], -1, self.width).transpose(1, 2)
+
+    def forward(self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
+        query = self.rotary(self._heads(self.q_proj(select(x, keep))), select(positions, keep))
+        keys, values = self.rotary(self._heads(self.k_proj(x)), positions), self._heads(self.v_proj(x))
+        mixed: Tensor = self.o_proj(attend(self.index, query, keys, values).flatten(2))
+        return mixed
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, hidden: int, shape: LayerShape) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden, shape.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden, shape.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(shape.intermediate_size, hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return result

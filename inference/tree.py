@@ -1,0 +1,38 @@
+"""A draft tree. Node 0 is the root: the newest emitted token, which the target has not read yet."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: Tensor  # [batch, nodes]; siblings differ
+    parents: Tensor  # [batch, nodes]; parents precede their children, and the root is its own
+    proposal: Tensor | None = None  # of a sampled chain: [batch, nodes - 1, vocabulary], the law of each node's child
+
+    @classmethod
+    def chain(cls, tokens: Tensor, proposal: Tensor | None = None) -> "Tree":
+        parents = (torch.arange(tokens.shape[1], device=tokens.device) - 1).clamp(min=0)
+        return cls(tokens, parents.expand_as(tokens), proposal)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        return ancestor_mask(self.parents)
+
+    @cached_property
+    def depths(self) -> Tensor:
+        return self.mask.sum(-1) - 1
+
+
+def ancestor_mask(parents: Tensor) -> Tensor:
+    """[batch, nodes] -> [batch, nodes, nodes]; true where the column lies on the row's path."""
+    batch, nodes = parents.shape
+    mask = torch.eye(nodes, dtype=torch.bool, device=parents.device).expand(batch, -1, -1)
+    # Each round doubles the number of generations covered.
+    for _ in range((nodes - 1).bit_length()):
+        mask = mask | mask.gather(1, parents[..., None].expand(-1, -1, nodes))
+        parents = parents.gather(1, parents)
+    return mask

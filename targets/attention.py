@@ -1,0 +1,50 @@
+"""Masked grouped-query attention that does not repeat keys and values."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+FOLDED = "drafthead"
+
+
+def fold_mask(mask: Tensor, groups: int) -> Tensor:
+    """[batch, 1, queries, slots] -> [batch, 1, groups * queries, slots], or one row that broadcasts."""
+    return mask if groups == 1 or mask.shape[2] == 1 else mask.repeat(1, 1, groups, 1)
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None = None) -> Tensor:
+    """[batch, heads, queries, width] -> [batch, queries, heads, width]. The mask may be folded already.
+
+    The heads that share keys are folded into the query axis: masked SDPA would otherwise copy the cache for each.
+    """
+    batch, heads, queries, width = query.shape
+    if mask.shape[2] == queries:
+        mask = fold_mask(mask, heads // keys.shape[1])
+    folded = query.reshape(batch, keys.shape[1], -1, width)
+    mixed = nn.functional.scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
+    return mixed.reshape(batch, heads, queries, -1).transpose(1, 2)
+
+
+def _interface(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
+) -> Any:
+    special = any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias"))
+    if special or attention_mask.shape[1] != 1:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return attend(query, key, value, attention_mask, options.get("scaling")).contiguous(), None
+
+
+def tree_attention(model: Any, current: str) -> str:
+    """The implementation to score trees with: it takes a 4D mask and computes what `current` does."""
+    if current == "eager":
+        return current
+    if current == "sdpa":
+        return FOLDED if model.is_backend_compatible() else current
+    softcapped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return FOLDED if model._supports_sdpa and not softcapped else "eager"
+
+
+# No mask function goes with it: it is switched on only during our own passes, which bring their masks.
+AttentionInterface.register(FOLDED, _interface)

@@ -1,0 +1,117 @@
+"""From a name, a folder or a model object to a `Target`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.utils import find_adapter_config_file
+
+from drafthead._errors import DraftheadError, first_line, suggestion
+from drafthead.targets.target import Target
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_LOAD_ERRORS = (OSError, ValueError, KeyError, RuntimeError, SafetensorError, HFValidationError)
+
+
+def resolve_device(device: str | torch.device | None) -> torch.device:
+    if device is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise DraftheadError(f"cannot use the device {device}: {first_line(error)}") from error
+
+
+def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    if dtype is None:
+        if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+            return torch.bfloat16
+        return torch.float32 if device.type == "cpu" else torch.float16
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise DraftheadError(f"unknown dtype {name}. {suggestion(name, DTYPES)}")
+    return DTYPES[name]
+
+
+def load_target(
+    source: Any,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+) -> Target:
+    """`source` is a hub id or folder (of a model, or of a PEFT adapter, which is merged), or a loaded model."""
+    if isinstance(source, torch.nn.Module):
+        return _adopt(source, dtype, device, tokenizer, trust_remote_code)
+    name = str(Path(source).resolve()) if Path(source).is_dir() else str(source)
+    place = resolve_device(device)
+    precision = resolve_dtype(dtype, place)
+    try:
+        base = _adapter_base(name)
+        model = _load_model(base or name, precision, trust_remote_code)
+        if base:
+            from peft import PeftModel
+
+            model = PeftModel.from_pretrained(model, name).merge_and_unload()
+    except DraftheadError:
+        raise
+    except _LOAD_ERRORS as error:
+        hint = "" if Path(name).is_dir() else "\nGive a folder or the hub id of a causal language model."
+        raise DraftheadError(f"cannot load the model {source}: {first_line(error)}{hint}") from error
+    if tokenizer is None:
+        own = base is None or not Path(name).is_dir() or (Path(name) / "tokenizer_config.json").exists()
+        tokenizer = _load_tokenizer([name] * own + [base or ""], trust_remote_code)
+    return Target(model.to(place).eval().requires_grad_(False), tokenizer, name)
+
+
+def _adapter_base(name: str) -> str | None:
+    path = find_adapter_config_file(name)
+    return str(json.loads(Path(path).read_text(encoding="utf-8"))["base_model_name_or_path"]) if path else None
+
+
+def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if config.is_encoder_decoder:
+        raise DraftheadError(f"{name} is an encoder-decoder model; only decoder-only models can be drafted for.")
+    wrapper = type(config) not in AutoModelForCausalLM._model_mapping and hasattr(config, "text_config")
+    auto = AutoModelForImageTextToText if wrapper else AutoModelForCausalLM
+    model, report = auto.from_pretrained(
+        name, dtype=dtype, trust_remote_code=trust_remote_code, weights_only=True, output_loading_info=True
+    )
+    if report["missing_keys"]:  # transformers fills these with random numbers
+        raise DraftheadError(f"{name} is not a whole causal language model: it lacks {min(report['missing_keys'])}.")
+    return model
+
+
+def _load_tokenizer(names: list[str], trust_remote_code: bool) -> Any:
+    """The first that loads. A model without one still takes token ids."""
+    for name in filter(None, names):
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        except (*_LOAD_ERRORS, TypeError, ImportError):
+            continue
+        if len(tokenizer) > len(tokenizer.all_special_ids):  # without files, some classes load an empty one
+            return tokenizer
+    return None
+
+
+def _adopt(model: Any, dtype: Any, device: Any, tokenizer: Any, trust_remote_code: bool) -> Target:
+    """The caller's model is used as it is: never cast, moved or rewritten."""
+    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
+        if model.active_peft_config.is_prompt_learning:
+            raise DraftheadError("adapters that add virtual tokens are not supported; LoRA and its kin are.")
+        model = model.get_base_model()  # with the adapter's layers in place
+    if not hasattr(model, "generate") or model.get_output_embeddings() is None:
+        raise DraftheadError(f"{type(model).__name__} is not a causal language model; use AutoModelForCausalLM.")
+    if dtype is not None and resolve_dtype(dtype, model.device) != model.dtype:
+        raise DraftheadError(f"the model given is in {model.dtype}, not {dtype}. Cast it first, or leave out dtype.")
+    if device is not None and resolve_device(device) != model.device:
+        raise DraftheadError(f"the model given is on {model.device}, not {device}. Move it, or leave out device.")
+    name = model.name_or_path
+    if tokenizer is None:
+        tokenizer = _load_tokenizer([name], trust_remote_code)
+    return Target(model.eval(), tokenizer, name or type(model).__name__)

@@ -1,0 +1,69 @@
+"""CPU matrix products on pre-packed weights, which make the first few tokens of a pass nearly free."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+Linear = Callable[[Tensor], Tensor]
+Packer = Callable[[Tensor, Tensor | None], Linear]
+
+
+def _fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Linear:
+    """Stores float16, computes in float32."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    product = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: product(x, packed)
+
+
+def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Linear:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, packed, bias, "none", [], "")
+
+
+@cache
+def _works(packer: Packer) -> bool:
+    """Neither operator is a stable API, nor built for every processor."""
+    weight, x = torch.arange(-96.0, 96.0).view(12, 16) / 64, torch.arange(48.0).view(1, 3, 16) / 7
+    try:
+        return torch.allclose(packer(weight, weight[:, 0].clone())(x), x @ weight.T + weight[:, 0], atol=1e-4)
+    except (RuntimeError, AttributeError, TypeError):
+        return False
+
+
+def can_pack(weight: Tensor) -> bool:
+    suitable = weight.device.type == "cpu" and weight.dtype == torch.float32
+    return suitable and (_works(_fbgemm_float16) or _works(_onednn_float32))
+
+
+def survives_float16(weight: Tensor) -> bool:
+    """True if float16 storage moves no weight by more than float32 rounding of the largest would."""
+    return bool((weight.half().float() - weight).abs().max() <= weight.abs().max() * 2**-23)
+
+
+def pack(weight: Tensor, bias: Tensor | None = None) -> Linear:
+    """The fastest function that computes `x @ weight.T + bias` to float32 accuracy."""
+    weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach()
+    if can_pack(weight):
+        if _works(_fbgemm_float16) and survives_float16(weight):
+            return _fbgemm_float16(weight, bias)
+        if _works(_onednn_float32):
+            return _onednn_float32(weight, bias)
+    return lambda x: nn.functional.linear(x, weight, bias)
+
+
+def pack_layers(model: nn.Module) -> dict[nn.Module, Linear]:
+    """A packed `forward` for each plain linear layer of `model`, which is left as it is."""
+    packed: dict[nn.Module, Linear] = {}
+    for layer in model.modules():
+        if type(layer) is nn.Linear and can_pack(layer.weight):
+            packed[layer] = pack(layer.weight, layer.bias)
+        elif type(layer) is Conv1D and can_pack(layer.weight):
+            packed[layer] = pack(layer.weight.T, layer.bias)
+    return packed

@@ -1,0 +1,137 @@
+"""Any family's own forward, with taps and packed weights lent to it for the length of one call."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from drafthead.targets.attention import tree_attention
+from drafthead.targets.cache import Pass
+from drafthead.targets.packed import pack_layers
+from drafthead.targets.rotary import at_lengths, length_threshold
+from drafthead.targets.target import Target
+
+
+class Scored(NamedTuple):
+    logits: Tensor  # [rows, kept, vocabulary]
+    states: Tensor  # [rows, tokens, taps * hidden]; tap i is entry i of transformers' `hidden_states`
+
+
+def join_taps(taps: Sequence[Tensor], tokens: Tensor) -> Tensor:
+    return torch.cat([tap.to(tokens.device) for tap in taps], -1) if taps else tokens.new_zeros(*tokens.shape, 0)
+
+
+def layer_windows(config: Any) -> dict[str, dict[str, int]]:
+    """For each type of layer in the model, the arguments of `Pass.mask`. KeyError for a type that no mask serves."""
+    window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
+    uniform = "sliding_attention" if window else "chunked_attention" if chunk else "full_attention"
+    masks: dict[str, Any] = {
+        "full_attention": {},
+        "sliding_attention": {"window": window},
+        "chunked_attention": {"chunk": chunk},
+    }
+    return {kind: masks[kind] for kind in getattr(config, "layer_types", None) or [uniform]}
+
+
+@contextmanager
+def _lent(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Overrides modules' `forward`, except where another library's hook has done so."""
+    free = [module for module in forwards if "forward" not in vars(module)]
+    try:
+        for module in free:
+            vars(module)["forward"] = forwards[module]
+        yield
+    finally:
+        for module in free:
+            vars(module).pop("forward", None)
+
+
+class StockModel:
+    """Calls the model and leaves it as it was, so that its own `generate` stays an independent baseline."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.packed = pack_layers(target.model)
+        self._accepts = inspect.signature(target.model.forward).parameters
+        self._cache_name = next((n for n in ("cache", "cache_params") if n in self._accepts), "past_key_values")
+
+    def __call__(self, tokens: Tensor, cache: Any, taps: Sequence[int], keep: int, **inputs: Any) -> Scored:
+        found: dict[int, Tensor] = {}
+        inputs[self._cache_name] = cache
+        if "logits_to_keep" in self._accepts:
+            inputs["logits_to_keep"] = keep
+        with ExitStack() as stack:
+            stack.enter_context(_lent(self.packed))
+            for tap in taps:
+                stack.callback(self._hook(tap, found).remove)
+            logits = self.target.model(input_ids=tokens, use_cache=True, return_dict=True, **inputs).logits
+        return Scored(logits[:, -keep:].to(tokens.device), join_taps([found[tap] for tap in taps], tokens))
+
+    def _hook(self, tap: int, found: dict[int, Tensor]) -> Any:
+        # Hooks, because what `output_hidden_states=[i]` means differs between releases of transformers.
+        if tap == self.target.num_layers:
+            return self.target.decoder.register_forward_hook(lambda _, args, out: found.update({tap: out[0]}))
+        return self.target.layers[tap].register_forward_pre_hook(
+            lambda _, args, kwargs: found.update({tap: args[0] if args else kwargs["hidden_states"]}), with_kwargs=True
+        )
+
+
+class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
+    """Shows one layer of a slot cache to transformers. It has full length even under a sliding window."""
+
+    is_sliding = False
+
+    def __init__(self, step: Pass, index: int, reported_length: int) -> None:
+        super().__init__()
+        self.step, self.index, self.reported_length = step, index, reported_length
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """The slot cache allocates on the first write."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return self.step.store((self.index, "keys"), key_states), self.step.store((self.index, "values"), value_states)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.step.end, 0
+
+    def get_seq_length(self) -> int:
+        return self.reported_length
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+class StockForward:
+    """Scores a tree with the stock forward, by way of a 4D mask, explicit positions and the slot cache."""
+
+    def __init__(self, stock: StockModel) -> None:
+        self.stock, self.target = stock, stock.target
+        self.label = "stock forward" + (", packed weights" if stock.packed else "")
+        # Ragged rows have no one length, so a model must not depend on it. The probe changes it to find out.
+        self.reported_length = 0
+        self._windows = layer_windows(self.target.config)
+        self._threshold = length_threshold(self.target.config)
+        self._rotaries = [module for module in self.target.decoder.modules() if hasattr(module, "rope_type")]
+
+    def __call__(self, tokens: Tensor, step: Pass, taps: Sequence[int], keep: int, prompt_length: int = 0) -> Scored:
+        target, config = self.target, self.target.decoder.config
+        masks = {kind: step.mask(target.dtype, **window) for kind, window in self._windows.items()}
+        cache = Cache(layers=[_SlotLayer(step, index, self.reported_length) for index in range(target.num_layers)])
+        # Nodes past the end of the context are never emitted, but must not index past a table of positions.
+        positions = step.positions.clamp(max=target.context - 1)
+        rotaries: dict[nn.Module, Callable[..., Any]] = {}
+        if self._threshold:  # `generate` passes a prompt whole, and then each token alone
+            lengths = (positions + 1).clamp(min=prompt_length)
+            rotaries = {module: at_lengths(module.forward, lengths, self._threshold) for module in self._rotaries}
+        attention = config._attn_implementation
+        try:
+            config._attn_implementation = tree_attention(target.model, attention)
+            with _lent(rotaries):
+                mask = masks if len(masks) > 1 else next(iter(masks.values()))
+                return self.stock(tokens, cache, taps, keep, attention_mask=mask, position_ids=positions)
+        finally:
+            config._attn_implementation = attention

@@ -1,0 +1,108 @@
+"""The frozen model and its tokenizer, with the facts that the rest of the package needs about them."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor, nn
+
+from drafthead._errors import DraftheadError, first_line
+from drafthead.targets.rotary import rope_settings
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+_UNLIMITED = 1 << 20
+
+
+class Target:
+    def __init__(self, model: Any, tokenizer: Any, name: str) -> None:
+        self.model, self.tokenizer, self.name = model, tokenizer, name
+        self.config = model.config.get_text_config(decoder=True)
+        self.embedding: nn.Module = model.get_input_embeddings()
+        self.output_weight: Tensor = model.get_output_embeddings().weight
+        self.dtype: torch.dtype = model.dtype
+        self.device: torch.device = model.device
+        self.hidden_size: int = self.config.hidden_size
+        self.num_layers: int = self.config.num_hidden_layers
+        self.vocab_size = self.output_weight.shape[0]  # may be padded past the tokenizer's
+        self.context = _context_length(self.config)
+        self.decoder, self.layers = _find_layers(model, self.num_layers, name)
+
+    @property
+    def eos_ids(self) -> frozenset[int]:
+        eos = self.model.generation_config.eos_token_id
+        return frozenset([] if eos is None else [eos] if isinstance(eos, int) else eos)
+
+    @property
+    def has_template(self) -> bool:
+        return bool(getattr(self.tokenizer, "chat_template", None))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        # Through the module, since some families scale what they look up.
+        with torch.no_grad():
+            embedded: Tensor = self.embedding(tokens)
+        return embedded
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return ""
+        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
+        """Text as it stands, without the chat template."""
+        if self.tokenizer is None:
+            raise DraftheadError(f"{self.name} has no tokenizer. Pass token ids, or give tokenizer=.")
+        try:
+            return list(self.tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"])
+        except Exception as error:  # tokenizers raises plain Exception
+            raise DraftheadError(f"{self.name} cannot tokenize {text[:40]!r}: {first_line(error)}") from error
+
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """A conversation as text, up to where the assistant's answer begins."""
+        if not self.has_template:
+            raise DraftheadError(f"{self.name} has no chat template, so it takes plain text and not messages.")
+        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise DraftheadError('each message needs a role, as in {"role": "user", "content": "Hello"}.')
+        try:
+            return str(self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
+        except (TemplateError, TypeError) as error:
+            raise DraftheadError(f"the chat template of {self.name} refuses the messages: {error}") from error
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """A string is a user's message where the target has a chat template, and plain text otherwise."""
+        items: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and self.has_template else prompt
+        if isinstance(items, str):
+            tokens = self.tokenize(items)
+        elif not isinstance(items, Sequence):
+            raise DraftheadError(f"a prompt is a string, messages or a list of token ids, not {type(items).__name__}.")
+        elif all(isinstance(item, Integral) for item in items):
+            tokens = [int(item) for item in items]
+        else:
+            tokens = self.tokenize(self.render(items), special_tokens=False)
+        if not tokens:
+            raise DraftheadError("the prompt is empty.")
+        if min(tokens) < 0 or max(tokens) >= self.vocab_size:
+            raise DraftheadError(f"the prompt has token ids outside 0..{self.vocab_size - 1}, the ids of {self.name}.")
+        return tokens
+
+
+def _context_length(config: Any) -> int:
+    """Prompt and answer together. Scaled RoPE may reach further than `max_position_embeddings` says."""
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or _UNLIMITED
+    reach = [
+        (settings.get("original_max_position_embeddings") or stated) * (settings.get("factor") or 1)
+        for settings in rope_settings(config)
+        if settings.get("rope_type") in ("dynamic", "yarn")
+    ]
+    return int(max([stated, *reach]))
+
+
+def _find_layers(model: Any, count: int, name: str) -> tuple[Any, list[nn.Module]]:
+    """The text decoder and its stack of layers, whatever the family calls them."""
+    for parent in model.get_decoder().modules():
+        for child in parent.children():
+            if isinstance(child, nn.ModuleList) and len(child) == count:
+                return parent, list(child)
+    raise DraftheadError(f"{name} is not a stack of {count} decoder layers, so a head has no states to read.")
