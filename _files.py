@@ -5,10 +5,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+
+from drafthead._errors import DraftheadError
 
 PARTIAL = ".partial"
 
@@ -30,6 +33,16 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: object) -> None:
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    try:
+        values = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise DraftheadError(f"{path} is damaged ({error}).") from error
+    if (found := values.get("format_version")) != version:
+        raise DraftheadError(f"{path} has format version {found}, and this release reads {version}. Upgrade drafthead.")
+    return values
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

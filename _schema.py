@@ -23,7 +23,9 @@ def build(cls: type[T], values: object, prefix: str = "") -> T:
     known, hints = {entry.name: entry for entry in fields(cls)}, get_type_hints(cls)  # type: ignore[arg-type]
     for key in values:
         if key not in known:
-            raise DraftheadError(f"unknown key {prefix}{key}. {suggestion(f'{prefix}{key}', (prefix + k for k in known))}")
+            raise DraftheadError(
+                f"unknown key {prefix}{key}. {suggestion(f'{prefix}{key}', (prefix + k for k in known))}"
+            )
     result = {}
     for name, entry in known.items():
         if name not in values:

@@ -50,7 +50,9 @@ class Head(nn.Module, ABC):
         """The target's joined taps -> the state that `forward` takes."""
 
     @abstractmethod
-    def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
+    def forward(
+        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None
+    ) -> Tensor:
         """One step for [batch, slots]. All slots give keys and values; those in `keep` give the next state."""
 
     @abstractmethod
@@ -68,7 +70,9 @@ class Head(nn.Module, ABC):
         """Copies the draft vocabulary's rows from the target, and moves to its device."""
         widths = {target.output_weight.shape[1], target.embed(self.vocab[:1].to(target.device)).shape[-1]}
         if widths != {target.hidden_size}:
-            raise DraftheadError(f"{target.name} has embeddings of another width than its states; heads need one width.")
+            raise DraftheadError(
+                f"{target.name} has embeddings of another width than its states; heads need one width."
+            )
         rows = target.output_weight.detach()[self.vocab.to(target.output_weight.device)]
         self.output_rows = rows.to(next(self.parameters()).dtype)
         return self.to(target.device)

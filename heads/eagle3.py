@@ -17,7 +17,9 @@ class _Layer(nn.Module):
         self.post_attention_layernorm = Norm(hidden, shape.norm_epsilon)
         self.mlp = GatedMLP(hidden, shape)
 
-    def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
+    def forward(
+        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None
+    ) -> Tensor:
         joined = torch.cat([self.input_layernorm(embedded), self.hidden_norm(state)], -1)
         state = select(state, keep) + self.self_attn(joined, positions, attend, keep)
         result: Tensor = state + self.mlp(self.post_attention_layernorm(state))
@@ -52,7 +54,9 @@ class Eagle3(Head):
         state: Tensor = self.fc(self.input_norm(taps))
         return state
 
-    def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
+    def forward(
+        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None
+    ) -> Tensor:
         result: Tensor = self.layers[0](embedded, state, positions, attend, keep)
         return result
 

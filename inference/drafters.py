@@ -9,6 +9,7 @@ from drafthead.heads.base import Head
 from drafthead.heads.layers import select
 from drafthead.targets.attention import attend
 from drafthead.targets.cache import Pass, SlotCache, causal
+from drafthead.targets.packed import memory, packed_bytes
 from drafthead.targets.scorers import PROMPT_CHUNK, TreeScorer
 from drafthead.targets.target import Target
 
@@ -38,6 +39,10 @@ class Drafter(ABC):
 
     @abstractmethod
     def move(self, source: int, row: int) -> None: ...
+
+    @abstractmethod
+    def memory(self) -> int:
+        """Bytes of its weights and of its cache as it stands."""
 
 
 class HeadDrafter(Drafter):
@@ -89,6 +94,9 @@ class HeadDrafter(Drafter):
         self.cache.move(source, row)
         self._newest[row] = self._newest[source]
 
+    def memory(self) -> int:
+        return memory(self.head) + packed_bytes(self.head.output_rows) + self.cache.nbytes
+
 
 class ModelDrafter(Drafter):
     """A separate, smaller model with the target's tokenizer. Its cache holds every token so far."""
@@ -119,3 +127,6 @@ class ModelDrafter(Drafter):
     def move(self, source: int, row: int) -> None:
         self.scorer.move(source, row)
         self._newest[row] = self._newest[source]
+
+    def memory(self) -> int:
+        return memory(self.scorer.target.model) + self.scorer.cache.nbytes

@@ -1,9 +1,7 @@
 """The public face of inference."""
 
 import logging
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
 from os import PathLike
 from typing import Any
 
@@ -16,7 +14,7 @@ from drafthead.inference.drafters import Drafter, HeadDrafter, ModelDrafter
 from drafthead.inference.growth import MAX_NODES
 from drafthead.inference.loop import Loop, Progress
 from drafthead.inference.results import Chunk, Completion
-from drafthead.inference.rows import Request
+from drafthead.inference.rows import make_requests
 from drafthead.inference.settings import check_number, resolve
 from drafthead.targets.loading import load_target
 from drafthead.targets.probe import choose_scorer
@@ -148,7 +146,7 @@ class Engine:
         if batch_size is None:
             batch_size = 16 if self._target.device.type == "cpu" else 32
         check_number("batch_size", batch_size, 1, whole=True)
-        requests = _requests(self._target, prompts, max_new_tokens, seed)
+        requests = make_requests(self._target, prompts, max_new_tokens, seed)
         return (chunk for step in self._loop.run(requests, settings, batch_size) for chunk in self._chunks(step))
 
     def _chunks(self, step: Progress) -> Iterator[Chunk]:
@@ -160,27 +158,6 @@ class Engine:
                 completion = Completion(row.transcript.text, output, row.finish_reason, row.steps, lossy=self._lossy)
             drafted = place < step.drafted
             yield Chunk(index=row.request.index, token_id=token, text=text, drafted=drafted, completion=completion)
-
-
-def _requests(target: Target, prompts: Any, max_new_tokens: int, seed: Any) -> list[Request]:
-    check_number("max_new_tokens", max_new_tokens, 1, whole=True)
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if prompts and isinstance(prompts[0], Mapping | Integral):
-        prompts = [prompts]
-    seed = secrets.randbits(63) if seed is None else seed
-    seeds = [int(seed) + index for index in range(len(prompts))] if isinstance(seed, Integral) else seed
-    if not isinstance(seeds, Sequence) or len(seeds) != len(prompts) or not all(isinstance(s, Integral) for s in seeds):
-        raise DraftheadError(f"seed must be a whole number, or a list of {len(prompts)}: one for each prompt.")
-    requests = []
-    for index, prompt in enumerate(prompts):
-        tokens = target.encode(prompt)
-        if len(tokens) >= target.context:
-            raise DraftheadError(
-                f"{f'prompt {index}' if len(prompts) > 1 else 'the prompt'} has {len(tokens)} tokens, which leaves no "
-                f"room for an answer in the context of {target.name} ({target.context} tokens). Shorten it."
-            )
-        requests.append(Request(index, tokens, min(max_new_tokens, target.context - len(tokens)), int(seeds[index])))
-    return requests
 
 
 def _model_drafter(small: Target, target: Target) -> ModelDrafter:

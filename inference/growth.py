@@ -58,8 +58,14 @@ def grow_tree(drafter: Drafter, roots: Tensor, shape: Shape, sampler: Sampler) -
 
         extended_scores, best = scores[-1].topk(min(shape.width, scores[-1].shape[1]))
         extended, count = best + count, count + scores[-1].shape[1]
-        if depth + 1 == shape.depth or _exhausted(scores, extended_scores, count, shape.nodes):
+        if depth + 1 == shape.depth:
             break
+        if roots.is_cpu and count >= shape.nodes:  # on an accelerator, looking at the scores would stall it
+            weakest = torch.cat(scores, 1).topk(shape.nodes).values[:, -1:]
+            pays = extended_scores[:, :1].exp() - weakest.exp() >= _LEVEL_COST
+            if not pays.any():
+                break
+            extended_scores = extended_scores.where(pays, -torch.inf)  # a row's tree does not depend on the others
         itself = torch.eye(best.shape[1], dtype=torch.bool, device=device).expand(batch, -1, -1)
         visible = torch.cat([select(visible, best // children), itself], -1)
         logits = drafter.extend(tokens[-1].gather(1, best), best // children, visible)
@@ -67,14 +73,6 @@ def grow_tree(drafter: Drafter, roots: Tensor, shape: Shape, sampler: Sampler) -
     # No child outscores its parent, and the stable sort settles ties for the parent, so the kept nodes form a tree.
     kept = torch.cat(scores, 1).argsort(dim=1, descending=True, stable=True)[:, : shape.nodes].sort(1).values
     return Tree(torch.cat(tokens, 1).gather(1, kept), torch.searchsorted(kept, torch.cat(parents, 1).gather(1, kept)))
-
-
-def _exhausted(scores: list[Tensor], frontier: Tensor, count: int, nodes: int) -> bool:
-    """True if another level would not pay. Never on an accelerator, where looking would stall it."""
-    if not frontier.is_cpu or count < nodes:
-        return False
-    weakest = torch.cat(scores, 1).topk(nodes).values[:, -1]
-    return bool((frontier[:, 0].exp() - weakest.exp() < _LEVEL_COST).all())
 
 
 def sample_chain(drafter: Drafter, roots: Tensor, nodes: int, sampler: Sampler) -> Tree:

@@ -116,17 +116,24 @@ class Loop:
         self._held[place] = row
         return Progress(row, [token], [text], 0, logits[0] if self.record else None)
 
+    def _branches(self, greedy: bool) -> bool:
+        return self.scorer.trees and (greedy or self.rule is not ratio)
+
+    def nodes(self, rows: int, greedy: bool) -> int:
+        """The size of each row's tree."""
+        if self.drafter is None:
+            return 1
+        return self.tree_nodes or default_nodes(rows, self._branches(greedy), self.target.device)
+
     def _draft(self, rows: list[Row], sampler: Sampler) -> Tree:
         device = self.target.device
         roots = torch.tensor([row.tokens[-1] for row in rows], device=device)
-        sampled = self.rule is ratio and not sampler.greedy
-        branching = self.scorer.trees and not sampled
-        nodes = self.tree_nodes or default_nodes(len(rows), branching, device)
+        nodes = self.nodes(len(rows), sampler.greedy)
         if self.drafter is None or nodes == 1:
             return Tree.chain(roots[:, None])
-        if sampled:
+        if self.rule is ratio and not sampler.greedy:
             return sample_chain(self.drafter, roots, nodes, sampler)
-        return grow_tree(self.drafter, roots, Shape.of(nodes, branching, device), sampler)
+        return grow_tree(self.drafter, roots, Shape.of(nodes, self._branches(sampler.greedy), device), sampler)
 
     def _step(self, rows: list[Row], settings: Settings) -> list[Progress]:
         sampler = self._sampler(rows, settings)

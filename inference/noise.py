@@ -6,7 +6,6 @@ change every seeded output.
 
 from enum import IntEnum
 
-import torch
 from torch import Tensor
 
 

@@ -1,12 +1,19 @@
 """A request, and its state while it occupies a row of the batch."""
 
+import secrets
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from drafthead._errors import DraftheadError
 from drafthead.inference.results import FinishReason
+from drafthead.inference.settings import check_number
 from drafthead.inference.text import Transcript
+from drafthead.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -15,6 +22,27 @@ class Request:
     prompt: list[int]
     max_new_tokens: int  # at least 1, and within the context
     seed: int = 0
+
+
+def make_requests(target: Target, prompts: Any, max_new_tokens: int, seed: Any) -> list[Request]:
+    check_number("max_new_tokens", max_new_tokens, 1, whole=True)
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if prompts and isinstance(prompts[0], Mapping | Integral):
+        prompts = [prompts]
+    seed = secrets.randbits(63) if seed is None else seed
+    seeds = [int(seed) + index for index in range(len(prompts))] if isinstance(seed, Integral) else seed
+    if not isinstance(seeds, Sequence) or len(seeds) != len(prompts) or not all(isinstance(s, Integral) for s in seeds):
+        raise DraftheadError(f"seed must be a whole number, or a list of {len(prompts)}: one for each prompt.")
+    requests = []
+    for index, prompt in enumerate(prompts):
+        tokens = target.encode(prompt)
+        if len(tokens) >= target.context:
+            raise DraftheadError(
+                f"{f'prompt {index}' if len(prompts) > 1 else 'the prompt'} has {len(tokens)} tokens, which leaves no "
+                f"room for an answer in the context of {target.name} ({target.context} tokens). Shorten it."
+            )
+        requests.append(Request(index, tokens, min(max_new_tokens, target.context - len(tokens)), int(seeds[index])))
+    return requests
 
 
 @dataclass

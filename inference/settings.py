@@ -64,7 +64,9 @@ class Settings:
 def check_number(name: str, value: Any, low: float, high: float = math.inf, whole: bool = False) -> None:
     numeric = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not (numeric and low <= value <= high and abs(value) != math.inf):
-        limits = "" if low == -math.inf else f" of at least {low:g}" if high == math.inf else f" from {low:g} to {high:g}"
+        limits = (
+            "" if low == -math.inf else f" of at least {low:g}" if high == math.inf else f" from {low:g} to {high:g}"
+        )
         raise DraftheadError(f"{name} must be a {'whole ' * whole}number{limits}, not {value!r}.")
 
 

@@ -18,6 +18,10 @@ class SlotCache:
         self.lengths: list[int] = []
         self.buffers: dict[Hashable, Tensor] = {}  # each [rows, heads, slots, width]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers.values())
+
     def truncate(self, row: int, length: int) -> None:
         self.lengths += [0] * (row + 1 - len(self.lengths))
         self.lengths[row] = length

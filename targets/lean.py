@@ -83,7 +83,9 @@ class LeanForward:
         rotation = torch.complex(cos, sin)
         mask = fold_mask(step.mask(x.dtype), heads // kv_heads)
         # One buffer for all layers' keys and values, so that a commit is one copy.
-        buffer = step.cache.buffer("all", x[..., :1].expand(-1, -1, self.width), len(self.layers) * 2 * kv_heads, step.end)
+        buffer = step.cache.buffer(
+            "all", x[..., :1].expand(-1, -1, self.width), len(self.layers) * 2 * kv_heads, step.end
+        )
         states = []
         for layer, cached in zip(self.layers, buffer.split(2 * kv_heads, 1), strict=True):
             states.append(x)

@@ -58,6 +58,17 @@ def pack(weight: Tensor, bias: Tensor | None = None) -> Linear:
     return lambda x: nn.functional.linear(x, weight, bias)
 
 
+def packed_bytes(weight: Tensor) -> int:
+    """The size of the copy that `pack` makes."""
+    return can_pack(weight) * weight.numel() * (2 if _works(_fbgemm_float16) and survives_float16(weight) else 4)
+
+
+def memory(model: nn.Module) -> int:
+    """Bytes of a model's tensors, and of the packed copies of its linear layers."""
+    packed = sum(packed_bytes(layer.weight) for layer in model.modules() if type(layer) in (nn.Linear, Conv1D))
+    return packed + sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
 def pack_layers(model: nn.Module) -> dict[nn.Module, Linear]:
     """A packed `forward` for each plain linear layer of `model`, which is left as it is."""
     packed: dict[nn.Module, Linear] = {}

@@ -1,0 +1,5 @@
+import sys
+
+from drafthead.cli import main
+
+sys.exit(main())

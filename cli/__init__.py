@@ -1,0 +1,24 @@
+"""The `drafthead` command. Each subcommand imports what it needs only when it runs, so that --help is quick."""
+
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+
+from drafthead._console import run_command
+from drafthead.cli import audit, bench, generate
+from drafthead.training import command as train
+
+_COMMANDS = {"train": train, "generate": generate, "bench": bench, "audit": audit}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = ArgumentParser(prog="drafthead", description="Generate faster without changing what the model says.")
+    choices = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(choices.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False))
+    if not words or words[0] not in _COMMANDS:
+        parser.parse_args(words[:1])  # prints help or the error, and exits
+    # Only a subcommand's own parser lets key=value pairs and flags come in any order.
+    arguments = choices.choices[words[0]].parse_intermixed_args(words[1:])
+    return run_command(lambda: _COMMANDS[words[0]].run(arguments))

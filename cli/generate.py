@@ -1,0 +1,90 @@
+"""`drafthead generate`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+from drafthead._console import note, printable
+from drafthead._errors import DraftheadError
+from drafthead.cli.options import add_engine_options, load_engine
+
+if TYPE_CHECKING:
+    from drafthead.inference import Engine
+
+HELP = "answer a prompt, or chat"
+_NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_GREEN = "\x1b[32m{}\x1b[0m"
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, value = text.partition("=")
+    return int(token), float(value)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="leave it out to chat")
+    add_engine_options(parser, max_new_tokens=256)
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--color", choices=["auto", "always", "never"], default="auto", help="drafted tokens in green")
+    sampling = parser.add_argument_group("sampling (defaults follow the model's generation_config)")
+    for name in _NUMBERS:
+        sampling.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="X")
+    sampling.add_argument("--top-k", type=int, metavar="N")
+    sampling.add_argument("--seed", type=int, metavar="N")
+    sampling.add_argument("--logit-bias", type=_bias, action="append", metavar="ID=X", help="may be repeated")
+    sampling.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
+
+
+def _answer(engine: Engine, prompt: Any, arguments: Namespace) -> str:
+    terminal = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    color = arguments.color == "always" or (arguments.color == "auto" and terminal)
+    options = {name: getattr(arguments, name) for name in (*_NUMBERS, "top_k", "seed", "stop", "max_new_tokens")}
+    first = None
+    for chunk in engine.stream([prompt], logit_bias=arguments.logit_bias and dict(arguments.logit_bias), **options):
+        first, text = first or time.perf_counter(), printable(chunk.text)
+        print(_GREEN.format(text) if color and chunk.drafted else text, end="", flush=True)
+    print(flush=True)
+    done = chunk.completion
+    assert done and first
+    speed = f", {(len(done.token_ids) - 1) / (time.perf_counter() - first):.1f} tokens/s" if done.steps else ""
+    remarks = ", cut at the length limit" * (done.finish_reason == "length") + ", LOSSY" * done.lossy
+    note(f"[{len(done.token_ids)} tokens, τ {done.tau:.2f}{speed}{remarks}]")
+    return done.text
+
+
+def _chat(engine: Engine, messages: list[dict[str, str]], arguments: Namespace) -> None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+    while True:
+        try:
+            line = input("> " if interactive else "")
+        except EOFError:
+            return
+        if not line.strip():
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            # A model without a chat template continues each line on its own.
+            answer = _answer(engine, asked if engine._target.has_template else line, arguments)
+            messages = [*asked, {"role": "assistant", "content": answer}]
+        except (KeyboardInterrupt, DraftheadError) as error:
+            if not interactive:
+                raise
+            note(f"error: {error}" if isinstance(error, DraftheadError) else "\n[stopped]")
+
+
+def run(arguments: Namespace) -> None:
+    engine = load_engine(arguments)
+    note(engine.summary)
+    system = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    if arguments.prompt is None:
+        _chat(engine, system, arguments)
+    else:
+        _answer(
+            engine, [*system, {"role": "user", "content": arguments.prompt}] if system else arguments.prompt, arguments
+        )

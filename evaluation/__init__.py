@@ -1,0 +1,1 @@
+"""Measuring: benchmark, audit and held-out τ. Private."""

@@ -1,0 +1,126 @@
+"""Times ways of decoding against each other. They take turns prompt by prompt, so that noise hits all alike."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from drafthead.evaluation.replay import tau
+from drafthead.inference.loop import Loop
+from drafthead.inference.rows import Request
+from drafthead.inference.settings import Settings
+from drafthead.targets.target import Target
+
+ALL = "all"
+_WARM_UP_TOKENS = 8
+
+
+@dataclass
+class Run:
+    tokens: list[int]
+    first_seconds: float  # to the first token
+    decode_seconds: float  # from the first token to the last
+    counts: list[int] = field(default_factory=list)  # tokens from each target pass after the prompt's
+
+
+Contender = Callable[[Request], Run]
+
+
+def loop_contender(loop: Loop, settings: Settings) -> Contender:
+    def run(request: Request) -> Run:
+        loop.forget()  # a cached prefix would flatter the time to the first token
+        started = time.perf_counter()
+        steps = [(step.tokens, time.perf_counter()) for step in loop.run([request], settings, 1)]
+        tokens, first = [token for tokens, _ in steps for token in tokens], steps[0][1]
+        return Run(tokens, first - started, steps[-1][1] - first, [len(tokens) for tokens, _ in steps[1:]])
+
+    return run
+
+
+class _Stopwatch:
+    """A streamer for `generate`, which hands it the prompt and then each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        """Nothing is buffered."""
+
+
+def transformers_contender(target: Target, settings: Settings) -> Contender:
+    sampling = {"temperature": settings.temperature, "top_k": settings.top_k, "top_p": settings.top_p}
+    options = {"do_sample": True, **sampling} if settings.temperature else {"do_sample": False}
+
+    @torch.inference_mode()
+    def run(request: Request) -> Run:
+        prompt, watch = torch.tensor([request.prompt], device=target.device), _Stopwatch()
+        started = time.perf_counter()
+        output = target.model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=request.max_new_tokens,
+            streamer=watch,
+            use_cache=True,
+            return_dict_in_generate=False,
+            tokenizer=target.tokenizer if settings.stop else None,
+            **options,
+        )
+        tokens, first = output[0, prompt.shape[1] :].tolist(), watch.times[1]
+        return Run(tokens, first - started, watch.times[-1] - first, [1] * (len(tokens) - 1))
+
+    return run
+
+
+def race(contenders: Mapping[str, Contender], requests: Sequence[Request]) -> dict[str, list[Run]]:
+    names, first = list(contenders), requests[0]
+    for contender in contenders.values():
+        contender(Request(0, first.prompt, min(_WARM_UP_TOKENS, first.max_new_tokens)))
+    runs: dict[str, list[Run]] = {name: [] for name in names}
+    for number, request in enumerate(tqdm(requests, desc="benchmark", unit="prompt", disable=None, leave=False)):
+        for name in names[number % len(names) :] + names[: number % len(names)]:  # none always goes first
+            runs[name].append(contenders[name](request))
+    return runs
+
+
+def measure(runs: Sequence[Run]) -> dict[str, Any]:
+    counts, seconds = [count for run in runs for count in run.counts], sum(run.decode_seconds for run in runs)
+    return {
+        "tau": tau(sum(counts), len(counts)),
+        # Entry d - 1 is the share of passes in which at least d drafted tokens were accepted.
+        "acceptance_by_depth": [
+            sum(c > depth for c in counts) / len(counts) for depth in range(1, max(counts, default=1))
+        ],
+        "tokens": sum(counts),
+        "tokens_per_second": sum(counts) / seconds if counts else None,
+        "first_token_seconds": sum(run.first_seconds for run in runs) / len(runs),
+    }
+
+
+def compare(runs: Sequence[Run], baseline: Sequence[Run], comparable: bool) -> dict[str, Any]:
+    """`comparable` says whether the two should give the same tokens."""
+    speeds = [measure(side)["tokens_per_second"] for side in (runs, baseline)]
+    equal = sum(a.tokens == b.tokens for a, b in zip(runs, baseline, strict=True))
+    return {"speed_up": speeds[0] / speeds[1] if all(speeds) else None, "equal": equal if comparable else None}
+
+
+def by_task(
+    runs: Mapping[str, Sequence[Run]], tasks: Sequence[str], baselines: Mapping[str, bool]
+) -> dict[str, dict[str, Any]]:
+    """Figures for each task and for all. `baselines` says of each whether its tokens are comparable."""
+    groups = {task: [i for i, other in enumerate(tasks) if other == task] for task in tasks if task != ALL}
+    results = {}
+    for task, members in (groups | {ALL: list(range(len(tasks)))}).items():
+        part = {name: [all_runs[i] for i in members] for name, all_runs in runs.items()}
+        figures = {name: measure(mine) for name, mine in part.items()}
+        for name in part.keys() - baselines.keys():
+            figures[name]["against"] = {
+                other: compare(part[name], part[other], same) for other, same in baselines.items()
+            }
+        results[task] = {"prompts": len(members), **figures}
+    return results

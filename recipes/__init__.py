@@ -1,0 +1,1 @@
+"""Bundled recipes, Accelerate configs and the shipped head."""

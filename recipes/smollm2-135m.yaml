@@ -1,0 +1,13 @@
+# The shipped head. It needs no data set: the target writes its own prompts.
+target: HuggingFaceTB/SmolLM2-135M-Instruct
+head:
+  kind: eagle3
+  draft_vocab_size: 8192
+data:
+  tokens: 300000
+  max_new_tokens: 160
+  held_out: 48
+  batch_size: 40
+train:
+  max_steps: 900
+  batch_tokens: 1024

@@ -1,0 +1,1 @@
+"""Distilling a head from a frozen target. Private: use `drafthead train`."""

@@ -1,0 +1,98 @@
+"""Has the target write examples, keeping the states and probabilities that it computes on the way."""
+
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from drafthead.inference.loop import Loop
+from drafthead.inference.rows import Request, Row
+from drafthead.inference.settings import Settings
+from drafthead.targets.scorers import Scorer
+from drafthead.training.data.store import Example
+
+TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tokens
+
+
+def _top(logits: Tensor) -> tuple[Tensor, Tensor]:
+    log_probs, ids = logits.float().log_softmax(-1).topk(min(TEACHER_TOP, logits.shape[-1]))
+    return ids.int(), log_probs.half()
+
+
+def _example(tokens: list[int], start: int, tops: Sequence[tuple[Tensor, Tensor]], states: Tensor) -> Example:
+    ids, log_probs = (torch.cat(parts).cpu() for parts in zip(*tops, strict=True))
+    # bfloat16, because a residual stream can exceed float16's range.
+    return Example(torch.tensor(tokens), start, ids, log_probs, states.to("cpu", torch.bfloat16))
+
+
+class Writer:
+    """Work stops at a deadline on `time.monotonic`, and what is written by then is kept."""
+
+    def __init__(self, scorer: Scorer, taps: tuple[int, ...], batch_size: int, max_length: int) -> None:
+        self.scorer, self.target, self.taps = scorer.fresh(), scorer.target, taps
+        self.batch_size, self.max_length = batch_size, max_length
+        self.on_tokens: Callable[[int], object] = lambda count: None
+
+    def _request(self, index: int, prompt: list[int], limit: int, seed: int) -> Request:
+        return Request(index, prompt[-max(self.max_length - limit, 1) :], limit, seed)
+
+    def proceed(self, starts: list[tuple[list[int], int]], rng: random.Random, deadline: float) -> list[list[int]]:
+        """Sampled continuations, without EOS."""
+        eos, most = self.target.eos_ids, self.max_length // 2
+        requests = [
+            self._request(i, ids, min(limit, most), rng.getrandbits(62)) for i, (ids, limit) in enumerate(starts)
+        ]
+        results: list[list[int]] = [[] for _ in starts]
+        settings = Settings(temperature=0.85, top_k=60, eos_ids=eos)
+        for step in Loop(self.scorer).run(requests, settings, self.batch_size):
+            results[step.row.request.index] += [token for token in step.tokens if token not in eos]
+            self.on_tokens(0)
+            if time.monotonic() > deadline:
+                break
+        return results
+
+    def answer(
+        self, prompts: Sequence[list[int]], limit: int, temperature: float, rng: random.Random, deadline: float
+    ) -> list[Example]:
+        """In the order of the prompts. One that the deadline leaves unread gives nothing."""
+        requests = [self._request(index, prompt, limit, rng.getrandbits(62)) for index, prompt in enumerate(prompts)]
+        requests.sort(key=lambda request: len(request.prompt))  # attention costs every row as much as the longest
+        settings = Settings(temperature=temperature, eos_ids=self.target.eos_ids)
+        tops: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        rows: dict[int, Row] = {}
+        examples: dict[int, Example] = {}
+
+        def close(index: int) -> None:
+            row = rows.pop(index)
+            start, chosen = len(row.request.prompt), tops.pop(index)
+            end = start + sum(len(ids) for ids, _ in chosen)
+            examples[index] = _example(row.tokens[:end], start, chosen, torch.cat(row.states)[: end - 1])
+
+        for step in Loop(self.scorer, record=self.taps).run(requests, settings, self.batch_size):
+            assert step.logits is not None
+            index = step.row.request.index
+            rows[index] = step.row
+            tops[index].append(_top(step.logits))
+            self.on_tokens(len(step.tokens))
+            if step.row.finish_reason:
+                close(index)
+            if time.monotonic() > deadline:
+                break
+        for index in list(rows):
+            close(index)
+        return [examples[index] for index in sorted(examples)]
+
+    @torch.inference_mode()
+    def read(self, texts: Sequence[list[int]], deadline: float) -> list[Example]:
+        """Plain text as it stands, with the target's view of every token after the first."""
+        examples = []
+        for tokens in texts:
+            logits, states = self.scorer.prefill(0, tokens[:-1], 0, self.taps, keep=len(tokens) - 1)
+            examples.append(_example(tokens, 1, [_top(part) for part in logits[0].split(128)], states[0]))
+            self.on_tokens(len(tokens) - 1)
+            if time.monotonic() > deadline:
+                break
+        return examples

@@ -1,0 +1,62 @@
+"""Muon on the matrices with AdamW on the rest, or AdamW on all; and the learning-rate schedule."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from drafthead.training.recipe import TrainRecipe
+
+_WARM_UP, _DECAY = 0.03, 0.7  # shares of the run
+
+
+def orthogonalise(update: Tensor) -> Tensor:
+    """Moves the singular values towards 1, with the quintic Newton-Schulz iteration of Jordan et al. (2024)."""
+    tall = update.shape[0] > update.shape[1]
+    x = (update.T if tall else update).to(torch.bfloat16 if update.is_cuda else torch.float32)
+    x = x / x.norm().clamp(min=1e-12)
+    for step in range(4):
+        gram = x @ x.T
+        if step == 0:  # a tighter bound on the largest singular value, worth about one more iteration
+            bound = gram.norm().clamp(min=1e-12)
+            x, gram = x / bound.sqrt(), gram / bound
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """torch's own always iterates in bfloat16, which is about eight times slower on a CPU without units for it."""
+
+    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.9) -> None:
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                average = self.state[weight].setdefault("average", torch.zeros_like(weight))
+                average.lerp_(weight.grad, 1 - group["momentum"])
+                update = orthogonalise(weight.grad.lerp(average, group["momentum"]))
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+                # Scaled to the size of an AdamW update, so that one learning rate serves both.
+                weight.sub_(update, alpha=group["lr"] * 0.2 * math.sqrt(max(weight.shape)))
+
+
+def make_optimizers(head: nn.Module, recipe: TrainRecipe) -> list[torch.optim.Optimizer]:
+    assert recipe.learning_rate
+    matrices = [weight for weight in head.parameters() if weight.ndim == 2]
+    others = [weight for weight in head.parameters() if weight.ndim != 2]
+    rate, decay, betas = recipe.learning_rate, recipe.weight_decay, (0.9, 0.95)
+    return [
+        Muon(matrices, rate, decay)
+        if recipe.optimizer == "muon"
+        else torch.optim.AdamW(matrices, rate, betas, weight_decay=decay),
+        torch.optim.AdamW(others, rate, betas, weight_decay=0),
+    ]
+
+
+def rate_factor(progress: float) -> float:
+    """Up, level, then linearly down, over progress from 0 to 1."""
+    return max(0.02, min(0.1 + progress / _WARM_UP, 1, (1 - progress) / _DECAY))

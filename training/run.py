@@ -1,0 +1,92 @@
+"""A whole training run: check, load, write data, train."""
+
+import math
+import os
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator, InitProcessGroupKwargs
+
+from drafthead._console import note
+from drafthead.heads.base import Head
+from drafthead.heads.config import HeadConfig, LayerShape, TargetRecord
+from drafthead.heads.kinds import new_head
+from drafthead.targets.loading import load_target
+from drafthead.targets.probe import choose_scorer
+from drafthead.targets.target import Target
+from drafthead.training.data.corpus import Corpus
+from drafthead.training.data.files import read_rows
+from drafthead.training.folder import RunFolder
+from drafthead.training.recipe import Recipe, complete
+from drafthead.training.trainer import Trainer
+
+
+def _blank_head(recipe: Recipe, target: Target) -> Head:
+    assert recipe.head.taps and recipe.head.draft_vocab_size
+    record, layer = TargetRecord.of(target), LayerShape.like(target)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(recipe.seed)
+        return new_head(HeadConfig(recipe.head.kind, record, layer, recipe.head.taps, recipe.head.draft_vocab_size))
+
+
+def _fit_to_data(head: Head, corpus: Corpus) -> None:
+    # Among tokens that never came up, the stable sort takes the low ids, which in BPE are the common ones.
+    head.vocab.copy_(corpus.token_mass().argsort(descending=True, stable=True)[: len(head.vocab)].sort().values)
+    sample = [corpus[index] for index in range(0, len(corpus.anchors), math.ceil(len(corpus.anchors) / 64))]
+    head.calibrate(torch.cat([e.states[e.start - 1 :] for e in sample if e.states is not None]).to(head.vocab.device))
+
+
+def _accelerator(cpu: bool) -> Accelerator:
+    bf16 = not cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    # float16 would need a loss scaler shared by two optimisers; the head is small enough for float32.
+    patience = InitProcessGroupKwargs(
+        backend="gloo" if cpu else None, timeout=timedelta(hours=2)
+    )  # for a round of data
+    return Accelerator(cpu=cpu, mixed_precision="bf16" if bf16 else "no", kwargs_handlers=[patience])
+
+
+def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, began: float | None = None) -> Path:
+    """Returns the head's folder. `began` is when the time budget started, on `time.monotonic`."""
+    began = time.monotonic() if began is None else began
+    assert recipe.target
+    folder = RunFolder(Path(recipe.out or f"runs/{Path(recipe.target).resolve().name}-{recipe.head.kind}"))
+    folder.check(recipe)
+    main = os.environ.get("RANK", "0") == "0"
+    say = note if main else lambda text: None
+    if folder.state().finished:
+        say(f"{folder.path} is already trained.")
+        return folder.path
+    rows = read_rows(recipe.data.source) if recipe.data.source else None
+    accelerator = _accelerator(cpu)
+    target = load_target(recipe.target, recipe.dtype, accelerator.device, trust_remote_code=trust_remote_code)
+    full = complete(replace(recipe, target=target.name), target)
+    head, scorer = _blank_head(full, target).bind(target), choose_scorer(target)
+    weights = sum(weight.numel() for weight in head.parameters())
+    say(f"{target.name} on {target.device}, processes: {accelerator.num_processes}; verifies {scorer.summary}")
+    say(f"head: {full.head.kind}, {weights / 1e6:.1f}M weights, taps {head.config.taps}, {len(head.vocab)} tokens")
+
+    with folder.claim(recipe) if main else nullcontext():
+        accelerator.wait_for_everyone()
+        corpus = Corpus(Path(full.data.store or folder.checkpoints / "data"), scorer, full, rows)
+        if folder.has_state:
+            began -= folder.state().seconds
+            say(f"resuming at step {folder.state().step}")
+        elif not full.data.store:
+            began -= corpus.seconds_spent(accelerator.num_processes)
+        corpus.write(accelerator, 60 * (full.train.minutes or math.inf) * full.data.time_share)
+        say(f"data: {len(corpus.anchors):,} examples, {sum(corpus.anchors):,} tokens to learn from")
+        if folder.has_state:
+            head.load_state_dict(folder.tensors("head/"))
+        else:
+            _fit_to_data(head, corpus)
+        trainer = Trainer(accelerator, head.bind(target), corpus, full, folder)
+        trainer.run(began)
+        if trainer.validator:
+            say(f"saved {folder.path}: held-out τ {trainer.validator.best:.2f} with 8 nodes")
+            say(f"measure it with: drafthead bench --head {folder.path}")
+    accelerator.end_training()
+    return folder.path
