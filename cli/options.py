@@ -22,6 +22,7 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, half precision elsewhere)")
     add("--device", help="such as cpu or cuda:1 (default: the best there is)")
     add("--tree-nodes", type=int, metavar="N", help="size of the draft tree, root included (default: by device)")
+    add("--fixed-tree", action="store_true", help="draft one calibrated shape, not a tree grown at each step")
     add(
         "--acceptance", choices=["match", "ratio", "typical"], default="match", help="typical is LOSSY (default: match)"
     )
@@ -39,6 +40,7 @@ def load_engine(arguments: Namespace) -> Engine:
         arguments.dtype,
         arguments.device,
         arguments.tree_nodes,
+        fixed_tree=arguments.fixed_tree,
         draft_model=arguments.draft_model,
         acceptance=arguments.acceptance,
         trust_remote_code=arguments.trust_remote_code,

@@ -133,7 +133,7 @@ def audit(
 ) -> Iterator[Finding]:
     by_length = sorted((request.prompt for request in requests), key=len)
     # A fixed size, since the engine's own choice would not draft for a full batch.
-    drafting = Loop(loop.scorer, loop.drafter, loop.tree_nodes or 4, loop.rule)
+    drafting = Loop(loop.scorer, loop.drafter, loop.tree_nodes or 4, loop.rule, rank_scores=loop.rank_scores)
     if loop.rule is typical:
         yield Finding("acceptance rule", False, "typical acceptance is lossy by design")
     yield node_logits(loop.scorer, [by_length[0], by_length[-1]])

@@ -1,8 +1,9 @@
-"""What every head has in common."""
+"""What every head has in common, and the two schedules that a head can follow."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,66 +22,101 @@ class NoOptions:
 
 
 class Head(nn.Module, ABC):
-    """An autoregressive head. Slot p joins the target's state at p with token p + 1, and predicts token p + 2.
+    """The embedding and the output rows are the target's and stay frozen, so a checkpoint holds neither."""
 
-    The embedding and the output rows are the target's and stay frozen, so a checkpoint holds neither.
-    """
-
-    Options: ClassVar[type] = NoOptions
+    Options: ClassVar[type] = NoOptions  # a dataclass of the kind's own `head.*` recipe keys
+    train_defaults: ClassVar[Mapping[str, Any]] = {}  # for `train.*` keys that a recipe leaves open
+    input_noise: ClassVar[float] = 0  # half the width of uniform noise on the target's states, in training
+    max_depth: int | None = None  # the most tokens that it can draft in a row
     vocab: Tensor  # [draft vocabulary] the target's ids, ascending
     output_rows: Tensor
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.hidden_size = config, config.target.hidden_size
         self.options: Any = build(self.Options, config.options, "head.")
         self.register_buffer("vocab", torch.arange(config.draft_vocab_size))
         self.register_buffer("output_rows", torch.empty(0), persistent=False)
         self._packed_output: Linear | None = None
 
     @staticmethod
-    @abstractmethod
-    def default_taps(num_layers: int) -> tuple[int, ...]: ...
+    def default_taps(num_layers: int) -> tuple[int, ...]:
+        return (num_layers,)
+
+    @classmethod
+    def configure(cls, config: HeadConfig, target: Target) -> HeadConfig:
+        """May complete a new head's config from the target."""
+        return config
 
     def calibrate(self, taps: Tensor) -> None:
         """May fit initial weights to a sample [tokens, taps * hidden] of the target's states."""
 
-    @abstractmethod
     def fuse(self, taps: Tensor) -> Tensor:
-        """The target's joined taps -> the state that `forward` takes."""
+        """The target's joined taps -> the state that the head starts from."""
+        return taps
 
-    @abstractmethod
-    def forward(
-        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None
-    ) -> Tensor:
-        """One step for [batch, slots]. All slots give keys and values; those in `keep` give the next state."""
-
-    @abstractmethod
     def features(self, state: Tensor) -> Tensor:
         """A state from `forward` -> what the output rows multiply."""
+        return state
 
-    def logits(self, state: Tensor) -> Tensor:
-        """Over the draft vocabulary."""
+    def logits(self, state: Tensor, previous: Tensor | None = None) -> Tensor:
+        """Over the draft vocabulary. A parallel head is also told the token before the one that it predicts."""
         features = self.features(state)
         if self._packed_output:
             return self._packed_output(features)
         return nn.functional.linear(features, self.output_rows)
 
-    def bind(self, target: Target) -> "Head":
+    def loss(self, token_loss: Tensor, state: Tensor, next_taps: Tensor) -> Tensor:
+        """[anchors]. May add a loss on states: `next_taps` are those from which the target predicts the same token."""
+        return token_loss
+
+    def bind(self, target: Target) -> Self:
         """Copies the draft vocabulary's rows from the target, and moves to its device."""
         widths = {target.output_weight.shape[1], target.embed(self.vocab[:1].to(target.device)).shape[-1]}
         if widths != {target.hidden_size}:
-            raise DraftheadError(
-                f"{target.name} has embeddings of another width than its states; heads need one width."
-            )
+            raise DraftheadError(f"the embeddings and states of {target.name} differ in width; heads need one width.")
         rows = target.output_weight.detach()[self.vocab.to(target.output_weight.device)]
         self.output_rows = rows.to(next(self.parameters()).dtype)
         return self.to(target.device)
 
-    def freeze(self, dtype: torch.dtype) -> "Head":
+    def freeze(self, dtype: torch.dtype) -> Self:
         """Readies a bound head for drafting, with packed weights where they help. It cannot be trained afterwards."""
-        self.to(dtype).eval().requires_grad_(False)
+        for module in self.modules():  # not `to`, which would round rotary frequencies too
+            for weight in module.parameters(recurse=False):
+                weight.data = weight.data.to(dtype)
+        self.output_rows = self.output_rows.to(dtype)
         for layer, forward in pack_layers(self).items():
             vars(layer)["forward"] = forward
         self._packed_output = pack(self.output_rows)
-        return self
+        return self.eval().requires_grad_(False)
+
+
+class AutoregressiveHead(Head):
+    """Slot p joins the target's state at p with token p + 1, and predicts token p + 2. Each further step takes the
+    head's own state and the token just drafted."""
+
+    # Whether each depth has a module of its own, which reads the previous module's states along the whole text.
+    cascade = False
+
+    @abstractmethod
+    def forward(
+        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, depth: int
+    ) -> Tensor:
+        """One step for [batch, slots]. All slots give keys and values; those in `keep` give the next state."""
+
+
+class ParallelHead(Head):
+    """From the target's states up to p and token p + 1 (the root), predicts tokens p + 2 onwards in one pass."""
+
+    max_depth: int
+
+    def context(self, state: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """For each attention layer, the keys and values [batch, heads, slots, width] of the fused states."""
+        return []
+
+    @abstractmethod
+    def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The root's embedding, the fused state at p, and p, for [batch, anchors] -> [batch, depth, anchors, hidden].
+
+        `attend` takes blocks laid out as [place in the block, anchor]; each sees itself and its context up to p.
+        """

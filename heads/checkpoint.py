@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from drafthead._errors import DraftheadError, first_line
@@ -18,12 +19,14 @@ from drafthead._files import write_json, write_tensors
 from drafthead._schema import build
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
-from drafthead.heads.kinds import new_head
+from drafthead.heads.kinds import build_head, new_head
+from drafthead.targets.native_mtp import read_mtp
 from drafthead.targets.target import Target
 
 FORMAT, VERSION = "drafthead", 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 SHIPPED = "smollm2-135m"
+NATIVE = "target-mtp"  # stands for the MTP weights in the target's own checkpoint
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def _digest(tensors: dict[str, Tensor]) -> str:
 
 
 def save_head(head: Head, folder: Path, provenance: dict[str, Any], dtype: torch.dtype = torch.float32) -> None:
-    tensors = {name: x.to(dtype) if x.is_floating_point() else x for name, x in head.state_dict().items()}
+    tensors = head.state_dict() | {name: weight.to(dtype) for name, weight in head.named_parameters()}
     write_tensors(folder / WEIGHTS, tensors, {"format": "pt", "sha256": _digest(tensors)})
     stamp = {"format": FORMAT, "format_version": VERSION}
     write_json(folder / CONFIG, {**stamp, **asdict(head.config), "provenance": provenance})
@@ -88,12 +91,22 @@ def load_head(name: str | Path) -> StoredHead:
             if not (folder / file).is_file():
                 raise DraftheadError(f"it has no {file}.")
         config, provenance = _read_config(folder / CONFIG)
-        with torch.random.fork_rng([]):  # loading draws nothing from the caller's random stream
-            head = new_head(config)
+        head = build_head(config)
         _read_weights(head, folder / WEIGHTS)
     except DraftheadError as error:
         raise DraftheadError(f"cannot load the head {name}: {error}") from error
     return StoredHead(str(name), head, provenance)
+
+
+def native_head(target: Target, draft_vocab_size: int) -> StoredHead:
+    modules = read_mtp(target)
+    head = new_head("mtp", target, draft_vocab_size, options={"modules": len(modules)})
+    tensors = {f"layers.{k}.{name}": value for k, module in enumerate(modules) for name, value in module.items()}
+    try:
+        _load_strictly(head, tensors | {"vocab": head.vocab})
+    except DraftheadError as error:
+        raise DraftheadError(f"the MTP weights of {target.name} do not fit an mtp head: {error}") from error
+    return StoredHead(NATIVE, head, {})
 
 
 def _read_config(path: Path) -> tuple[HeadConfig, dict[str, Any]]:
@@ -105,26 +118,32 @@ def _read_config(path: Path) -> tuple[HeadConfig, dict[str, Any]]:
         raise DraftheadError(f"{CONFIG} is not that of a drafthead head. If this is a model, pass it as the target.")
     if (version := values.pop("format_version", None)) != VERSION:
         raise DraftheadError(f"it has format version {version}, and this release reads {VERSION}. Upgrade drafthead.")
-    provenance = values.pop("provenance", {})
+    if not isinstance(provenance := values.pop("provenance", {}), dict):
+        raise DraftheadError(f"{CONFIG} is damaged: provenance must hold keys and values.")
     return build(HeadConfig, values), provenance
 
 
 def _read_weights(head: Head, path: Path) -> None:
     try:
         with safe_open(path, "pt") as file:
-            tensors, checksum = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+            checksum = (file.metadata() or {}).get("sha256")
+        tensors = load_file(path)
     except SafetensorError as error:
         raise DraftheadError(f"{WEIGHTS} is damaged ({error}).") from error
+    _load_strictly(head, tensors)
+    if checksum not in (None, _digest(tensors)):
+        raise DraftheadError(f"{WEIGHTS} is damaged: its checksum does not match.")
+
+
+def _load_strictly(head: Head, tensors: dict[str, Tensor]) -> None:
     expected = head.state_dict()
     for name in sorted(expected.keys() | tensors.keys()):
         if name not in tensors or name not in expected:
-            raise DraftheadError(f"{WEIGHTS} {'lacks the' if name in expected else 'has an unknown'} tensor {name}.")
+            raise DraftheadError(f"the tensor {name} is {'missing' if name in expected else 'unknown'}.")
         if tensors[name].shape != expected[name].shape:
             raise DraftheadError(f"{name} has shape {list(tensors[name].shape)}, not {list(expected[name].shape)}.")
         if not tensors[name].isfinite().all():
             raise DraftheadError(f"{name} is damaged: not all of its values are finite.")
-    if "sha256" in checksum and checksum["sha256"] != _digest(tensors):
-        raise DraftheadError(f"{WEIGHTS} is damaged: its checksum does not match.")
     vocab = tensors["vocab"]
     if vocab[0] < 0 or vocab[-1] >= head.config.target.vocab_size or (vocab.diff() <= 0).any():
         raise DraftheadError("vocab is damaged: it must hold ascending ids of the target.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from drafthead._errors import DraftheadError
 from drafthead._schema import bounded
 from drafthead.targets.rotary import rope_settings
 from drafthead.targets.target import Target
@@ -74,3 +75,18 @@ class HeadConfig:
     taps: tuple[int, ...]  # tap i is the state that enters layer i; the last index has passed the final norm
     draft_vocab_size: int = bounded()
     options: dict[str, Any] = field(default_factory=dict)  # the fields of the kind's `Options`
+    block: dict[str, Any] = field(default_factory=dict)  # transformers' config of a layer in the target's own style
+
+
+def spread_taps(num_layers: int) -> tuple[int, ...]:
+    """An early, a middle and a late state."""
+    usual = (2, num_layers // 2, num_layers - 3)
+    if usual[0] < usual[1] < usual[2]:
+        return usual
+    # Serving engines cannot tap the embedding or the final state, so those are the last resort.
+    return (1, num_layers // 2, num_layers - 1) if num_layers > 3 else tuple(range(num_layers + 1))[-3:]
+
+
+def require_final_tap(config: HeadConfig) -> None:
+    if config.taps != (config.target.num_layers,):
+        raise DraftheadError(f"{config.kind} reads only the final state, so taps must be [{config.target.num_layers}].")

@@ -1,65 +1,58 @@
-"""EAGLE-3 (Li et al., 2025): three fused taps and one decoder layer that feeds on its own output."""
+"""EAGLE-3 (Li et al., 2025): fused taps, and a decoder layer that feeds on its own output."""
+
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from drafthead.heads.base import Head
-from drafthead.heads.config import HeadConfig, LayerShape
-from drafthead.heads.layers import Attend, Attention, GatedMLP, Norm, select
+from drafthead._schema import bounded
+from drafthead.heads.base import AutoregressiveHead
+from drafthead.heads.config import HeadConfig, spread_taps
+from drafthead.heads.layers import Attend, Layer, Norm
 
 
-class _Layer(nn.Module):
-    def __init__(self, hidden: int, shape: LayerShape) -> None:
-        super().__init__()
-        self.input_layernorm = Norm(hidden, shape.norm_epsilon)
-        self.hidden_norm = Norm(hidden, shape.norm_epsilon)
-        self.self_attn = Attention(0, 2 * hidden, hidden, shape)
-        self.post_attention_layernorm = Norm(hidden, shape.norm_epsilon)
-        self.mlp = GatedMLP(hidden, shape)
+class Eagle3(AutoregressiveHead):
+    @dataclass(frozen=True)
+    class Options:
+        num_layers: int = bounded(1)
+        # EAGLE-3.1 is "each" with `norm_output`. llama.cpp loads neither, nor more than one layer.
+        tap_norm: Literal["joined", "each", "none"] = "joined"
+        norm_output: bool = False
 
-    def forward(
-        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None
-    ) -> Tensor:
-        joined = torch.cat([self.input_layernorm(embedded), self.hidden_norm(state)], -1)
-        state = select(state, keep) + self.self_attn(joined, positions, attend, keep)
-        result: Tensor = state + self.mlp(self.post_attention_layernorm(state))
-        return result
+    default_taps = staticmethod(spread_taps)
 
-
-class Eagle3(Head):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
-        hidden, epsilon = config.target.hidden_size, config.layer.norm_epsilon
-        # One norm over the joined taps, because a norm for each tap does not load in llama.cpp.
-        self.input_norm = Norm(len(config.taps) * hidden, epsilon)
-        self.fc = nn.Linear(len(config.taps) * hidden, hidden, bias=False)
-        self.layers = nn.ModuleList([_Layer(hidden, config.layer)])
+        hidden, epsilon, taps = self.hidden_size, config.layer.norm_epsilon, len(config.taps)
+        parts = {"joined": 1, "each": taps, "none": 0}[self.options.tap_norm]
+        self.tap_norms = nn.ModuleList(Norm(taps * hidden // parts, epsilon) for _ in range(parts))
+        self.fc = nn.Linear(taps * hidden, hidden, bias=False)
+        self.embedding_norm = Norm(hidden, epsilon)
+        widths = [2 * hidden] + [hidden] * (self.options.num_layers - 1)
+        self.layers = nn.ModuleList(Layer(index, width, hidden, config.layer) for index, width in enumerate(widths))
         self.norm = Norm(hidden, epsilon)
 
-    @staticmethod
-    def default_taps(num_layers: int) -> tuple[int, ...]:
-        usual = (2, num_layers // 2, num_layers - 3)
-        if usual[0] < usual[1] < usual[2]:
-            return usual
-        # Serving engines cannot tap the embedding or the final state, so those are the last resort.
-        return (1, num_layers // 2, num_layers - 1) if num_layers > 3 else tuple(range(num_layers + 1))[-3:]
+    def _parts(self, taps: Tensor) -> list[tuple[nn.Module, Tensor]]:
+        return list(zip(self.tap_norms, taps.chunk(len(self.tap_norms) or 1, -1), strict=False))
 
-    @torch.no_grad()
     def calibrate(self, taps: Tensor) -> None:
-        # Late taps and a few outlying channels are far larger than the rest; the norm's weight evens them out.
-        scale = self.input_norm(taps).square().mean(0).sqrt()
-        self.input_norm.weight.copy_(1 / scale.clamp(min=1e-2))
+        for norm, part in self._parts(taps):
+            assert isinstance(norm, Norm)
+            norm.even_out(part)
 
     def fuse(self, taps: Tensor) -> Tensor:
-        state: Tensor = self.fc(self.input_norm(taps))
+        normed = [norm(part) for norm, part in self._parts(taps)] or [taps.to(self.fc.weight.dtype)]
+        state: Tensor = self.fc(torch.cat(normed, -1))
         return state
 
     def forward(
-        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None
+        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, depth: int
     ) -> Tensor:
-        result: Tensor = self.layers[0](embedded, state, positions, attend, keep)
-        return result
+        for index, layer in enumerate(self.layers):
+            beside = None if index else self.embedding_norm(embedded)
+            state = layer(state, positions, attend, keep if index + 1 == len(self.layers) else None, beside)
+        return self.norm(state) if self.options.norm_output else state  # type: ignore[no-any-return]
 
     def features(self, state: Tensor) -> Tensor:
-        normed: Tensor = self.norm(state)
-        return normed
+        return state if self.options.norm_output else self.norm(state)  # type: ignore[no-any-return]

@@ -1,24 +1,69 @@
 """The kinds of head, by the name that recipes and checkpoints use."""
 
-from drafthead._errors import DraftheadError, suggestion
-from drafthead.heads.base import Head
-from drafthead.heads.config import HeadConfig
-from drafthead.heads.eagle3 import Eagle3
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from importlib.metadata import entry_points
+from typing import Any, TypeVar
 
-KINDS: dict[str, type[Head]] = {"eagle3": Eagle3}
+import torch
+
+from drafthead._errors import DraftheadError, suggestion
+from drafthead._schema import build
+from drafthead.heads.base import Head
+from drafthead.heads.config import HeadConfig, LayerShape, TargetRecord
+from drafthead.heads.dflash import DFlash
+from drafthead.heads.eagle import Eagle
+from drafthead.heads.eagle3 import Eagle3
+from drafthead.heads.medusa import Medusa
+from drafthead.heads.mtp import Mtp
+from drafthead.targets.target import Target
+
+H = TypeVar("H", bound=type[Head])
+KINDS: dict[str, type[Head]] = {"eagle3": Eagle3, "eagle": Eagle, "medusa": Medusa, "mtp": Mtp, "dflash": DFlash}
+
+
+def register(kind: str) -> Callable[[H], H]:
+    """A class decorator that makes `kind` a value of `head.kind`."""
+
+    def add(cls: H) -> H:
+        if KINDS.setdefault(kind, cls) is not cls:
+            raise DraftheadError(f"the kind {kind!r} is taken by {KINDS[kind].__qualname__}.")
+        return cls
+
+    return add
 
 
 def head_class(kind: str) -> type[Head]:
+    """Installed packages offer kinds as entry points. A checkpoint names only a kind, and never code to import."""
     if kind not in KINDS:
-        raise DraftheadError(f"unknown kind of head {kind!r}. {suggestion(kind, KINDS)}")
+        offered = entry_points(group="drafthead.heads")
+        if kind not in offered.names:
+            raise DraftheadError(f"unknown kind of head {kind!r}. {suggestion(kind, {*KINDS, *offered.names})}")
+        register(kind)(offered[kind].load())
     return KINDS[kind]
 
 
-def check_taps(taps: tuple[int, ...], num_layers: int) -> None:
-    if not taps or list(taps) != sorted(set(taps)) or taps[0] < 0 or taps[-1] > num_layers:
-        raise DraftheadError(f"taps must be distinct, ascending and within 0..{num_layers}, not {list(taps)}.")
+def build_head(config: HeadConfig, seed: int = 0) -> Head:
+    taps, layers = list(config.taps), config.target.num_layers
+    if not taps or taps != sorted(set(taps)) or taps[0] < 0 or taps[-1] > layers:
+        raise DraftheadError(f"taps must be distinct, ascending and within 0..{layers}, not {taps}.")
+    with torch.random.fork_rng([]):  # nothing is drawn from the caller's random stream
+        torch.default_generator.manual_seed(seed)
+        return head_class(config.kind)(config)
 
 
-def new_head(config: HeadConfig) -> Head:
-    check_taps(config.taps, config.target.num_layers)
-    return head_class(config.kind)(config)
+def new_head(
+    kind: str,
+    target: Target,
+    draft_vocab_size: int,
+    taps: tuple[int, ...] | None = None,
+    options: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Head:
+    cls = head_class(kind)
+    taps = cls.default_taps(target.num_layers) if taps is None else taps
+    # Every option is stored, so that a later change of default cannot alter a saved head.
+    every: dict[str, Any] = asdict(build(cls.Options, options or {}, "head."))
+    size = min(draft_vocab_size, target.vocab_size)
+    config = HeadConfig(kind, TargetRecord.of(target), LayerShape.like(target), taps, size, every)
+    return build_head(cls.configure(config, target), seed)

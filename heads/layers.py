@@ -28,6 +28,11 @@ class Norm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.epsilon).to(self.weight.dtype) * self.weight
 
+    @torch.no_grad()
+    def even_out(self, sample: Tensor) -> None:
+        """Late taps and a few outlying channels are far larger than the rest. This gives all channels one size."""
+        self.weight.div_(self(sample).square().mean(0).sqrt().clamp(min=1e-2))
+
 
 class Rotary:
     """RoPE in the half-split layout. Not a module, so that casting a head leaves the frequencies in float32."""
@@ -45,21 +50,25 @@ class Rotary:
 
 
 class Attention(nn.Module):
-    def __init__(self, index: int, inputs: int, hidden: int, shape: LayerShape) -> None:
+    def __init__(self, index: int, inputs: int, hidden: int, shape: LayerShape, qk_norm: bool) -> None:
         super().__init__()
         self.index, self.width, self.rotary = index, shape.head_dim, Rotary(shape)
         self.q_proj = nn.Linear(inputs, shape.num_heads * shape.head_dim, bias=False)
         self.k_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=False)
         self.v_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=False)
         self.o_proj = nn.Linear(shape.num_heads * shape.head_dim, hidden, bias=False)
+        self.q_norm, self.k_norm = (Norm(self.width, shape.norm_epsilon) if qk_norm else nn.Identity() for _ in "qk")
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.view(*x.shape[:-1], -1, self.width).transpose(1, 2)
 
+    def keys_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        values = self._heads(self.v_proj(x))
+        return self.rotary(self.k_norm(self._heads(self.k_proj(x))), positions).to(values.dtype), values
+
     def forward(self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
-        query = self.rotary(self._heads(self.q_proj(select(x, keep))), select(positions, keep))
-        keys, values = self.rotary(self._heads(self.k_proj(x)), positions), self._heads(self.v_proj(x))
-        mixed: Tensor = self.o_proj(attend(self.index, query, keys, values).flatten(2))
+        query = self.rotary(self.q_norm(self._heads(self.q_proj(select(x, keep)))), select(positions, keep))
+        mixed: Tensor = self.o_proj(attend(self.index, query, *self.keys_values(x, positions)).flatten(2))
         return mixed
 
 
@@ -72,4 +81,25 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return result
+
+
+class Layer(nn.Module):
+    """A pre-norm decoder layer. Its attention may read a second input, which goes in front of the normed state."""
+
+    def __init__(
+        self, index: int, inputs: int, hidden: int, shape: LayerShape, input_norm: bool = True, qk_norm: bool = False
+    ) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(hidden, shape.norm_epsilon) if input_norm else nn.Identity()
+        self.self_attn = Attention(index, inputs, hidden, shape, qk_norm)
+        self.post_attention_layernorm = Norm(hidden, shape.norm_epsilon)
+        self.mlp = GatedMLP(hidden, shape)
+
+    def forward(
+        self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, beside: Tensor | None = None
+    ) -> Tensor:
+        normed = self.input_layernorm(x) if beside is None else torch.cat([beside, self.input_layernorm(x)], -1)
+        x = select(x, keep) + self.self_attn(normed, positions, attend, keep)
+        result: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return result

@@ -5,18 +5,15 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from drafthead.heads.base import Head
-from drafthead.heads.layers import select
-from drafthead.targets.attention import attend
-from drafthead.targets.cache import Pass, SlotCache, causal
-from drafthead.targets.packed import memory, packed_bytes
-from drafthead.targets.scorers import PROMPT_CHUNK, TreeScorer
-from drafthead.targets.target import Target
+from drafthead.targets.cache import causal
+from drafthead.targets.packed import memory
+from drafthead.targets.scorers import TreeScorer
 
 
 class Drafter(ABC):
     taps: tuple[int, ...] = ()  # the target's states that it reads
     vocab: Tensor | None = None  # the target's id for each of its logits; None if they are the same
+    max_depth: int | None = None
 
     @abstractmethod
     def prefill(self, row: int, tokens: list[int], states: Tensor) -> None:
@@ -45,59 +42,6 @@ class Drafter(ABC):
         """Bytes of its weights and of its cache as it stands."""
 
 
-class HeadDrafter(Drafter):
-    """Drives an autoregressive head. Its cache has one slot for each token that the target has read."""
-
-    def __init__(self, head: Head, target: Target) -> None:
-        self.head, self.target = head, target
-        self.taps, self.vocab = head.config.taps, head.vocab
-        self.cache = SlotCache()
-        self._newest: dict[int, Tensor] = {}  # by row, the state [hidden] that its last slot gave
-        self._level = torch.empty(0)
-
-    def _run(self, tokens: Tensor, state: Tensor, step: Pass, keep: Tensor | None) -> Tensor:
-        mask = step.mask(state.dtype)
-
-        def cached(layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            rows = mask if query.shape[2] == step.new else select(mask[:, 0], keep)[:, None]
-            return attend(query, step.store((layer, "keys"), keys), step.store((layer, "values"), values), rows)
-
-        result: Tensor = self.head(self.target.embed(tokens), state, step.positions, cached, keep)
-        return result
-
-    def _append(self, first_row: int, tokens: Tensor, states: Tensor, counts: list[int]) -> None:
-        step = Pass(self.cache, causal(*tokens.shape, tokens.device), first_row)
-        last = torch.tensor(counts, device=tokens.device)[:, None] - 1
-        newest = self._run(tokens, self.head.fuse(states), step, last)
-        for offset, count in enumerate(counts):
-            self.cache.lengths[first_row + offset] += count
-            self._newest[first_row + offset] = newest[offset, 0]
-
-    def prefill(self, row: int, tokens: list[int], states: Tensor) -> None:
-        self.cache.truncate(row, len(tokens) - 1 - states.shape[1])
-        following = torch.tensor([tokens[-states.shape[1] :]], device=states.device)
-        for ids, part in zip(following.split(PROMPT_CHUNK, 1), states.split(PROMPT_CHUNK, 1), strict=True):
-            self._append(row, ids, part, [ids.shape[1]])
-
-    def begin(self, roots: Tensor) -> Tensor:
-        self._level = torch.stack([self._newest[row] for row in range(len(roots))])[:, None]
-        return self.head.logits(self._level)
-
-    def extend(self, tokens: Tensor, parents: Tensor, visible: Tensor) -> Tensor:
-        self._level = self._run(tokens, select(self._level, parents), Pass(self.cache, visible), None)
-        return self.head.logits(self._level)
-
-    def observe(self, emitted: Tensor, states: Tensor, counts: list[int]) -> None:
-        self._append(0, emitted[:, : max(counts)], states[:, : max(counts)], counts)
-
-    def move(self, source: int, row: int) -> None:
-        self.cache.move(source, row)
-        self._newest[row] = self._newest[source]
-
-    def memory(self) -> int:
-        return memory(self.head) + packed_bytes(self.head.output_rows) + self.cache.nbytes
-
-
 class ModelDrafter(Drafter):
     """A separate, smaller model with the target's tokenizer. Its cache holds every token so far."""
 
@@ -120,7 +64,7 @@ class ModelDrafter(Drafter):
 
     def observe(self, emitted: Tensor, states: Tensor, counts: list[int]) -> None:
         tokens = emitted[:, : max(counts)].clamp(max=self._size - 1)
-        logits = self.scorer.score(tokens, causal(*tokens.shape, tokens.device), ()).logits
+        logits = self.scorer.score(tokens, causal(len(tokens), tokens.shape[1], tokens.device), ()).logits
         self.scorer.commit([list(range(count)) for count in counts])
         self._newest |= {row: logits[row, count - 1] for row, count in enumerate(counts)}
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from drafthead._errors import DraftheadError, suggestion
-from drafthead.heads.checkpoint import load_head
+from drafthead.heads.checkpoint import NATIVE, StoredHead, load_head, native_head
 from drafthead.inference.acceptance import RULES, typical
-from drafthead.inference.drafters import Drafter, HeadDrafter, ModelDrafter
+from drafthead.inference.drafters import Drafter, ModelDrafter
 from drafthead.inference.growth import MAX_NODES
+from drafthead.inference.head_drafters import head_drafter
 from drafthead.inference.loop import Loop, Progress
 from drafthead.inference.results import Chunk, Completion
 from drafthead.inference.rows import make_requests
@@ -38,6 +39,7 @@ class Engine:
         device: str | torch.device | None = None,
         tree_nodes: int | None = None,
         *,
+        fixed_tree: bool = False,
         draft_model: Any = None,
         acceptance: str = "match",
         tokenizer: Any = None,
@@ -47,27 +49,31 @@ class Engine:
 
         `target` and `draft_model` are hub ids, folders or loaded models. With neither a head nor a draft model, this is
         plain decoding through the same code. `tree_nodes` counts the root; None lets the engine choose. `acceptance` is
-        "match" (same tokens as plain decoding), "ratio" (same distribution) or "typical" (lossy).
+        "match" (same tokens as plain decoding), "ratio" (same distribution) or "typical" (lossy). `fixed_tree`
+        drafts one shape, the best by the acceptance measured in training, in place of a tree grown at each step.
         """
-        if head is None and target is None:
-            raise DraftheadError("give a head, a target or both.")
+        if head in (None, NATIVE) and target is None:
+            raise DraftheadError(f"{NATIVE} needs a target." if head else "give a head, a target or both.")
         if head is not None and draft_model is not None:
             raise DraftheadError("give a head or a draft model, not both.")
         if acceptance not in RULES:
             raise DraftheadError(f"unknown acceptance rule {acceptance!r}. {suggestion(acceptance, RULES)}")
         if tree_nodes is not None:
             check_number("tree_nodes", tree_nodes, 1, MAX_NODES, whole=True)
-        stored = None if head is None else load_head(str(head))
+        stored = None if head in (None, NATIVE) else load_head(str(head))
         source = stored.head.config.target.name if stored and target is None else target
         model = load_target(source, dtype, device, tokenizer, trust_remote_code)
+        if head == NATIVE:
+            stored = native_head(model, model.vocab_size)
         drafter: Drafter | None = None
         name = None
         if stored:
-            drafter, name = HeadDrafter(stored.bind(model).freeze(model.dtype), model), f"the head {stored.name}"
+            drafter, name = head_drafter(stored.bind(model).freeze(model.dtype), model), f"the head {stored.name}"
         elif draft_model is not None:
             small = load_target(draft_model, model.dtype, model.device, trust_remote_code=trust_remote_code)
             drafter, name = _model_drafter(small, model), f"the model {small.name}"
-        loop = Loop(choose_scorer(model), drafter, tree_nodes, RULES[acceptance])
+        ranks = _rank_scores(stored).to(model.device) if fixed_tree else None
+        loop = Loop(choose_scorer(model), drafter, tree_nodes, RULES[acceptance], rank_scores=ranks)
         engine = cls(loop, name, stored.provenance if stored else None)
         logging.getLogger("drafthead").info(engine.summary)
         return engine
@@ -158,6 +164,12 @@ class Engine:
                 completion = Completion(row.transcript.text, output, row.finish_reason, row.steps, lossy=self._lossy)
             drafted = place < step.drafted
             yield Chunk(index=row.request.index, token_id=token, text=text, drafted=drafted, completion=completion)
+
+
+def _rank_scores(stored: StoredHead | None) -> torch.Tensor:
+    if not stored or not stored.provenance.get("acceptance_by_rank"):
+        raise DraftheadError("a fixed tree needs a head from `drafthead train`, which measures its acceptance.")
+    return torch.tensor(stored.provenance["acceptance_by_rank"]).clamp(1e-6, 1).log()
 
 
 def _model_drafter(small: Target, target: Target) -> ModelDrafter:

@@ -24,14 +24,16 @@ class Shape:
     children: int  # candidates under each extended node
     width: int  # nodes extended on each level
     depth: int
+    # For a fixed shape: [depth, rank], the log of how often the drafter's token of that rank was accepted.
+    rank_scores: Tensor | None = None
 
     @classmethod
-    def of(cls, nodes: int, branching: bool, device: torch.device) -> "Shape":
+    def of(cls, nodes: int, branching: bool, device: torch.device, rank_scores: Tensor | None = None) -> "Shape":
         if not branching:
-            return cls(nodes, 1, 1, nodes - 1)
+            return cls(nodes, 1, 1, nodes - 1, rank_scores)
         children = max(min(nodes - 1, 10), math.isqrt(nodes))
         width = min(max(nodes // 3, 1), children)
-        return cls(nodes, children, width, min(nodes - 1, 8 if device.type == "cpu" else 6))
+        return cls(nodes, children, width, min(nodes - 1, 8 if device.type == "cpu" else 6), rank_scores)
 
 
 def default_nodes(rows: int, branching: bool, device: torch.device) -> int:
@@ -49,16 +51,20 @@ def grow_tree(drafter: Drafter, roots: Tensor, shape: Shape, sampler: Sampler) -
     extended, extended_scores, count = parents[0], scores[0], 1
     visible = torch.zeros(batch, 1, 0, dtype=torch.bool, device=device)
     logits = drafter.begin(roots)
-    for depth in range(shape.depth):
+    levels = min(shape.depth, drafter.max_depth or shape.depth)
+    for depth in range(levels):
         children = min(shape.children, logits.shape[-1])
         gains, picks = sampler.forecast(logits, drafter.vocab, depth).topk(children)
+        if shape.rank_scores is not None:  # with the same scores at every step, the same shape wins
+            ranks = torch.arange(children, device=device).clamp(max=shape.rank_scores.shape[1] - 1)
+            gains = shape.rank_scores[min(depth, len(shape.rank_scores) - 1), ranks].expand_as(gains)
         tokens.append((picks if drafter.vocab is None else drafter.vocab[picks]).flatten(1))
         scores.append((extended_scores[..., None] + gains).flatten(1))
         parents.append(extended.repeat_interleave(children, 1))
 
         extended_scores, best = scores[-1].topk(min(shape.width, scores[-1].shape[1]))
         extended, count = best + count, count + scores[-1].shape[1]
-        if depth + 1 == shape.depth:
+        if depth + 1 == levels:
             break
         if roots.is_cpu and count >= shape.nodes:  # on an accelerator, looking at the scores would stall it
             weakest = torch.cat(scores, 1).topk(shape.nodes).values[:, -1:]
@@ -79,7 +85,7 @@ def sample_chain(drafter: Drafter, roots: Tensor, nodes: int, sampler: Sampler) 
     """A chain drawn from the drafter under the call's settings, with the exact law of each draw."""
     tokens, laws = roots[:, None], []
     logits = drafter.begin(roots)
-    for depth in range(nodes - 1):
+    for depth in range(min(nodes - 1, drafter.max_depth or nodes)):
         if depth:
             visible = causal(len(roots), depth, roots.device)[:, -1:]
             logits = drafter.extend(tokens[:, -1:], torch.zeros_like(tokens[:, :1]), visible)

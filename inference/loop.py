@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -41,9 +41,10 @@ class Loop:
         tree_nodes: int | None = None,
         rule: Rule = match,
         record: tuple[int, ...] = (),
+        rank_scores: Tensor | None = None,
     ) -> None:
         self.scorer, self.target, self.drafter = scorer, scorer.target, drafter
-        self.tree_nodes, self.rule, self.record = tree_nodes, rule, record
+        self.tree_nodes, self.rule, self.record, self.rank_scores = tree_nodes, rule, record, rank_scores
         self._taps = drafter.taps if drafter else record
         self._held: dict[int, Row] = {}  # whose text each row of the caches holds, finished or not
         self._runs = 0
@@ -98,7 +99,8 @@ class Loop:
         if place not in self._held:
             return 0
         # One fewer than is shared, since a head's slot also depends on the next token.
-        shared = len(commonprefix([self._held[place].tokens, row.tokens])) - 1
+        pairs = zip(self._held[place].tokens, row.tokens, strict=False)
+        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) - 1
         return self.scorer.reusable(place, max(shared, 0), len(row.tokens))
 
     def _sampler(self, rows: list[Row], settings: Settings) -> Sampler:
@@ -133,7 +135,9 @@ class Loop:
             return Tree.chain(roots[:, None])
         if self.rule is ratio and not sampler.greedy:
             return sample_chain(self.drafter, roots, nodes, sampler)
-        return grow_tree(self.drafter, roots, Shape.of(nodes, self._branches(sampler.greedy), device), sampler)
+        return grow_tree(
+            self.drafter, roots, Shape.of(nodes, self._branches(sampler.greedy), device, self.rank_scores), sampler
+        )
 
     def _step(self, rows: list[Row], settings: Settings) -> list[Progress]:
         sampler = self._sampler(rows, settings)

@@ -4,7 +4,7 @@ head:
   kind: eagle3
   draft_vocab_size: 8192
 data:
-  tokens: 300000
+  tokens: 210000
   max_new_tokens: 160
   held_out: 48
   batch_size: 40

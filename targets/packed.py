@@ -17,7 +17,7 @@ def _fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Linear:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    product = torch.ops.quantized.linear_dynamic_fp16.default
+    product = torch.ops.quantized.linear_dynamic_fp16.op  # skips a Python wrapper that costs as much as a small product
     return lambda x: product(x, packed)
 
 

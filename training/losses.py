@@ -1,4 +1,6 @@
-"""The distillation loss."""
+"""The distillation losses. p is the target's distribution, q the head's, and α = Σ min(p, q) their overlap."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +9,47 @@ from drafthead.heads.base import Head
 from drafthead.training.data.batches import Batch
 from drafthead.training.recipe import TrainRecipe
 from drafthead.training.unroll import unroll
+
+_PACE_SMOOTHING = 0.5  # keeps a deep position's weight alive while the head is still poor
+
+
+# Each takes p and log q at the target's likeliest tokens, likeliest first, and gives [anchors].
+# p is 0 at a token that the head cannot draft.
+def overlap(p: Tensor, log_q: Tensor) -> Tensor:
+    return torch.minimum(p, log_q.exp()).sum(-1)
+
+
+def soft_cross_entropy(p: Tensor, log_q: Tensor) -> Tensor:
+    return -(p * log_q).sum(-1)
+
+
+def hard_cross_entropy(p: Tensor, log_q: Tensor) -> Tensor:
+    return -log_q[:, 0] * (p[:, 0] > 0)
+
+
+def total_variation(p: Tensor, log_q: Tensor) -> Tensor:
+    return 1 - overlap(p, log_q)
+
+
+def lk(p: Tensor, log_q: Tensor) -> Tensor:
+    """KL while the overlap is small, where total variation has almost no gradient; then total variation."""
+    share = (-3 * overlap(p, log_q).detach()).exp()
+    divergence = torch.xlogy(p, p).sum(-1) + soft_cross_entropy(p, log_q)
+    return share * divergence + (1 - share) * total_variation(p, log_q)
+
+
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "soft_ce": soft_cross_entropy,
+    "hard_ce": hard_cross_entropy,
+    "tv": total_variation,
+    "lk": lk,
+}
+
+
+def pace_weights(overlaps: Tensor, present: Tensor) -> Tensor:
+    """D-PACE, on [depth, anchors]: how much of the expected accepted length runs through each position."""
+    survival = ((_PACE_SMOOTHING + (1 - _PACE_SMOOTHING) * overlaps) * present).cumprod(0)
+    return survival.flip(0).cumsum(0).flip(0)
 
 
 class Objective(nn.Module):
@@ -22,12 +65,17 @@ class Objective(nn.Module):
         self.register_buffer("draft_ids", draft_ids, persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:
-        """Soft cross-entropy, summed over anchors and depths. Tokens that the head cannot draft carry no weight."""
-        assert self.recipe.depth
-        total = torch.zeros((), device=batch.tokens.device)
-        for depth, anchors, logits in unroll(self.head, batch, self.recipe.depth, self.recipe.follow_top):
+        """Summed over anchors and depths."""
+        recipe = self.recipe
+        assert recipe.depth and recipe.depth_decay is not None
+        losses, overlaps, present = (batch.top_probs.new_zeros(recipe.depth, len(batch.anchors)) for _ in range(3))
+        for depth, anchors, state, logits in unroll(self.head, batch, recipe.depth, recipe.follow_top):
             ids = self.draft_ids[batch.top_ids[anchors + depth]]
             p = batch.top_probs[anchors + depth] * (ids >= 0)
             log_q = logits.float().log_softmax(-1).gather(1, ids.clamp(min=0))
-            total = total - self.recipe.depth_decay**depth * (p * log_q).sum()
-        return total
+            next_taps = batch.states[batch.anchors[anchors] + depth + 1]
+            losses[depth, anchors] = self.head.loss(LOSSES[recipe.loss](p, log_q), state, next_taps)
+            overlaps[depth, anchors], present[depth, anchors] = overlap(p, log_q.detach()), 1
+        if recipe.depth_weights == "dpace":
+            return (losses * pace_weights(overlaps, present)).sum()
+        return (losses.sum(1) * recipe.depth_decay ** torch.arange(recipe.depth, device=losses.device)).sum()

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from drafthead.heads.base import Head
 from drafthead.training.recipe import TrainRecipe
 
 _WARM_UP, _DECAY = 0.03, 0.7  # shares of the run
@@ -44,17 +46,16 @@ class Muon(torch.optim.Optimizer):
                 weight.sub_(update, alpha=group["lr"] * 0.2 * math.sqrt(max(weight.shape)))
 
 
-def make_optimizers(head: nn.Module, recipe: TrainRecipe) -> list[torch.optim.Optimizer]:
+def make_optimizers(head: Head, recipe: TrainRecipe) -> list[torch.optim.Optimizer]:
     assert recipe.learning_rate
-    matrices = [weight for weight in head.parameters() if weight.ndim == 2]
-    others = [weight for weight in head.parameters() if weight.ndim != 2]
-    rate, decay, betas = recipe.learning_rate, recipe.weight_decay, (0.9, 0.95)
-    return [
-        Muon(matrices, rate, decay)
-        if recipe.optimizer == "muon"
-        else torch.optim.AdamW(matrices, rate, betas, weight_decay=decay),
-        torch.optim.AdamW(others, rate, betas, weight_decay=0),
-    ]
+    # Muon suits maps between hidden states, and not tables with a row for each token.
+    tables = (len(head.vocab), len(head.vocab) + 1)
+    matrices = [x for x in head.parameters() if x.ndim == 2 and len(x) not in tables]
+    others = [x for x in head.parameters() if not any(x is matrix for matrix in matrices)]
+    adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
+    first = Muon if recipe.optimizer == "muon" else adamw
+    groups = [(first, matrices, recipe.weight_decay), (adamw, others, 0.0)]
+    return [kind(weights, lr=recipe.learning_rate, weight_decay=decay) for kind, weights, decay in groups if weights]
 
 
 def rate_factor(progress: float) -> float:

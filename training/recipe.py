@@ -1,7 +1,7 @@
 """The recipe: every key of a training run. docs/recipes.md describes them."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -10,18 +10,21 @@ import yaml
 
 from drafthead._errors import DraftheadError, suggestion
 from drafthead._schema import bounded, build
-from drafthead.heads.kinds import check_taps, head_class
+from drafthead.heads.base import Head
+from drafthead.heads.kinds import head_class
 from drafthead.targets.target import Target
 
-T = TypeVar("T", bound="HeadRecipe | DataRecipe | TrainRecipe")
+T = TypeVar("T", bound="DataRecipe | TrainRecipe")
 _EPOCHS = 3  # how often written data is meant to be seen
 
 
 @dataclass(frozen=True)
 class HeadRecipe:
-    kind: str = "eagle3"
+    kind: str | None = None
+    init: str | None = None
     taps: tuple[int, ...] | None = None
     draft_vocab_size: int | None = bounded(None)
+    options: dict[str, Any] = field(default_factory=dict)  # the other `head.*` keys, which belong to the kind
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ class TrainRecipe:
     evaluations: int = bounded(5)
     batch_tokens: int | None = bounded(None)
     depth: int | None = bounded(None, high=32)
-    depth_decay: float = bounded(0.8, low=0, high=1)
+    loss: Literal["soft_ce", "hard_ce", "tv", "lk"] = "soft_ce"
+    depth_weights: Literal["decay", "dpace"] = "decay"
+    depth_decay: float | None = bounded(None, low=0, high=1)
+    anchor_share: float | None = bounded(None, low=0.001, high=1)
     follow_top: int = bounded(3, low=0)
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float | None = bounded(None, low=1e-9)
@@ -69,6 +75,7 @@ class Recipe:
         """The keys that decide the result, flat, without those that only say where things go."""
         values = asdict(self)
         flat = {f"{name}.{key}": value for name in ("head", "data", "train") for key, value in values.pop(name).items()}
+        flat |= {f"head.{key}": value for key, value in flat.pop("head.options").items()}
         local = ("out", "data.store", "data.memory_gb", "data.disk_gb", "train.save_every")
         return {key: list(v) if isinstance(v, tuple) else v for key, v in (values | flat).items() if key not in local}
 
@@ -94,6 +101,18 @@ def _read(name: str) -> Any:
     return values
 
 
+def _gather_options(keys: dict[str, Any]) -> dict[str, Any]:
+    shared = [entry.name for entry in fields(HeadRecipe) if entry.name != "options"]
+    options = {key: value for key, value in keys.items() if key not in shared}
+    if keys.get("kind") or not keys.get("init"):  # else the head that is loaded is the judge
+        kind = head_class(str(keys.get("kind") or "eagle3"))
+        known = [*shared, *(entry.name for entry in fields(kind.Options))]
+        for key in options.keys() - known:
+            raise DraftheadError(f"unknown key head.{key}. {suggestion(f'head.{key}', (f'head.{k}' for k in known))}")
+        build(kind.Options, options, "head.")
+    return {key: value for key, value in keys.items() if key in shared} | {"options": options}
+
+
 def load_recipe(name: str | None, overrides: Sequence[str] = (), **paths: str | None) -> Recipe:
     """`overrides` are `key=value` with YAML values. `paths` (target, out, data.source) are taken as they are."""
     values = _read(name) if name else {}
@@ -106,8 +125,10 @@ def load_recipe(name: str | None, overrides: Sequence[str] = (), **paths: str | 
             if not isinstance(place := place[section], dict):
                 raise DraftheadError(f"cannot set {key}: {section} does not hold keys.")
         place[last] = value
-    recipe = build(Recipe, {key: value for key, value in values.items() if value is not None})
-    head_class(recipe.head.kind)
+    values = {key: value for key, value in values.items() if value is not None}
+    if isinstance(values.get("head"), dict):
+        values["head"] = _gather_options(values["head"])
+    recipe = build(Recipe, values)
     if not recipe.target:
         raise DraftheadError("no target is named. Give --target MODEL, or a recipe with a target key.")
     return recipe
@@ -117,21 +138,16 @@ def _filled(section: T, **defaults: Any) -> T:
     return replace(section, **{key: value for key, value in defaults.items() if getattr(section, key) is None})
 
 
-def complete(recipe: Recipe, target: Target) -> Recipe:
-    """Fills what was left open from the target and the hardware."""
-    cpu = target.device.type == "cpu"
-    head = _filled(
-        recipe.head,
-        taps=head_class(recipe.head.kind).default_taps(target.num_layers),
-        draft_vocab_size=8192 if cpu else 32000,
-    )
-    assert head.taps is not None and head.draft_vocab_size
-    check_taps(head.taps, target.num_layers)
+def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
+    """Fills what was left open from the head, the target and the hardware."""
+    cpu, config = target.device.type == "cpu", head.config
     train = _filled(
-        recipe.train,
+        _filled(recipe.train, **head.train_defaults),
+        depth_decay=0.8,
+        anchor_share=1.0,
         max_steps=None if recipe.train.minutes else max(100, target.hidden_size * (1 if cpu else 2)),
         batch_tokens=min(1024 if cpu else 8192, 8 * target.hidden_size),
-        depth=3 if cpu else 6,
+        depth=head.max_depth or (3 if cpu else 6),
         learning_rate=min(1e-2, (2.0 if recipe.train.optimizer == "muon" else 1.0) / target.hidden_size),
     )
     assert train.batch_tokens
@@ -147,7 +163,8 @@ def complete(recipe: Recipe, target: Target) -> Recipe:
     length = min(data.max_length, target.context)
     return replace(
         recipe,
-        head=replace(head, draft_vocab_size=min(head.draft_vocab_size, target.vocab_size)),
+        target=target.name,
+        head=HeadRecipe(config.kind, recipe.head.init, config.taps, config.draft_vocab_size, config.options),
         data=replace(data, max_length=length, max_new_tokens=min(data.max_new_tokens, length // 2)),
         train=train,
     )

@@ -4,56 +4,36 @@ import math
 import os
 import time
 from contextlib import nullcontext
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
 from drafthead._console import note
-from drafthead.heads.base import Head
-from drafthead.heads.config import HeadConfig, LayerShape, TargetRecord
-from drafthead.heads.kinds import new_head
 from drafthead.targets.loading import load_target
 from drafthead.targets.probe import choose_scorer
-from drafthead.targets.target import Target
 from drafthead.training.data.corpus import Corpus
 from drafthead.training.data.files import read_rows
 from drafthead.training.folder import RunFolder
+from drafthead.training.heads import fit_to_data, starting_head
 from drafthead.training.recipe import Recipe, complete
 from drafthead.training.trainer import Trainer
-
-
-def _blank_head(recipe: Recipe, target: Target) -> Head:
-    assert recipe.head.taps and recipe.head.draft_vocab_size
-    record, layer = TargetRecord.of(target), LayerShape.like(target)
-    with torch.random.fork_rng([]):
-        torch.manual_seed(recipe.seed)
-        return new_head(HeadConfig(recipe.head.kind, record, layer, recipe.head.taps, recipe.head.draft_vocab_size))
-
-
-def _fit_to_data(head: Head, corpus: Corpus) -> None:
-    # Among tokens that never came up, the stable sort takes the low ids, which in BPE are the common ones.
-    head.vocab.copy_(corpus.token_mass().argsort(descending=True, stable=True)[: len(head.vocab)].sort().values)
-    sample = [corpus[index] for index in range(0, len(corpus.anchors), math.ceil(len(corpus.anchors) / 64))]
-    head.calibrate(torch.cat([e.states[e.start - 1 :] for e in sample if e.states is not None]).to(head.vocab.device))
 
 
 def _accelerator(cpu: bool) -> Accelerator:
     bf16 = not cpu and torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     # float16 would need a loss scaler shared by two optimisers; the head is small enough for float32.
-    patience = InitProcessGroupKwargs(
-        backend="gloo" if cpu else None, timeout=timedelta(hours=2)
-    )  # for a round of data
-    return Accelerator(cpu=cpu, mixed_precision="bf16" if bf16 else "no", kwargs_handlers=[patience])
+    patience = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # for the slowest process to write a round of data
+    sparse = DistributedDataParallelKwargs(find_unused_parameters=True)  # a batch need not reach every expert
+    return Accelerator(cpu=cpu, mixed_precision="bf16" if bf16 else "no", kwargs_handlers=[patience, sparse])
 
 
 def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, began: float | None = None) -> Path:
     """Returns the head's folder. `began` is when the time budget started, on `time.monotonic`."""
     began = time.monotonic() if began is None else began
     assert recipe.target
-    folder = RunFolder(Path(recipe.out or f"runs/{Path(recipe.target).resolve().name}-{recipe.head.kind}"))
+    folder = RunFolder(Path(recipe.out or f"runs/{Path(recipe.target).resolve().name}-{recipe.head.kind or 'head'}"))
     folder.check(recipe)
     main = os.environ.get("RANK", "0") == "0"
     say = note if main else lambda text: None
@@ -63,8 +43,8 @@ def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, be
     rows = read_rows(recipe.data.source) if recipe.data.source else None
     accelerator = _accelerator(cpu)
     target = load_target(recipe.target, recipe.dtype, accelerator.device, trust_remote_code=trust_remote_code)
-    full = complete(replace(recipe, target=target.name), target)
-    head, scorer = _blank_head(full, target).bind(target), choose_scorer(target)
+    head, scorer = starting_head(recipe, target), choose_scorer(target)
+    full = complete(recipe, head, target)
     weights = sum(weight.numel() for weight in head.parameters())
     say(f"{target.name} on {target.device}, processes: {accelerator.num_processes}; verifies {scorer.summary}")
     say(f"head: {full.head.kind}, {weights / 1e6:.1f}M weights, taps {head.config.taps}, {len(head.vocab)} tokens")
@@ -82,7 +62,7 @@ def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, be
         if folder.has_state:
             head.load_state_dict(folder.tensors("head/"))
         else:
-            _fit_to_data(head, corpus)
+            fit_to_data(head, corpus, recipe.head.init)
         trainer = Trainer(accelerator, head.bind(target), corpus, full, folder)
         trainer.run(began)
         if trainer.validator:

@@ -56,8 +56,11 @@ class Trainer:
         accelerator, world = self.accelerator, self.accelerator.num_processes
         mine = indices[accelerator.process_index :: world]
         # A process without a share still has to join the exchange of gradients, with zeros.
-        batch = collate([self.corpus[index] for index in mine or indices[:1]], self.corpus.scorer.target)
-        loss = self.objective(batch) * bool(mine) / sum(self.corpus.anchors[index] for index in indices)
+        taken, share = mine or indices[:1], self.recipe.anchor_share or 1
+        seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in taken]
+        examples = [self.corpus[index] for index in taken]
+        batch = collate(examples, self.corpus.scorer.target, seeds, share, self.head.input_noise)
+        loss = self.objective(batch) * bool(mine) / share / sum(self.corpus.anchors[index] for index in indices)
         accelerator.backward(loss * world)  # DDP averages over processes
         # The gradients are the same everywhere by now, so all processes skip together.
         if accelerator.clip_grad_norm_(self.head.parameters(), 1.0).isfinite():

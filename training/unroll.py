@@ -1,4 +1,4 @@
-"""Training's schedule: the head drafts several tokens from every anchor at once, exactly as it will in the engine."""
+"""Training's schedules: the head drafts from every anchor at once, exactly as it will in the engine."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drafthead.heads.base import Head
+from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
 from drafthead.targets.attention import attend
 from drafthead.training.data.batches import Batch
 
@@ -17,67 +17,112 @@ _QUERY_CHUNK = 256
 class Level(NamedTuple):
     depth: int  # 0 for the first drafted token
     anchors: Tensor  # indices into the batch's anchors
+    state: Tensor  # [anchors, hidden]
     logits: Tensor  # [anchors, draft vocabulary]
 
 
 class _DraftAttention:
-    """An anchor sees its example's slots up to its own, and the earlier steps of its own draft."""
+    """A draft sees its example's slots up to its anchor, and what it has itself added so far."""
 
     def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self.live = torch.arange(len(batch.anchors), device=batch.anchors.device)
+        self.batch, self.live = batch, batch.chosen
         self._ends = torch.tensor(list(accumulate(batch.lengths)), device=self.live.device)
-        self._context: dict[int, tuple[Tensor, ...]] = {}  # by layer and example: [2, heads, slots, width]
-        self._own: dict[int, Tensor] = {}  # by layer: [2, heads, steps, live anchors, width]
+        # By layer, for keys and for values.
+        self._context: dict[int, list[tuple[Tensor, ...]]] = {}  # by example, [1, heads, slots, width]
+        self._own: dict[int, list[Tensor]] = {}  # [1, heads, steps, live anchors, width]
+
+    @property
+    def slots(self) -> Tensor:
+        return self.batch.anchors[self.live]
+
+    def set_context(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self._context[layer] = [x.split(self.batch.lengths, 2) for x in (keys, values)]
+        self._own[layer] = [x.new_zeros(*x.shape[:2], 0, len(self.live), x.shape[-1]) for x in (keys, values)]
 
     def narrow(self, kept: Tensor) -> None:
         self.live = self.live[kept]
-        self._own = {layer: own[:, :, :, kept] for layer, own in self._own.items()}
+        self._own = {layer: [x[:, :, :, kept] for x in own] for layer, own in self._own.items()}
 
     def __call__(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        new = torch.cat([keys, values])
+        slots = self.slots
         if layer in self._context:
-            self._own[layer] = torch.cat([self._own[layer], new[:, :, None]], 2)
-        else:
-            self._context[layer] = new.split(self.batch.lengths, 2)
-            self._own[layer] = new.new_zeros(*new.shape[:2], 0, len(self.live), new.shape[-1])
-        slots = self.batch.anchors[self.live]
+            new = [x.unflatten(2, (-1, len(slots))) for x in (keys, values)]
+            own = self._own[layer] = [torch.cat(pair, 2) for pair in zip(self._own[layer], new, strict=True)]
+        else:  # a layer's first call brings the keys of all slots, and queries for all or only for the anchors
+            self.set_context(layer, keys, values)
+            slots = slots if query.shape[2] == len(slots) else torch.arange(keys.shape[2], device=slots.device)
+            own = [x.new_zeros(*x.shape[:2], 0, len(slots), x.shape[-1]) for x in (keys, values)]
         counts = torch.bincount(torch.bucketize(slots, self._ends, right=True), minlength=len(self._ends)).tolist()
         # Example by example and in chunks, so that no score is computed between strangers.
         pieces = [(e, min(_QUERY_CHUNK, n - i)) for e, n in enumerate(counts) for i in range(0, n, _QUERY_CHUNK)]
         sizes = [size for _, size in pieces]
-        parts = query.split(sizes, 2), self._own[layer].split(sizes, 3), self.batch.positions[slots].split(sizes)
+        parts = (x.split(sizes, 3) for x in (query.unflatten(2, (-1, len(slots))), *own))
         mixed = []
-        for (example, size), queries, own, positions in zip(pieces, *parts, strict=True):
-            context = self._context[layer][example]
-            earlier = torch.arange(context.shape[2], device=slots.device) <= positions[:, None]
-            itself = torch.eye(size, dtype=torch.bool, device=slots.device).repeat(1, own.shape[2])
-            seen_keys, seen_values = torch.cat([context, own.flatten(2, 3)], 2).chunk(2)
-            mixed.append(attend(queries, seen_keys, seen_values, torch.cat([earlier, itself], 1)[None, None]))
-        return torch.cat(mixed, 1)
+        for (example, size), positions, queries, *mine in zip(
+            pieces, self.batch.positions[slots].split(sizes), *parts, strict=True
+        ):
+            earlier = torch.arange(self.batch.lengths[example], device=slots.device) <= positions[:, None]
+            itself = torch.eye(size, dtype=torch.bool, device=slots.device).repeat(1, mine[0].shape[2])
+            mask = torch.cat([earlier, itself], 1).repeat(1, 1, queries.shape[2], 1)
+            seen = (
+                torch.cat([c[example], x.flatten(2, 3)], 2) for c, x in zip(self._context[layer], mine, strict=True)
+            )
+            mixed.append(attend(queries.flatten(2, 3), next(seen), next(seen), mask).unflatten(1, (-1, size)))
+        return torch.cat(mixed, 2).flatten(1, 2)
 
 
-def unroll(head: Head, batch: Batch, depth: int, follow_top: int = 0) -> Iterator[Level]:
-    """Each level feeds on the head's own state and the true token.
-
-    With `follow_top`, a draft goes on only while the true token is among the head's that many likeliest: a tree would
-    not have held the others, so the steps behind them are not worth their cost.
-    """
+def _autoregressive(head: AutoregressiveHead, batch: Batch, depth: int, follow_top: int) -> Iterator[Level]:
     attention = _DraftAttention(batch)
     state = head(
-        batch.embedded[None], head.fuse(batch.states[None]), batch.positions[None], attention, batch.anchors[None]
+        batch.embedded[None], head.fuse(batch.inputs[None]), batch.positions[None], attention, attention.slots[None], 0
     )
     for level in range(depth):
         logits = head.logits(state)[0]
-        yield Level(level, attention.live, logits)
-        slots = batch.anchors[attention.live] + level + 1
-        goes_on = batch.remaining[attention.live] > level + 1
-        if follow_top and level + 1 < depth:
+        yield Level(level, attention.live, state[0], logits)
+        if level + 1 == depth:
+            return
+        slots, goes_on = attention.slots + level + 1, batch.remaining[attention.live] > level + 1
+        if follow_top:
             likeliest = head.vocab[logits.detach().topk(min(follow_top, logits.shape[-1])).indices]
             goes_on &= (likeliest == batch.tokens[slots, None]).any(-1)
         kept = goes_on.nonzero()[:, 0]
-        if level + 1 == depth or not len(kept):
+        if not len(kept):
             return
         attention.narrow(kept)
         slots = slots[None, kept]
-        state = head(batch.embedded[slots], state[:, kept], batch.positions[slots], attention, None)
+        state = head(batch.embedded[slots], state[:, kept], batch.positions[slots], attention, None, level + 1)
+
+
+def _cascade(head: AutoregressiveHead, batch: Batch, depth: int) -> Iterator[Level]:
+    attention, state = _DraftAttention(batch), head.fuse(batch.inputs[None])
+    for level in range(depth):
+        # The roll brings a neighbour's tokens into an example's last slots, which nothing that counts can see.
+        state = head(batch.embedded.roll(-level, 0)[None], state, batch.positions[None] + level, attention, None, level)
+        live = batch.chosen[batch.remaining[batch.chosen] > level]
+        mine = state[0, batch.anchors[live]]
+        yield Level(level, live, mine, head.logits(mine))
+
+
+def _parallel(head: ParallelHead, batch: Batch, depth: int) -> Iterator[Level]:
+    attention, state = _DraftAttention(batch), head.fuse(batch.inputs[None])
+    for layer, (keys, values) in enumerate(head.context(state, batch.positions[None])):
+        attention.set_context(layer, keys, values)
+    slots = attention.slots
+    block = head(batch.embedded[None, slots], state[:, slots], batch.positions[None, slots], attention)[0]
+    for level in range(depth):
+        inside = batch.remaining[batch.chosen] > level
+        mine = block[level, inside]
+        yield Level(level, batch.chosen[inside], mine, head.logits(mine, batch.tokens[slots[inside] + level]))
+
+
+def unroll(head: Head, batch: Batch, depth: int, follow_top: int = 0) -> Iterator[Level]:
+    """Each level is given the true tokens before it.
+
+    With `follow_top`, an autoregressive draft goes on only while the true token is among the head's that many
+    likeliest: a tree would not have held the others, so the steps behind them are not worth their cost.
+    """
+    depth = min(depth, head.max_depth or depth)
+    if isinstance(head, ParallelHead):
+        return _parallel(head, batch, depth)
+    assert isinstance(head, AutoregressiveHead)
+    return _cascade(head, batch, depth) if head.cascade else _autoregressive(head, batch, depth, follow_top)

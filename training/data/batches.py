@@ -34,26 +34,40 @@ class Batch:
     """
 
     states: Tensor  # [slots, taps * hidden]
+    inputs: Tensor  # the same, with the head's training noise
     embedded: Tensor  # [slots, hidden]
     tokens: Tensor  # [slots]
     positions: Tensor  # [slots]
     lengths: list[int]  # slots of each example
     anchors: Tensor  # [anchors] slots, ascending
+    chosen: Tensor  # indices of the anchors that are drafted from
     remaining: Tensor  # [anchors] tokens that follow the anchor's own
     # Row a + k is the target's distribution for the token that anchor a drafts at depth k, if k < remaining[a].
     top_ids: Tensor  # [anchors, top]
     top_probs: Tensor
 
 
-def collate(examples: Sequence[Example], target: Target) -> Batch:
+def collate(
+    examples: Sequence[Example], target: Target, seeds: Sequence[int] = (), anchor_share: float = 1, noise: float = 0
+) -> Batch:
+    """Each example draws from its own seed, so that it does not matter which process gets it."""
+
     def joined(parts: Sequence[Tensor | None]) -> Tensor:
         return torch.cat([part for part in parts if part is not None]).to(target.device)
 
     lengths = [len(example.tokens) - 1 for example in examples]
     tokens = joined([example.tokens[1:] for example in examples])
     ends = zip(examples, accumulate(lengths), strict=True)
+    states = inputs = joined([example.states for example in examples])
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds or range(len(examples))]
+    orders = [torch.randperm(e.anchors, generator=g) for e, g in zip(examples, generators, strict=True)]
+    if noise:
+        draws = [torch.rand(n, states.shape[1], generator=g) for n, g in zip(lengths, generators, strict=True)]
+        inputs = states + (joined(draws) * 2 - 1) * noise
     return Batch(
-        states=joined([example.states for example in examples]),
+        states=states,
+        inputs=inputs,
+        chosen=joined([order < len(order) * anchor_share for order in orders]).nonzero()[:, 0],
         embedded=target.embed(tokens),
         tokens=tokens,
         positions=joined([torch.arange(length) for length in lengths]),

@@ -1,0 +1,42 @@
+"""Medusa (Cai et al., 2024): for each offset, residual blocks on the target's final state. It sees no token."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from drafthead._schema import bounded
+from drafthead.heads.base import ParallelHead
+from drafthead.heads.config import HeadConfig, require_final_tap
+from drafthead.heads.layers import Attend
+
+
+class _Block(nn.Module):
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(hidden, hidden)
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + nn.functional.silu(self.linear(x))
+
+
+class Medusa(ParallelHead):
+    @dataclass(frozen=True)
+    class Options:
+        num_heads: int = bounded(3, high=32)
+        num_layers: int = bounded(1)
+
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__(config)
+        require_final_tap(config)
+        self.max_depth = self.options.num_heads
+        self.blocks = nn.ModuleList(
+            nn.Sequential(*(_Block(self.hidden_size) for _ in range(self.options.num_layers)))
+            for _ in range(self.max_depth)
+        )
+
+    def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        state = state.to(self.output_rows.dtype)
+        return torch.stack([blocks(state) for blocks in self.blocks], 1)

@@ -1,0 +1,68 @@
+"""DeepSeek-V3's multi-token prediction module, on a decoder layer of the target's own type."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from drafthead._schema import bounded
+from drafthead.heads.base import AutoregressiveHead
+from drafthead.heads.config import HeadConfig, require_final_tap
+from drafthead.heads.layers import Attend, Norm, select
+from drafthead.targets.block import FamilyBlock, family_config
+from drafthead.targets.target import Target
+
+
+class _Module(nn.Module):
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__()
+        hidden, shape = config.target.hidden_size, config.layer
+        self.enorm, self.hnorm = Norm(hidden, shape.norm_epsilon), Norm(hidden, shape.norm_epsilon)
+        self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
+        self.block = FamilyBlock(config.block)  # with the final norm
+
+
+class Mtp(AutoregressiveHead):
+    @dataclass(frozen=True)
+    class Options:
+        modules: int = bounded(1, high=8)  # 1 is shared by all depths; more give each depth its own
+
+    train_defaults: ClassVar = {"depth_decay": 0.6}  # FastMTP's weights
+
+    @classmethod
+    def configure(cls, config: HeadConfig, target: Target) -> HeadConfig:
+        shape = config.layer
+        llama = {
+            "model_type": "llama",
+            "hidden_size": target.hidden_size,
+            "intermediate_size": shape.intermediate_size,
+            "num_attention_heads": shape.num_heads,
+            "num_key_value_heads": shape.num_kv_heads,
+            "head_dim": shape.head_dim,
+            "max_position_embeddings": shape.max_positions,
+            "rms_norm_eps": shape.norm_epsilon,
+            "rope_parameters": shape.rope_parameters,
+        }
+        return replace(config, block=family_config(target) or llama)
+
+    def __init__(self, config: HeadConfig) -> None:
+        super().__init__(config)
+        require_final_tap(config)
+        self.layers = nn.ModuleList(_Module(config) for _ in range(self.options.modules))
+        self.cascade = self.options.modules > 1
+        self.max_depth = self.options.modules if self.cascade else None
+
+    def forward(
+        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, depth: int
+    ) -> Tensor:
+        index = depth if self.cascade else 0
+        module = self.layers[index]
+        assert isinstance(module, _Module)
+        x = module.eh_proj(torch.cat([module.enorm(embedded), module.hnorm(state)], -1))
+        if keep is None:
+            return module.block.run(x, positions, lambda *qkv: attend(index, *qkv))
+        keys, values = module.block.keys_values(x, positions)
+        return module.block.run(
+            select(x, keep), select(positions, keep), lambda q, k, v: attend(index, q, keys, values)
+        )

@@ -1,0 +1,56 @@
+import io
+import re
+
+import pytest
+
+import tiny
+from drafthead.inference import Engine
+
+
+def test_the_answer_goes_to_stdout_and_drafts_are_coloured_on_request(cli, toy_head):
+    words = ["generate", "w1 w2", "--head", toy_head, "--device", "cpu", "--max-new-tokens", 20]
+    (done,) = Engine.from_pretrained(toy_head, device="cpu").generate(["w1 w2"], 20)
+    status, text, remarks = cli(*words)
+    assert (status, text) == (0, done.text + "\n")
+    assert re.search(rf"20 tokens, τ {done.tau:.2f}, [\d.]+ tokens/s", remarks)
+    coloured = cli(*words, "--color", "always")[1]
+    assert re.sub(r"\x1b\[\d+m", "", coloured) == text
+    assert coloured.count("\x1b[32m") >= 19 - done.steps > 0
+    assert cli(*words, "--acceptance", "typical")[2].count("LOSSY") == 2
+
+
+def test_a_models_control_characters_stay_text(cli, chat_model):
+    (escape,) = tiny.byte_tokenizer().encode("\x1b")
+    words = ["--target", chat_model, "--logit-bias", f"{escape}=100", "--max-new-tokens", 2]
+    assert cli("generate", "hi", *words)[1] == "\\x1b\\x1b\n"
+
+
+def test_chat_keeps_the_conversation(cli, chat_model, monkeypatch):
+    asked, stream = [], Engine.stream
+    monkeypatch.setattr(
+        Engine, "stream", lambda self, prompts, **o: asked.extend(prompts) or stream(self, prompts, **o)
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n"))
+    assert cli("generate", "--target", chat_model, "--system", "Be brief.", "--max-new-tokens", 3)[0] == 0
+    assert [message["role"] for message in asked[1]] == ["system", "user", "assistant", "user"]
+    assert [message["content"] for message in asked[1][1::2]] == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["generate", "w1", "--target", "./no/such/model"], "cannot load the model ./no/such/model"),
+        (["generate", "w1", "--head", "./no/such/head"], "there is no head"),
+        (["generate", "w1", "--head", "TOY"], "not that of a drafthead head"),
+        (["generate", "w1", "--head", "smollm2-135m", "--target", "TOY"], "was trained for HuggingFaceTB"),
+        (["generate", "w1 " * 60, "--target", "TOY"], "has 60 tokens"),
+        (["generate", "hello", "--target", "TOY"], "cannot tokenize"),
+        (["bench", "--target", "TOY"], "nothing to draft with"),
+        (["bench", "--prompts", "absent.jsonl"], "there is no file"),
+        (["train"], "no target"),
+    ],
+)
+def test_bad_input_gets_a_short_message(cli, toy_model, words, message):
+    status, text, remarks = cli(*(toy_model if word == "TOY" else word for word in words))
+    assert (status, text) == (1, "")
+    assert message in remarks and len(remarks[remarks.index("error: ") :].splitlines()) <= 2

@@ -1,0 +1,42 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import tiny
+from drafthead.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models only lose time to threads
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The folder of a tiny target with a byte tokenizer and a chat template."""
+    model = tiny.make_model(vocab_size=257, eos_token_id=256, max_position_embeddings=256)
+    return tiny.save(model, tmp_path_factory.mktemp("chat-model"), tiny.byte_tokenizer())
+
+
+@pytest.fixture(scope="session")
+def toy_model(tmp_path_factory):
+    """Four layers and twelve tokens, with no BOS, EOS, mask token or template."""
+    model = tiny.make_model(vocab_size=12, max_position_embeddings=48)
+    return tiny.save(model, tmp_path_factory.mktemp("toy-model"), tiny.word_tokenizer(12))
+
+
+@pytest.fixture(scope="session")
+def toy_head(toy_model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("toy-head")
+    assert main(["train", "--cpu", "--target", toy_model, "--out", str(out)]) == 0
+    return out
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and gives its status, stdout and stderr."""
+
+    def run(*words):
+        status = main([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,120 @@
+"""The mtp kind against transformers' own MTP layers, and on every family."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import modeling_layers
+
+import tiny
+from drafthead import DraftheadError
+from drafthead.heads.checkpoint import load_head, native_head, save_head
+from drafthead.inference import Engine
+from drafthead.targets.loading import load_target
+from drafthead.training.data.batches import collate
+from drafthead.training.data.store import Example
+from drafthead.training.unroll import unroll
+
+TEXT = torch.tensor([7, 3, 9, 14, 2, 30, 21, 5, 11, 40])
+OWN_NAMES = {
+    "deepseek_v3": ("model.layers.61.", "model.layers.61.", "enorm", "hnorm", "eh_proj", "shared_head.norm"),
+    "qwen3_5": ("mtp.layers.0.", "mtp.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
+}
+
+
+def oracle_layer(model, seed=2):
+    decoder = model.model
+    torch.manual_seed(seed)
+    layer = modeling_layers.MtpLayer(
+        model.config, type(decoder.layers[-1]), type(decoder.norm), len(decoder.layers) - 1
+    )
+    for weight in layer.parameters():
+        weight.data.normal_(0, 0.2 if weight.ndim > 1 else 1)
+    return layer.eval()
+
+
+def oracle_logits(model, layers):
+    """As DeepSeek-V3 trains: module k reads module k - 1's states, and the tokens k + 1 places on."""
+    state, logits = model.model(TEXT[None, :-1]).last_hidden_state, []
+    for k, layer in enumerate(layers):
+        tokens = TEXT[None, k + 1 : -1]
+        positions, size = torch.arange(k, k + tokens.shape[1])[None], tokens.shape[1]
+        mask = torch.full((1, 1, size, size), -torch.inf).triu(1)
+        rotary = model.model.rotary_emb(
+            state, positions.expand(3, -1, -1) if "qwen3_5" in model.config.model_type else positions
+        )
+        state = layer(model.model.embed_tokens(tokens), state[:, :size], rotary, mask, positions, None)
+        logits.append(model.lm_head(state)[0])
+    return logits
+
+
+def our_logits(head, target, depth):
+    states = target.model.model(TEXT[None, :-1]).last_hidden_state[0]
+    example = Example(TEXT, 1, torch.zeros(9, 1), torch.zeros(9, 1), states)
+    return [level.logits for level in unroll(head, collate([example], target), depth)]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["yarn", "qwen3", "deepseek_v3"])
+def test_a_module_for_each_depth_equals_transformers(family):
+    model = tiny.make_model(family)
+    head, layers = tiny.random_head(model, "mtp", 48, modules=3), [oracle_layer(model, seed) for seed in range(3)]
+    for ours, theirs in zip(head.layers, layers, strict=True):
+        block = ours.block.model
+        parts = {"enorm": ours.enorm, "hnorm": ours.hnorm, "eh_proj": ours.eh_proj}
+        for name, part in (parts | {"mtp_block": block.layers[0], "post_norm": block.norm}).items():
+            part.load_state_dict(getattr(theirs, name).state_dict())
+    torch.testing.assert_close(
+        our_logits(head, load_target(model), 3), oracle_logits(model, layers), atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.fixture(params=OWN_NAMES)
+def shipping(request, tmp_path):
+    """A checkpoint with MTP weights in its family's own layout, its model, and the layer that they came from."""
+    # transformers looks for DeepSeek's module behind layer 60 only.
+    model = tiny.make_model(request.param, **({"num_hidden_layers": 61} if request.param == "deepseek_v3" else {}))
+    folder, layer = tiny.save(model, tmp_path / "model"), oracle_layer(model)
+    block, prefix, *names = OWN_NAMES[request.param]
+    tensors = {name: x.clone() for name, x in load_file(f"{folder}/model.safetensors").items()}
+    for name, part in zip(names, (layer.enorm, layer.hnorm, layer.eh_proj, layer.post_norm), strict=True):
+        tensors[f"{prefix}{name}.weight"] = part.weight.detach()
+    for name, x in layer.mtp_block.state_dict().items():
+        if ".experts." not in name:
+            tensors[block + name] = x
+            continue
+        parts = ["down_proj"] if "down" in name else ["gate_proj", "up_proj"]
+        for expert, matrix in enumerate(x):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                tensors[f"{block}mlp.experts.{expert}.{part}.weight"] = rows.clone()
+    save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
+    return folder, model, layer
+
+
+def test_weights_that_ship_with_the_target_are_used_as_they_are_or_fine_tuned(shipping, tmp_path, cli):
+    folder, model, layer = shipping
+    target = load_target(folder, device="cpu")
+    with torch.no_grad():
+        ours = our_logits(native_head(target, 48).bind(target), target, 1)
+        torch.testing.assert_close(ours, oracle_logits(model, [layer]), atol=1e-3, rtol=1e-3)
+    engine = Engine.from_pretrained("target-mtp", folder, device="cpu")
+    assert tiny.ids(engine.generate([[1, 2]], 5)) == [tiny.reference(model, [1, 2], 5)]
+
+    keys = "head.init=target-mtp train.max_steps=1 data.max_new_tokens=3 data.held_out=1 data.tokens=8"
+    assert cli("train", "--cpu", "--target", folder, "--out", tmp_path / "head", *keys.split())[0] == 0
+    moved = (load_head(tmp_path / "head").head.layers[0].eh_proj.weight - layer.eh_proj.weight).abs().max()
+    assert 0 < moved < 0.02
+
+
+def test_a_target_without_mtp_weights_says_so(toy_model):
+    with pytest.raises(DraftheadError, match="found no MTP weights"):
+        Engine.from_pretrained("target-mtp", toy_model)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_layer_is_the_familys_own_where_that_can_serve(family, tmp_path):
+    model = tiny.make_model(family)
+    head = tiny.random_head(model, "mtp")
+    foreign = "gpt2 opt gemma2 gemma4 gpt_oss longrope mamba2 mpt bloom falcon_alibi gpt_neo"
+    assert head.config.block["model_type"] == ("llama" if family in foreign.split() else model.config.model_type)
+    save_head(head, tmp_path, {})
+    assert tiny.ids(Engine.from_pretrained(tmp_path, model).generate([[1, 2]], 6)) == [tiny.reference(model, [1, 2], 6)]

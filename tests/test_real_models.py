@@ -1,0 +1,49 @@
+"""On downloaded models. The figures of the standard workload come from `drafthead bench`, not from here."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tiny
+from drafthead.inference import Engine
+
+PROMPTS = ["Write a Python function that reverses a string.", "Name three rivers, and say where each one ends."]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return Engine.from_pretrained("smollm2-135m", device="cpu", tree_nodes=8)
+
+
+def test_the_shipped_head_drafts_well_and_changes_nothing(engine):
+    completions, target = engine.generate(PROMPTS, 40), engine._target
+    assert tiny.ids(completions) == [tiny.reference(target.model, target.encode(prompt), 40) for prompt in PROMPTS]
+    assert [done.text for done in completions] == [target.decode(done.token_ids) for done in completions]
+    assert min(done.tau for done in completions) > 1.5
+
+
+def test_seeded_samples_equal_plain_decoding(engine):
+    plain, settings = Engine.from_pretrained(None, engine._target.model), {"temperature": 0.8, "top_p": 0.9, "seed": 1}
+    assert tiny.ids(engine.generate(PROMPTS, 24, **settings)) == tiny.ids(plain.generate(PROMPTS, 24, **settings))
+
+
+def test_gpt2_a_base_model_without_a_template():
+    engine = Engine.from_pretrained(None, "openai-community/gpt2", device="cpu", draft_model="openai-community/gpt2")
+    (done,) = engine.generate(["The old lighthouse"], 16)
+    assert done.token_ids == tiny.reference(
+        engine._target.model, engine._target.tokenizer.encode("The old lighthouse"), 16
+    )
+    assert done.tau > 1.5
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "mtp", "dflash"])
+def test_train_and_audit_on_cuda(kind, dtype, toy_model, tmp_path):
+    # Accelerate keeps one device for a process, and the other tests train on the CPU.
+    command = [sys.executable, "-m", "drafthead"]
+    subprocess.run([*command, "train", "--target", toy_model, "--out", tmp_path, f"head.kind={kind}"], check=True)
+    report = subprocess.check_output([*command, "audit", "--head", tmp_path, "--dtype", dtype], text=True)
+    assert f"{dtype} on cuda" in report

@@ -1,0 +1,225 @@
+"""Tiny random targets, and drafters whose hits and misses are scripted."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from drafthead.heads.kinds import new_head
+from drafthead.inference import Engine
+from drafthead.inference.drafters import Drafter
+from drafthead.targets.loading import load_target
+
+COMMON = {
+    "vocab_size": 48,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+    "tie_word_embeddings": False,
+}
+WINDOW = {"sliding_window": 6, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LINEAR = {
+    "head_dim": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "short_factor": [1.0] * 4,
+    "long_factor": [1.0, 2.0, 4.0, 8.0],
+}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
+
+# name: (model type, whether trees are exact, config). Every window and threshold lies within 16 tokens.
+FAMILIES = {
+    "llama": ("llama", True, {}),
+    "yarn": ("llama", True, {"rope_parameters": YARN}),
+    "qwen2": ("qwen2", True, {}),
+    "qwen3": ("qwen3", True, {"head_dim": 8}),
+    "phi3": ("phi3", True, {}),
+    "granite": ("granite", True, {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}),
+    "gpt2": ("gpt2", True, {"num_key_value_heads": 4}),
+    "neox": ("gpt_neox", True, {}),
+    "opt": ("opt", True, {"ffn_dim": 48, "init_std": 0.2}),
+    "mixtral": ("mixtral", True, {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", True, MOE),
+    "deepseek_v3": (
+        "deepseek_v3",
+        True,
+        {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+        | {"v_head_dim": 8, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    ),
+    "mistral": ("mistral", True, {"sliding_window": 6}),
+    "gemma2": ("gemma2", True, WINDOW | {"final_logit_softcapping": 5.0, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", True, WINDOW),
+    "gemma4": (
+        "gemma4_text",
+        True,
+        WINDOW
+        | {
+            "global_head_dim": 16,
+            "vocab_size_per_layer_input": 48,
+            "hidden_size_per_layer_input": 4,
+            "num_kv_shared_layers": 2,
+        },
+    ),
+    "gpt_oss": ("gpt_oss", True, WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": YARN}),
+    "cohere2": ("cohere2", True, WINDOW | {"logit_scale": 0.5}),
+    "olmo3": ("olmo3", True, WINDOW),
+    "dynamic_rope": (
+        "llama",
+        True,
+        {
+            "max_position_embeddings": 16,
+            "rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 8.0},
+        },
+    ),
+    "longrope": ("phi3", True, {"original_max_position_embeddings": 16, "rope_parameters": LONG_ROPE}),
+    "llama4": (
+        "llama4_text",
+        False,
+        {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 6}
+        | {"floor_scale": 12, "attn_scale": 1.0},
+    ),
+    "llama4_untuned": (
+        "llama4_text",
+        True,
+        {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 6}
+        | {"attn_temperature_tuning": False},
+    ),
+    "qwen3_next": ("qwen3_next", False, LINEAR | MOE | {"shared_expert_intermediate_size": 16}),
+    "qwen3_5": ("qwen3_5_text", False, LINEAR | {"head_dim": 32}),
+    "lfm2": ("lfm2", False, {"layer_types": ["conv", "full_attention"] * 2}),
+    "mamba2": ("mamba2", False, {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8}),
+    "mpt": ("mpt", False, {"max_seq_len": 128}),
+    "bloom": ("bloom", False, {}),
+    "falcon_alibi": ("falcon", False, {"alibi": True}),
+    # In no table: its local layers go by slot, which only the probe can find out.
+    "gpt_neo": ("gpt_neo", False, {"attention_types": [[["global", "local"], 2]], "window_size": 12}),
+}
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m['role'][0] }}:{{ m['content'] }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+
+
+def make_model(family="llama", seed=0, **changes):
+    model_type, _, config = FAMILIES[family]
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(COMMON | config | changes)))
+    return randomise_norms(model).eval().requires_grad_(False)
+
+
+def randomise_norms(module):
+    """Norm weights and biases start as constants, which hides a missing or misplaced one."""
+    for weight in module.parameters():
+        if weight.numel() > 1 and weight.std() == 0:
+            weight.data += 0.3 * torch.randn_like(weight)
+    return module
+
+
+def byte_tokenizer(template=CHAT_TEMPLATE):
+    """257 tokens: one for each byte, and <end>."""
+    vocab = {piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
+
+
+def word_tokenizer(size):
+    """With no BOS, unknown token or template."""
+    tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(size)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def save(model, folder, tokenizer=None):
+    model.save_pretrained(folder)
+    if tokenizer:
+        tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def random_prompts(count, vocab=48, longest=12, seed=0):
+    rng = random.Random(seed)
+    return [rng.choices(range(vocab), k=rng.randint(1, longest)) for _ in range(count)]
+
+
+def reference(model, prompt, count, **options):
+    """transformers' own greedy output."""
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options)
+    return output[0, len(prompt) :].tolist()
+
+
+def random_head(model, kind="eagle3", vocab=24, **options):
+    """Bound, with random norms and a draft vocabulary that is not the identity."""
+    target = load_target(model)
+    head = new_head(kind, target, vocab, options.pop("taps", None), options)
+    torch.manual_seed(1)
+    head.vocab.copy_(torch.randperm(target.vocab_size)[:vocab].sort().values)
+    return randomise_norms(head).bind(target)
+
+
+class Scripted(Drafter):
+    """Knows the true texts. `ranks[position % len(ranks)]` is where it puts the true token; None is nowhere."""
+
+    def __init__(self, texts, vocab_size, ranks=(0,)):
+        self.texts, self.size, self.ranks, self.rows = texts, vocab_size, ranks, {}
+
+    def _logits(self, rows, width):
+        logits = torch.zeros(rows, width, self.size)
+        for row in range(rows):
+            known = self.rows[row]
+            text = next((text for text in self.texts if text[: len(known)] == known), [])
+            position = len(known) + self.depth
+            true, rank = text[position] if position < len(text) else 0, self.ranks[position % len(self.ranks)]
+            logits[row, :, true] = {0: 20, 1: 19.9, None: -20}[rank]
+            logits[row, :, (true + 1) % self.size] = 0 if rank == 0 else 20
+        return logits
+
+    def prefill(self, row, tokens, states):
+        self.rows[row] = list(tokens)
+
+    def begin(self, roots):
+        self.depth = 0
+        return self._logits(len(roots), 1)
+
+    def extend(self, tokens, parents, visible):
+        self.depth += 1
+        return self._logits(*tokens.shape)
+
+    def observe(self, emitted, states, counts):
+        for row, count in enumerate(counts):
+            self.rows[row] = self.rows[row] + emitted[row, :count].tolist()
+
+    def move(self, source, row):
+        self.rows[row] = self.rows[source]
+
+    def memory(self):
+        return 0
+
+
+def engine_with(model, drafter, nodes=6, **options):
+    engine = Engine.from_pretrained(None, model, tree_nodes=nodes, **options)
+    engine._loop.drafter, engine._loop._taps = drafter, drafter.taps
+    return engine
+
+
+def ids(completions):
+    return [completion.token_ids for completion in completions]
