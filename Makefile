@@ -2,13 +2,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := targets heads inference evaluation training cli
 
-.PHONY: demo test lint typecheck
+KINDS := eagle3 eagle medusa mtp dflash
+EVERY ?= 10
+
+.PHONY: demo test lint typecheck compare
 
 demo: .venv/installed
 	$(BIN)/drafthead generate "Explain in a few sentences why the sky is blue."
 	rm -rf runs/demo
 	$(BIN)/drafthead train demo --out runs/demo
 	$(BIN)/drafthead bench --head runs/demo --tree-nodes 8 --max-new-tokens 64
+
+# make -j2 compare PROMPTS=question.jsonl: one set of data, then each kind on one core, then the table.
+compare: $(KINDS:%=runs/compare/%.done)
+	$(BIN)/python benchmarks/compare_heads.py $(KINDS:%=runs/compare/%) $(PROMPTS:%=--prompts % --every $(EVERY))
+
+runs/compare/data/done: | .venv/installed
+	$(BIN)/drafthead train smollm2-135m --cpu --out runs/compare/data/run data.store=runs/compare/data/store train.max_steps=1
+	touch $@
+
+runs/compare/%.done: runs/compare/data/done
+	OMP_NUM_THREADS=1 $(BIN)/drafthead train $* --cpu --out runs/compare/$* data.store=runs/compare/data/store
+	touch $@
 
 test: lint typecheck
 	$(BIN)/pytest

@@ -9,5 +9,6 @@ data:
   held_out: 48
   batch_size: 40
 train:
-  max_steps: 900
+  max_steps: 640
+  evaluations: 4
   batch_tokens: 1024

@@ -208,8 +208,18 @@ def test_a_setting_that_cannot_be_honoured_is_refused(setting):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 1.5}, {"top_k": 2.5}, {"seed": [1, 2]}, {"stop": ""}]
-    + [{"max_new_tokens": 0}, {"batch_size": 0}, {"logit_bias": {99: 1}}, {"eos_token_id": 99}],
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 1.5},
+        {"top_k": 2.5},
+        {"seed": [1, 2]},
+        {"stop": ""},
+        {"max_new_tokens": 0},
+        {"batch_size": 0},
+        {"logit_bias": {99: 1}},
+        {"eos_token_id": 99},
+    ],
 )
 def test_bad_settings_are_named(bad):
     with pytest.raises(DraftheadError, match=next(iter(bad))):

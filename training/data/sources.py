@@ -4,6 +4,7 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from drafthead._errors import DraftheadError
@@ -49,10 +50,12 @@ def row_prompts(row: DataRow, target: Target) -> list[list[int]]:
 
 
 def _turns(row: DataRow, target: Target) -> list[list[int]]:
-    roles = [message["role"] for message in row.messages] + ["assistant"]
-    turns = [
-        row.messages[:i] for i in range(1, len(roles)) if roles[i] == "assistant" and roles[i - 1] in ("user", "tool")
-    ]
+    roles, turns = [message["role"] for message in row.messages], []
+    for end, (role, following) in enumerate(pairwise([*roles, "assistant"]), 1):
+        if role == "user" or (role == "tool" and following == "assistant"):
+            turns.append(row.messages[:end])
+        if role == following == "user":  # what comes next refers to an answer that the row does not have
+            break
     if not target.has_template:
         return [target.tokenize("\n\n".join(message["content"] for message in turn)) for turn in turns]
     return [target.encode(turn) for turn in turns]

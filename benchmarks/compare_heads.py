@@ -1,0 +1,80 @@
+"""The docs' table of head kinds: `make compare` trains the heads and runs this on them."""
+
+import time
+from argparse import ArgumentParser
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from drafthead.cli.options import Workload, add_prompt_options
+from drafthead.evaluation import bench
+from drafthead.evaluation.replay import Answer, replay
+from drafthead.evaluation.report import table
+from drafthead.heads.checkpoint import load_head
+from drafthead.inference.head_drafters import head_drafter
+from drafthead.inference.loop import Loop
+from drafthead.inference.settings import Settings
+from drafthead.targets.loading import load_target
+from drafthead.targets.probe import choose_scorer
+
+
+def timed(function: Callable[..., Any], log: list[float]) -> Callable[..., Any]:
+    def wrapper(*arguments: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*arguments)
+        log.append(time.perf_counter() - started)
+        return result
+
+    return wrapper
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("heads", nargs="+")
+    add_prompt_options(parser)
+    arguments = parser.parse_args()
+    stored = {name: load_head(name) for name in arguments.heads}
+    target = load_target(stored[arguments.heads[0]].head.config.target.name, device="cpu")
+    scorer, settings = choose_scorer(target), Settings(eos_ids=target.eos_ids)
+    _, requests = Workload(arguments.prompts, arguments.every).requests(target, 128)
+    heads = {name: one.bind(target).freeze(target.dtype) for name, one in stored.items()}
+
+    contenders = {"plain": bench.loop_contender(Loop(scorer.fresh()), settings)}
+    drafting: dict[str, list[float]] = {name: [] for name in heads}
+    for name, head in heads.items():
+        loop = Loop(scorer.fresh(), head_drafter(head, target))
+        for owner, method in (loop, "_draft"), (loop.drafter, "observe"):
+            setattr(owner, method, timed(getattr(owner, method), drafting[name]))
+        contenders[name] = bench.loop_contender(loop, settings)
+    runs = bench.race(contenders, requests)
+
+    # τ at 8 nodes by replaying the same answers, which gives what the engine would.
+    taps = sorted({tap for head in heads.values() for tap in head.config.taps})
+    texts = [request.prompt + run.tokens for request, run in zip(requests, runs["plain"], strict=True)]
+    states = [scorer.prefill(0, text[:-1], 0, taps).states[0].unflatten(1, (len(taps), -1)) for text in texts]
+    rows = [["head", "weights", "steps", "τ, 8 nodes", "τ, 6 nodes", "drafting, ms a step", "speed-up", "equal"]]
+    for name, head in heads.items():
+        mine = [taps.index(tap) for tap in head.config.taps]
+        parts = zip(texts, requests, states, strict=True)
+        answers = [Answer(torch.tensor(text), len(one.prompt), x[:, mine].flatten(1)) for text, one, x in parts]
+        against = bench.compare(runs[name], runs["plain"], comparable=True)
+        rows.append(
+            [
+                name.rpartition("/")[2],
+                f"{sum(weight.numel() for weight in head.parameters()) / 1e6:.1f}M",
+                str(stored[name].provenance["step"]),
+                f"{replay(head_drafter(head, target), target, answers, branching=True):.2f}",
+                f"{bench.measure(runs[name])['tau']:.2f}",
+                f"{2000 * sum(drafting[name]) / len(drafting[name]):.1f}",
+                f"{against['speed_up']:.2f}×",
+                f"{against['equal']} of {len(requests)}",
+            ]
+        )
+    print(table(rows))
+    print(f"plain decoding: {bench.measure(runs['plain'])['tokens_per_second']:.1f} tokens a second")
+
+
+if __name__ == "__main__":
+    main()
