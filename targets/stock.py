@@ -62,7 +62,8 @@ class StockModel:
     def __call__(self, tokens: Tensor, cache: Any, taps: Sequence[int], keep: int, **inputs: Any) -> Scored:
         found: dict[int, Tensor] = {}
         inputs[self._cache_name] = cache
-        if "logits_to_keep" in self._accepts:
+        # Gemma 4 leaves tokens without logits out of its last layers, and so out of the taps there.
+        if "logits_to_keep" in self._accepts and not (taps and getattr(self.target.config, "num_kv_shared_layers", 0)):
             inputs["logits_to_keep"] = keep
         with ExitStack() as stack:
             stack.enter_context(_lent(self.packed))
