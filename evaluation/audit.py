@@ -81,7 +81,7 @@ def _likely_sequences(target: Target, prompt: list[int], length: int) -> dict[tu
     classes: dict[tuple[int, ...], float] = {(): 1.0}
     for depth in range(length):
         for start in [start for start in classes if len(start) == depth]:
-            p = (plain_logits(target, [*prompt, *start])[-1].double() / _TEMPERATURE).softmax(-1)
+            p = (plain_logits(target, [*prompt, *start])[-1].cpu().double() / _TEMPERATURE).softmax(-1)
             shares, tokens = (part.tolist() for part in p.topk(min(_BRANCHES, len(p))))
             classes |= {(*start, token): classes[start] * share for token, share in zip(tokens, shares, strict=True)}
             classes[start] *= max(1 - sum(shares), 0)

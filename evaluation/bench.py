@@ -1,8 +1,10 @@
 """Times ways of decoding against each other. They take turns prompt by prompt, so that noise hits all alike."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ class Run:
     first_seconds: float  # to the first token
     decode_seconds: float  # from the first token to the last
     counts: list[int] = field(default_factory=list)  # tokens from each target pass after the prompt's
+    prompt_length: int = 0
 
 
 Contender = Callable[[Request], Run]
@@ -35,7 +38,9 @@ def loop_contender(loop: Loop, settings: Settings) -> Contender:
         started = time.perf_counter()
         steps = [(step.tokens, time.perf_counter()) for step in loop.run([request], settings, 1)]
         tokens, first = [token for tokens, _ in steps for token in tokens], steps[0][1]
-        return Run(tokens, first - started, steps[-1][1] - first, [len(tokens) for tokens, _ in steps[1:]])
+        return Run(
+            tokens, first - started, steps[-1][1] - first, [len(tokens) for tokens, _ in steps[1:]], len(request.prompt)
+        )
 
     return run
 
@@ -72,7 +77,7 @@ def transformers_contender(target: Target, settings: Settings) -> Contender:
             **options,
         )
         tokens, first = output[0, prompt.shape[1] :].tolist(), watch.times[1]
-        return Run(tokens, first - started, watch.times[-1] - first, [1] * (len(tokens) - 1))
+        return Run(tokens, first - started, watch.times[-1] - first, [1] * (len(tokens) - 1), len(request.prompt))
 
     return run
 
@@ -88,6 +93,15 @@ def race(contenders: Mapping[str, Contender], requests: Sequence[Request]) -> di
     return runs
 
 
+def tau_by_position(runs: Sequence[Run]) -> dict[str, float]:
+    """By the length of the text at each pass, rounded up to a power of two. Heads may fade on long texts."""
+    groups: dict[int, list[int]] = defaultdict(list)
+    for run in runs:
+        for length, count in zip(accumulate(run.counts, initial=run.prompt_length), run.counts, strict=False):
+            groups[max(128, 1 << length.bit_length())].append(count)
+    return {str(limit): tau(sum(counts), len(counts)) for limit, counts in sorted(groups.items())}
+
+
 def measure(runs: Sequence[Run]) -> dict[str, Any]:
     counts, seconds = [count for run in runs for count in run.counts], sum(run.decode_seconds for run in runs)
     return {
@@ -96,6 +110,7 @@ def measure(runs: Sequence[Run]) -> dict[str, Any]:
         "acceptance_by_depth": [
             sum(c > depth for c in counts) / len(counts) for depth in range(1, max(counts, default=1))
         ],
+        "tau_by_position": tau_by_position(runs),
         "tokens": sum(counts),
         "tokens_per_second": sum(counts) / seconds if counts else None,
         "first_token_seconds": sum(run.first_seconds for run in runs) / len(runs),

@@ -32,4 +32,6 @@ def bench_report(result: dict[str, Any]) -> str:
     mode = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
     nodes = f"{result['tree_nodes']} nodes, {mode}, up to {result['max_new_tokens']} new tokens"
     memory = f"Drafting adds {result['added_bytes'] / 1e6:.1f} MB to a target of {result['target_bytes'] / 1e6:.0f} MB."
-    return "\n\n".join([f"{result['engine']}\n{nodes}", table(quality), table(speed), memory])
+    lengths = result["tasks"]["all"]["drafted"]["tau_by_position"].items()
+    fading = "τ by length of text: " + ", ".join(f"{value:.2f} up to {limit}" for limit, value in lengths)
+    return "\n\n".join([f"{result['engine']}\n{nodes}", table(quality), fading, table(speed), memory])

@@ -36,12 +36,6 @@ class Shape:
         return cls(nodes, children, width, min(nodes - 1, 8 if device.type == "cpu" else 6), rank_scores)
 
 
-def default_nodes(rows: int, branching: bool, device: torch.device) -> int:
-    """As many nodes as a pass takes almost for free, shared among the rows in flight."""
-    budget, most = (6, 6) if device.type == "cpu" else (128, 32)
-    return max(1, min(budget // rows, most if branching else 5))
-
-
 def grow_tree(drafter: Drafter, roots: Tensor, shape: Shape, sampler: Sampler) -> Tree:
     """EAGLE-2's dynamic tree: extend the likeliest nodes of each level, then keep the likeliest paths of all."""
     batch, device = len(roots), roots.device

@@ -11,7 +11,8 @@ from drafthead._errors import DraftheadError
 from drafthead.heads.layers import select
 from drafthead.inference.acceptance import Rule, longest_path, match, ratio
 from drafthead.inference.drafters import Drafter
-from drafthead.inference.growth import Shape, default_nodes, grow_tree, sample_chain
+from drafthead.inference.growth import Shape, grow_tree, sample_chain
+from drafthead.inference.pacing import Pacer, default_nodes
 from drafthead.inference.rows import Request, Row
 from drafthead.inference.sampling import Sampler
 from drafthead.inference.settings import Settings
@@ -47,14 +48,14 @@ class Loop:
         self.tree_nodes, self.rule, self.record, self.rank_scores = tree_nodes, rule, record, rank_scores
         self._taps = drafter.taps if drafter else record
         self._held: dict[int, Row] = {}  # whose text each row of the caches holds, finished or not
-        self._runs = 0
+        self._runs, self._pacer = 0, Pacer()
 
     def forget(self) -> None:
         """The next prompts reuse nothing."""
         self._held.clear()
 
     def run(self, requests: Iterable[Request], settings: Settings, batch_size: int) -> Generator[Progress, None, None]:
-        self._runs += 1
+        self._runs, self._pacer = self._runs + 1, Pacer()
         run, waiting = self._runs, iter(requests)
         rows: list[Row] = []
         while True:
@@ -68,6 +69,8 @@ class Loop:
                 return
             yield from progress
             if run != self._runs:
+                if all(row.finish_reason for row in rows) and next(waiting, None) is None:
+                    return
                 raise DraftheadError("this stream was cut off by a later call: an engine serves one call at a time.")
 
     def _advance(self, rows: list[Row], waiting: Iterable[Request], settings: Settings, size: int) -> list[Progress]:
@@ -130,7 +133,7 @@ class Loop:
     def _draft(self, rows: list[Row], sampler: Sampler) -> Tree:
         device = self.target.device
         roots = torch.tensor([row.tokens[-1] for row in rows], device=device)
-        nodes = self.nodes(len(rows), sampler.greedy)
+        nodes = 1 if self._pacer.resting and not self.tree_nodes else self.nodes(len(rows), sampler.greedy)
         if self.drafter is None or nodes == 1:
             return Tree.chain(roots[:, None])
         if self.rule is ratio and not sampler.greedy:
@@ -164,6 +167,7 @@ class Loop:
             progress.append(Progress(row, tokens[:count], texts, min(count, accepted - 1), recorded))
 
         self.scorer.commit(paths)
+        self._pacer.record([len(nodes) for nodes in paths], drafted=tree.tokens.shape[1] > 1)
         if self.drafter:
             self.drafter.observe(emitted, states, [len(nodes) for nodes in paths])
         return progress

@@ -1,7 +1,7 @@
-# `make demo`: a usable head from nothing, in the time of a coffee.
+# `make demo`: a usable head from nothing, in nine minutes.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   held_out: 16
 train:
-  minutes: 8
+  minutes: 9
   evaluations: 3

@@ -36,7 +36,7 @@ class DataRecipe:
     temperature: float = bounded(0.0, low=0)
     held_out: int = bounded(32)
     batch_size: int | None = bounded(None)
-    time_share: float = bounded(0.45, low=0.01, high=0.95)
+    time_share: float = bounded(0.6, low=0.01, high=0.95)
     memory_gb: float = bounded(4.0, low=0)
     disk_gb: float = bounded(20.0, low=0)
     store: str | None = None

@@ -5,12 +5,13 @@ from drafthead.inference import Engine
 
 
 def test_figures_from_known_runs():
-    drafted = [Run([1] * 7, 0.1, 1.0, [3, 1, 2]), Run([2, 2], 0.3, 1.0, [1])]
+    drafted = [Run([1] * 7, 0.1, 1.0, [3, 1, 2], 125), Run([2, 2], 0.3, 1.0, [1])]
     plain = [Run([1] * 7, 0.1, 3.0, [1] * 6), Run([2, 3], 0.1, 1.0, [1])]
     figures = by_task({"drafted": drafted, "plain": plain}, ["a", "b"], {"plain": True})
     assert figures["all"]["drafted"] == {
         "tau": 7 / 4,
         "acceptance_by_depth": [2 / 4, 1 / 4],
+        "tau_by_position": {"128": 2.0, "256": 1.5},
         "tokens": 7,
         "tokens_per_second": 3.5,
         "first_token_seconds": 0.2,

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -6,8 +7,11 @@ from peft import LoraConfig, get_peft_model
 
 import tiny
 from drafthead import DraftheadError
+from drafthead.heads.config import LayerShape
+from drafthead.heads.layers import Rotary
 from drafthead.inference import Engine
 from drafthead.targets import packed
+from drafthead.targets.loading import load_target
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "dynamic_rope"])
@@ -84,6 +88,25 @@ def test_it_runs_where_packing_is_not_built(monkeypatch):
 def test_bad_arguments(options, message):
     with pytest.raises(DraftheadError, match=message):
         Engine.from_pretrained(None, tiny.make_model(), **options)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}},
+    ],
+    ids=["version 4", "version 5"],
+)
+def test_both_spellings_of_rope_give_the_same_frequencies(keys, tmp_path):
+    tiny.save(tiny.make_model(), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    (tmp_path / "config.json").write_text(json.dumps(config | keys))
+    target, unscaled = load_target(tmp_path, device="cpu"), 500.0 ** -(torch.arange(4) / 4)
+    torch.testing.assert_close(target.decoder.rotary_emb.inv_freq, unscaled / 2)
+    torch.testing.assert_close(Rotary(LayerShape.like(target)).frequencies[4:], unscaled)
+    assert "lean" in Engine.from_pretrained(None, target.model).summary
 
 
 def test_remote_code_needs_the_flag(tmp_path):

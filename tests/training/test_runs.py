@@ -105,7 +105,7 @@ def test_a_time_budget_covers_data_and_the_whole_schedule(train, monkeypatch):
     monkeypatch.setattr(validation.Validator, "__call__", lambda *a: tick(3, validate(*a)))
     train("out", "train.minutes=1", "data.tokens=null")
     assert 54 < now[0] <= 60
-    assert 22 < len(rates) < 36
+    assert 12 < len(rates) < 26
     assert rates[-1] < max(rates) / 8
 
 

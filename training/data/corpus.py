@@ -114,7 +114,7 @@ class Corpus:
                         self._add(Shard(self._path(index)))
                 tokens = sum(self.anchors)
                 # A round that is cut short has spent its time on prompts and has few answers to show.
-                late = 2 * time.monotonic() - started - (time.monotonic() - started) * 0.6 > deadline
+                late = time.monotonic() + 0.4 * (time.monotonic() - started) > deadline
                 if agree(accelerator, late)[0] or len(self._shards) < first + world:
                     break
             _show(bar, sum(self.anchors), 1)
