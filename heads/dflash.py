@@ -79,7 +79,7 @@ class DFlash(ParallelHead):
         places = torch.arange(1, self.max_depth + 2, device=x.device)[:, None] + positions[:, None]
         for layer in self.layers:
             x = layer(x, places.flatten(1), attend, None)
-        return x.unflatten(1, (self.max_depth + 1, -1))[:, 1:]  # each mask predicts the token in its own place
+        return torch.unflatten(x, 1, (self.max_depth + 1, -1))[:, 1:]  # each mask predicts the token in its own place
 
     def features(self, state: Tensor) -> Tensor:
         normed: Tensor = self.norm(state)

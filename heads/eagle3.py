@@ -52,7 +52,7 @@ class Eagle3(AutoregressiveHead):
         for index, layer in enumerate(self.layers):
             beside = None if index else self.embedding_norm(embedded)
             state = layer(state, positions, attend, keep if index + 1 == len(self.layers) else None, beside)
-        return self.norm(state) if self.options.norm_output else state  # type: ignore[no-any-return]
+        return self.norm(state) if self.options.norm_output else state
 
     def features(self, state: Tensor) -> Tensor:
-        return state if self.options.norm_output else self.norm(state)  # type: ignore[no-any-return]
+        return state if self.options.norm_output else self.norm(state)

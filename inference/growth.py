@@ -15,7 +15,7 @@ from drafthead.targets.cache import causal
 
 MAX_NODES = 512
 # On a CPU, a level costs about this many tokens' worth of time. It is drafted only if it may gain more.
-_LEVEL_COST = 0.15
+_LEVEL_COST = 0.2
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from drafthead.inference.tree import Tree
 
 # A drafter's softmax says how likely the target is to sample a token, but a tree needs the chance that it is the
 # target's argmax (after noise), which is more peaked. Chosen on held-out prompts.
-SHARPNESS = 0.6
+SHARPNESS = 0.9
 _NUCLEUS_GUESS = 1024
 
 

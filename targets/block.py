@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,7 +102,7 @@ def _serves(config: dict[str, Any], hidden: int) -> bool:
     try:
         block = FamilyBlock(config)
         keys, values = block.keys_values(x, positions)
-        whole = block.run(x, positions, lambda *qkv: attend(*qkv, mask))
+        whole = block.run(x, positions, partial(attend, mask=mask))
         alone = block.run(x[:, 3:], positions[:, 3:], lambda query, *_: attend(query, keys, values, mask[:, :, 3:]))
     except Exception:  # an unknown family may fail in any way
         return False

@@ -99,7 +99,7 @@ class Pass:
         seen.scatter_(2, self._scratch_slots[:, None].expand_as(self.visible), self.visible)
         if window or chunk:
             queries, keys = self.positions[..., None], seen.cumsum(-1) - 1
-            seen &= queries - keys < window if window else queries // chunk == keys // chunk
+            seen &= queries // chunk == keys // chunk if chunk else queries - keys < (window or 0)
         return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)[:, None]
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,18 +64,23 @@ def packed_bytes(weight: Tensor) -> int:
     return can_pack(weight) * weight.numel() * (2 if _works(_fbgemm_float16) and survives_float16(weight) else 4)
 
 
+def _linear_layers(model: nn.Module) -> list[Any]:
+    return [
+        layer
+        for layer in model.modules()
+        if type(layer) in (nn.Linear, Conv1D) and can_pack(layer.get_parameter("weight"))
+    ]
+
+
 def memory(model: nn.Module) -> int:
     """Bytes of a model's tensors, and of the packed copies of its linear layers."""
-    packed = sum(packed_bytes(layer.weight) for layer in model.modules() if type(layer) in (nn.Linear, Conv1D))
+    packed = sum(packed_bytes(layer.weight) for layer in _linear_layers(model))
     return packed + sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
 def pack_layers(model: nn.Module) -> dict[nn.Module, Linear]:
     """A packed `forward` for each plain linear layer of `model`, which is left as it is."""
-    packed: dict[nn.Module, Linear] = {}
-    for layer in model.modules():
-        if type(layer) is nn.Linear and can_pack(layer.weight):
-            packed[layer] = pack(layer.weight, layer.bias)
-        elif type(layer) is Conv1D and can_pack(layer.weight):
-            packed[layer] = pack(layer.weight.T, layer.bias)
-    return packed
+    return {
+        layer: pack(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+        for layer in _linear_layers(model)
+    }

@@ -63,7 +63,8 @@ class StockModel:
         found: dict[int, Tensor] = {}
         inputs[self._cache_name] = cache
         # Gemma 4 leaves tokens without logits out of its last layers, and so out of the taps there.
-        if "logits_to_keep" in self._accepts and not (taps and getattr(self.target.config, "num_kv_shared_layers", 0)):
+        skips_tokens = getattr(self.target.config, "num_kv_shared_layers", 0)
+        if "logits_to_keep" in self._accepts and not (taps and skips_tokens):
             inputs["logits_to_keep"] = keep
         with ExitStack() as stack:
             stack.enter_context(_lent(self.packed))

@@ -54,7 +54,7 @@ class Corpus:
         parts = {
             "target": asdict(replace(TargetRecord.of(target), name="")),
             "tokenizer or chat template": tokenizer,
-            "data": self.rows and [(row.messages, row.text) for row in self.rows],
+            "data": [(row.messages, row.text) for row in self.rows] if self.rows else None,
         }
         digests = {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for name, part in parts.items()}
         keys = ("max_new_tokens", "max_length", "temperature", "held_out")
