@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from transformers import modeling_layers
 
@@ -71,6 +73,8 @@ def test_a_module_for_each_depth_equals_transformers(family):
 @pytest.fixture(params=OWN_NAMES)
 def shipping(request, tmp_path):
     """A checkpoint with MTP weights in its family's own layout, its model, and the layer that they came from."""
+    if request.param == "qwen3_5" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("older releases cannot read this layout")
     # transformers looks for DeepSeek's module behind layer 60 only.
     model = tiny.make_model(request.param, **({"num_hidden_layers": 61} if request.param == "deepseek_v3" else {}))
     folder, layer = tiny.save(model, tmp_path / "model"), oracle_layer(model)

@@ -61,7 +61,7 @@ def _table(text: str, name: str) -> Records:
             place = f"{name}, line {skipped + 1 + reader.line_num}"
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise DraftheadError(f"{place}: more fields than the header has. Quote text that holds {separator!r}.")
-            if cells != header:
+            if cells not in (header, ["```"]):  # a repeated header, or the end of a Markdown block
                 yield place, dict(zip(header, (cell.strip() for cell in cells), strict=False))
     except csv.Error as error:
         raise DraftheadError(f"{name}, line {skipped + 1 + reader.line_num}: {error}.") from error
@@ -84,7 +84,8 @@ def _decode(path: Path) -> str:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DraftheadError(f"{path}: damaged gzip file ({error}).") from error
     if "\0" in text:
-        raise DraftheadError(f"{path}: not UTF-8 text. Save the file as UTF-8.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DraftheadError(f"{path}, line {line}: a NUL character. If this is text, save it as UTF-8.")
     return io.StringIO(text, newline=None).read()
 
 
