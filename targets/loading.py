@@ -1,6 +1,7 @@
 """From a name, a folder or a model object to a `Target`."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +64,7 @@ def load_target(
         hint = "" if Path(name).is_dir() else "\nGive a folder or the hub id of a causal language model."
         raise DraftheadError(f"cannot load the model {source}: {first_line(error)}{hint}") from error
     if tokenizer is None:
-        own = base is None or not Path(name).is_dir() or (Path(name) / "tokenizer_config.json").exists()
-        tokenizer = _load_tokenizer([name] * own + [base or ""], trust_remote_code)
+        tokenizer = _load_tokenizer([name, base] if base else [name], trust_remote_code)
     return Target(model.to(place).eval().requires_grad_(False), tokenizer, name)
 
 
@@ -89,13 +89,18 @@ def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
 
 def _load_tokenizer(names: list[str], trust_remote_code: bool) -> Any:
     """The first that loads. A model without one still takes token ids."""
+    failure = None
     for name in filter(None, names):
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        except (*_LOAD_ERRORS, TypeError, ImportError):
+        if Path(name).is_dir() and not any(
+            file.name.startswith(("tokenizer", "vocab")) for file in Path(name).iterdir()
+        ):
             continue
-        if len(tokenizer) > len(tokenizer.all_special_ids):  # without files, some classes load an empty one
-            return tokenizer
+        try:
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        except (*_LOAD_ERRORS, TypeError, ImportError) as error:
+            failure = f"cannot load the tokenizer of {name}, so only token ids will work: {first_line(error)}"
+    if failure:
+        warnings.warn(failure, stacklevel=2)
     return None
 
 

@@ -38,15 +38,15 @@ class RunFolder:
     def has_state(self) -> bool:
         return self._state.exists()
 
-    def check(self, recipe: Recipe) -> None:
-        """Refuses a folder that holds anything but this same run."""
+    def check(self, recipe: Recipe, part: str = "recipe") -> None:
+        """Refuses a folder that holds anything but this same run, by the recipe as given or as "completed"."""
         if not self._record.exists():
             found = [p for p in self.path.rglob("*") if p.is_file() and p.suffix not in (PARTIAL, ".lock")]
             if found or self.path.is_file():
                 what = f"holds other files, such as {found[0].relative_to(self.path)}" if found else "is a file"
                 raise DraftheadError(f"{self.path} {what}, and nothing will be overwritten. Choose another --out.")
         elif self.has_state:
-            before, now = read_versioned(self._record, VERSION)["recipe"], recipe.portable()
+            before, now = read_versioned(self._record, VERSION)[part], recipe.portable()
             changes = [
                 f"{key} was {value}, is {now.get(key)}" for key, value in before.items() if now.get(key) != value
             ]
@@ -57,17 +57,18 @@ class RunFolder:
                 )
 
     @contextmanager
-    def claim(self, recipe: Recipe) -> Iterator[None]:
+    def claim(self, recipe: Recipe, completed: Recipe) -> Iterator[None]:
         self.checkpoints.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self.checkpoints / "run.lock").acquire(blocking=False)
         except Timeout:
             raise DraftheadError(f"another run is using {self.path}. Wait for it, or choose another --out.") from None
         with held:
-            self.check(recipe)
+            self.check(completed, "completed")
             for leftover in self.path.rglob(f".*{PARTIAL}"):
                 leftover.unlink()
-            write_json(self._record, {"format_version": VERSION, "recipe": recipe.portable()})
+            record = {"format_version": VERSION, "recipe": recipe.portable(), "completed": completed.portable()}
+            write_json(self._record, record)
             yield
 
     def log(self, **metrics: float) -> None:

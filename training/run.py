@@ -11,6 +11,8 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
 from drafthead._console import note
+from drafthead.evaluation.prompts import reads_english
+from drafthead.heads.checkpoint import load_head
 from drafthead.targets.loading import load_target
 from drafthead.targets.probe import choose_scorer
 from drafthead.training.data.corpus import Corpus
@@ -38,6 +40,7 @@ def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, be
     main = os.environ.get("RANK", "0") == "0"
     say = note if main else lambda text: None
     if folder.state().finished:
+        load_head(folder.path)  # an error, if it has since been lost or damaged
         say(f"{folder.path} is already trained.")
         return folder.path
     rows = read_rows(recipe.data.source) if recipe.data.source else None
@@ -48,8 +51,10 @@ def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, be
     weights = sum(weight.numel() for weight in head.parameters())
     say(f"{target.name} on {target.device}, processes: {accelerator.num_processes}; verifies {scorer.summary}")
     say(f"head: {full.head.kind}, {weights / 1e6:.1f}M weights, taps {head.config.taps}, {len(head.vocab)} tokens")
+    if rows is None and not reads_english(target):
+        say("warning: the target has no tokenizer that reads English, so it is prompted with random tokens")
 
-    with folder.claim(recipe) if main else nullcontext():
+    with folder.claim(recipe, full) if main else nullcontext():
         accelerator.wait_for_everyone()
         corpus = Corpus(Path(full.data.store or folder.checkpoints / "data"), scorer, full, rows)
         if folder.has_state:

@@ -117,6 +117,13 @@ def test_remote_code_needs_the_flag(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_damaged_tokenizer_is_reported(tmp_path):
+    tiny.save(tiny.make_model(), tmp_path, tiny.word_tokenizer(48))
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.warns(UserWarning, match="cannot load the tokenizer"):
+        assert load_target(tmp_path).tokenizer is None
+
+
 def test_a_draft_model_with_another_tokenizer_is_refused(chat_model, toy_model):
     with pytest.raises(DraftheadError, match="tokenizers differ"):
         Engine.from_pretrained(None, chat_model, draft_model=toy_model)
