@@ -54,7 +54,7 @@ def main() -> None:
     taps = sorted({tap for head in heads.values() for tap in head.config.taps})
     texts = [request.prompt + run.tokens for request, run in zip(requests, runs["plain"], strict=True)]
     states = [scorer.prefill(0, text[:-1], 0, taps).states[0].unflatten(1, (len(taps), -1)) for text in texts]
-    rows = [["head", "weights", "steps", "τ, 8 nodes", "τ, 6 nodes", "drafting, ms a step", "speed-up", "equal"]]
+    rows = [["head", "weights", "steps", "τ, 8 nodes", "τ, 4 nodes", "drafting, ms a step", "speed-up", "equal"]]
     for name, head in heads.items():
         mine = [taps.index(tap) for tap in head.config.taps]
         parts = zip(texts, requests, states, strict=True)

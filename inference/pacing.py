@@ -9,8 +9,8 @@ _FIRST_REST, _LONGEST_REST = 32, 512  # steps
 
 def default_nodes(rows: int, branching: bool, device: torch.device) -> int:
     """As many nodes as a pass takes almost for free, shared among the rows in flight."""
-    budget, most = (6, 6) if device.type == "cpu" else (128, 32)
-    return max(1, min(budget // rows, most if branching else 5))
+    budget, most = (6, 4) if device.type == "cpu" else (128, 32)
+    return max(1, min(budget // rows, most if branching else min(most, 5)))
 
 
 class Pacer:

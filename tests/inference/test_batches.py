@@ -87,7 +87,7 @@ def test_useless_drafts_are_switched_off_and_come_back_when_they_pay():
     engine._loop.scorer.score = lambda tokens, *rest: sizes.append(tokens.shape[1]) or score(tokens, *rest)
     assert tiny.ids(engine.generate([[1]], 200)) == [text[1:]]
     assert sizes[:110].count(1) > 70
-    assert sizes[-10:] == [6] * 10
+    assert sizes[-10:] == [4] * 10
 
 
 def test_a_lone_prompt_counts_as_a_list_of_one(engine):
