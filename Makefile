@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/drafthead generate "Explain in a few sentences why the sky is blue."
 	rm -rf runs/demo
 	$(BIN)/drafthead train demo --out runs/demo
-	$(BIN)/drafthead bench --head runs/demo --tree-nodes 8 --max-new-tokens 64
+	$(BIN)/drafthead bench --head runs/demo --max-new-tokens 64
 
 # make -j2 compare PROMPTS=question.jsonl: one set of data, then each kind on one core, then the table.
 compare: $(KINDS:%=runs/compare/%.done)
