@@ -8,7 +8,7 @@ EVERY ?= 10
 .PHONY: demo test lint typecheck compare
 
 demo: .venv/installed
-	$(BIN)/drafthead generate "Explain in a few sentences why the sky is blue."
+	$(BIN)/drafthead generate "Write a Python function that checks whether a number is prime."
 	rm -rf runs/demo
 	$(BIN)/drafthead train demo --out runs/demo
 	$(BIN)/drafthead bench --head runs/demo --max-new-tokens 64
