@@ -73,5 +73,8 @@ def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, be
         if trainer.validator:
             say(f"saved {folder.path}: held-out τ {trainer.validator.best:.2f} with 8 nodes")
             say(f"measure it with: drafthead bench --head {folder.path}")
+    # DDP must go first: as the last owner of a gloo group, it would wait for threads that need the GIL which it holds.
+    del trainer
+    accelerator.free_memory()
     accelerator.end_training()
     return folder.path

@@ -140,7 +140,9 @@ def test_two_processes_match_one(train, toy_model, tmp_path):
     config = Path(drafthead.recipes.__file__).parent / "accelerate/two-cpu.yaml"
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", config, "-m", "drafthead.training"]
     command = [*launch, "--target", toy_model, "--out", tmp_path / "two", *SHORT, *keys]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"ACCELERATE_USE_CPU": "true"})
+    result = subprocess.run(
+        command, timeout=180, capture_output=True, text=True, env=os.environ | {"ACCELERATE_USE_CPU": "true"}
+    )
     assert result.returncode == 0, result.stderr
     assert "processes: 2" in result.stderr
     torch.testing.assert_close(state(tmp_path / "two"), state(train("one", *keys)), atol=2e-4, rtol=1e-3)
