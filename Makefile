@@ -5,7 +5,7 @@ FOLDERS := targets heads inference evaluation training cli
 KINDS := eagle3 eagle medusa mtp dflash
 EVERY ?= 10
 
-.PHONY: demo test lint typecheck compare
+.PHONY: demo test lint typecheck compare interop
 
 demo: .venv/installed
 	$(BIN)/drafthead generate "Write a Python function that checks whether a number is prime."
@@ -25,8 +25,12 @@ runs/compare/%.done: runs/compare/data/done
 	OMP_NUM_THREADS=1 $(BIN)/drafthead train $* --cpu --out runs/compare/$* data.store=runs/compare/data/store
 	touch $@
 
+# Exports against real engines, each in an environment of its own.
+interop: .venv/installed
+	$(MAKE) -C interop
+
 test: lint typecheck
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
