@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from drafthead._errors import DraftheadError
 from drafthead._schema import build
 from drafthead.heads.config import HeadConfig
+from drafthead.heads.embedding import OwnEmbedding
 from drafthead.heads.layers import Attend
 from drafthead.targets.packed import Linear, pack, pack_layers
 from drafthead.targets.target import Target
@@ -22,7 +23,7 @@ class NoOptions:
 
 
 class Head(nn.Module, ABC):
-    """The embedding and the output rows are the target's and stay frozen, so a checkpoint holds neither."""
+    """The embedding and the output rows are the target's and stay frozen, unless an imported head brings its own."""
 
     Options: ClassVar[type] = NoOptions  # a dataclass of the kind's own `head.*` recipe keys
     train_defaults: ClassVar[Mapping[str, Any]] = {}  # for `train.*` keys that a recipe leaves open
@@ -33,11 +34,15 @@ class Head(nn.Module, ABC):
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
-        self.config, self.hidden_size = config, config.target.hidden_size
+        self.config, self.hidden_size = config, config.own_embedding or config.target.hidden_size
         self.options: Any = build(self.Options, config.options, "head.")
         self.register_buffer("vocab", torch.arange(config.draft_vocab_size))
         self.register_buffer("output_rows", torch.empty(0), persistent=False)
         self._packed_output: Linear | None = None
+        self.own_embedding = OwnEmbedding(config.target.vocab_size, self.hidden_size) if config.own_embedding else None
+        self.own_rows = nn.ParameterList(
+            torch.zeros(config.draft_vocab_size, self.hidden_size) for _ in range(config.own_outputs)
+        )
 
     @staticmethod
     def default_taps(num_layers: int) -> tuple[int, ...]:
@@ -50,6 +55,10 @@ class Head(nn.Module, ABC):
 
     def calibrate(self, taps: Tensor) -> None:
         """May fit initial weights to a sample [tokens, taps * hidden] of the target's states."""
+
+    def reembed(self, embedded: Tensor) -> Tensor:
+        """The target's embedding of some tokens -> the head's."""
+        return embedded if self.own_embedding is None else self.own_embedding(embedded)
 
     def fuse(self, taps: Tensor) -> Tensor:
         """The target's joined taps -> the state that the head starts from."""
@@ -64,7 +73,7 @@ class Head(nn.Module, ABC):
         features = self.features(state)
         if self._packed_output:
             return self._packed_output(features)
-        return nn.functional.linear(features, self.output_rows)
+        return nn.functional.linear(features, self.own_rows[0] if self.config.own_outputs else self.output_rows)
 
     def loss(self, token_loss: Tensor, state: Tensor, next_taps: Tensor) -> Tensor:
         """[anchors]. May add a loss on states: `next_taps` are those from which the target predicts the same token."""
@@ -75,16 +84,19 @@ class Head(nn.Module, ABC):
         widths = {target.output_weight.shape[1], target.embed(self.vocab[:1].to(target.device)).shape[-1]}
         if widths != {target.hidden_size}:
             raise DraftheadError(f"the embeddings and states of {target.name} differ in width; heads need one width.")
-        rows = target.output_weight.detach()[self.vocab.to(target.output_weight.device)]
-        self.output_rows = rows.to(next(self.parameters()).dtype)
+        if not self.config.own_outputs:
+            rows = target.output_weight.detach()[self.vocab.to(target.output_weight.device)]
+            self.output_rows = rows.to(next(self.parameters()).dtype)
+        if self.own_embedding is not None:
+            self.own_embedding.bind(target)
         return self.to(target.device)
 
     def freeze(self, dtype: torch.dtype) -> Self:
         """Readies a bound head for drafting, with packed weights where they help. It cannot be trained afterwards."""
-        for module in self.modules():  # not `to`, which would round rotary frequencies too
+        for module in self.modules():  # not `to`, which would round buffers too
             for weight in module.parameters(recurse=False):
                 weight.data = weight.data.to(dtype)
-        self.output_rows = self.output_rows.to(dtype)
+        self.output_rows = self.own_rows[0].data if self.config.own_outputs else self.output_rows.to(dtype)
         for layer, forward in pack_layers(self).items():
             vars(layer)["forward"] = forward
         self._packed_output = pack(self.output_rows)

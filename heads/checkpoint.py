@@ -35,6 +35,10 @@ class StoredHead:
     head: Head
     provenance: dict[str, Any]
 
+    @property
+    def target_name(self) -> str:
+        return self.head.config.target.name
+
     def bind(self, target: Target) -> Head:
         """The head on its target. Another shape is an error; other weights only draft worse, so they get a warning."""
         trained, given = self.head.config.target, TargetRecord.of(target)
@@ -100,7 +104,7 @@ def load_head(name: str | Path) -> StoredHead:
 
 def native_head(target: Target, draft_vocab_size: int) -> StoredHead:
     modules = read_mtp(target)
-    head = new_head("mtp", target, draft_vocab_size, options={"modules": len(modules)})
+    head = new_head("mtp", target, draft_vocab_size, options={"modules": len(modules), "zero_first_embedding": False})
     tensors = {f"layers.{k}.{name}": value for k, module in enumerate(modules) for name, value in module.items()}
     try:
         _load_strictly(head, tensors | {"vocab": head.vocab})

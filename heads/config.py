@@ -43,6 +43,8 @@ class LayerShape:
     max_positions: int = bounded()
     norm_epsilon: float = 1e-6
     rope_parameters: dict[str, Any] = field(default_factory=dict)
+    qkv_bias: bool = False  # as in Qwen2
+    qk_norm: bool = False  # as in Qwen3
 
     @classmethod
     def like(cls, target: Target) -> "LayerShape":
@@ -76,6 +78,9 @@ class HeadConfig:
     draft_vocab_size: int = bounded()
     options: dict[str, Any] = field(default_factory=dict)  # the fields of the kind's `Options`
     block: dict[str, Any] = field(default_factory=dict)  # transformers' config of a layer in the target's own style
+    # What an imported head may bring in place of the target's:
+    own_outputs: int = bounded(0, low=0)  # output matrices: one, or for medusa one for each offset
+    own_embedding: int = bounded(0, low=0)  # the width of an embedding, and so of the head
 
 
 def spread_taps(num_layers: int) -> tuple[int, ...]:

@@ -60,7 +60,8 @@ class DFlash(ParallelHead):
             nn.init.zeros_(self.previous_out.weight)
 
     def bind(self, target: Target) -> Self:
-        self.mask_embedding = target.embed(torch.tensor([self.options.mask_token_id], device=target.device))[0]
+        mask, own = self.options.mask_token_id, self.own_embedding
+        self.mask_embedding = own.weight[mask] if own else target.embed(torch.tensor([mask], device=target.device))[0]
         return super().bind(target)
 
     def calibrate(self, taps: Tensor) -> None:
@@ -75,7 +76,7 @@ class DFlash(ParallelHead):
 
     def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         masks = self.mask_embedding.expand(len(embedded), self.max_depth, *embedded.shape[1:])
-        x = torch.cat([embedded[:, None], masks], 1).flatten(1, 2).to(self.fc.weight.dtype)
+        x = torch.cat([self.reembed(embedded)[:, None], masks], 1).flatten(1, 2).to(self.fc.weight.dtype)
         places = torch.arange(1, self.max_depth + 2, device=x.device)[:, None] + positions[:, None]
         for layer in self.layers:
             x = layer(x, places.flatten(1), attend, None)

@@ -1,5 +1,6 @@
 """EAGLE-1 (Li et al., 2024): one decoder layer that extrapolates the target's final state."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -13,19 +14,23 @@ _TOKEN_WEIGHT = 0.1
 
 
 class Eagle(AutoregressiveHead):
+    @dataclass(frozen=True)
+    class Options:
+        fc_bias: bool = False  # the original has one, which vLLM drops
+
     train_defaults: ClassVar = {"depth": 1}  # the regression is what keeps later steps on track
     input_noise = 0.1
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
         require_final_tap(config)
-        self.fc = nn.Linear(2 * self.hidden_size, self.hidden_size, bias=False)  # vLLM would drop a bias
+        self.fc = nn.Linear(2 * self.hidden_size, self.hidden_size, bias=self.options.fc_bias)
         self.layers = nn.ModuleList([Layer(0, self.hidden_size, self.hidden_size, config.layer, input_norm=False)])
 
     def forward(
         self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, depth: int
     ) -> Tensor:
-        joined = torch.cat([embedded, state], -1).to(self.fc.weight.dtype)
+        joined = torch.cat([self.reembed(embedded), state], -1).to(self.fc.weight.dtype)
         result: Tensor = self.layers[0](self.fc(joined), positions, attend, keep)
         return result
 

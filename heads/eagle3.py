@@ -19,18 +19,20 @@ class Eagle3(AutoregressiveHead):
         # EAGLE-3.1 is "each" with `norm_output`. llama.cpp loads neither, nor more than one layer.
         tap_norm: Literal["joined", "each", "none"] = "joined"
         norm_output: bool = False
+        norm_before_residual: bool = False
 
     default_taps = staticmethod(spread_taps)
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
         hidden, epsilon, taps = self.hidden_size, config.layer.norm_epsilon, len(config.taps)
-        parts = {"joined": 1, "each": taps, "none": 0}[self.options.tap_norm]
-        self.tap_norms = nn.ModuleList(Norm(taps * hidden // parts, epsilon) for _ in range(parts))
-        self.fc = nn.Linear(taps * hidden, hidden, bias=False)
+        joined, parts = taps * config.target.hidden_size, {"joined": 1, "each": taps, "none": 0}[self.options.tap_norm]
+        self.tap_norms = nn.ModuleList(Norm(joined // parts, epsilon) for _ in range(parts))
+        self.fc = nn.Linear(joined, hidden, bias=False)
         self.embedding_norm = Norm(hidden, epsilon)
         widths = [2 * hidden] + [hidden] * (self.options.num_layers - 1)
         self.layers = nn.ModuleList(Layer(index, width, hidden, config.layer) for index, width in enumerate(widths))
+        self.layers[0].norm_before_residual = self.options.norm_before_residual
         self.norm = Norm(hidden, epsilon)
 
     def _parts(self, taps: Tensor) -> list[tuple[nn.Module, Tensor]]:
@@ -50,7 +52,7 @@ class Eagle3(AutoregressiveHead):
         self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, depth: int
     ) -> Tensor:
         for index, layer in enumerate(self.layers):
-            beside = None if index else self.embedding_norm(embedded)
+            beside = None if index else self.embedding_norm(self.reembed(embedded))
             state = layer(state, positions, attend, keep if index + 1 == len(self.layers) else None, beside)
         return self.norm(state) if self.options.norm_output else state
 

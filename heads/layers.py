@@ -34,16 +34,22 @@ class Norm(nn.Module):
         self.weight.div_(self(sample).square().mean(0).sqrt().clamp(min=1e-2))
 
 
-class Rotary:
-    """RoPE in the half-split layout. Not a module, so that casting a head leaves the frequencies in float32."""
+class Rotary(nn.Module):
+    """RoPE in the half-split layout."""
+
+    bits: Tensor  # integers move with a head, and are left alone when it is cast
 
     def __init__(self, shape: LayerShape) -> None:
+        super().__init__()
         half, self.scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
-        self.frequencies = torch.cat([-half, half])
+        self.register_buffer("bits", torch.cat([-half, half]).float().view(torch.int32), persistent=False)
 
-    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+    @property
+    def frequencies(self) -> Tensor:
+        return self.bits.view(torch.float32)
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         """x is [batch, heads, tokens, width] and positions [batch, tokens]."""
-        self.frequencies = self.frequencies.to(x.device)
         angles = positions[:, None, :, None] * self.frequencies
         rotated = x * angles.cos() + x.roll(x.shape[-1] // 2, -1) * angles.sin()
         return (rotated if self.scale == 1 else rotated * self.scale).to(x.dtype)
@@ -53,9 +59,9 @@ class Attention(nn.Module):
     def __init__(self, index: int, inputs: int, hidden: int, shape: LayerShape, qk_norm: bool) -> None:
         super().__init__()
         self.index, self.width, self.rotary = index, shape.head_dim, Rotary(shape)
-        self.q_proj = nn.Linear(inputs, shape.num_heads * shape.head_dim, bias=False)
-        self.k_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=False)
-        self.v_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=False)
+        self.q_proj = nn.Linear(inputs, shape.num_heads * shape.head_dim, bias=shape.qkv_bias)
+        self.k_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=shape.qkv_bias)
+        self.v_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.o_proj = nn.Linear(shape.num_heads * shape.head_dim, hidden, bias=False)
         self.q_norm, self.k_norm = (Norm(self.width, shape.norm_epsilon) if qk_norm else nn.Identity() for _ in "qk")
 
@@ -87,19 +93,22 @@ class GatedMLP(nn.Module):
 class Layer(nn.Module):
     """A pre-norm decoder layer. Its attention may read a second input, which goes in front of the normed state."""
 
+    norm_before_residual = False  # whether attention is added to the normed state
+
     def __init__(
         self, index: int, inputs: int, hidden: int, shape: LayerShape, input_norm: bool = True, qk_norm: bool = False
     ) -> None:
         super().__init__()
         self.input_layernorm = Norm(hidden, shape.norm_epsilon) if input_norm else nn.Identity()
-        self.self_attn = Attention(index, inputs, hidden, shape, qk_norm)
+        self.self_attn = Attention(index, inputs, hidden, shape, qk_norm or shape.qk_norm)
         self.post_attention_layernorm = Norm(hidden, shape.norm_epsilon)
         self.mlp = GatedMLP(hidden, shape)
 
     def forward(
         self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, beside: Tensor | None = None
     ) -> Tensor:
-        normed = self.input_layernorm(x) if beside is None else torch.cat([beside, self.input_layernorm(x)], -1)
-        x = select(x, keep) + self.self_attn(normed, positions, attend, keep)
+        normed = self.input_layernorm(x)
+        mixed = self.self_attn(normed if beside is None else torch.cat([beside, normed], -1), positions, attend, keep)
+        x = select(normed if self.norm_before_residual else x, keep) + mixed
         result: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return result

@@ -38,5 +38,10 @@ class Medusa(ParallelHead):
         )
 
     def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        state = state.to(self.output_rows.dtype)
-        return torch.stack([blocks(state) for blocks in self.blocks], 1)
+        states = [blocks(state.to(next(blocks.parameters()).dtype)) for blocks in self.blocks]
+        if self.config.own_outputs > 1:  # `logits` is not told the offset, so the logits stand in for the states
+            states = [nn.functional.linear(x, rows) for x, rows in zip(states, self.own_rows, strict=True)]
+        return torch.stack(states, 1)
+
+    def logits(self, state: Tensor, previous: Tensor | None = None) -> Tensor:
+        return state if self.config.own_outputs > 1 else super().logits(state)

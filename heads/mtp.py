@@ -13,6 +13,9 @@ from drafthead.heads.layers import Attend, Norm, select
 from drafthead.targets.block import FamilyBlock, family_config
 from drafthead.targets.target import Target
 
+# Engines serve MTP for these only in vLLM's MiMo layout.
+LLAMA_LIKE = ("llama", "mistral", "qwen2")
+
 
 class _Module(nn.Module):
     def __init__(self, config: HeadConfig) -> None:
@@ -27,6 +30,7 @@ class Mtp(AutoregressiveHead):
     @dataclass(frozen=True)
     class Options:
         modules: int = bounded(1, high=8)  # 1 is shared by all depths; more give each depth its own
+        zero_first_embedding: bool | None = None  # at position 0, as vLLM does for some families
 
     train_defaults: ClassVar = {"depth_decay": 0.6}  # FastMTP's weights
 
@@ -44,7 +48,10 @@ class Mtp(AutoregressiveHead):
             "rms_norm_eps": shape.norm_epsilon,
             "rope_parameters": shape.rope_parameters,
         }
-        return replace(config, block=family_config(target) or llama)
+        options = dict(config.options)
+        if options["zero_first_embedding"] is None:
+            options["zero_first_embedding"] = target.config.model_type in LLAMA_LIKE
+        return replace(config, block=family_config(target) or llama, options=options)
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
@@ -59,6 +66,8 @@ class Mtp(AutoregressiveHead):
         index = depth if self.cascade else 0
         module = self.layers[index]
         assert isinstance(module, _Module)
+        if self.options.zero_first_embedding:
+            embedded = embedded * (positions != 0)[..., None]
         x = module.eh_proj(torch.cat([module.enorm(embedded), module.hnorm(state)], -1))
         if keep is None:
             return module.block.run(x, positions, lambda *qkv: attend(index, *qkv))

@@ -1,1 +1,5 @@
-"""Other engines' layouts."""
+"""Other projects' layouts. Each kind's file holds both directions; docs/export.md describes them."""
+
+from drafthead.heads.formats.engines import ENGINES, check_engine
+
+__all__ = ["ENGINES", "check_engine"]

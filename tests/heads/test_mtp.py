@@ -59,7 +59,8 @@ def our_logits(head, target, depth):
 @pytest.mark.parametrize("family", ["yarn", "qwen3", "deepseek_v3"])
 def test_a_module_for_each_depth_equals_transformers(family):
     model = tiny.make_model(family)
-    head, layers = tiny.random_head(model, "mtp", 48, modules=3), [oracle_layer(model, seed) for seed in range(3)]
+    head = tiny.random_head(model, "mtp", 48, modules=3, zero_first_embedding=False)
+    layers = [oracle_layer(model, seed) for seed in range(3)]
     for ours, theirs in zip(head.layers, layers, strict=True):
         block = ours.block.model
         parts = {"enorm": ours.enorm, "hnorm": ours.hnorm, "eh_proj": ours.eh_proj}

@@ -1,0 +1,104 @@
+"""What each engine can run. They load much else without a word, and then merely draft badly."""
+
+from dataclasses import replace
+
+from drafthead._errors import DraftheadError, suggestion
+from drafthead.heads.config import HeadConfig
+from drafthead.heads.formats.mtp_families import family_objection, zeroes_first_embedding
+from drafthead.heads.formats.traits import Trait, options_of, traits
+from drafthead.targets.target import Target
+
+_SERVED = "head_dim rope_linear rope_llama3 rope_yarn"
+_EAGLE3 = f"{_SERVED} draft_vocab own_output taps joined_norm"
+_EAGLE31 = f"{_EAGLE3} tap_count tap_norms norm_output layers"
+
+# For each engine and kind, the traits that it honours. The others are refused.
+_HONOURED = {
+    "vllm": {
+        "eagle3": f"{_EAGLE31} one_tap normed_residual own_embedding own_width",
+        "eagle": f"{_SERVED} own_embedding",
+        "medusa": "draft_vocab own_output layers many_heads",
+        "mtp": "",
+        "dflash": f"{_SERVED} draft_vocab own_output own_embedding",
+    },
+    "sglang": {
+        "eagle3": f"{_EAGLE31} own_width",
+        "eagle": f"{_SERVED} draft_vocab fc_bias",
+        "mtp": "",
+        "dflash": _SERVED,
+    },
+    "llama.cpp": {
+        "eagle3": f"{_EAGLE3} rope_longrope normed_residual own_embedding own_width",
+        "dflash": f"{_SERVED} rope_longrope draft_vocab own_output own_embedding",
+    },
+    "speculators": {
+        "eagle3": f"{_EAGLE31} one_tap normed_residual own_embedding qk_norm",
+        "dflash": f"{_SERVED} draft_vocab",
+    },
+    "eagle": {
+        "eagle3": "head_dim draft_vocab own_output own_embedding own_width",
+        "eagle": "fc_bias qkv_bias own_embedding",
+    },
+    "medusa": {"medusa": "own_output"},
+    "transformers": {"mtp": ""},
+}
+ENGINES = tuple(_HONOURED)
+
+# Engines that hand a head the states of only some families.
+_FAMILIES = {
+    "llama.cpp": "llama mistral mixtral qwen3 qwen3_moe qwen3_next qwen3_5_text qwen3_5_moe_text gemma4_text gpt_oss "
+    "lfm2 minimax minimax_m2 mimo_v2_flash nemotron_h deepseek_v4",
+    "eagle": "llama mixtral qwen2 qwen3",
+    "medusa": "llama mistral",
+}
+
+
+def _obstacle(config: HeadConfig, engine: str, target: Target) -> str | None:
+    """What no option of the head can mend."""
+    if config.kind not in _HONOURED[engine]:
+        return f"it takes only {', '.join(_HONOURED[engine])}"
+    if config.kind == "mtp":
+        return family_objection(config, engine, target)
+    family = target.config.model_type
+    if family not in _FAMILIES.get(engine, family).split():
+        return f"it cannot hand a head the states of a {family} model, only of {_FAMILIES[engine].replace(' ', ', ')}"
+    return None
+
+
+def _ignored(config: HeadConfig, engine: str, target: Target) -> list[Trait]:
+    honoured = _HONOURED[engine][config.kind].split()
+    honoured.append("zeroed_first" if zeroes_first_embedding(engine, target) else "kept_first")
+    return [trait for trait in traits(config, target) if trait.name not in honoured]
+
+
+def runs(config: HeadConfig, engine: str, target: Target) -> bool:
+    return not _obstacle(config, engine, target) and not _ignored(config, engine, target)
+
+
+def adapted(config: HeadConfig, engine: str, target: Target) -> HeadConfig:
+    """The nearest head with the same weights: it drafts from all tokens, or treats position 0 as the engine does."""
+    ignored = [] if _obstacle(config, engine, target) else [trait.name for trait in _ignored(config, engine, target)]
+    if "draft_vocab" in ignored and not config.own_outputs:
+        config = replace(config, draft_vocab_size=target.vocab_size)
+    if "zeroed_first" in ignored or "kept_first" in ignored:
+        flipped = not options_of(config).zero_first_embedding
+        config = replace(config, options=config.options | {"zero_first_embedding": flipped})
+    return config
+
+
+def check_engine(config: HeadConfig, engine: str, target: Target) -> None:
+    """Raises unless the engine would draft from such a head exactly what we do."""
+    if engine not in ENGINES:
+        raise DraftheadError(f"unknown engine {engine!r}. {suggestion(engine, ENGINES)}")
+    if obstacle := _obstacle(config, engine, target):
+        lines = [f"{engine} cannot run this {config.kind} head: {obstacle}."]
+    elif ignored := _ignored(config, engine, target):
+        lines = [f"{engine} would ignore or misread what this {config.kind} head has:"]
+        lines += [f"  {trait.description}" + f"; train with head.{trait.key}" * bool(trait.key) for trait in ignored]
+        if runs(adapted(config, engine, target), engine, target):
+            lines.append("`drafthead export --adapt` gives a trained head the engine's way, which changes some drafts.")
+    else:
+        return
+    others = [other for other in ENGINES if runs(config, other, target)]
+    lines.append(f"As it is, it runs in: {', '.join(['drafthead', *others])}.")
+    raise DraftheadError("\n".join(lines))
