@@ -1,15 +1,59 @@
 """`drafthead export`."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
+from drafthead._console import note, printable
 from drafthead._errors import DraftheadError
 
-HELP = "not built yet"
+HELP = "write a head in the layout of a serving engine"
+_FORMATS = ["vllm", "sglang", "llama.cpp", "speculators", "eagle", "medusa", "transformers"]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has none yet."""
+    add = parser.add_argument
+    add("head", metavar="HEAD", help="a folder, a GGUF file or a hub id, ours or published; or smollm2-135m")
+    add("--format", required=True, choices=_FORMATS, help="eagle and medusa are those papers' own repositories")
+    add("--out", required=True, metavar="DIR", help="a new or empty folder, or an earlier export")
+    add("--target", metavar="MODEL", help="the model, if not the head's own")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="of the weights (default: whatever keeps them exact)",
+    )
+    add("--adapt", action="store_true", help="drop a draft vocabulary that the engine lacks; changes some drafts")
+    add("--push-to-hub", metavar="REPO", help="then upload it, as user/name")
+    add("--private", action="store_true", help="make a new repository private")
+    add("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 
 def run(arguments: Namespace) -> None:
-    raise DraftheadError("this command is not built yet.")
+    from drafthead.heads.checkpoint import NATIVE, load_head, native_head
+    from drafthead.heads.formats.export import earlier_files, export
+    from drafthead.heads.formats.hub import check_repository, push
+    from drafthead.heads.formats.llama_cpp import library
+    from drafthead.targets.files import stored_dtype
+    from drafthead.targets.loading import DTYPES, load_target
+
+    # What can fail at once does so before a model is loaded.
+    out, repository, trust = Path(arguments.out), arguments.push_to_hub, arguments.trust_remote_code
+    earlier_files(out)
+    if repository is not None:
+        check_repository(repository)
+    elif arguments.private:
+        raise DraftheadError("--private is for --push-to-hub.")
+    if arguments.format == "llama.cpp":
+        library()
+    stored = None if arguments.head == NATIVE else load_head(arguments.head)
+    if not (name := arguments.target or (stored and stored.target_name)):
+        raise DraftheadError(f"{NATIVE} needs a --target.")
+
+    target = load_target(name, stored_dtype(name, trust), "cpu", trust_remote_code=trust)
+    stored = stored or native_head(target, target.vocab_size)
+    commands = export(stored, target, arguments.format, out, DTYPES.get(arguments.dtype), arguments.adapt, repository)
+    note(f"wrote {out}; read back, it drafts as it should. It serves {', '.join(commands)}:")
+    print(printable("\n".join(commands.values())))
+    if repository:
+        if Path(target.name).is_dir():
+            note(f"warning: the export names its target as {target.name}, so others will have to give their own.")
+        note(f"uploaded to {push(out, repository, arguments.private)}")

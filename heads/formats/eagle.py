@@ -1,0 +1,43 @@
+"""EAGLE-1 as vLLM, SGLang and the EAGLE repository store it."""
+
+import torch
+
+from drafthead.heads.base import Head
+from drafthead.heads.config import HeadConfig, TargetRecord
+from drafthead.heads.formats.llama_config import read_llama, write_llama
+from drafthead.heads.formats.published import Published, Tables, body, check_sizes, require, take_embedding
+from drafthead.heads.kinds import build_head
+from drafthead.heads.weights import Weights
+from drafthead.targets.target import Target
+
+TOKEN_MAP = "token_map"  # SGLang's draft vocabulary, which it reads from a file of its own
+
+
+def read(published: Published, target: Target) -> Head:
+    llama, weights = read_llama(published.config), Weights(published.tensors)
+    require(published.config, num_hidden_layers=1)
+    check_sizes(target, hidden_size=llama.hidden_size, vocab_size=llama.vocab_size)
+    ids = torch.arange(target.vocab_size)
+    if (token_map := weights.get(TOKEN_MAP)) is not None:
+        ids = weights.take(TOKEN_MAP, [token_map.numel()], floating=False)
+    tables = Tables.of(target, ids, [], take_embedding(weights, target, target.hidden_size))
+    bias = (
+        weights.take("fc.bias", [target.hidden_size]) if published.config.get("bias") or "fc.bias" in weights else None
+    )
+    known = {} if bias is None or not bias.any() else {"fc.bias": bias}
+    layer = llama.shape(qkv_bias="layers.0.self_attn.q_proj.bias" in weights)
+    config = HeadConfig("eagle", TargetRecord.of(target), layer, (target.num_layers,), 1, {"fc_bias": bool(known)})
+    return weights.fill(build_head(tables.describe(config)), tables.state | known)
+
+
+def write(head: Head, target: Target, engine: str) -> Published:
+    # SGLang's `fc` always has a bias, and vLLM drops one: zeros serve both.
+    tensors = {"fc.bias": torch.zeros(target.hidden_size)} | body(head)
+    if len(head.vocab) < target.vocab_size:
+        tensors[TOKEN_MAP] = head.vocab
+    config = {
+        "architectures": ["LlamaForCausalLMEagle" if engine == "sglang" else "LlamaForCausalLM"],
+        **write_llama(head.config.layer, head.hidden_size, 1, target),
+        "bias": True,
+    }
+    return Published(config | ({"qkv_bias": True} if head.config.layer.qkv_bias else {}), tensors)

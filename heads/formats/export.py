@@ -1,0 +1,144 @@
+"""Export: check, write, read back, and only then put the files in place."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import mkdtemp
+
+import torch
+from torch import Tensor
+
+from drafthead._errors import DraftheadError
+from drafthead._files import PARTIAL, write_json, write_tensors
+from drafthead.heads.base import Head
+from drafthead.heads.checkpoint import StoredHead, load_head
+from drafthead.heads.config import TargetRecord
+from drafthead.heads.formats import eagle, speculators
+from drafthead.heads.formats.card import model_card, public_name
+from drafthead.heads.formats.compare import check_same
+from drafthead.heads.formats.engines import adapted, check_engine, runs
+from drafthead.heads.formats.foreign import GGUF, LAYOUTS, ORIGIN, ORIGIN_VERSION, TOKEN_MAP, Origin
+from drafthead.heads.formats.launch import command, draft_tokens
+from drafthead.heads.formats.llama_cpp import write_gguf
+from drafthead.heads.formats.mtp_families import MIMO, family_of
+from drafthead.heads.formats.published import Published
+from drafthead.heads.formats.source import CONFIG, MEDUSA_WEIGHTS, WEIGHTS
+from drafthead.heads.formats.whole_model import write_whole_model
+from drafthead.heads.kinds import build_head
+from drafthead.targets.target import Target
+
+CARD = "README.md"
+# For each kind, the engines that read one and the same folder.
+_SHARED = {
+    "eagle3": ["vllm", "sglang", "eagle"],
+    "eagle": ["vllm", "eagle"],
+    "mtp": ["vllm", "sglang", "transformers"],
+    "dflash": ["vllm", "sglang"],
+}
+
+
+def earlier_files(out: Path) -> tuple[str, ...]:
+    """An export may replace an earlier one, and nothing else."""
+    if (out / ORIGIN).is_file():
+        return tuple(name for name in Origin.read(out / ORIGIN).files if Path(name).name == name)
+    if out.exists() and (not out.is_dir() or any(not file.name.endswith(PARTIAL) for file in out.iterdir())):
+        raise DraftheadError(f"{out} is neither an empty folder nor an earlier export. Choose another --out.")
+    return ()
+
+
+@contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    """Yields a scratch folder, whose files take the place of an earlier export's if the block succeeds."""
+    earlier, existed = earlier_files(out), out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    scratch = Path(mkdtemp(PARTIAL, ".", out))
+    try:
+        yield scratch
+        names = [file.name for file in scratch.iterdir()]
+        if taken := [name for name in names if name not in (*earlier, ORIGIN) and (out / name).exists()]:
+            raise DraftheadError(f"{out / taken[0]} is not from the earlier export. Move it, or choose another --out.")
+        # The config goes first and comes last, so that no engine ever finds a mix of the two exports.
+        for name in sorted(earlier, key=lambda name: name != CONFIG):
+            (out / name).unlink(missing_ok=True)
+        for name in sorted(names, key=lambda name: (name == CONFIG, name != ORIGIN)):
+            (scratch / name).replace(out / name)
+    finally:
+        shutil.rmtree(scratch)
+        if not existed and not any(out.iterdir()):
+            out.rmdir()
+
+
+def _cast(x: Tensor, dtype: torch.dtype | None, target: Target) -> Tensor:
+    """Unless a type is asked for, to the narrowest that holds the tensor exactly. Engines cast as they load."""
+    if not x.is_floating_point():
+        return x
+    halves = sorted([torch.float16, torch.bfloat16], key=lambda half: half != target.dtype)
+    exact = (half for half in halves if torch.equal(x.to(half).to(x.dtype), x))
+    return x.to(dtype or next(exact, x.dtype), copy=True)  # safetensors refuses tensors that share memory
+
+
+def _write(head: Head, target: Target, engine: str, folder: Path, dtype: torch.dtype | None) -> None:
+    kind = head.config.kind
+    published: Published = LAYOUTS[kind].write(head, target, engine)
+    if engine == "llama.cpp":
+        return write_gguf(published, kind, target, folder / GGUF, dtype)
+    if engine == "speculators":
+        published = speculators.nest(published, kind, target, draft_tokens(head))
+    tensors = {name: _cast(x, dtype, target).cpu() for name, x in published.tensors.items()}
+    if kind == "mtp" and (family := family_of(target)) is not MIMO:
+        prefix = family.prefix.format(target.num_layers)
+        return write_whole_model(replace(published, tensors=tensors), prefix, target, folder)
+    if kind == "eagle" and eagle.TOKEN_MAP in tensors:
+        torch.save(tensors.pop(eagle.TOKEN_MAP).tolist(), folder / TOKEN_MAP)
+    if engine == "medusa":
+        torch.save(tensors, folder / MEDUSA_WEIGHTS)
+    else:
+        write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
+    write_json(folder / CONFIG, published.config)
+
+
+def _adapt(head: Head, engine: str, target: Target) -> Head:
+    if (config := adapted(head.config, engine, target)) == head.config:
+        return head
+    check_engine(config, engine, target)
+    changed = build_head(config)
+    changed.load_state_dict(
+        head.state_dict() | ({} if len(changed.vocab) == len(head.vocab) else {"vocab": changed.vocab})
+    )
+    return changed.bind(target)
+
+
+def export(
+    stored: StoredHead,
+    target: Target,
+    engine: str,
+    out: Path,
+    dtype: torch.dtype | None = None,
+    adapt: bool = False,
+    repository: str | None = None,
+) -> dict[str, str]:
+    """Returns the launch command of each engine that the folder serves. The card's name `repository`, if given."""
+    source = stored.bind(target)
+    head = _adapt(source, engine, target) if adapt else source
+    head.config = replace(head.config, target=TargetRecord.of(target))
+    check_engine(head.config, engine, target)
+    group = shared if engine in (shared := _SHARED.get(head.config.kind, [])) else []
+    engines = [engine, *(other for other in group if other != engine and runs(head.config, other, target))]
+
+    def commands(model: str, folder: str) -> dict[str, str]:
+        return {name: command(name, head, target, model, folder) for name in engines}
+
+    with _staging(out) as folder:
+        _write(head, target, engine, folder, dtype)
+        (folder / ORIGIN).unlink(missing_ok=True)  # the target's, if that is an export too
+        try:
+            check_same(head, load_head(folder).bind(target), target, dtype not in (None, torch.float32))
+        except DraftheadError as error:
+            raise DraftheadError(f"the export did not read back as its source, so nothing was kept: {error}") from error
+        public = commands(public_name(target.name), repository or out.resolve().name)
+        (folder / CARD).write_text(model_card(head, stored.provenance, public, head is not source), encoding="utf-8")
+        origin = Origin(head.config.target, stored.provenance, tuple(sorted(file.name for file in folder.iterdir())))
+        write_json(folder / ORIGIN, {"format_version": ORIGIN_VERSION, **asdict(origin)})
+    return commands(target.name, str(out))

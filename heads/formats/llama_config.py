@@ -1,0 +1,87 @@
+"""A head's layers as a Hugging Face Llama config, in the spellings of transformers 4 and 5."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from drafthead._errors import DraftheadError, first_line
+from drafthead._schema import bounded
+from drafthead.heads.config import LayerShape
+from drafthead.heads.formats.published import pick, require, warn
+from drafthead.targets.rotary import frequencies
+from drafthead.targets.target import Target
+
+
+@dataclass(frozen=True)
+class LlamaKeys:
+    """With transformers' defaults."""
+
+    hidden_size: int = bounded()
+    intermediate_size: int = bounded()
+    num_attention_heads: int = bounded()
+    num_key_value_heads: int | None = bounded(None)
+    head_dim: int | None = bounded(None)
+    num_hidden_layers: int = bounded(1, high=1024)
+    vocab_size: int | None = bounded(None)
+    max_position_embeddings: int = bounded(2048)
+    rms_norm_eps: float = bounded(1e-6, low=0)
+    rope_theta: float = bounded(10000.0)
+    rope_scaling: dict[str, Any] = field(default_factory=dict)
+    rope_parameters: dict[str, Any] = field(default_factory=dict)
+    layer_types: tuple[str, ...] = ()
+
+    def shape(self, qkv_bias: bool = False, qk_norm: bool = False) -> LayerShape:
+        heads, context = self.num_attention_heads, self.max_position_embeddings
+        kv_heads, width = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
+        if heads % kv_heads or width % 2 or not width:
+            raise DraftheadError(f"{heads} query heads and {kv_heads} key heads of width {width} do not make a layer.")
+        rope = {"rope_theta": self.rope_theta} | self.rope_parameters | self.rope_scaling
+        older = rope.pop("type", "default")
+        rope["rope_type"] = rope.get("rope_type") or older
+        require(rope, partial_rotary_factor=1)
+        if rope.pop("mrope_section", None):  # which is plain RoPE on text
+            rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+        if rope["rope_type"] == "yarn":
+            rope.setdefault("original_max_position_embeddings", context)
+        try:
+            frequencies(width, context, rope)
+        except Exception as error:  # configs are checked by several libraries
+            raise DraftheadError(f"cannot use its RoPE settings {rope}: {first_line(error)}") from error
+        epsilon = self.rms_norm_eps
+        return LayerShape(heads, kv_heads, width, self.intermediate_size, context, epsilon, rope, qkv_bias, qk_norm)
+
+
+def read_llama(config: dict[str, Any]) -> LlamaKeys:
+    require(config, hidden_act="silu", partial_rotary_factor=1, rope_is_neox_style=True, is_neox_style=True)
+    keys = pick(LlamaKeys, config)
+    if "sliding_attention" in keys.layer_types:
+        warn(f"the head's sliding window of {config.get('sliding_window')} is not kept: longer texts may draft worse.")
+    return keys
+
+
+def write_llama(shape: LayerShape, width: int, layers: int, target: Target) -> dict[str, Any]:
+    """Nothing is copied from the target's config: `tie_word_embeddings`, for one, would spoil a head in SGLang."""
+    scaling = {key: value for key, value in shape.rope_parameters.items() if key != "rope_theta"}
+    dtype = str(target.dtype).removeprefix("torch.")
+    return {
+        "model_type": "qwen3" if shape.qk_norm else "llama",
+        "hidden_size": width,
+        "intermediate_size": shape.intermediate_size,
+        "num_hidden_layers": layers,
+        "num_attention_heads": shape.num_heads,
+        "num_key_value_heads": shape.num_kv_heads,
+        "head_dim": shape.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": shape.norm_epsilon,
+        "vocab_size": target.vocab_size,
+        "max_position_embeddings": max(shape.max_positions, target.context),  # SGLang rejects a shorter one
+        "rope_parameters": shape.rope_parameters,
+        "rope_theta": shape.rope_parameters["rope_theta"],
+        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
+        "attention_bias": False,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+        "dtype": dtype,
+        "torch_dtype": dtype,
+    }

@@ -1,0 +1,187 @@
+"""EAGLE-3 and DFlash as llama.cpp's GGUF, converted from and to the kinds' own layouts."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drafthead._errors import DraftheadError, first_line
+from drafthead.heads.formats.published import Published, require
+from drafthead.targets.packed import survives_float16
+from drafthead.targets.rotary import frequencies
+from drafthead.targets.target import Target
+
+_NAMES = {
+    "input_norm": "enc.output_norm",
+    "hidden_norm": "enc.output_norm",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "embed_tokens": "token_embd",
+}
+_IN_LAYERS = {
+    "input_layernorm": "attn_norm",
+    "hidden_norm": "attn_norm_2",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.o_proj": "attn_output",
+    **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
+    **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
+    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+}
+# Each follows the architecture's name in the file.
+_KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    "vocab_size": "vocab_size",
+    "eagle_aux_hidden_state_layer_ids": "target_layers",
+    "target_hidden_size": "target_hidden_size",
+    "norm_before_fc": "norm_before_fc",
+    "norm_before_residual": "norm_before_residual",
+    "block_size": "block_size",
+}
+_DIVISORS, _MASK = "rope_freqs.weight", "tokenizer.ggml.mask_token_id"
+
+
+def library() -> Any:
+    try:
+        import gguf
+    except ImportError as error:
+        raise DraftheadError("GGUF files need the gguf package. Install it: pip install gguf") from error
+    return gguf
+
+
+def _their_name(name: str) -> str:
+    stem, dot, last = name.rpartition(".")
+    if inside := re.fullmatch(r"layers\.(\d+)\.(.+)", stem):
+        return f"blk.{inside[1]}.{_IN_LAYERS.get(inside[2], inside[2])}.{last}"
+    return _NAMES.get(stem, stem) + dot + last
+
+
+def _regroup(tensors: dict[str, Tensor], groups: tuple[int, int]) -> None:
+    """llama.cpp's EAGLE-3 rotates neighbouring rows, and ours rows that are half a head apart."""
+    for name in "blk.0.attn_q.weight", "blk.0.attn_k.weight":
+        if name in tensors and len(tensors[name]) % (groups[0] * groups[1]) == 0:
+            tensors[name] = tensors[name].unflatten(0, (-1, *groups)).transpose(1, 2).flatten(0, 2)
+
+
+def _add_tokenizer(writer: Any, target: Target) -> None:
+    """llama.cpp takes the vocabulary's size from it, and prints drafts with it. Text goes through the target's own."""
+    tokenizer, types = target.tokenizer, library().TokenType
+    known = {index: token for token, index in tokenizer.get_vocab().items()} if tokenizer else {}
+    special = set(tokenizer.all_special_ids) if tokenizer else set()
+    backend = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
+    merges = backend["model"].get("merges") if "ByteLevel" in json.dumps(backend.get("decoder")) else None
+    writer.add_tokenizer_model("gpt2" if merges else "llama")
+    writer.add_tokenizer_pre("default")
+    ids = range(target.vocab_size)
+    writer.add_token_list([known.get(i, f"[PAD{i}]") for i in ids])
+    writer.add_token_types(
+        [types.CONTROL if i in special else types.NORMAL if i in known else types.UNUSED for i in ids]
+    )
+    if merges:
+        writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    for role in "bos", "eos":
+        if (index := getattr(tokenizer, f"{role}_token_id", None)) is not None:
+            writer.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
+
+
+def _add_tensor(writer: Any, name: str, x: Tensor, dtype: torch.dtype | None) -> None:
+    if x.ndim == 1:
+        writer.add_tensor(name, (x.float() if x.is_floating_point() else x).numpy())
+    elif dtype == torch.bfloat16:
+        writer.add_tensor(name, x.to(dtype).view(torch.uint8).numpy(), raw_dtype=library().GGMLQuantizationType.BF16)
+    else:
+        writer.add_tensor(
+            name, x.to(dtype or (torch.float16 if survives_float16(x.float()) else torch.float32)).numpy()
+        )
+
+
+def write_gguf(published: Published, kind: str, target: Target, path: Path, dtype: torch.dtype | None) -> None:
+    config, writer = published.config, library().GGUFWriter(path, kind)
+    tensors = {_their_name(name): x.cpu() for name, x in published.tensors.items() if name != "t2d"}
+    width, rope, context = config["head_dim"], config["rope_parameters"], config["max_position_embeddings"]
+    keys = {theirs: config[ours] for ours, theirs in _KEYS.items() if ours in config}
+    keys |= {
+        "attention.value_length": width,
+        "rope.dimension_count": width,
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    if rope["rope_type"] != "default":  # every scaling comes down to a divisor for each frequency, and one factor
+        scaled, keys["rope.scaling.attn_factor"] = frequencies(width, context, rope)
+        plain, _ = frequencies(width, context, {"rope_type": "default", "rope_theta": rope["rope_theta"]})
+        tensors[_DIVISORS] = plain / scaled
+    if "d2t" in tensors:  # ids here, and not offsets
+        tensors["d2t"] = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
+    if kind == "eagle3":
+        _regroup(tensors, (2, width // 2))
+    else:
+        keys["target_layers"] = [i + 1 for i in config["dflash_config"]["target_layer_ids"]]
+        writer.add_uint32(_MASK, config["dflash_config"]["mask_token_id"])
+        if "mrope_section" in (getattr(target.config, "rope_parameters", None) or {}):
+            keys["rope.dimension_sections"] = [width // 2, 0, 0, 0]  # such a target hands over four positions a token
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+    for key, value in keys.items():
+        adders[type(value)](f"{kind}.{key}", value)
+    _add_tokenizer(writer, target)
+    for name, x in tensors.items():
+        _add_tensor(writer, name, x.contiguous(), dtype)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+
+
+def _read_rope(get: Callable[[str], Any], divisors: Tensor | None) -> dict[str, Any] | None:
+    if divisors is not None:  # LongRoPE is the one type that lists them
+        listed = {"short_factor": divisors.tolist(), "long_factor": divisors.tolist(), "factor": 1.0}
+        reach = {"original_max_position_embeddings": get("context_length")}
+        return {"rope_type": "longrope", "attention_factor": get("rope.scaling.attn_factor") or 1.0} | listed | reach
+    if (kind := get("rope.scaling.type")) in (None, "none"):
+        return None
+    reach = {"original_max_position_embeddings": get("rope.scaling.original_context_length")} if kind == "yarn" else {}
+    return {"rope_type": kind, "factor": get("rope.scaling.factor")} | reach
+
+
+def read_gguf(path: Path) -> Published:
+    gguf = library()
+    try:
+        reader = gguf.GGUFReader(path)
+        fields = {key: field.contents() for key, field in reader.fields.items() if len(field.data) < 1024}
+        if (kind := fields.get("general.architecture")) not in ("eagle3", "dflash"):
+            raise DraftheadError(f"it holds a {kind} model, and drafthead reads GGUF heads of eagle3 and dflash.")
+        arrays = {t.name: t.data if t.name == "d2t" else gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors}
+    except DraftheadError:
+        raise
+    except (ValueError, IndexError, NotImplementedError) as error:
+        raise DraftheadError(f"{path.name} is damaged ({first_line(error)}).") from error
+    tensors = {name: torch.from_numpy(np.array(x)) for name, x in arrays.items()}
+    own = {key.removeprefix(f"{kind}."): value for key, value in fields.items()}
+    require(own, **{"attention.sliding_window": 0, "embedding_scale": 1, "attention.value_scale": 1})
+    config = {ours: own.get(theirs) for ours, theirs in _KEYS.items()}
+    config["head_dim"] = config["head_dim"] or own.get("rope.dimension_count")
+    config["partial_rotary_factor"] = (
+        None if own.get("rope.dimension_count") in (None, config["head_dim"]) else "a part"
+    )
+    config["rope_scaling"] = _read_rope(own.get, tensors.pop(_DIVISORS, None))
+    if "d2t" in tensors:
+        config["draft_vocab_size"] = len(tensors["d2t"])
+        tensors["d2t"] = tensors["d2t"] - torch.arange(len(tensors["d2t"]))
+    if kind == "eagle3":
+        _regroup(tensors, (max((config["head_dim"] or 0) // 2, 1), 2))
+        return Published(config | {"architectures": ["LlamaForCausalLMEagle3"]}, tensors, _their_name)
+    inner = {"mask_token_id": own.get(_MASK), "target_layer_ids": [i - 1 for i in own.get("target_layers", [])]}
+    inner |= {"causal": own.get("attention.causal"), "hidden_act": own.get("hidden_activation")}
+    return Published(config | {"architectures": ["DFlashDraftModel"], "dflash_config": inner}, tensors, _their_name)

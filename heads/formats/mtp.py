@@ -1,0 +1,104 @@
+"""An MTP module under its family's names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from drafthead._errors import DraftheadError
+from drafthead.heads.base import Head
+from drafthead.heads.config import HeadConfig, TargetRecord
+from drafthead.heads.formats.llama_config import read_llama, write_llama
+from drafthead.heads.formats.mtp_families import MIMO, NATIVE, Family, family_of
+from drafthead.heads.formats.published import Published, body, check_sizes, require
+from drafthead.heads.kinds import build_head, new_head
+from drafthead.heads.weights import Weights
+from drafthead.targets.target import Target
+
+_PARTS = tuple(f"layers.0.{part}.weight" for part in ("enorm", "hnorm", "eh_proj", "block.model.norm"))
+_LAYER = "layers.0.block.model.layers.0."
+_ZEROED = "mtp_zero_first_embedding"  # a key of ours: engines differ on this for one and the same file
+
+
+def stored_family(config: dict[str, Any]) -> tuple[Family, str] | None:
+    """The layout in which a model with this config would hold a module, and its prefix."""
+    text = config.get("text_config") or config
+    if not isinstance(text, dict):
+        return None
+    family = MIMO if config.get("architectures") == ["MiMoForCausalLM"] else NATIVE.get(str(text.get("model_type")))
+    return (family, family.prefix.format(text.get("num_hidden_layers"))) if family else None
+
+
+def _their_names(name: str, tensor: Tensor, family: Family, target: Target) -> list[str]:
+    """transformers holds all experts in one tensor, with gate and up joined. Files hold each matrix apart."""
+    prefix = family.prefix.format(target.num_layers)
+    if name in _PARTS:
+        return [f"{prefix}{family.parts[_PARTS.index(name)]}.weight"]
+    name = prefix + family.layer + name.removeprefix(_LAYER)
+    if ".experts." not in name:
+        return [name]
+    stem, _, last = name.rpartition(".")
+    parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
+    return [f"{stem}.{expert}.{part}.weight" for expert in range(len(tensor)) for part in parts]
+
+
+def _convert(state: dict[str, Tensor], family: Family, direction: int) -> dict[str, Tensor]:
+    """1 from a file's conventions to ours, and -1 back."""
+    state = state | {name: state[name].float() + direction * family.norm_offset for name in _PARTS[:2]}
+    projection = state[_PARTS[2]]
+    return state | {_PARTS[2]: projection.roll(len(projection), 1)} if family.state_first else state
+
+
+def _mimo_head(config: dict[str, Any], target: Target) -> Head:
+    llama = read_llama(config)
+    block = write_llama(llama.shape(), llama.hidden_size, 1, target) | {"model_type": "qwen2"}
+    block = {key: value for key, value in block.items() if key not in ("rope_theta", "rope_scaling", "torch_dtype")}
+    options, taps = {"modules": 1, "zero_first_embedding": True}, (target.num_layers,)
+    return build_head(
+        HeadConfig("mtp", TargetRecord.of(target), llama.shape(), taps, target.vocab_size, options, block)
+    )
+
+
+def read(published: Published, target: Target) -> Head:
+    text, found = published.config.get("text_config") or published.config, stored_family(published.config)
+    assert found
+    family, weights = found[0], Weights(published.tensors)
+    require(published.config, quantization_config=None)
+    check_sizes(target, hidden_size=text.get("hidden_size"), num_layers=text.get("num_hidden_layers"))
+    if family is MIMO:
+        head = _mimo_head(published.config, target)
+    elif family is family_of(target):
+        options = {"zero_first_embedding": published.config.get(_ZEROED) is True}
+        head = new_head("mtp", target, target.vocab_size, options=options)
+    else:
+        raise DraftheadError(f"it is for a {text['model_type']} model, and {target.name} is none.")
+    weights.drop(*(name.format(target.num_layers) for name in family.tables))  # engines put the target's in their place
+    state = {}
+    for name, wanted in body(head).items():
+        names = _their_names(name, wanted, family, target)
+        shape = wanted.shape if wanted.ndim < 3 else [wanted.shape[:2].numel() // len(names), wanted.shape[2]]
+        state[name] = torch.cat([weights.take(part, shape) for part in names]).view(wanted.shape)
+    return weights.fill(head, _convert(state, family, 1) | {"vocab": head.vocab})
+
+
+def write(head: Head, target: Target, engine: str) -> Published:
+    """For a family of its own, the config holds only what is to change in the target's."""
+    family, tensors = family_of(target), dict[str, Tensor]()
+    for name, x in _convert(body(head), family, -1).items():
+        names = _their_names(name, x, family, target)
+        tensors |= dict(zip(names, x.flatten(0, 1).chunk(len(names)) if x.ndim == 3 else [x], strict=True))
+    tables = target.embedding.get_parameter("weight").detach(), target.output_weight.detach()
+    tensors |= {name.format(target.num_layers): x for name, x in zip(family.tables, tables, strict=False)}
+    if family is not MIMO:
+        counts = {family.count_key: 1}
+        if getattr(target.config, "layer_types", None):  # these two are for transformers
+            return Published(counts | {"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]}, tensors)
+        return Published(counts | {_ZEROED: bool(head.options.zero_first_embedding)}, tensors)
+    for name in "qkv":  # MiMo's layer is Qwen2's
+        stem = f"{family.prefix}self_attn.{name}_proj."
+        tensors.setdefault(stem + "bias", torch.zeros(len(tensors[stem + "weight"])))
+    shape = read_llama(head.config.block).shape()
+    config = write_llama(shape, target.hidden_size, target.num_layers, target)
+    return Published(
+        config | {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", family.count_key: 1}, tensors
+    )

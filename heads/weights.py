@@ -1,0 +1,53 @@
+"""Strict loading: a tensor that is missing, unknown, misshapen or damaged is named as its file names it."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from drafthead._errors import DraftheadError
+from drafthead.heads.base import Head
+
+
+class Weights:
+    """Hands out each tensor once. `spell` turns the name asked for into the file's."""
+
+    def __init__(self, tensors: dict[str, Tensor], spell: Callable[[str], str] = str) -> None:
+        self.left, self.spell = dict(tensors), spell
+
+    def get(self, name: str) -> Tensor | None:
+        """A look, which leaves the tensor to be taken."""
+        return self.left.get(self.spell(name))
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name) is not None
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            self.left.pop(self.spell(name), None)
+
+    def take(self, name: str, shape: Sequence[int], floating: bool = True) -> Tensor:
+        name = self.spell(name)
+        if (tensor := self.left.pop(name, None)) is None:
+            raise DraftheadError(f"the tensor {name} is missing.")
+        if list(tensor.shape) != list(shape):
+            raise DraftheadError(f"{name} has shape {list(tensor.shape)}, not {list(shape)}.")
+        if tensor.is_floating_point() != floating or (floating and tensor.element_size() < 2):
+            wanted = "unquantized weights" if floating else "whole numbers"
+            raise DraftheadError(f"{name} holds {str(tensor.dtype).removeprefix('torch.')}, not {wanted}.")
+        if not tensor.isfinite().all():
+            raise DraftheadError(f"{name} is damaged: not all of its values are finite.")
+        return tensor
+
+    def fill(self, head: Head, known: dict[str, Tensor] | None = None, rename: Callable[[str], str] = str) -> Head:
+        """Loads what is not `known` already from the tensors that are left, which must all be used."""
+        state = dict(known or {})
+        for name, wanted in head.state_dict().items():
+            if name not in state:
+                state[name] = self.take(rename(name), wanted.shape, wanted.is_floating_point())
+        if self.left:
+            raise DraftheadError(f"the tensor {min(self.left)} is unknown.")
+        vocab = state["vocab"]
+        if vocab[0] < 0 or vocab[-1] >= head.config.target.vocab_size or (vocab.diff() <= 0).any():
+            raise DraftheadError("vocab is damaged: it must hold ascending ids of the target.")
+        head.load_state_dict(state)
+        return head

@@ -1,0 +1,26 @@
+"""A target as it is stored, for exports that have to match or copy it."""
+
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig
+
+from drafthead.targets.loading import DTYPES
+from drafthead.targets.target import Target
+
+
+def stored_dtype(name: str, trust_remote_code: bool = False) -> torch.dtype:
+    """What engines compute in by default."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception:  # an adapter has no config, and any real fault is for `load_target` to report
+        return torch.float32
+    stated = config.dtype or config.get_text_config(decoder=True).dtype
+    return DTYPES.get(str(stated).removeprefix("torch."), torch.float32)
+
+
+def checkpoint_folder(target: Target) -> Path:
+    if Path(target.name).is_dir():
+        return Path(target.name)
+    return Path(snapshot_download(target.name, ignore_patterns=["*.bin", "*.pt", "*.pth", "*.gguf", "*/*"]))

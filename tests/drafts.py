@@ -1,0 +1,37 @@
+"""A head's greedy chains along a known text, from the engine's own drafter and plain forwards of the target."""
+
+import torch
+
+from drafthead.heads.kinds import build_head
+from drafthead.inference.head_drafters import head_drafter
+from drafthead.targets.cache import causal
+
+
+class Chains:
+    @torch.no_grad()
+    def __init__(self, head, target, text):
+        self.head, self.text, self.drafter, self.read = head, text, head_drafter(head, target), 0
+        states = target.decoder(torch.tensor([text]), output_hidden_states=True).hidden_states
+        self.states = torch.cat([states[tap] for tap in head.config.taps], -1)
+
+    @torch.no_grad()
+    def at(self, root, depth):
+        """The ids drafted behind `text[root]`, and their logits. Roots must ascend."""
+        self.drafter.prefill(0, self.text[: root + 1], self.states[:, self.read : root])
+        self.read = root
+        logits = [self.drafter.begin(torch.tensor([self.text[root]]))[0, 0]]
+        for level in range(1, depth):
+            token = self.head.vocab[logits[-1].argmax()].view(1, 1)
+            logits.append(self.drafter.extend(token, token * 0, causal(1, level, token.device)[:, -1:])[0, 0])
+        return self.head.vocab[torch.stack(logits).argmax(-1)].tolist(), torch.stack(logits)
+
+
+def random_like(config, target, seed=0):
+    """A bound head in which nothing is constant, so that no tensor can go missing or change places unnoticed."""
+    head, generator = build_head(config, seed), torch.Generator().manual_seed(seed)
+    head.vocab.copy_(torch.randperm(target.vocab_size, generator=generator)[: len(head.vocab)].sort().values)
+    for name, x in head.state_dict().items():
+        if x.is_floating_point():
+            noise = torch.randn(x.shape, generator=generator)
+            x.copy_(noise * 1.5 / x.shape[-1] ** 0.5 if x.ndim > 1 else x * ("bias" not in name) + 0.3 * noise)
+    return head.bind(target)

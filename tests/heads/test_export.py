@@ -1,0 +1,263 @@
+"""Export and import again, refusals, and the command. `make interop` holds the same files to real engines."""
+
+import json
+import shlex
+from dataclasses import replace
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+from drafts import Chains, random_like
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, modeling_layers
+
+import tiny
+from drafthead import DraftheadError
+from drafthead.cli.export import _FORMATS
+from drafthead.heads.checkpoint import StoredHead, load_head, save_head
+from drafthead.heads.formats import ENGINES, check_engine, eagle3
+from drafthead.heads.formats.export import export
+from drafthead.heads.kinds import new_head
+from drafthead.targets.loading import load_target
+
+TEXT = [7, 3, 9, 14, 2, 30, 21, 5, 11, 40]
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 32}
+
+# name: (kind, settings, every engine that must take it)
+HEADS = {
+    "eagle3": ("eagle3", {}, "vllm sglang llama.cpp speculators"),
+    "original eagle3": ("eagle3", {"tap_norm": "none", "own_outputs": 1}, "vllm sglang llama.cpp speculators eagle"),
+    "other taps": ("eagle3", {"tap_norm": "none", "taps": (1, 2, 7)}, "vllm sglang llama.cpp speculators"),
+    "eagle3.1": (
+        "eagle3",
+        {"tap_norm": "each", "norm_output": True, "num_layers": 2, "taps": (1, 2, 4, 7)},
+        "vllm sglang speculators",
+    ),
+    "normed residual": ("eagle3", {"norm_before_residual": True, "vocab": 48}, "vllm llama.cpp speculators"),
+    "scaled rope": ("eagle3", {"tap_norm": "none", "rope": LLAMA3}, "vllm sglang llama.cpp speculators"),
+    "narrow": ("eagle3", {"own_embedding": 16, "own_outputs": 1}, "vllm sglang llama.cpp"),
+    "final tap": ("eagle3", {"taps": (1, 2, 8)}, ""),
+    "eagle": ("eagle", {"vocab": 48}, "vllm sglang eagle"),
+    "reduced eagle": ("eagle", {}, "sglang"),
+    "biased eagle": ("eagle", {"vocab": 48, "fc_bias": True}, "sglang eagle"),
+    "medusa": ("medusa", {"vocab": 48}, "vllm medusa"),
+    "original medusa": ("medusa", {"vocab": 48, "own_outputs": 3}, "vllm medusa"),
+    "deep reduced medusa": ("medusa", {"num_layers": 2}, "vllm"),
+    "mtp": ("mtp", {"vocab": 48}, "vllm"),
+    "mtp for each depth": ("mtp", {"vocab": 48, "modules": 2}, ""),
+    "dflash": ("dflash", {"vocab": 48, "rope": tiny.YARN}, "vllm sglang llama.cpp speculators"),
+    "reduced dflash": ("dflash", {}, "vllm llama.cpp speculators"),
+    "dflash with an embedding": ("dflash", {"vocab": 48, "own_embedding": 32}, "vllm llama.cpp"),
+    "dspark": ("dflash", {"previous_token_rank": 4}, ""),
+}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    model = tiny.make_model(num_hidden_layers=8)
+    return load_target(tiny.save(model, tmp_path_factory.mktemp("model"), tiny.word_tokenizer(48)), device="cpu")
+
+
+def make(target, kind, vocab=24, taps=None, rope=None, own_outputs=0, own_embedding=0, **options):
+    config = new_head(kind, target, vocab, taps, options).config
+    layer = replace(config.layer, rope_parameters=rope or config.layer.rope_parameters)
+    return random_like(replace(config, layer=layer, own_outputs=own_outputs, own_embedding=own_embedding), target)
+
+
+def assert_same_drafts(head, copy, target):
+    ours, theirs = Chains(head, target, TEXT), Chains(copy, target, TEXT)
+    for root in 1, 4, 9:
+        torch.testing.assert_close(theirs.at(root, 3), ours.at(root, 3), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_each_engine_gets_the_same_drafts_or_is_refused_with_the_alternatives(name, target, tmp_path):
+    kind, settings, allowed = HEADS[name]
+    head = make(target, kind, **settings)
+    for engine in ENGINES:
+        out = tmp_path / engine
+        if engine in allowed.split():
+            export(StoredHead(name, head, {"step": 1}), target, engine, out)
+            stored = load_head(out)
+            assert (stored.target_name, stored.provenance) == (target.name, {"step": 1})
+            assert_same_drafts(head, copy := stored.bind(target), target)
+            assert (copy.config.own_outputs, copy.config.own_embedding) == (
+                head.config.own_outputs,
+                head.config.own_embedding,
+            )
+        else:
+            with pytest.raises(DraftheadError, match=f"runs in: {', '.join(['drafthead', *allowed.split()])}[.]$"):
+                export(StoredHead(name, head, {}), target, engine, out)
+            assert not out.exists()
+
+
+def test_a_refusal_names_the_key_that_mends_it(target):
+    with pytest.raises(DraftheadError, match=r"normed state for its next step; train with head.norm_output=false"):
+        check_engine(make(target, "eagle3", norm_output=True).config, "llama.cpp", target)
+    with pytest.raises(DraftheadError, match="Did you mean vllm"):
+        check_engine(make(target, "eagle3").config, "vlm", target)
+    assert list(ENGINES) == _FORMATS
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "engine", "message"),
+    [
+        ("qwen2", "eagle3", "llama.cpp", "states of a qwen2 model"),
+        ("gemma3", "dflash", "vllm", "scales its embedding"),
+        ("qwen3", "mtp", "vllm", "not for qwen3"),
+        ("deepseek_v3", "mtp", "transformers", r"does not look .* model.layers.4"),
+        ("deepseek_v3", "mtp", "vllm", "zero_first_embedding=true"),
+    ],
+)
+def test_the_targets_family_matters(family, kind, engine, message):
+    target = load_target(tiny.make_model(family))
+    with pytest.raises(DraftheadError, match=message):
+        check_engine(new_head(kind, target, 48).config, engine, target)
+
+
+def test_one_folder_spells_taps_and_rope_for_every_reader(target, tmp_path):
+    head = make(target, "eagle3", tap_norm="none")
+    assert list(export(StoredHead("", head, {}), target, "sglang", tmp_path)) == ["sglang", "vllm", "eagle"]
+    config, tensors = json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors")
+    assert config["eagle_aux_hidden_state_layer_ids"] == [2, 4, 5]
+    assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 3, 4]
+    assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 10000
+    assert config["tie_word_embeddings"] is config["norm_before_residual"] is False
+    assert (
+        (tensors["d2t"] + torch.arange(24)).tolist() == head.vocab.tolist() == tensors["t2d"].nonzero()[:, 0].tolist()
+    )
+    assert torch.equal(tensors["lm_head.weight"], target.output_weight[head.vocab])
+
+
+@pytest.mark.parametrize(("family", "layers"), [("deepseek_v3", 61), ("qwen3_5", 4)])
+def test_transformers_drafts_from_an_mtp_export_as_we_do(family, layers, tmp_path, monkeypatch):
+    if family == "qwen3_5" and not hasattr(modeling_layers, "MtpLayerHC"):
+        pytest.skip("older releases cannot read this layout")
+    # transformers looks for DeepSeek's module behind layer 60 only.
+    dense = {"first_k_dense_replace": 60} if family == "deepseek_v3" else {}
+    model = tiny.make_model(family, num_hidden_layers=layers, **dense)
+    first = load_target(tiny.save(model, tmp_path / "model"), device="cpu")
+    export(StoredHead("", make(first, "mtp", 48), {}), first, "transformers", tmp_path / "first")
+    # The second export has to replace the module that its target now has.
+    target = load_target(tmp_path / "first", device="cpu")
+    head = random_like(new_head("mtp", target, 48).config, target, seed=1)
+    out = tmp_path / "second"
+    assert "sglang" in export(StoredHead("", head, {}), target, "transformers", out)
+    assert load_head(out).target_name == str(out)
+    assert_same_drafts(head, load_head(out).bind(target), target)
+
+    theirs, forward = [], modeling_layers.MtpModel.forward
+    monkeypatch.setattr(
+        modeling_layers.MtpModel, "forward", lambda *a, **k: theirs.append(forward(*a, **k)) or theirs[-1]
+    )
+    answer = tiny.reference(AutoModelForCausalLM.from_pretrained(out), TEXT, 5, use_mtp=True)
+    assert answer == tiny.reference(model, TEXT, 5)
+    chains, root = Chains(head, target, TEXT + answer), len(TEXT)
+    assert len(theirs) >= 2
+    for _, logits, _ in theirs:
+        (drafted,), ours = chains.at(root, 1)
+        torch.testing.assert_close(logits[0], ours, atol=1e-3, rtol=1e-3)
+        root += 1 + ((TEXT + answer)[root + 1 : root + 2] == [drafted])
+
+
+@pytest.fixture
+def folder(target, tmp_path):
+    recipe = {"target": target.name, "data.source": "```\n# <b>\x1b.jsonl", "train.loss": "tv"}
+    provenance = {"recipe": recipe, "held_out_tau": 2.345, "tokens": 777}
+    save_head(make(target, "eagle3"), tmp_path / "head", provenance, torch.float16)
+    return tmp_path / "head"
+
+
+def test_the_command_prints_launch_commands_and_writes_a_card(folder, target, tmp_path, cli):
+    status, printed, _ = cli("export", folder, "--format", "vllm", "--out", out := tmp_path / "my export")
+    vllm, sglang = map(shlex.split, printed.splitlines())
+    assert (status, vllm[:4]) == (0, ["vllm", "serve", target.name, "--speculative-config"])
+    assert json.loads(vllm[4]) == {"method": "eagle3", "model": str(out), "num_speculative_tokens": 3}
+    assert sglang[sglang.index("--speculative-draft-model-path") + 1] == str(out)
+    assert load_file(out / "model.safetensors")["fc.weight"].dtype == torch.float16
+    card = (out / "README.md").read_text()
+    assert all(fact in card for fact in ("2.35", "tokens: 777", "train.loss: tv", "vllm serve"))
+    assert str(tmp_path.parent) not in card and "\x1b" not in card
+    assert all(line.startswith("    ") for line in card.splitlines() if "<b>" in line or "```" in line)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "llama.cpp"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_narrower_type_only_rounds(engine, dtype, folder, target, tmp_path, cli):
+    assert cli("export", folder, "--format", engine, "--dtype", dtype, "--out", tmp_path / "out")[0] == 0
+    source, copy = load_head(folder).head.fc.weight, load_head(tmp_path / "out").bind(target).fc.weight
+    assert torch.equal(copy, source.to(getattr(torch, dtype)).float())
+
+
+def test_adapting_is_asked_for_and_keeps_the_logits_of_the_draft_vocabulary(target, tmp_path, cli):
+    save_head(head := make(target, "eagle"), tmp_path / "head", {})
+    words = "export", tmp_path / "head", "--format", "vllm", "--out", tmp_path / "out"
+    status, _, error = cli(*words)
+    assert status == 1 and "--adapt" in error and "head.draft_vocab_size=48" in error
+    assert cli(*words, "--adapt")[0] == 0
+    whole = Chains(load_head(tmp_path / "out").bind(target), target, TEXT).at(5, 1)[1]
+    torch.testing.assert_close(whole[:, head.vocab], Chains(head, target, TEXT).at(5, 1)[1])
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_an_export_replaces_only_an_earlier_one(folder, tmp_path, cli):
+    before, out = contents(folder), tmp_path / "out"
+    status, _, error = cli("export", folder, "--format", "vllm", "--out", folder)
+    assert (status, contents(folder)) == (1, before) and "Choose another --out" in error
+    assert cli("export", folder, "--format", "vllm", "--out", out)[0] == 0
+    (out / "notes.txt").write_text("mine")
+    assert cli("export", out, "--format", "llama.cpp", "--out", out)[0] == 0
+    assert sorted(contents(out)) == ["README.md", "drafthead.json", "head.gguf", "notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda p: p.tensors.pop("norm.weight"), "norm.weight is missing"),
+        (lambda p: p.tensors.update({"norm.weight": torch.ones(32)}), "logits differ"),
+        (lambda p: p.config.update(rope_parameters={"rope_theta": 5000}), "logits differ"),
+        (lambda p: p.config.update(eagle_aux_hidden_state_layer_ids=[1, 3, 4]), "taps"),
+    ],
+)
+def test_a_wrong_export_is_caught_and_the_earlier_one_stays(fault, message, folder, tmp_path, cli, monkeypatch):
+    words, write = ("export", folder, "--format", "vllm", "--out", tmp_path / "out"), eagle3.write
+    cli(*words)
+    before = contents(tmp_path / "out")
+
+    def faulty(*arguments):
+        fault(published := write(*arguments))
+        return published
+
+    monkeypatch.setattr(eagle3, "write", faulty)
+    status, printed, error = cli(*words)
+    assert (status, printed, contents(tmp_path / "out")) == (1, "", before) and message in error
+
+
+def test_only_an_upload_that_was_asked_for_reaches_the_hub(folder, tmp_path, cli, monkeypatch):
+    calls = []
+
+    class Hub:
+        def create_repo(self, name, private, exist_ok):
+            if name == "me/locked":
+                raise OSError("403 Forbidden")
+            calls.append((name, private))
+            return SimpleNamespace(repo_id=name)
+
+        def upload_folder(self, repo_id, folder_path, allow_patterns):
+            calls.append((repo_id, folder_path, sorted(allow_patterns)))
+
+    monkeypatch.setattr(huggingface_hub, "HfApi", Hub)
+    words = "export", folder, "--format", "vllm", "--out", (out := tmp_path / "out")
+    assert (cli(*words)[0], cli(*words, "--push-to-hub", "a/b/c")[0], calls) == (0, 1, [])
+    (out / "notes.txt").write_text("mine")
+    assert cli(*words, "--push-to-hub", "me/head", "--private")[0] == 0
+    files = ["README.md", "config.json", "drafthead.json", "model.safetensors"]
+    assert calls == [("me/head", True), ("me/head", out, files)]
+    assert '"model": "me/head"' in (out / "README.md").read_text()
+    status, _, error = cli(*words, "--push-to-hub", "me/locked")
+    assert status == 1 and "complete in" in error and "403" in error
