@@ -52,7 +52,7 @@ def run(arguments: Namespace) -> None:
         "format_version": 1,
         "engine": engine.summary,
         "lossy": engine._lossy,
-        "tree_nodes": loop.nodes(1, greedy),
+        "tree_nodes": loop.tree_nodes,
         "temperature": settings.temperature,
         "max_new_tokens": arguments.max_new_tokens,
         "threads": torch.get_num_threads(),

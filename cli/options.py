@@ -21,7 +21,8 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
     add("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, half precision elsewhere)")
     add("--device", help="such as cpu or cuda:1 (default: the best there is)")
-    add("--tree-nodes", type=int, metavar="N", help="size of the draft tree, root included (default: by device)")
+    add("--tree-nodes", type=int, metavar="N", help="size of the draft tree, root included (default: tuned)")
+    add("--no-lookup", dest="lookup", action="store_false", help="draft with the head alone, without text lookup")
     add("--fixed-tree", action="store_true", help="draft one calibrated shape, not a tree grown at each step")
     add(
         "--acceptance", choices=["match", "ratio", "typical"], default="match", help="typical is LOSSY (default: match)"
@@ -40,6 +41,7 @@ def load_engine(arguments: Namespace) -> Engine:
         arguments.dtype,
         arguments.device,
         arguments.tree_nodes,
+        arguments.lookup,
         fixed_tree=arguments.fixed_tree,
         draft_model=arguments.draft_model,
         acceptance=arguments.acceptance,

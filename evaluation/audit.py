@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from drafthead.evaluation.bench import loop_contender, measure, transformers_contender
-from drafthead.inference.acceptance import typical
+from drafthead.inference.acceptance import match, typical
 from drafthead.inference.loop import Loop
 from drafthead.inference.rows import Request
 from drafthead.inference.settings import Settings
@@ -117,7 +117,7 @@ def sampled_distribution(loop: Loop, prompt: list[int], samples: int) -> Finding
 def recorded_tau(loop: Loop, reference: Mapping[str, Any] | None) -> Finding:
     if not reference or not reference["prompts"]:
         return Finding("recorded τ", None, "no τ from training is on record")
-    sized = Loop(loop.scorer, loop.drafter, reference["tree_nodes"])
+    sized = loop.like(tree_nodes=reference["tree_nodes"], rule=match, rank_scores=None, lookup=False)
     run = loop_contender(sized, Settings(eos_ids=loop.target.eos_ids))
     pairs = zip(reference["prompts"], reference["new_tokens"], strict=True)
     now = measure([run(Request(0, [int(token) for token in ids.split()], count)) for ids, count in pairs])["tau"]
@@ -132,12 +132,12 @@ def audit(
     loop: Loop, settings: Settings, requests: Sequence[Request], reference: Mapping[str, Any] | None, samples: int
 ) -> Iterator[Finding]:
     by_length = sorted((request.prompt for request in requests), key=len)
-    # A fixed size, since the engine's own choice would not draft for a full batch.
-    drafting = Loop(loop.scorer, loop.drafter, loop.tree_nodes or 4, loop.rule, rank_scores=loop.rank_scores)
+    # A fixed size, since the engine's own choice may be not to draft.
+    drafting = loop.like(tree_nodes=loop.tree_nodes or 4)
     if loop.rule is typical:
         yield Finding("acceptance rule", False, "typical acceptance is lossy by design")
     yield node_logits(loop.scorer, [by_length[0], by_length[-1]])
-    yield greedy_equality(loop, replace(settings, temperature=0), requests)
+    yield greedy_equality(drafting, replace(settings, temperature=0), requests)
     yield sampled_distribution(drafting, requests[0].prompt, samples)
     yield recorded_tau(loop, reference)
-    loop.forget()  # other loops have written to its caches
+    loop.forget()  # other loops have written to its drafter's cache

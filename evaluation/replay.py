@@ -1,4 +1,4 @@
-"""τ without the target: drafts the engine's own trees against greedy answers whose states are known."""
+"""A head's own τ, without the target: drafts the engine's own trees against greedy answers whose states are known."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,9 @@ from drafthead.heads.layers import select
 from drafthead.inference.acceptance import longest_path
 from drafthead.inference.drafters import Drafter
 from drafthead.inference.growth import Shape, grow_tree
+from drafthead.inference.planner import fixed_depth
 from drafthead.inference.sampling import Sampler
+from drafthead.inference.search import search_tree
 from drafthead.inference.settings import Settings
 from drafthead.targets.target import Target
 
@@ -31,7 +33,7 @@ def tau(tokens: int, steps: int) -> float:
 
 @torch.inference_mode()
 def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branching: bool) -> float:
-    device, shape = target.device, Shape.of(NODES, branching, target.device)
+    device, shape = target.device, Shape.of(NODES, branching, fixed_depth(target.device, branching))
     answers = [answer for answer in answers if len(answer.tokens) > answer.start + 1]
     if not answers:
         return 1.0
@@ -43,7 +45,11 @@ def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branchin
     live, roots, steps = list(range(len(answers))), [answer.start for answer in answers], 0
     while live:
         rows, at = torch.tensor([[index, roots[index]] for index in live], device=device).T[..., None]
-        tree = grow_tree(drafter, tokens[rows, at][:, 0], shape, sampler)
+        newest = tokens[rows, at][:, 0]
+        if newest.is_cpu:
+            tree, _ = search_tree(drafter, newest.tolist(), None, shape, sampler)
+        else:
+            tree = grow_tree(drafter, newest, shape, sampler)
         positions = (at + tree.depths).clamp(max=states.shape[1] - 1)
         follows = tokens[rows, positions + 1]
         path, emitted, lengths = longest_path(tree, follows.gather(1, tree.parents) == tree.tokens, follows)

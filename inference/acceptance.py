@@ -53,6 +53,8 @@ RULES: dict[str, Rule] = {"match": match, "ratio": ratio, "typical": typical}
 def longest_path(tree: Tree, stands: Tensor, follows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The accepted path's nodes from the root on, the token emitted at each (both padded to [batch, nodes]), and
     its length [batch]."""
+    if follows.shape[1] == 1:  # plain decoding pays for none of the rest
+        return tree.parents, follows, tree.parents[:, 0] + 1
     reached = ~(tree.mask[..., 1:] & ~stands[:, None, 1:]).any(-1)
     length, leaf = (reached * (tree.depths + 1)).max(1, keepdim=True)
     on_path = tree.mask.gather(1, leaf[..., None].expand(-1, -1, reached.shape[1]))[:, 0]

@@ -1,6 +1,7 @@
 """Drafters: what proposes tokens. Their rows mirror the target's, and the loop knows no more of them than this."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,6 +15,11 @@ class Drafter(ABC):
     taps: tuple[int, ...] = ()  # the target's states that it reads
     vocab: Tensor | None = None  # the target's id for each of its logits; None if they are the same
     max_depth: int | None = None
+    description = ""  # all that its speed depends on
+
+    @cached_property
+    def vocab_ids(self) -> list[int] | None:
+        return None if self.vocab is None else self.vocab.tolist()
 
     @abstractmethod
     def prefill(self, row: int, tokens: list[int], states: Tensor) -> None:
@@ -47,6 +53,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, scorer: TreeScorer, target_vocab_size: int) -> None:
         self.scorer, own = scorer, scorer.target.vocab_size
+        self.description = f"{scorer.target.name} {scorer.summary}"
         # The two may be padded differently. A padding id is never drafted, and is read as some other id.
         self._size = min(own, target_vocab_size)
         self.vocab = torch.arange(own, device=scorer.target.device) if own < target_vocab_size else None

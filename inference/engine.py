@@ -11,6 +11,7 @@ from drafthead._errors import DraftheadError, suggestion
 from drafthead.heads.checkpoint import NATIVE, StoredHead, load_head, native_head
 from drafthead.inference.acceptance import RULES, typical
 from drafthead.inference.drafters import Drafter, ModelDrafter
+from drafthead.inference.graphs import cuda_capture
 from drafthead.inference.growth import MAX_NODES
 from drafthead.inference.head_drafters import head_drafter
 from drafthead.inference.loop import Loop, Progress
@@ -38,6 +39,7 @@ class Engine:
         dtype: str | torch.dtype | None = None,
         device: str | torch.device | None = None,
         tree_nodes: int | None = None,
+        lookup: bool = True,
         *,
         fixed_tree: bool = False,
         draft_model: Any = None,
@@ -48,8 +50,9 @@ class Engine:
         """Loads a head (a folder, a hub id or "smollm2-135m") and its target, or the target given.
 
         `target` and `draft_model` are hub ids, folders or loaded models. With neither a head nor a draft model, this is
-        plain decoding through the same code. `tree_nodes` counts the root; None lets the engine choose. `acceptance` is
-        "match" (same tokens as plain decoding), "ratio" (same distribution) or "typical" (lossy). `fixed_tree`
+        plain decoding through the same code. `tree_nodes` counts the root; None lets the engine choose. `lookup`
+        adds continuations found in the text so far to a head's tree. `acceptance` is "match" (same tokens as plain
+        decoding), "ratio" (same distribution) or "typical" (lossy). `fixed_tree`
         drafts one shape, the best by the acceptance measured in training, in place of a tree grown at each step.
         """
         if head in (None, NATIVE) and target is None:
@@ -73,7 +76,9 @@ class Engine:
             small = load_target(draft_model, model.dtype, model.device, trust_remote_code=trust_remote_code)
             drafter, name = _model_drafter(small, model), f"the model {small.name}"
         ranks = _rank_scores(stored).to(model.device) if fixed_tree else None
-        loop = Loop(choose_scorer(model), drafter, tree_nodes, RULES[acceptance], rank_scores=ranks)
+        capture = cuda_capture(model.device) if model.device.type == "cuda" else None
+        lookup = bool(lookup and stored and not fixed_tree)
+        loop = Loop(choose_scorer(model), drafter, tree_nodes, RULES[acceptance], (), ranks, lookup, capture)
         engine = cls(loop, name, stored.provenance if stored else None)
         logging.getLogger("drafthead").info(engine.summary)
         return engine
@@ -83,8 +88,10 @@ class Engine:
         """One line on what runs where, and whether drafts are verified as trees or as chains."""
         target, dtype = self._target, str(self._target.dtype).removeprefix("torch.")
         drafter = f"drafts from {self._drafter_name}" if self._drafter_name else "no drafts"
-        lossy = "; LOSSY typical acceptance" if self._lossy else ""
-        return f"{target.name} in {dtype} on {target.device}: {drafter}; verifies {self._loop.scorer.summary}{lossy}"
+        drafter += " and text lookup" * self._loop.lookup
+        graphs = self._loop.graphs
+        rest = "; CUDA graphs" * bool(graphs and graphs.works) + "; LOSSY typical acceptance" * self._lossy
+        return f"{target.name} in {dtype} on {target.device}: {drafter}; verifies {self._loop.scorer.summary}{rest}"
 
     @property
     def generation_config(self) -> Any:

@@ -1,7 +1,8 @@
-"""From a drafter's logits to a tree."""
+"""From a drafter's logits to a tree, in tensors of fixed shape that the host never reads: the way of accelerators."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +11,11 @@ from drafthead.heads.layers import select
 from drafthead.inference.drafters import Drafter
 from drafthead.inference.noise import Stream
 from drafthead.inference.sampling import Sampler
-from drafthead.inference.tree import Tree
+from drafthead.inference.tree import Tree, ancestor_mask
 from drafthead.targets.cache import causal
 
 MAX_NODES = 512
-# On a CPU, a level costs about this many tokens' worth of time. It is drafted only if it may gain more.
-_LEVEL_COST = 0.2
+MAX_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -23,25 +23,33 @@ class Shape:
     nodes: int  # with the root
     children: int  # candidates under each extended node
     width: int  # nodes extended on each level
-    depth: int
+    depth: int  # levels of the drafter; with 0 it rests, and only lookup proposes
     # For a fixed shape: [depth, rank], the log of how often the drafter's token of that rank was accepted.
     rank_scores: Tensor | None = None
 
     @classmethod
-    def of(cls, nodes: int, branching: bool, device: torch.device, rank_scores: Tensor | None = None) -> "Shape":
+    def of(cls, nodes: int, branching: bool, depth: int | None = None, rank_scores: Tensor | None = None) -> "Shape":
+        depth = min(nodes - 1, (MAX_DEPTH if branching else nodes) if depth is None else depth)
         if not branching:
-            return cls(nodes, 1, 1, nodes - 1, rank_scores)
+            return cls(nodes, 1, 1, depth, rank_scores)
         children = max(min(nodes - 1, 10), math.isqrt(nodes))
-        width = min(max(nodes // 3, 1), children)
-        return cls(nodes, children, width, min(nodes - 1, 8 if device.type == "cpu" else 6), rank_scores)
+        return cls(nodes, children, min(max(nodes // 3, 1), children), depth, rank_scores)
 
 
-def grow_tree(drafter: Drafter, roots: Tensor, shape: Shape, sampler: Sampler) -> Tree:
-    """EAGLE-2's dynamic tree: extend the likeliest nodes of each level, then keep the likeliest paths of all."""
+class Candidates(NamedTuple):
+    """Each [batch, count], parents before children. A score is the log-probability of the whole path."""
+
+    tokens: Tensor
+    parents: Tensor
+    scores: Tensor
+
+
+def _drafted(drafter: Drafter | None, roots: Tensor, shape: Shape, sampler: Sampler) -> Candidates:
     batch, device = len(roots), roots.device
-    # All candidates so far, a level to an entry. A score is the log-probability of the whole path.
-    tokens, parents = [roots[:, None]], [roots.new_zeros(batch, 1)]
+    tokens, parents = [roots[:, None]], [roots.new_zeros(batch, 1)]  # a level to an entry
     scores = [torch.zeros(batch, 1, device=device)]
+    if drafter is None or not shape.depth:
+        return Candidates(tokens[0], parents[0], scores[0])
     extended, extended_scores, count = parents[0], scores[0], 1
     visible = torch.zeros(batch, 1, 0, dtype=torch.bool, device=device)
     logits = drafter.begin(roots)
@@ -51,28 +59,50 @@ def grow_tree(drafter: Drafter, roots: Tensor, shape: Shape, sampler: Sampler) -
         gains, picks = sampler.forecast(logits, drafter.vocab, depth).topk(children)
         if shape.rank_scores is not None:  # with the same scores at every step, the same shape wins
             ranks = torch.arange(children, device=device).clamp(max=shape.rank_scores.shape[1] - 1)
-            gains = shape.rank_scores[min(depth, len(shape.rank_scores) - 1), ranks].expand_as(gains)
+            gains = shape.rank_scores[min(depth, len(shape.rank_scores) - 1)][ranks].expand_as(gains)
         tokens.append((picks if drafter.vocab is None else drafter.vocab[picks]).flatten(1))
         scores.append((extended_scores[..., None] + gains).flatten(1))
-        parents.append(extended.repeat_interleave(children, 1))
-
-        extended_scores, best = scores[-1].topk(min(shape.width, scores[-1].shape[1]))
-        extended, count = best + count, count + scores[-1].shape[1]
+        parents.append(extended[..., None].expand_as(picks).flatten(1))
         if depth + 1 == levels:
             break
-        if roots.is_cpu and count >= shape.nodes:  # on an accelerator, looking at the scores would stall it
-            weakest = torch.cat(scores, 1).topk(shape.nodes).values[:, -1:]
-            pays = extended_scores[:, :1].exp() - weakest.exp() >= _LEVEL_COST
-            if not pays.any():
-                break
-            extended_scores = extended_scores.where(pays, -torch.inf)  # a row's tree does not depend on the others
+        extended_scores, best = scores[-1].topk(min(shape.width, scores[-1].shape[1]))
+        extended, count = best + count, count + scores[-1].shape[1]
         itself = torch.eye(best.shape[1], dtype=torch.bool, device=device).expand(batch, -1, -1)
         visible = torch.cat([select(visible, best // children), itself], -1)
         logits = drafter.extend(tokens[-1].gather(1, best), best // children, visible)
+    return Candidates(torch.cat(tokens, 1), torch.cat(parents, 1), torch.cat(scores, 1))
 
+
+def _with_chain(drafted: Candidates, chain: Tensor, chain_scores: Tensor) -> Candidates:
+    """Adds lookup's continuation. Where the drafter has the same path, that node gets the higher score instead."""
+    (batch, count), length = drafted.tokens.shape, chain.shape[1]
+    places = torch.arange(count + length, device=chain.device)
+    depths = (ancestors := ancestor_mask(drafted.parents)).sum(-1) - 1
+    agrees = (drafted.tokens == chain.gather(1, (depths - 1).clamp(0, length - 1))) & (depths <= length)
+    shared = ~(ancestors[..., 1:] & ~agrees[:, None, 1:]).any(-1)
+    # [batch, length, count]: the drafted node, if any, that stands for each of the chain's
+    twins = shared[:, None] & (depths[:, None] == places[1 : length + 1, None])
+    nodes = torch.where(twins.any(-1), twins.byte().argmax(-1), places[count:])
+    scores = torch.cat([drafted.scores, torch.full_like(chain_scores, -torch.inf)], 1)
+    return Candidates(
+        torch.cat([drafted.tokens, chain], 1),
+        torch.cat([drafted.parents, nodes.new_zeros(batch, 1), nodes[:, :-1]], 1),
+        scores.scatter(1, nodes, torch.maximum(scores.gather(1, nodes), chain_scores)),
+    )
+
+
+def grow_tree(
+    drafter: Drafter | None, roots: Tensor, shape: Shape, sampler: Sampler, found: tuple[Tensor, Tensor] | None = None
+) -> Tree:
+    """EAGLE-2's dynamic tree: extend the likeliest nodes of each level, then keep the likeliest paths of all.
+
+    `found` is what lookup expects after each root: tokens [batch, length], and the scores of their paths.
+    """
+    candidates = _drafted(drafter, roots, shape, sampler)
+    tokens, parents, scores = candidates if found is None else _with_chain(candidates, *found)
     # No child outscores its parent, and the stable sort settles ties for the parent, so the kept nodes form a tree.
-    kept = torch.cat(scores, 1).argsort(dim=1, descending=True, stable=True)[:, : shape.nodes].sort(1).values
-    return Tree(torch.cat(tokens, 1).gather(1, kept), torch.searchsorted(kept, torch.cat(parents, 1).gather(1, kept)))
+    kept = scores.argsort(dim=1, descending=True, stable=True)[:, : shape.nodes].sort(1).values
+    return Tree(tokens.gather(1, kept), torch.searchsorted(kept, parents.gather(1, kept)))
 
 
 def sample_chain(drafter: Drafter, roots: Tensor, nodes: int, sampler: Sampler) -> Tree:

@@ -1,21 +1,26 @@
 """Drafting with a head: one drafter for each schedule. A head's cache has a slot for each token the target has read."""
 
 from abc import abstractmethod
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
+from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.layers import Attend, select
 from drafthead.inference.drafters import Drafter
+from drafthead.targets import kernel
 from drafthead.targets.attention import attend
 from drafthead.targets.cache import Pass, SlotCache, causal
-from drafthead.targets.packed import memory, packed_bytes
+from drafthead.targets.packed import can_pack, memory, packed_bytes
+from drafthead.targets.probe import logit_error
+from drafthead.targets.rotary import frequencies
 from drafthead.targets.scorers import PROMPT_CHUNK
 from drafthead.targets.target import Target
 
 H = TypeVar("H", bound=Head)
+_MANY = 16
 
 
 def _cached(step: Pass, mask: Tensor, keep: Tensor | None = None) -> Attend:
@@ -30,8 +35,8 @@ class HeadDrafter(Drafter, Generic[H]):
     def __init__(self, head: H, target: Target) -> None:
         self.head, self.target = head, target
         self.taps, self.vocab, self.max_depth = head.config.taps, head.vocab, head.max_depth
+        self.description = f"{type(self).__name__} {head.config}"
         self.cache = SlotCache()
-        self._newest: dict[int, Tensor] = {}  # by row, what `_read` gave for its last slot
         self._state = torch.empty(0)  # of the draft under way
         self._depth = 0
 
@@ -39,30 +44,32 @@ class HeadDrafter(Drafter, Generic[H]):
     def _read(self, tokens: Tensor, state: Tensor, step: Pass, last: Tensor) -> Tensor:
         """Caches new slots from their fused states. Returns [batch, 1, hidden], for the slots `last`."""
 
-    def _append(self, first_row: int, tokens: Tensor, states: Tensor, counts: list[int]) -> None:
+    def absorb(self, tokens: Tensor, states: Tensor, counts: Tensor, first_row: int = 0) -> None:
+        """Fills the slots after each row's last, of which the first `counts` matter. The lengths stay as they are."""
         step = Pass(self.cache, causal(len(tokens), tokens.shape[1], tokens.device), first_row)
-        last = torch.tensor(counts, device=tokens.device)[:, None] - 1
-        newest = self._read(tokens, self.head.fuse(states), step, last)
-        for offset, count in enumerate(counts):
-            self.cache.lengths[first_row + offset] += count
-            self._newest[first_row + offset] = newest[offset]
+        newest = self._read(tokens, self.head.fuse(states), step, counts[:, None] - 1)
+        # A draft starts from this. Kept by slot, it moves with its row, and a repeated step finds the old one intact.
+        step.store("start", newest[:, None].expand(-1, 1, step.new, -1))
 
     def prefill(self, row: int, tokens: list[int], states: Tensor) -> None:
         self.cache.truncate(row, len(tokens) - 1 - states.shape[1])
         following = torch.tensor([tokens[-states.shape[1] :]], device=states.device)
         for ids, part in zip(following.split(PROMPT_CHUNK, 1), states.split(PROMPT_CHUNK, 1), strict=True):
-            self._append(row, ids, part, [ids.shape[1]])
+            self.absorb(ids, part, ids.new_full((1,), ids.shape[1]), row)
+            self.cache.lengths[row] += ids.shape[1]
 
     def observe(self, emitted: Tensor, states: Tensor, counts: list[int]) -> None:
-        self._append(0, emitted[:, : max(counts)], states[:, : max(counts)], counts)
+        self.absorb(emitted[:, : max(counts)], states[:, : max(counts)], emitted.new_tensor(counts))
+        self.cache.advance(counts)
 
     def _start(self, rows: int) -> Tensor:
-        self._depth = 0
-        return torch.stack([self._newest[row] for row in range(rows)])
+        self._depth, kept = 0, self.cache.buffers["start"]
+        if self.cache.pinned:
+            return select(kept[:rows, 0], (self.cache.pinned.starts - 1).clamp(min=0))
+        return torch.stack([kept[row, :, length - 1] for row, length in enumerate(self.cache.lengths[:rows])])
 
     def move(self, source: int, row: int) -> None:
         self.cache.move(source, row)
-        self._newest[row] = self._newest[source]
 
     def memory(self) -> int:
         return memory(self.head) + packed_bytes(self.head.output_rows) + self.cache.nbytes
@@ -85,6 +92,56 @@ class AutoregressiveDrafter(HeadDrafter[AutoregressiveHead]):
         self._depth += 1
         self._state = self._run(tokens, select(self._state, parents), Pass(self.cache, visible), None, self._depth)
         return self.head.logits(self._state)
+
+
+class NativeDrafter(AutoregressiveDrafter):
+    """EAGLE-3's layers in the native kernel, where the overhead of torch's operators would outweigh their work."""
+
+    def __init__(self, head: Eagle3, target: Target) -> None:
+        super().__init__(head, target)
+        self._stack = kernel.Stack(list(head.layers), _geometry(head), head.norm.weight, head.embedding_norm.weight)
+        self._keeps_norm = head.options.norm_output
+
+    def _run(self, tokens: Tensor, state: Tensor, step: Pass, keep: Tensor | None, depth: int) -> Tensor:
+        embedded = self.target.embed(tokens)
+        if keep is not None and len(tokens) == 1:
+            last = int(keep)
+            if last >= _MANY:  # slots that only give keys and values need not pay for the rest of the last layer
+                self._stack(state.clone(), step, beside=embedded, keys_only=True)
+                step = Pass(self.cache, step.visible[:, last : last + 1, : last + 1], step.rows.start)
+                embedded, state, keep = embedded[:, last : last + 1], state[:, last : last + 1], None
+        state = state.clone(memory_format=torch.contiguous_format)
+        normed, _ = self._stack(state, step, beside=embedded)
+        return select(normed if self._keeps_norm else state, keep)
+
+    def memory(self) -> int:
+        return super().memory() + self._stack.nbytes
+
+
+def _geometry(head: Any) -> kernel.Geometry:
+    shape = head.config.layer
+    half, scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
+    return kernel.Geometry(shape.num_heads, shape.num_kv_heads, shape.norm_epsilon, half, scale)
+
+
+@torch.no_grad()
+def _native(head: Eagle3, target: Target) -> NativeDrafter | None:
+    """Only if it drafts what the head's own `forward` does, which an option unknown to the kernel would change."""
+
+    def draft(drafter: Drafter) -> Tensor:
+        width, one = len(drafter.taps) * target.hidden_size, torch.zeros(1, 1, dtype=torch.long)
+        drafter.prefill(0, [0, 1, 0, 1], torch.randn(1, 3, width, generator=torch.Generator().manual_seed(0)))
+        return torch.cat([drafter.begin(one[0]), drafter.extend(one, one, causal(1, 1, target.device))])
+
+    if not can_pack(head.fc.weight) or not kernel.takes(head.layers[0], _geometry(head)):
+        return None
+    try:
+        native = NativeDrafter(head, target)
+        same = logit_error(draft(native), draft(AutoregressiveDrafter(head, target))) < 1e-4
+    except RuntimeError:
+        return None
+    native.cache = SlotCache()
+    return native if same else None
 
 
 class CascadeDrafter(AutoregressiveDrafter):
@@ -132,4 +189,6 @@ def head_drafter(head: Head, target: Target) -> Drafter:
     if isinstance(head, ParallelHead):
         return ParallelDrafter(head, target)
     assert isinstance(head, AutoregressiveHead)
+    if type(head) is Eagle3 and (native := _native(head, target)):
+        return native
     return (CascadeDrafter if head.cascade else AutoregressiveDrafter)(head, target)

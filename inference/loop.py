@@ -1,21 +1,24 @@
 """The decoding loop: draft, score, accept, commit, over a batch whose finished rows make room for waiting ones."""
 
+import time
+from collections import defaultdict
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from drafthead._errors import DraftheadError
-from drafthead.heads.layers import select
-from drafthead.inference.acceptance import Rule, longest_path, match, ratio
+from drafthead.inference.acceptance import Rule, match
 from drafthead.inference.drafters import Drafter
-from drafthead.inference.growth import Shape, grow_tree, sample_chain
-from drafthead.inference.pacing import Pacer, default_nodes
+from drafthead.inference.graphs import Capture, Graphs, bucket, capturable
+from drafthead.inference.planner import Planner
 from drafthead.inference.rows import Request, Row
 from drafthead.inference.sampling import Sampler
 from drafthead.inference.settings import Settings
+from drafthead.inference.step import Design, Verdict, accept
 from drafthead.inference.text import Transcript
 from drafthead.inference.tree import Tree
 from drafthead.targets.scorers import Scorer
@@ -30,10 +33,14 @@ class Progress:
     texts: list[str]  # for each token, the text that it made final
     drafted: int  # how many of the tokens, from the first, were drafts
     logits: Tensor | None  # if recording: [tokens, vocabulary], the raw logits that each token was chosen from
+    nodes: int = 0  # positions that the target computed for it; 0 for a prompt's pass
 
 
 class Loop:
-    """Rows in flight occupy the first rows of the caches. `record` names taps to keep for training."""
+    """Rows in flight occupy the first rows of the caches.
+
+    `record` names taps to keep for training. With `capture`, steps run as graphs where they can.
+    """
 
     def __init__(
         self,
@@ -43,19 +50,30 @@ class Loop:
         rule: Rule = match,
         record: tuple[int, ...] = (),
         rank_scores: Tensor | None = None,
+        lookup: bool = False,
+        capture: Capture | None = None,
     ) -> None:
         self.scorer, self.target, self.drafter = scorer, scorer.target, drafter
         self.tree_nodes, self.rule, self.record, self.rank_scores = tree_nodes, rule, record, rank_scores
+        self.lookup, self.capture = lookup, capture
+        self.graphs = Graphs(scorer, drafter, rule, capture) if capture and capturable(scorer, drafter) else None
+        self.planner = Planner(scorer, drafter, self.graphs, tree_nodes, rule, rank_scores, lookup)
+        self.seconds: dict[str, float] = defaultdict(float)  # on the host's clock, by phase of the steps so far
         self._taps = drafter.taps if drafter else record
         self._held: dict[int, Row] = {}  # whose text each row of the caches holds, finished or not
-        self._runs, self._pacer = 0, Pacer()
+        self._runs, self._clock = 0, 0.0
+
+    def like(self, **changes: Any) -> "Loop":
+        """Another on the same weights, with a cache of its own for the target. The drafter's is shared."""
+        names = ("drafter", "tree_nodes", "rule", "rank_scores", "lookup", "capture")
+        return Loop(self.scorer.fresh(), **{name: getattr(self, name) for name in names} | changes)
 
     def forget(self) -> None:
         """The next prompts reuse nothing."""
         self._held.clear()
 
     def run(self, requests: Iterable[Request], settings: Settings, batch_size: int) -> Generator[Progress, None, None]:
-        self._runs, self._pacer = self._runs + 1, Pacer()
+        self._runs += 1
         run, waiting = self._runs, iter(requests)
         rows: list[Row] = []
         while True:
@@ -95,7 +113,7 @@ class Loop:
     def _move(self, source: int, place: int) -> None:
         self._held[place] = self._held.pop(source)
         self.scorer.move(source, place)
-        if self.drafter:
+        if self.drafter and self._held[place].drafter_length:
             self.drafter.move(source, place)
 
     def _reusable(self, place: int, row: Row) -> int:
@@ -117,57 +135,73 @@ class Loop:
         if self.record:
             row.states = [torch.cat(self._held[place].states)[:reused], states[0]] if reused else [states[0]]
         if self.drafter:
-            self.drafter.prefill(place, row.tokens, states)
+            held = self._held.get(place)
+            behind = reused - held.drafter_length if held else 0
+            row.unread = [torch.cat(held.unread)[:behind], states[0]] if held and behind > 0 else [states[0]]
+            if self.planner.drafting:
+                row.catch_up(self.drafter, place)
         self._held[place] = row
         return Progress(row, [token], [text], 0, logits[0] if self.record else None)
 
-    def _branches(self, greedy: bool) -> bool:
-        return self.scorer.trees and (greedy or self.rule is not ratio)
-
-    def nodes(self, rows: int, greedy: bool) -> int:
-        """The size of each row's tree."""
-        if self.drafter is None:
-            return 1
-        return self.tree_nodes or default_nodes(rows, self._branches(greedy), self.target.device)
+    def _lap(self, phase: str) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        self.seconds[phase] += self._clock - before
 
     def _draft(self, rows: list[Row], sampler: Sampler) -> Tree:
-        device = self.target.device
-        roots = torch.tensor([row.tokens[-1] for row in rows], device=device)
-        nodes = 1 if self._pacer.resting and not self.tree_nodes else self.nodes(len(rows), sampler.greedy)
-        if self.drafter is None or nodes == 1:
-            return Tree.chain(roots[:, None])
-        if self.rule is ratio and not sampler.greedy:
-            return sample_chain(self.drafter, roots, nodes, sampler)
-        return grow_tree(
-            self.drafter, roots, Shape.of(nodes, self._branches(sampler.greedy), device, self.rank_scores), sampler
-        )
+        return self.planner.draft(rows, sampler)
+
+    def _replay(self, rows: list[Row], settings: Settings, design: Design) -> Verdict | None:
+        if not self.graphs or not self.graphs.works:
+            return None
+        for spare in range(len(rows), bucket(len(rows))):
+            self._held.pop(spare, None)
+        return self.graphs.run(rows, settings, design)
 
     def _step(self, rows: list[Row], settings: Settings) -> list[Progress]:
-        sampler = self._sampler(rows, settings)
-        tree = self._draft(rows, sampler)
-        logits, states = self.scorer.score(tree.tokens, tree.mask, self._taps)
-        path, emitted, length = longest_path(tree, *self.rule(tree, sampler.process(logits, tree), sampler))
-        states = select(states, path)
+        design = self.planner.plan(rows, settings)
+        self._clock = time.perf_counter()
+        drafter = self.drafter if design.shape.depth else None
+        if drafter:
+            for place, row in enumerate(rows):
+                row.catch_up(drafter, place)
+        verdict = replayed = self._replay(rows, settings, design)
+        if verdict is None:
+            sampler = self._sampler(rows, settings)
+            tree = self._draft(rows, sampler)
+            self._lap("draft")
+            scored = self.scorer.score(tree.tokens, tree.mask, self._taps)
+            self._lap("score")
+            verdict = accept(tree, scored, self.rule, sampler)
+        results = verdict.summary.tolist()[: len(rows)]  # the step's one read by the host
+        self._lap("graph" if replayed else "accept")
 
-        progress, paths = [], []
-        # The step's one read by the host.
-        results = torch.stack([path, emitted, length[:, None].expand_as(path)], 1).tolist()
-        for place, (row, (nodes, tokens, (accepted, *_))) in enumerate(zip(rows, results, strict=True)):
-            texts = []
-            for token in tokens[: min(accepted, self.scorer.room(place))]:
-                texts.append(row.append(token, settings.eos_ids))
-                if row.finish_reason:
-                    break
-            count = len(texts)
-            row.steps += 1
-            paths.append(nodes[:count])
-            if self.record:
-                row.states.append(states[place, :count].clone())
-            recorded = logits[place, nodes[:count]] if self.record else None
-            progress.append(Progress(row, tokens[:count], texts, min(count, accepted - 1), recorded))
-
-        self.scorer.commit(paths)
-        self._pacer.record([len(nodes) for nodes in paths], drafted=tree.tokens.shape[1] > 1)
-        if self.drafter:
-            self.drafter.observe(emitted, states, [len(nodes) for nodes in paths])
+        self.planner.record(rows, [tokens[: lengths[0] - 1] for _, tokens, lengths in results])
+        progress = [self._emit(place, rows[place], result, verdict, settings) for place, result in enumerate(results)]
+        counts = [len(step.tokens) for step in progress]
+        if replayed:
+            assert self.graphs
+            self.graphs.advance(counts, drafted=drafter is not None)
+        else:
+            self.scorer.commit([result[0][:count] for result, count in zip(results, counts, strict=True)])
+        self._lap("commit")
+        if drafter and not replayed:
+            drafter.observe(verdict.summary[:, 1], verdict.states, counts)
+            self._lap("draft")
+        elif self.drafter and not drafter:
+            for row, states, count in zip(rows, verdict.states.clone(), counts, strict=False):
+                row.unread.append(states[:count])
         return progress
+
+    def _emit(self, place: int, row: Row, result: list[list[int]], verdict: Verdict, settings: Settings) -> Progress:
+        path, tokens, (accepted, *_) = result
+        texts = []
+        for token in tokens[: min(accepted, self.scorer.room(place))]:
+            texts.append(row.append(token, settings.eos_ids))
+            if row.finish_reason:
+                break
+        count = len(texts)
+        row.steps += 1
+        if self.record:
+            row.states.append(verdict.states[place, :count].clone())
+        recorded = verdict.logits[place, path[:count]] if self.record else None
+        return Progress(row, tokens[:count], texts, min(count, accepted - 1), recorded, len(path))

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from drafthead._errors import DraftheadError
+from drafthead.inference.drafters import Drafter
+from drafthead.inference.lookup import Suffixes
 from drafthead.inference.results import FinishReason
 from drafthead.inference.settings import check_number
 from drafthead.inference.text import Transcript
@@ -53,6 +55,8 @@ class Row:
     steps: int = 0
     finish_reason: FinishReason | None = None
     states: list[Tensor] = field(default_factory=list)  # if recorded: pieces of [len(tokens) - 1, taps * hidden]
+    unread: list[Tensor] = field(default_factory=list)  # pieces of the newest states, which the drafter has yet to read
+    _suffixes: Suffixes | None = None
     _counts: Tensor | None = None
     _counted: int = 0
 
@@ -67,6 +71,20 @@ class Row:
         text = self.transcript.push(None if eos else token, last=eos or capped)
         self.finish_reason = "stop" if eos or self.transcript.stopped else "length" if capped else None
         return text
+
+    @property
+    def drafter_length(self) -> int:
+        return len(self.tokens) - 1 - sum(len(piece) for piece in self.unread)
+
+    def catch_up(self, drafter: Drafter, place: int) -> None:
+        if self.unread:
+            drafter.prefill(place, self.tokens, torch.cat(self.unread)[None])
+            self.unread = []
+
+    def suffixes(self) -> Suffixes:
+        self._suffixes = self._suffixes or Suffixes()
+        self._suffixes.extend(self.tokens[self._suffixes.size :])
+        return self._suffixes
 
     def counts(self, vocab_size: int, device: torch.device) -> Tensor:
         """[2, vocabulary]: how often each token is in the prompt, and in the output."""

@@ -1,30 +1,23 @@
 """A draft tree. Node 0 is the root: the newest emitted token, which the target has not read yet."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
 class Tree:
-    tokens: Tensor  # [batch, nodes]; siblings differ
-    parents: Tensor  # [batch, nodes]; parents precede their children, and the root is its own
-    proposal: Tensor | None = None  # of a sampled chain: [batch, nodes - 1, vocabulary], the law of each node's child
+    def __init__(
+        self, tokens: Tensor, parents: Tensor, proposal: Tensor | None = None, mask: Tensor | None = None
+    ) -> None:
+        self.tokens = tokens  # [batch, nodes]
+        self.parents = parents  # [batch, nodes]; parents precede their children, and the root is its own
+        self.proposal = proposal  # of a sampled chain: [batch, nodes - 1, vocabulary], the law of each node's child
+        self.mask = ancestor_mask(parents) if mask is None else mask
+        self.depths = self.mask.sum(-1) - 1
 
     @classmethod
     def chain(cls, tokens: Tensor, proposal: Tensor | None = None) -> "Tree":
         parents = (torch.arange(tokens.shape[1], device=tokens.device) - 1).clamp(min=0)
         return cls(tokens, parents.expand_as(tokens), proposal)
-
-    @cached_property
-    def mask(self) -> Tensor:
-        return ancestor_mask(self.parents)
-
-    @cached_property
-    def depths(self) -> Tensor:
-        return self.mask.sum(-1) - 1
 
 
 def ancestor_mask(parents: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ tree nodes; committing moves the accepted path to the front of that space.
 """
 
 from collections.abc import Hashable
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,17 @@ from torch import Tensor
 _SLOT_BLOCK = 128
 
 
+class Pin(NamedTuple):
+    """For a captured step, whose shapes and code must not depend on the rows' lengths."""
+
+    starts: Tensor  # [rows, 1], the lengths
+    end: int  # attention reads this many slots
+
+
 class SlotCache:
     def __init__(self) -> None:
         self.lengths: list[int] = []
+        self.pinned: Pin | None = None
         self.buffers: dict[Hashable, Tensor] = {}  # each [rows, heads, slots, width]
 
     @property
@@ -28,7 +36,7 @@ class SlotCache:
 
     def buffer(self, name: Hashable, like: Tensor, heads: int, slots: int) -> Tensor:
         """The named buffer, grown to hold every row and `slots` slots."""
-        old, rows = self.buffers.get(name), len(self.lengths)
+        old, rows = self.buffers.get(name), len(self.pinned.starts if self.pinned else self.lengths)
         if old is not None and old.shape[0] >= rows and old.shape[2] >= slots:
             return old
         held_rows, held_slots = (0, 0) if old is None else (old.shape[0], old.shape[2])
@@ -39,6 +47,20 @@ class SlotCache:
         if old is not None:
             new[:held_rows, :, :held_slots] = old
         return new
+
+    def advance(self, counts: list[int]) -> None:
+        for row, count in enumerate(counts):
+            self.lengths[row] += count
+
+    def keep(self, paths: Tensor) -> None:
+        """The moves of `commit` for a pinned cache, from paths [rows, depth] on the device."""
+        assert self.pinned
+        starts = self.pinned.starts
+        sources, places = starts + paths, starts + torch.arange(paths.shape[1], device=paths.device)
+        for buffer in self.buffers.values():
+            shape = (-1, buffer.shape[1], -1, buffer.shape[3])
+            kept = buffer[: len(paths)].gather(2, sources[:, None, :, None].expand(shape))
+            buffer[: len(paths)].scatter_(2, places[:, None, :, None].expand(shape), kept)
 
     def commit(self, paths: list[list[int]]) -> None:
         """Keeps, for each of the first rows, the scratch slots that its path lists."""
@@ -69,15 +91,30 @@ class Pass:
     def __init__(self, cache: SlotCache, visible: Tensor, first_row: int = 0) -> None:
         batch, self.new, self.scratch = visible.shape
         self.cache, self.visible, self.rows = cache, visible, slice(first_row, first_row + batch)
-        lengths = cache.lengths[self.rows]
-        self.end = max(lengths) + self.scratch
-        self.ragged = min(lengths) != max(lengths)
-        self.starts = torch.tensor(lengths, device=visible.device)[:, None]
-        self.positions = self.starts + visible.sum(-1) - 1  # [rows, new]
+        lengths = [] if cache.pinned else cache.lengths[self.rows]
+        self._starts = cache.pinned.starts if cache.pinned else None
+        self.end = cache.pinned.end if cache.pinned else max(lengths) + self.scratch
+        self.ragged = cache.pinned is not None or min(lengths) != max(lengths)
+        self._lengths = lengths
+        self._slots: Tensor | None = None
 
-    @cached_property
+    # Worked out on demand, since the native kernel needs none of these. `cached_property` would not trace.
+    @property
+    def starts(self) -> Tensor:
+        if self._starts is None:
+            self._starts = torch.tensor(self._lengths, device=self.visible.device)[:, None]
+        return self._starts
+
+    @property
+    def positions(self) -> Tensor:
+        """[rows, new]"""
+        return self.starts + self.visible.sum(-1) - 1
+
+    @property
     def _scratch_slots(self) -> Tensor:
-        return self.starts + torch.arange(self.scratch, device=self.starts.device)
+        if self._slots is None:
+            self._slots = self.starts + torch.arange(self.scratch, device=self.starts.device)
+        return self._slots
 
     def write(self, buffer: Tensor, new: Tensor) -> Tensor:
         """Stores [rows, heads, new, width] in a buffer, and returns the part of it that attention reads."""

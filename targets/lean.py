@@ -1,4 +1,4 @@
-"""A forward of few operator calls for the common Llama shape on a CPU. It is used only if the probe passes it."""
+"""A forward of few operator calls for the common Llama shape, on a CPU where the native kernel cannot be built."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from drafthead.targets.attention import attend, fold_mask
 from drafthead.targets.cache import Pass
-from drafthead.targets.packed import Linear, can_pack, pack
+from drafthead.targets.packed import Linear, pack
 from drafthead.targets.rotary import length_threshold
-from drafthead.targets.stock import Scored, join_taps, layer_windows
+from drafthead.targets.stock import Scored, in_one_piece, join_taps, layer_windows
 from drafthead.targets.target import Target
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -27,8 +27,9 @@ class _Layer(NamedTuple):
 
 
 def fits(target: Target) -> bool:
+    """Whether the target has the shape that this forward, the native and the fused one are written for."""
     config = target.config
-    if target.model.config.model_type not in _FAMILIES or not can_pack(target.output_weight):
+    if target.model.config.model_type not in _FAMILIES or not in_one_piece(target):
         return False
     linears = [m for name, m in target.model.named_modules() if name.endswith(("_proj", "lm_head"))]
     plain = all(type(module) is nn.Linear for module in linears)

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from drafthead.targets.build import library
+from drafthead.targets.kernel import Matrix, storage_dtype, survives_float16
+
 Linear = Callable[[Tensor], Tensor]
 Packer = Callable[[Tensor, Tensor | None], Linear]
 
@@ -30,7 +33,9 @@ def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Linear:
 
 @cache
 def _works(packer: Packer) -> bool:
-    """Neither operator is a stable API, nor built for every processor."""
+    """Our kernel needs a compiler, and torch's two operators are neither a stable API nor built for every processor."""
+    if packer is Matrix and library() is None:
+        return False
     weight, x = torch.arange(-96.0, 96.0).view(12, 16) / 64, torch.arange(48.0).view(1, 3, 16) / 7
     try:
         return torch.allclose(packer(weight, weight[:, 0].clone())(x), x @ weight.T + weight[:, 0], atol=1e-4)
@@ -40,18 +45,15 @@ def _works(packer: Packer) -> bool:
 
 def can_pack(weight: Tensor) -> bool:
     suitable = weight.device.type == "cpu" and weight.dtype == torch.float32
-    return suitable and (_works(_fbgemm_float16) or _works(_onednn_float32))
-
-
-def survives_float16(weight: Tensor) -> bool:
-    """True if float16 storage moves no weight by more than float32 rounding of the largest would."""
-    return bool((weight.half().float() - weight).abs().max() <= weight.abs().max() * 2**-23)
+    return suitable and any(_works(packer) for packer in (Matrix, _fbgemm_float16, _onednn_float32))
 
 
 def pack(weight: Tensor, bias: Tensor | None = None) -> Linear:
     """The fastest function that computes `x @ weight.T + bias` to float32 accuracy."""
     weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach()
     if can_pack(weight):
+        if _works(Matrix):
+            return Matrix(weight, bias)
         if _works(_fbgemm_float16) and survives_float16(weight):
             return _fbgemm_float16(weight, bias)
         if _works(_onednn_float32):
@@ -61,7 +63,11 @@ def pack(weight: Tensor, bias: Tensor | None = None) -> Linear:
 
 def packed_bytes(weight: Tensor) -> int:
     """The size of the copy that `pack` makes."""
-    return can_pack(weight) * weight.numel() * (2 if _works(_fbgemm_float16) and survives_float16(weight) else 4)
+    if not can_pack(weight):
+        return 0
+    if _works(Matrix):
+        return weight.numel() * storage_dtype(weight).itemsize
+    return weight.numel() * (2 if _works(_fbgemm_float16) and survives_float16(weight) else 4)
 
 
 def _linear_layers(model: nn.Module) -> list[Any]:

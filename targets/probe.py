@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from drafthead._errors import DraftheadError, first_line
-from drafthead.targets import lean
+from drafthead.targets import lean, native
 from drafthead.targets.cache import causal
+from drafthead.targets.fused import FusedForward
+from drafthead.targets.packed import can_pack
 from drafthead.targets.scorers import ChainScorer, Scorer, TreeScorer
 from drafthead.targets.stock import StockForward, StockModel, layer_windows
 from drafthead.targets.target import Target
@@ -63,7 +65,11 @@ def _candidates(target: Target) -> Iterator[Callable[[], Scorer]]:
         reason = f"its {kind.args[0]} layers cannot branch"
     if reason is None:
         reason = "a tree pass fails the probe"
-        if lean.fits(target):
+        if lean.fits(target) and target.device.type == "cuda":
+            yield lambda: TreeScorer(target, FusedForward(target))
+        elif lean.fits(target) and can_pack(target.output_weight):
+            if native.fits(target):
+                yield lambda: TreeScorer(target, native.NativeForward(target))
             yield lambda: TreeScorer(target, lean.LeanForward(target))
         yield lambda: TreeScorer(target, StockForward(stock()))
     yield lambda: ChainScorer(stock(), False, reason)

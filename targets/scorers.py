@@ -65,6 +65,10 @@ class Scorer(ABC):
     @abstractmethod
     def move(self, source: int, row: int) -> None: ...
 
+    @abstractmethod
+    def rehearse(self, rows: int, nodes: int) -> None:
+        """Does the work of a step on the first rows, for timing it, and leaves them as they are."""
+
 
 class TreeScorer(Scorer):
     trees = True
@@ -106,6 +110,10 @@ class TreeScorer(Scorer):
     def move(self, source: int, row: int) -> None:
         self.cache.move(source, row)
 
+    def rehearse(self, rows: int, nodes: int) -> None:
+        device = self.target.device
+        self.score(torch.arange(rows * nodes, device=device).view(rows, -1) % 2, causal(rows, nodes, device), ())
+
 
 class ChainScorer(Scorer):
     """Row by row on transformers' own cache, which knows each family's recurrent state.
@@ -140,7 +148,7 @@ class ChainScorer(Scorer):
     def _run(self, row: int, tokens: Tensor, taps: Sequence[int], keep: int) -> Scored:
         start, end = self._lengths[row], self._lengths[row] + tokens.shape[1]
         inputs = {"position_ids": torch.arange(start, end, device=tokens.device)[None]}
-        if "position_ids" not in inspect.signature(self.target.model.forward).parameters:
+        if "position_ids" not in self.stock.accepts:
             inputs = {}
         return self.stock(tokens, self._caches[row], taps, keep, **inputs)
 
@@ -181,3 +189,9 @@ class ChainScorer(Scorer):
 
     def move(self, source: int, row: int) -> None:
         self._caches[row], self._lengths[row] = self._caches.pop(source), self._lengths.pop(source)
+
+    def rehearse(self, rows: int, nodes: int) -> None:
+        twin, device = self.fresh(), self.target.device
+        twin._caches, twin._lengths = {row: copy.deepcopy(self._caches[row]) for row in range(rows)}, {**self._lengths}
+        twin.score(torch.zeros(rows, nodes, dtype=torch.long, device=device), causal(rows, nodes, device), ())
+        twin.commit([[0]] * rows)

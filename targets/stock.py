@@ -25,6 +25,11 @@ def join_taps(taps: Sequence[Tensor], tokens: Tensor) -> Tensor:
     return torch.cat([tap.to(tokens.device) for tap in taps], -1) if taps else tokens.new_zeros(*tokens.shape, 0)
 
 
+def in_one_piece(target: Target) -> bool:
+    """False for a target that is sharded, or spread over devices."""
+    return all(type(weight) is nn.Parameter and weight.device == target.device for weight in target.model.parameters())
+
+
 def layer_windows(config: Any) -> dict[str, dict[str, int]]:
     """For each type of layer in the model, the arguments of `Pass.mask`. KeyError for a type that no mask serves."""
     window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
@@ -56,15 +61,15 @@ class StockModel:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.packed = pack_layers(target.model)
-        self._accepts = inspect.signature(target.model.forward).parameters
-        self._cache_name = next((n for n in ("cache", "cache_params") if n in self._accepts), "past_key_values")
+        self.accepts = inspect.signature(target.model.forward).parameters
+        self._cache_name = next((n for n in ("cache", "cache_params") if n in self.accepts), "past_key_values")
 
     def __call__(self, tokens: Tensor, cache: Any, taps: Sequence[int], keep: int, **inputs: Any) -> Scored:
         found: dict[int, Tensor] = {}
         inputs[self._cache_name] = cache
         # Gemma 4 leaves tokens without logits out of its last layers, and so out of the taps there.
         skips_tokens = getattr(self.target.config, "num_kv_shared_layers", 0)
-        if "logits_to_keep" in self._accepts and not (taps and skips_tokens):
+        if "logits_to_keep" in self.accepts and not (taps and skips_tokens):
             inputs["logits_to_keep"] = keep
         with ExitStack() as stack:
             stack.enter_context(_lent(self.packed))

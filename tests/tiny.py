@@ -215,10 +215,9 @@ class Scripted(Drafter):
         return 0
 
 
-def engine_with(model, drafter, nodes=6, **options):
-    engine = Engine.from_pretrained(None, model, tree_nodes=nodes, **options)
-    engine._loop.drafter, engine._loop._taps = drafter, drafter.taps
-    return engine
+def engine_with(model, drafter, nodes=6, lookup=False, **options):
+    plain = Engine.from_pretrained(None, model, tree_nodes=nodes, **options)
+    return Engine(plain._loop.like(drafter=drafter, lookup=lookup), "a test")
 
 
 def ids(completions):

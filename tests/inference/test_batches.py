@@ -79,17 +79,6 @@ def test_decoding_far_past_the_training_length(toy_model, tmp_path, cli):
     assert sum(chunk.drafted for chunk in chunks[-20:]) >= 5
 
 
-def test_useless_drafts_are_switched_off_and_come_back_when_they_pay():
-    model = tiny.make_model(max_position_embeddings=256)
-    text = [1, *tiny.reference(model, [1], 200)]
-    engine, sizes = tiny.engine_with(model, tiny.Scripted([text], 48, (None,) * 110 + (0,) * 110), nodes=None), []
-    score = engine._loop.scorer.score
-    engine._loop.scorer.score = lambda tokens, *rest: sizes.append(tokens.shape[1]) or score(tokens, *rest)
-    assert tiny.ids(engine.generate([[1]], 200)) == [text[1:]]
-    assert sizes[:110].count(1) > 70
-    assert sizes[-10:] == [4] * 10
-
-
 def test_a_lone_prompt_counts_as_a_list_of_one(engine):
     assert engine.generate("w1 w2", 5) == engine.generate([1, 2], 5) == engine.generate([[1, 2]], 5)
     assert engine.generate([]) == []

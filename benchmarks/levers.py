@@ -1,0 +1,56 @@
+"""Held-out τ for changes to the shipped recipe, each trained for the same time on one core.
+
+The clock is this process's own CPU time, so other work on the machine does not count against a run.
+"""
+
+import time
+from argparse import ArgumentParser
+from pathlib import Path
+
+import torch
+
+from drafthead.cli import main
+from drafthead.heads.checkpoint import load_head
+
+BASE = "train.loss=soft_ce train.optimizer=muon train.depth=3 train.batch_tokens=1024 head.draft_vocab_size=8192"
+# name: (keys of the data, keys of the training)
+LEVERS = {
+    "base": ("", ""),
+    "hard_ce": ("", "train.loss=hard_ce"),
+    "lk": ("", "train.loss=lk"),
+    "depth-2": ("", "train.depth=2"),
+    "dpace": ("", "train.depth_weights=dpace"),
+    "adamw": ("", "train.optimizer=adamw"),
+    "late-taps": ("", "head.taps=[15,27,30]"),
+    "one-tap": ("", "head.taps=[27]"),
+    "vocab-4096": ("", "head.draft_vocab_size=4096"),
+    "vocab-16384": ("", "head.draft_vocab_size=16384"),
+    "less-data": ("data.tokens=17000", ""),
+    "one-domain": ("data.tokens=17000 data.source={questions}", ""),
+}
+
+
+def train(out: Path, keys: str) -> None:
+    if main(["train", "smollm2-135m", "--cpu", "--out", str(out), *BASE.split(), *keys.split()]):
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(LEVERS))
+    parser.add_argument("--minutes", type=float, default=3.5)
+    parser.add_argument("--questions", default="gsm8k_train_questions.jsonl", help="prompts of one domain")
+    parser.add_argument("--out", type=Path, default=Path("runs/levers"))
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    time.monotonic = time.process_time
+    for name in arguments.names:
+        data, keys = LEVERS[name]
+        store = arguments.out / "data" / (name if data else "base")
+        data = f"data.tokens=210000 {data.format(questions=arguments.questions)} data.store={store}/store"
+        if not (store / "store/data.json").exists():
+            train(store / "run", f"{data} train.max_steps=1")
+        budget = f"train.max_steps=null train.minutes={arguments.minutes} train.evaluations=1"
+        train(arguments.out / name, f"{data} {budget} {keys}")
+        provenance = load_head(arguments.out / name).provenance
+        print(f"{name}: {provenance['step']} steps, held-out τ {provenance['held_out_tau']:.3f}", flush=True)

@@ -1,0 +1,51 @@
+"""The parts of a step that work on tensors alone, which run eagerly or inside a captured graph."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from drafthead.heads.layers import select
+from drafthead.inference.acceptance import Rule, longest_path
+from drafthead.inference.drafters import Drafter
+from drafthead.inference.growth import Shape, grow_tree, sample_chain
+from drafthead.inference.sampling import Sampler
+from drafthead.inference.tree import Tree
+from drafthead.targets.stock import Scored
+
+LOOKUP_LENGTH = 8
+
+
+class Design(NamedTuple):
+    """What kind of tree a step drafts."""
+
+    shape: Shape
+    lookup: bool
+    sampled: bool  # a chain drawn from the drafter, for the ratio rule
+
+    @property
+    def lookup_length(self) -> int:
+        return min(LOOKUP_LENGTH, self.shape.nodes - 1) * self.lookup
+
+
+class Verdict(NamedTuple):
+    summary: Tensor  # [batch, 3, nodes]: the accepted path, the token emitted at each of its nodes, and its length
+    states: Tensor  # along that path
+    logits: Tensor  # of all nodes
+
+
+def draft(
+    drafter: Drafter | None, roots: Tensor, found: tuple[Tensor, Tensor], design: Design, sampler: Sampler
+) -> Tree:
+    if design.shape.nodes == 1:
+        return Tree.chain(roots[:, None])
+    if design.sampled:
+        assert drafter
+        return sample_chain(drafter, roots, design.shape.depth + 1, sampler)
+    return grow_tree(drafter, roots, design.shape, sampler, found if design.lookup else None)
+
+
+def accept(tree: Tree, scored: Scored, rule: Rule, sampler: Sampler) -> Verdict:
+    path, emitted, length = longest_path(tree, *rule(tree, sampler.process(scored.logits, tree), sampler))
+    states = scored.states if path.shape[1] == 1 else select(scored.states, path)
+    return Verdict(torch.stack([path, emitted, length[:, None].expand_as(path)], 1), states, scored.logits)

@@ -1,0 +1,34 @@
+"""The common Llama shape as one call of kernel.cpp. It is used only if the probe passes it."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from drafthead.targets import kernel
+from drafthead.targets.cache import Pass
+from drafthead.targets.stock import Scored
+from drafthead.targets.target import Target
+
+
+def _geometry(target: Target) -> kernel.Geometry:
+    config, rotary = target.config, target.decoder.rotary_emb
+    sizes = config.num_attention_heads, config.num_key_value_heads
+    return kernel.Geometry(*sizes, config.rms_norm_eps, rotary.inv_freq, rotary.attention_scaling)
+
+
+def fits(target: Target) -> bool:
+    """For a target of the Llama shape, in float32 on a CPU."""
+    return kernel.takes(target.layers[0], _geometry(target))
+
+
+class NativeForward:
+    label = "lean forward, native kernel"
+
+    def __init__(self, target: Target) -> None:
+        output = target.model.get_output_embeddings()
+        self.target, self.output = target, kernel.Matrix(output.weight, output.bias)
+        self.stack = kernel.Stack(target.layers, _geometry(target), target.decoder.norm.weight)
+
+    def __call__(self, tokens: Tensor, step: Pass, taps: Sequence[int], keep: int, prompt_length: int = 0) -> Scored:
+        normed, states = self.stack(self.target.embed(tokens), step, taps)
+        return Scored(self.output(normed[:, step.new - keep :]), states)
