@@ -5,7 +5,7 @@ FOLDERS := targets heads inference evaluation training cli
 KINDS := eagle3 eagle medusa mtp dflash
 EVERY ?= 10
 
-.PHONY: demo test lint typecheck compare interop
+.PHONY: demo test lint typecheck compare interop bench-gpu
 
 demo: .venv/installed
 	$(BIN)/drafthead generate "Write a Python function that checks whether a number is prime."
@@ -24,6 +24,10 @@ runs/compare/data/done: | .venv/installed
 runs/compare/%.done: runs/compare/data/done
 	OMP_NUM_THREADS=1 $(BIN)/drafthead train $* --cpu --out runs/compare/$* data.store=runs/compare/data/store
 	touch $@
+
+# Needs no download: a random model of Llama-3.1-8B's shape.
+bench-gpu: .venv/installed
+	$(BIN)/python benchmarks/gpu_step.py
 
 # Exports against real engines, each in an environment of its own.
 interop: .venv/installed

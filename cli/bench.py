@@ -15,51 +15,46 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_prompt_options(parser)
     parser.add_argument("--temperature", type=float, default=0, metavar="X", help="default: 0, greedy")
     parser.add_argument("--seed", type=int, default=0, metavar="N")
-    baselines = ["plain", "transformers"]
-    parser.add_argument("--against", nargs="*", choices=baselines, default=baselines, help="default: both")
+    parser.add_argument(
+        "--against",
+        nargs="*",
+        choices=["plain", "transformers", "head-only", "lookup-only", "transformers-lookup"],
+        default=["plain", "transformers"],
+        help="default: plain and transformers",
+    )
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[], metavar="N", help="also sweep full batches")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts and sample answers")
+
+
+def _check_outputs(arguments: Namespace) -> None:
+    taken = {Path(arguments.prompts or "").resolve(): "the prompts file"}
+    for flag, path in ("--json", arguments.json), ("--html", arguments.html):
+        if path and (path.is_dir() or path.resolve() in taken):
+            what = "a folder" if path.is_dir() else taken[path.resolve()]
+            raise DraftheadError(f"{flag} {path} is {what}. Name a new file.")
+        taken |= {path.resolve(): f"also the {flag} file"} if path else {}
 
 
 def run(arguments: Namespace) -> None:
-    import torch
-
-    from drafthead._files import write_json
-    from drafthead.evaluation import bench
+    from drafthead._files import replacing, write_json
+    from drafthead.evaluation.page import bench_page
     from drafthead.evaluation.report import bench_report
-    from drafthead.inference.loop import Loop
-    from drafthead.inference.settings import resolve
+    from drafthead.evaluation.suite import run_suite
+    from drafthead.inference.settings import check_number, resolve
 
-    if (path := arguments.json) and (path.is_dir() or path.resolve() == Path(arguments.prompts or "").resolve()):
-        raise DraftheadError(
-            f"--json {path} is {'a folder' if path.is_dir() else 'the prompts file'}. Name a new file."
-        )
+    _check_outputs(arguments)
+    for size in arguments.batch_sizes:
+        check_number("--batch-sizes", size, 1, whole=True)
     workload, engine = Workload(arguments.prompts, arguments.every), load_engine(arguments)
-    loop, target = engine._loop, engine._target
-    if loop.drafter is None:
+    if engine._loop.drafter is None:
         raise DraftheadError("there is nothing to draft with. Give --head or --draft-model.")
-    settings = resolve(engine.generation_config, target.vocab_size, temperature=arguments.temperature)
-    tasks, requests = workload.requests(target, arguments.max_new_tokens, arguments.seed)
-
-    greedy = settings.temperature == 0
-    comparable = {"plain": greedy or arguments.acceptance == "match", "transformers": greedy}
-    available = {
-        "drafted": bench.loop_contender(loop, settings),
-        "plain": bench.loop_contender(Loop(loop.scorer.fresh()), settings),
-        "transformers": bench.transformers_contender(target, settings),
-    }
-    runs = bench.race({name: available[name] for name in ["drafted", *arguments.against]}, requests)
-    result = {
-        "format_version": 1,
-        "engine": engine.summary,
-        "lossy": engine._lossy,
-        "tree_nodes": loop.tree_nodes,
-        "temperature": settings.temperature,
-        "max_new_tokens": arguments.max_new_tokens,
-        "threads": torch.get_num_threads(),
-        "added_bytes": loop.drafter.memory(),
-        "target_bytes": target.model.get_memory_footprint(),
-        "tasks": bench.by_task(runs, tasks, {name: comparable[name] for name in arguments.against}),
-    }
+    settings = resolve(engine.generation_config, engine._target.vocab_size, temperature=arguments.temperature)
+    tasks, requests = workload.requests(engine._target, arguments.max_new_tokens, arguments.seed)
+    result = run_suite(engine, settings, tasks, requests, arguments.against, arguments.batch_sizes)
     print(printable(bench_report(result)))
-    if path:
-        write_json(path, result)
+    if arguments.json:
+        write_json(arguments.json, result)
+    if arguments.html:
+        with replacing(arguments.html) as scratch:
+            scratch.write_text(bench_page(result), encoding="utf-8", errors="replace")

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class Run:
     decode_seconds: float  # from the first token to the last
     counts: list[int] = field(default_factory=list)  # tokens from each target pass after the prompt's
     prompt_length: int = 0
+    positions: int = 0  # that the target computed in those passes
+    pieces: list[tuple[str, bool]] = field(default_factory=list)  # each token's text, and whether it was drafted
 
 
 Contender = Callable[[Request], Run]
@@ -36,29 +38,36 @@ def loop_contender(loop: Loop, settings: Settings) -> Contender:
     def run(request: Request) -> Run:
         loop.forget()  # a cached prefix would flatter the time to the first token
         started = time.perf_counter()
-        steps = [(step.tokens, time.perf_counter()) for step in loop.run([request], settings, 1)]
-        tokens, first = [token for tokens, _ in steps for token in tokens], steps[0][1]
+        steps, times = zip(*((step, time.perf_counter()) for step in loop.run([request], settings, 1)), strict=True)
         return Run(
-            tokens, first - started, steps[-1][1] - first, [len(tokens) for tokens, _ in steps[1:]], len(request.prompt)
+            [token for step in steps for token in step.tokens],
+            times[0] - started,
+            times[-1] - times[0],
+            [len(step.tokens) for step in steps[1:]],
+            len(request.prompt),
+            sum(step.nodes for step in steps),
+            [(text, place < step.drafted) for step in steps for place, text in enumerate(step.texts)],
         )
 
     return run
 
 
 class _Stopwatch:
-    """A streamer for `generate`, which hands it the prompt and then each token."""
+    """A streamer for `generate`, which hands it the prompt and then the tokens of each pass."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
+        self.counts: list[int] = []
 
-    def put(self, tokens: object) -> None:
+    def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
+        self.counts.append(tokens.numel())
 
     def end(self) -> None:
         """Nothing is buffered."""
 
 
-def transformers_contender(target: Target, settings: Settings) -> Contender:
+def transformers_contender(target: Target, settings: Settings, **extra: Any) -> Contender:
     sampling = {"temperature": settings.temperature, "top_k": settings.top_k, "top_p": settings.top_p}
     options = {"do_sample": True, **sampling} if settings.temperature else {"do_sample": False}
 
@@ -74,18 +83,18 @@ def transformers_contender(target: Target, settings: Settings) -> Contender:
             use_cache=True,
             return_dict_in_generate=False,
             tokenizer=target.tokenizer if settings.stop else None,
-            **options,
+            **options | extra,
         )
         tokens, first = output[0, prompt.shape[1] :].tolist(), watch.times[1]
-        return Run(tokens, first - started, watch.times[-1] - first, [1] * (len(tokens) - 1), len(request.prompt))
+        return Run(tokens, first - started, watch.times[-1] - first, watch.counts[2:], len(request.prompt))
 
     return run
 
 
 def race(contenders: Mapping[str, Contender], requests: Sequence[Request]) -> dict[str, list[Run]]:
-    names, first = list(contenders), requests[0]
-    for contender in contenders.values():
-        contender(Request(0, first.prompt, min(_WARM_UP_TOKENS, first.max_new_tokens)))
+    names, by_length = list(contenders), sorted(requests, key=lambda request: len(request.prompt))
+    for contender, request in product(contenders.values(), [by_length[0], by_length[-1]]):
+        contender(Request(0, request.prompt, min(_WARM_UP_TOKENS, request.max_new_tokens)))
     runs: dict[str, list[Run]] = {name: [] for name in names}
     for number, request in enumerate(tqdm(requests, desc="benchmark", unit="prompt", disable=None, leave=False)):
         for name in names[number % len(names) :] + names[: number % len(names)]:  # none always goes first
@@ -112,6 +121,7 @@ def measure(runs: Sequence[Run]) -> dict[str, Any]:
         ],
         "tau_by_position": tau_by_position(runs),
         "tokens": sum(counts),
+        "positions_per_token": sum(run.positions for run in runs) / max(sum(counts), 1) or None,
         "tokens_per_second": sum(counts) / seconds if counts else None,
         "first_token_seconds": sum(run.first_seconds for run in runs) / len(runs),
     }
@@ -122,6 +132,17 @@ def compare(runs: Sequence[Run], baseline: Sequence[Run], comparable: bool) -> d
     speeds = [measure(side)["tokens_per_second"] for side in (runs, baseline)]
     equal = sum(a.tokens == b.tokens for a, b in zip(runs, baseline, strict=True))
     return {"speed_up": speeds[0] / speeds[1] if all(speeds) else None, "equal": equal if comparable else None}
+
+
+def contenders(loop: Loop, settings: Settings) -> dict[str, Callable[[], Contender]]:
+    """What a drafting loop can be compared with, by name."""
+    return {
+        "plain": lambda: loop_contender(loop.like(drafter=None, lookup=False), settings),
+        "head-only": lambda: loop_contender(loop.like(lookup=False), settings),
+        "lookup-only": lambda: loop_contender(loop.like(drafter=None, lookup=True, rank_scores=None), settings),
+        "transformers": lambda: transformers_contender(loop.target, settings),
+        "transformers-lookup": lambda: transformers_contender(loop.target, settings, prompt_lookup_num_tokens=10),
+    }
 
 
 def by_task(

@@ -64,7 +64,7 @@ class Engine:
         if tree_nodes is not None:
             check_number("tree_nodes", tree_nodes, 1, MAX_NODES, whole=True)
         stored = None if head in (None, NATIVE) else load_head(str(head))
-        source = stored.head.config.target.name if stored and target is None else target
+        source = stored.target_name if stored and target is None else target
         model = load_target(source, dtype, device, tokenizer, trust_remote_code)
         if head == NATIVE:
             stored = native_head(model, model.vocab_size)

@@ -34,6 +34,7 @@ class Progress:
     drafted: int  # how many of the tokens, from the first, were drafts
     logits: Tensor | None  # if recording: [tokens, vocabulary], the raw logits that each token was chosen from
     nodes: int = 0  # positions that the target computed for it; 0 for a prompt's pass
+    batch: int = 0  # rows that shared the pass; 0 for a prompt's
 
 
 class Loop:
@@ -176,7 +177,7 @@ class Loop:
         self._lap("graph" if replayed else "accept")
 
         self.planner.record(rows, [tokens[: lengths[0] - 1] for _, tokens, lengths in results])
-        progress = [self._emit(place, rows[place], result, verdict, settings) for place, result in enumerate(results)]
+        progress = [self._emit(rows, place, result, verdict, settings) for place, result in enumerate(results)]
         counts = [len(step.tokens) for step in progress]
         if replayed:
             assert self.graphs
@@ -192,8 +193,8 @@ class Loop:
                 row.unread.append(states[:count])
         return progress
 
-    def _emit(self, place: int, row: Row, result: list[list[int]], verdict: Verdict, settings: Settings) -> Progress:
-        path, tokens, (accepted, *_) = result
+    def _emit(self, rows: list[Row], place: int, result: Any, verdict: Verdict, settings: Settings) -> Progress:
+        row, (path, tokens, (accepted, *_)) = rows[place], result
         texts = []
         for token in tokens[: min(accepted, self.scorer.room(place))]:
             texts.append(row.append(token, settings.eos_ids))
@@ -204,4 +205,4 @@ class Loop:
         if self.record:
             row.states.append(verdict.states[place, :count].clone())
         recorded = verdict.logits[place, path[:count]] if self.record else None
-        return Progress(row, tokens[:count], texts, min(count, accepted - 1), recorded, len(path))
+        return Progress(row, tokens[:count], texts, min(count, accepted - 1), recorded, len(path), len(rows))

@@ -23,9 +23,13 @@ from drafthead.targets.scorers import Scorer
 _PLAIN = Design(Shape.of(1, False), lookup=False, sampled=False)
 
 
+def _searches(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def fixed_depth(device: torch.device, branching: bool) -> int | None:
     """For a tree of a given size. An accelerator pays for every level, since it cannot stop early."""
-    return 6 if branching and device.type != "cpu" else None
+    return 6 if branching and not _searches(device) else None
 
 
 def _guessed(row: Row, drafts: Sequence[int]) -> int:
@@ -72,7 +76,7 @@ class Planner:
     def plan(self, rows: Sequence[Row], settings: Settings) -> Design:
         sampled = self.rule is ratio and settings.temperature > 0
         branching = self.scorer.trees and not sampled
-        self._searched = self.device.type == "cpu" and not (sampled or self._captured) and self.rank_scores is None
+        self._searched = _searches(self.device) and not (sampled or self._captured) and self.rank_scores is None
         lookup = self.lookup and (branching or self._searched)
         nodes, depth = self.nodes or 1, fixed_depth(self.device, branching)
         if self.tuner:

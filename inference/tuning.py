@@ -41,7 +41,7 @@ class Tuner:
     def __init__(self, drafts: bool, lookup: bool) -> None:
         self._depths = [0] * lookup + [*_DEPTHS] * drafts
         # How often the first draft is accepted: for what lookup finds, and for what the drafter adds to that.
-        self._lookup, self._drafter = _Ratio(0.2 * lookup, 4), _Ratio(0.6, 4)
+        self._lookup, self._drafter = _Ratio(0.2 * lookup, 2), _Ratio(0.6, 2)
         self._trust = _Ratio(1, 4)  # accepted drafts for each one that was expected
         self.plan, self._costs, self._age = Plan(1, 1), Costs({}, 0), 0
 

@@ -30,7 +30,8 @@ def test_seeded_samples_equal_plain_decoding(engine):
 
 
 def test_gpt2_a_base_model_without_a_template():
-    engine = Engine.from_pretrained(None, "openai-community/gpt2", device="cpu", draft_model="openai-community/gpt2")
+    gpt2 = "openai-community/gpt2"
+    engine = Engine.from_pretrained(None, gpt2, device="cpu", tree_nodes=4, draft_model=gpt2)
     (done,) = engine.generate(["The old lighthouse"], 16)
     assert done.token_ids == tiny.reference(
         engine._target.model, engine._target.tokenizer.encode("The old lighthouse"), 16

@@ -8,8 +8,8 @@ from drafthead.inference import Engine
 
 
 def test_the_answer_goes_to_stdout_and_drafts_are_coloured_on_request(cli, toy_head):
-    words = ["generate", "w1 w2", "--head", toy_head, "--device", "cpu", "--max-new-tokens", 20]
-    (done,) = Engine.from_pretrained(toy_head, device="cpu").generate(["w1 w2"], 20)
+    words = ["generate", "w1 w2", "--head", toy_head, "--device", "cpu", "--max-new-tokens", 20, "--tree-nodes", 4]
+    (done,) = Engine.from_pretrained(toy_head, device="cpu", tree_nodes=4).generate(["w1 w2"], 20)
     status, text, remarks = cli(*words)
     assert (status, text) == (0, done.text + "\n")
     assert re.search(rf"20 tokens, τ {done.tau:.2f}, [\d.]+ tokens/s", remarks)

@@ -1,11 +1,13 @@
 import json
+import re
 
+import tiny
 from drafthead.evaluation.bench import Run, by_task
 from drafthead.inference import Engine
 
 
 def test_figures_from_known_runs():
-    drafted = [Run([1] * 7, 0.1, 1.0, [3, 1, 2], 125), Run([2, 2], 0.3, 1.0, [1])]
+    drafted = [Run([1] * 7, 0.1, 1.0, [3, 1, 2], 125, 12), Run([2, 2], 0.3, 1.0, [1], 0, 2)]
     plain = [Run([1] * 7, 0.1, 3.0, [1] * 6), Run([2, 3], 0.1, 1.0, [1])]
     figures = by_task({"drafted": drafted, "plain": plain}, ["a", "b"], {"plain": True})
     assert figures["all"]["drafted"] == {
@@ -13,6 +15,7 @@ def test_figures_from_known_runs():
         "acceptance_by_depth": [2 / 4, 1 / 4],
         "tau_by_position": {"128": 2.0, "256": 1.5},
         "tokens": 7,
+        "positions_per_token": 2.0,
         "tokens_per_second": 3.5,
         "first_token_seconds": 0.2,
         "against": {"plain": {"speed_up": 2.0, "equal": 1}},
@@ -24,14 +27,38 @@ def test_the_command_reports_each_task(cli, toy_head, tmp_path):
     rows = [{"turns": [f"w{i} w1", "w2"], "category": "low" if i < 3 else "high\x1b"} for i in range(6)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     words = ["--head", toy_head, "--prompts", tmp_path / "rows.json", "--every", 2, "--max-new-tokens", 12]
+    words += ["--tree-nodes", 4]
     status, report, _ = cli("bench", "--device", "cpu", *words, "--json", tmp_path / "out.json")
     result = json.loads((tmp_path / "out.json").read_text())
     assert (status, [task["prompts"] for task in result["tasks"].values()]) == (0, [2, 1, 3])
     drafted = result["tasks"]["all"]["drafted"]
     assert [other["equal"] for other in drafted["against"].values()] == [3, 3]
-    done = Engine.from_pretrained(toy_head, device="cpu").generate([[0, 1], [2, 1], [4, 1]], 12, batch_size=1)
+    done = Engine.from_pretrained(toy_head, device="cpu", tree_nodes=4).generate(
+        [[0, 1], [2, 1], [4, 1]], 12, batch_size=1
+    )
     assert drafted["tau"] == 33 / sum(completion.steps for completion in done)
     assert f"{drafted['tau']:.2f}" in report and "3 of 3" in report and "\x1b" not in report
     assert result["added_bytes"] > (toy_head / "model.safetensors").stat().st_size
     assert cli("bench", *words, "--json", tmp_path / "rows.json")[0] == 1
     assert json.loads((tmp_path / "rows.json").read_text()) == rows
+
+
+def test_the_page_shows_every_part_and_keeps_text_as_text(cli, tmp_path):
+    hostile = "<script>alert(1)</script>"
+    (tmp_path / "rows.json").write_text(json.dumps([{"prompt": hostile, "task": hostile}, {"prompt": "b"}]))
+    (opening,) = tiny.byte_tokenizer().encode("<")
+    model = tiny.make_model(vocab_size=257, eos_token_id=256)
+    model.generation_config.sequence_bias = [[[opening], 100.0]]
+    model = tiny.save(model, tmp_path / "model", tiny.byte_tokenizer())
+    words = ["--target", model, "--draft-model", model, "--tree-nodes", 3, "--prompts", tmp_path / "rows.json"]
+    words += ["--max-new-tokens", 10, "--batch-sizes", 1, 3, "--json", tmp_path / "out.json"]
+    words += ["--against", "plain", "head-only", "lookup-only", "transformers-lookup"]
+    assert cli("bench", "--device", "cpu", *words, "--html", tmp_path / "page.html")[0] == 0
+    result, page = json.loads((tmp_path / "out.json").read_text()), (tmp_path / "page.html").read_text()
+    assert [other["equal"] for other in result["tasks"]["all"]["drafted"]["against"].values()] == [2] * 4
+    assert [(p["batch"], p["tau"], p["positions_per_token"]) for p in result["sweep"]] == [(1, 3, 1), (3, 3, 1)]
+    assert list(result["step_phases"]) == ["draft", "score", "accept", "commit"]
+    assert not re.search("<script|src=|href=|url\\(|@import", page) and "&lt;script&gt;" in page
+    assert page.count("<mark>&lt;</mark>") == 12
+    assert all(title in page for title in ("by task", "drafts accepted", "by tree size", "time goes", "Full batches"))
+    assert "also the --json file" in cli("bench", *words, "--html", tmp_path / "out.json")[2]

@@ -1,0 +1,198 @@
+"""The captured step. Without CUDA, a recording of its operators stands in for the graph."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import tiny
+from drafthead.inference import Engine, costs, planner
+from drafthead.inference.acceptance import RULES
+from drafthead.inference.graphs import bucket
+from drafthead.inference.head_drafters import head_drafter
+from drafthead.inference.loop import Loop
+from drafthead.inference.rows import Request
+from drafthead.inference.settings import Settings
+from drafthead.targets import packed
+from drafthead.targets.fused import FusedForward
+from drafthead.targets.loading import load_target
+from drafthead.targets.scorers import TreeScorer
+from drafthead.targets.stock import StockForward, StockModel
+
+KINDS = {
+    "plain": None,
+    "eagle3": {},
+    "eagle": {},
+    "medusa": {},
+    "dflash": {"previous_token_rank": 4},
+    "mtp": {"modules": 2},
+}
+SAMPLING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2, "logit_bias": {1: 0.5}}
+aten = torch.ops.aten
+
+
+class Recording(TorchDispatchMode):
+    """Like a CUDA graph, it replays the same operators on the same memory, without any of the Python around them."""
+
+    HOST = (aten._local_scalar_dense.default, aten.item.default, aten.nonzero.default, aten.lift_fresh.default)
+
+    def __init__(self, work):
+        super().__init__()
+        self.calls = []
+        with self:
+            self.result = work()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator not in self.HOST, f"{operator} involves the host"
+        self.calls.append((operator, args, kwargs or {}, operator(*args, **kwargs or {})))
+        return self.calls[-1][-1]
+
+    def __call__(self):
+        for operator, args, kwargs, outputs in self.calls:
+            for old, new in zip(tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        return self.result
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(packed, "_works", lambda packer: False)
+    monkeypatch.setattr("drafthead.inference.sampling.may_look", lambda x: False)
+
+
+def graph_engine(model, kind, capture, nodes=5, rule="match", backend=None):
+    target = load_target(model)
+    forward = StockForward(StockModel(target))
+    if model.config.model_type in ("llama", "qwen3"):
+        forward = FusedForward(target, backend or "eager")
+        forward._compiled = forward._compiled if backend else {}
+    drafter = None
+    if KINDS[kind] is not None:
+        drafter = head_drafter(tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32), target)
+    loop = Loop(TreeScorer(target, forward), drafter, nodes, RULES[rule], lookup=bool(drafter), capture=capture)
+    return Engine(loop, kind)
+
+
+def small(family="llama", **changes):
+    return tiny.make_model(family, vocab_size=8, max_position_embeddings=1024, **changes)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [*(("llama", kind) for kind in KINDS), ("qwen3", "eagle3"), ("gemma2", "eagle3")]
+)
+def test_replays_give_the_tokens_and_the_steps_of_eager_decoding(family, kind, monkeypatch):
+    model, recordings = small(family), []
+    prompts = [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]  # the last outgrows its bucket of slots, and the cache
+    engine = graph_engine(model, kind, lambda work: recordings.append(Recording(work)) or recordings[-1])
+    done = engine.generate(prompts, 24, batch_size=5)
+    assert engine._loop.graphs.works and 2 <= len(recordings) <= 10
+    assert tiny.ids(done) == [tiny.reference(model, prompt, 24) for prompt in prompts]
+    assert (sum(one.steps for one in done) < 23 * 6) == (kind != "plain")
+    monkeypatch.setattr(planner, "_searches", lambda device: False)
+    assert graph_engine(model, kind, None).generate(prompts, 24, batch_size=5) == done
+
+
+@pytest.mark.parametrize("rule", ["match", "ratio"])
+def test_replays_sample_as_eager_decoding_does(rule):
+    model, prompts = small(), tiny.random_prompts(3, 8)
+    captured, eager = (graph_engine(model, "eagle3", capture, rule=rule) for capture in (Recording, None))
+    for seed in 1, 2:
+        outputs = [tiny.ids(engine.generate(prompts, 12, seed=seed, **SAMPLING)) for engine in (captured, eager)]
+        assert outputs[0] == outputs[1]
+    assert captured._loop.graphs.works
+
+
+def test_tuned_graphs_switch_between_drafting_and_resting(monkeypatch, tmp_path):
+    monkeypatch.setenv("DRAFTHEAD_CACHE", str(tmp_path))
+    monkeypatch.setattr(costs, "SIZES", (1, 2, 4))
+    model, prompts = small(), tiny.random_prompts(4, 8)
+    engine = graph_engine(model, "eagle3", Recording, nodes=None)
+    tuner, plans = engine._loop.planner.tuner, iter([(4, 2), (1, 0), (4, 0), (1, 0), (2, 1)] * 99)
+    tuner.choose = lambda table: next(plans)
+    assert tiny.ids(engine.generate(prompts, 30, batch_size=3)) == [tiny.reference(model, p, 30) for p in prompts]
+    assert engine._loop.graphs.works and list(tmp_path.glob("costs-*"))
+
+
+def test_the_step_traces_whole_and_once_while_the_text_grows():
+    model, counter = small(num_hidden_layers=2), CompileCounter()
+    engine = graph_engine(model, "eagle3", None)
+    graphs = engine._loop.like(capture=lambda work: work).graphs
+
+    def capture(work):
+        pins, whole = [cache.pinned for cache in graphs._caches], torch.compile(work, fullgraph=True, backend=counter)
+
+        def replay():
+            with graphs._pinned(*pins[0]):
+                return whole()
+
+        return replay
+
+    loop = engine._loop.like(capture=capture)
+    graphs, engine = loop.graphs, Engine(loop, "a head")
+    plain = Engine.from_pretrained(None, model).generate([[1, 2, 3]], 100, seed=0, **SAMPLING)
+    assert tiny.ids(engine.generate([[1, 2, 3]], 100, seed=0, **SAMPLING)) == tiny.ids(plain)
+    assert (graphs.works, counter.frame_count) == (True, 1)
+
+
+def test_layers_compile_once_for_every_depth_length_and_batch():
+    model, counter = small(), CompileCounter()
+    engine = graph_engine(model, "plain", None, backend=counter)
+    engine.generate([[1, 2, 3]], 3)
+    compiled, prompts = counter.frame_count, [[1, 2] * 140, [3] * 7, [4, 5]]
+    assert tiny.ids(engine.generate(prompts, 9)) == [tiny.reference(model, prompt, 9) for prompt in prompts]
+    assert counter.frame_count == compiled == 4  # two pieces, each for one token and for several
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.inference_mode()
+def test_the_step_runs_on_the_meta_device(kind):
+    works = []
+    engine = graph_engine(small(), kind, lambda work: works.append(work) or Recording(work))
+    list(engine._loop.run([Request(0, [1, 2, 3], 2)], Settings(**SAMPLING), 1))
+    (graph,) = engine._loop.graphs._graphs.values()
+
+    class OnMeta(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs or {}))
+            return operator(*args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
+
+    verdict = None
+    with engine._loop.graphs._pinned(graph.numbers[:, :1], 256), OnMeta():
+        verdict = works[0]()
+    assert verdict.summary.is_meta and verdict.summary.shape == (1, 3, 1 if kind == "plain" else 5)
+
+
+@pytest.mark.parametrize("failing", ["capture", "compile"])
+def test_a_failure_falls_back_with_one_warning(failing):
+    def fail(*_, **__):
+        raise RuntimeError("not on this machine")
+
+    model, prompts = small(), tiny.random_prompts(3, 8)
+    engine = graph_engine(model, "eagle3", *([fail] if failing == "capture" else [None, 5, "match", fail]))
+    with pytest.warns(UserWarning, match="slower") as warned:
+        assert tiny.ids(engine.generate(prompts, 12)) == [tiny.reference(model, prompt, 12) for prompt in prompts]
+    assert len(warned) == 1
+    assert "graphs" not in engine.summary and "compiled" not in engine.summary
+
+
+def test_buckets():
+    assert [bucket(size) for size in range(1, 14)] == [1, 2, 3, 4, 6, 6, 8, 8, 12, 12, 12, 12, 16]
+    assert [bucket(size, 256) for size in (5, 256, 257, 385)] == [256, 256, 384, 512]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("nodes", [None, 6])
+@pytest.mark.parametrize(("family", "kind"), [*(("llama", kind) for kind in KINDS), ("gemma2", "eagle3")])
+def test_on_cuda(family, kind, nodes):
+    model, prompts = small(family).cuda(), [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]
+    engine = plain = Engine.from_pretrained(None, model)
+    if KINDS[kind] is not None:
+        head = tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32)
+        engine = tiny.engine_with(model, head_drafter(head, plain._target), nodes, lookup=True)
+    assert tiny.ids(engine.generate(prompts, 24, batch_size=5)) == [tiny.reference(model, p, 24) for p in prompts]
+    assert tiny.ids(engine.generate(prompts, 24, seed=1, **SAMPLING)) == tiny.ids(
+        Engine(plain._loop.like(capture=None), None).generate(prompts, 24, seed=1, **SAMPLING)
+    )
+    assert "CUDA graphs" in engine.summary and ("compiled" in engine.summary) == (family == "llama")

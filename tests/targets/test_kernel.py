@@ -1,0 +1,103 @@
+"""The native kernel against torch in float64 and against transformers, and what happens where it cannot be built."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from drafthead.inference.head_drafters import NativeDrafter, head_drafter
+from drafthead.targets import build, kernel, packed
+from drafthead.targets.loading import load_target
+from drafthead.targets.probe import choose_scorer
+
+pytestmark = pytest.mark.skipif(build.library() is None, reason="needs Linux and a C++ compiler")
+STORAGES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def forget():
+    build.library.cache_clear()
+    packed._works.cache_clear()
+
+
+@pytest.fixture
+def rebuilt(monkeypatch, tmp_path):
+    monkeypatch.setenv("DRAFTHEAD_CACHE", str(tmp_path))
+    forget()
+    yield tmp_path
+    forget()
+
+
+@given(st.integers(1, 160), st.integers(1, 70), st.integers(1, 70), st.sampled_from(STORAGES), st.booleans())
+def test_products_are_exact_and_the_same_in_any_batch(tokens, inputs, outputs, storage, biased):
+    torch.manual_seed(tokens)
+    weight, x = torch.randn(outputs, inputs).to(storage).float(), torch.randn(inputs, tokens).T
+    bias = torch.randn(outputs) if biased else None
+    matrix = kernel.Matrix(weight, bias)
+    expected = x.double() @ weight.double().T + (bias if biased else 0)
+    torch.testing.assert_close(matrix(x), expected.float(), atol=2e-5, rtol=1e-5)
+    assert torch.equal(matrix(x)[-1], matrix(x[-1]))
+    assert matrix.panels.itemsize <= storage.itemsize
+
+
+def test_inputs_that_do_not_fit_never_reach_the_kernel():
+    for x in torch.ones(7), torch.ones(8, dtype=torch.float16):
+        with pytest.raises(RuntimeError, match="expected 8 float32"):
+            kernel.Matrix(torch.ones(3, 8))(x)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("family", "heads", "kv_heads"), [("llama", 12, 1), ("qwen2", 2, 2), ("qwen3", 6, 2)])
+@torch.inference_mode()
+def test_long_ragged_rows_equal_plain_forwards(family, heads, kv_heads, threads, request):
+    torch.set_num_threads(threads)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 24, "hidden_size": 36}
+    model = tiny.make_model(family, max_position_embeddings=1024, num_hidden_layers=2, **sizes)
+    scorer, texts = choose_scorer(load_target(model)), [torch.randint(48, (n,)).tolist() for n in (530, 4, 131)]
+    assert "native" in scorer.summary
+    for row, text in enumerate(texts):
+        scorer.prefill(row, text[:-3], 0, ())
+    chain = torch.ones(3, 3, 3, dtype=torch.bool).tril()
+    logits, states = scorer.score(torch.tensor([text[-3:] for text in texts]), chain, (1, 2))
+    for row, text in enumerate(texts):
+        fresh = model(torch.tensor([text]), output_hidden_states=True)
+        torch.testing.assert_close(logits[row], fresh.logits[0, -3:], atol=3e-4, rtol=1e-4)
+        torch.testing.assert_close(states[row], torch.cat(fresh.hidden_states[1:], -1)[0, -3:], atol=3e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_head_runs_in_the_kernel_only_if_that_changes_nothing():
+    model = tiny.make_model()
+    target, head = load_target(model), tiny.random_head(model, num_layers=2).freeze(torch.float32)
+    tokens, states = torch.randint(48, (41,)).tolist(), torch.randn(1, 40, 96)
+    native = head_drafter(head, target)
+    head.layers[0].mlp.register_forward_hook(lambda _, args, out: out * 2)
+    changed = head_drafter(head, target)
+    assert (type(native), isinstance(changed, NativeDrafter)) == (NativeDrafter, False)
+    head.layers[0].mlp._forward_hooks.clear()
+    for drafter in native, changed:
+        drafter.prefill(0, tokens, states)
+    torch.testing.assert_close(*(one.begin(torch.tensor(tokens[-1:])) for one in (native, changed)), atol=1e-4, rtol=0)
+
+
+def test_it_is_built_once_also_for_a_processor_without_vector_extensions(rebuilt, monkeypatch):
+    monkeypatch.setattr(build, "_FLAGS", [flag for flag in build._FLAGS if flag not in ("-march=native", "-O3")])
+    weight = torch.tensor([[-1.001, 3e-7, 65504.0, 0.0]]).half().float().T
+    assert torch.equal(kernel.Matrix(weight)(torch.ones(1)), weight[:, 0])
+    (library,) = rebuilt.iterdir()
+    build.library.cache_clear()
+    monkeypatch.setattr(build.subprocess, "run", None)
+    assert build.library()._name == str(library)
+
+
+@pytest.mark.parametrize(("compiler", "warned"), [("no-such-compiler", 0), ("false", 1)])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_without_a_compiler_that_works_torch_does_the_work(rebuilt, monkeypatch, recwarn, compiler, warned, family):
+    monkeypatch.setenv("CXX", compiler)
+    model = tiny.make_model(family)
+    engine = tiny.engine_with(model, head_drafter(tiny.random_head(model).freeze(torch.float32), load_target(model)))
+    assert "packed weights" in engine.summary and ("lean" in engine.summary) == (family != "gpt2")
+    assert tiny.ids(engine.generate([[1, 2, 3], [4]], 20)) == [tiny.reference(model, p, 20) for p in ([1, 2, 3], [4])]
+    assert sum("cannot build the CPU kernel" in str(warning.message) for warning in recwarn) == warned
+    assert not list(rebuilt.iterdir())
