@@ -19,14 +19,14 @@ from drafthead.inference.lookup import Guess, Suffixes, sigmoid
 from drafthead.inference.sampling import Sampler
 from drafthead.inference.tree import Tree
 
-_GAIN = 0.6  # about the chance that one of the children which a level adds to a node is right
+_GAIN = 0.45  # about the chance that the best child which a level adds to a node is right
 
 
 @dataclass(frozen=True)
 class Prices:
     """What work costs, in tokens that a row could have had in that time."""
 
-    level: float = 0.03
+    level: float = 0.02
     trees: Sequence[float] | None = None  # entry n - 1 for n nodes; None takes all the nodes that the shape allows
 
 
