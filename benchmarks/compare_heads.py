@@ -1,9 +1,6 @@
 """The docs' table of head kinds: `make compare` trains the heads and runs this on them."""
 
-import time
 from argparse import ArgumentParser
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -19,16 +16,6 @@ from drafthead.targets.loading import load_target
 from drafthead.targets.probe import choose_scorer
 
 
-def timed(function: Callable[..., Any], log: list[float]) -> Callable[..., Any]:
-    def wrapper(*arguments: Any) -> Any:
-        started = time.perf_counter()
-        result = function(*arguments)
-        log.append(time.perf_counter() - started)
-        return result
-
-    return wrapper
-
-
 @torch.inference_mode()
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
@@ -42,19 +29,15 @@ def main() -> None:
     heads = {name: one.bind(target).freeze(target.dtype) for name, one in stored.items()}
 
     contenders = {"plain": bench.loop_contender(Loop(scorer.fresh()), settings)}
-    drafting: dict[str, list[float]] = {name: [] for name in heads}
-    for name, head in heads.items():
-        loop = Loop(scorer.fresh(), head_drafter(head, target))
-        for owner, method in (loop, "_draft"), (loop.drafter, "observe"):
-            setattr(owner, method, timed(getattr(owner, method), drafting[name]))
-        contenders[name] = bench.loop_contender(loop, settings)
+    loops = {name: Loop(scorer.fresh(), head_drafter(head, target)) for name, head in heads.items()}
+    contenders |= {name: bench.loop_contender(loop, settings) for name, loop in loops.items()}
     runs = bench.race(contenders, requests)
 
     # τ at 8 nodes by replaying the same answers, which gives what the engine would.
     taps = sorted({tap for head in heads.values() for tap in head.config.taps})
     texts = [request.prompt + run.tokens for request, run in zip(requests, runs["plain"], strict=True)]
     states = [scorer.prefill(0, text[:-1], 0, taps).states[0].unflatten(1, (len(taps), -1)) for text in texts]
-    rows = [["head", "weights", "steps", "τ, 8 nodes", "τ, 4 nodes", "drafting, ms a step", "speed-up", "equal"]]
+    rows = [["head", "weights", "steps", "τ, 8 nodes", "τ, tuned", "drafting, ms a step", "speed-up", "equal"]]
     for name, head in heads.items():
         mine = [taps.index(tap) for tap in head.config.taps]
         parts = zip(texts, requests, states, strict=True)
@@ -67,7 +50,7 @@ def main() -> None:
                 str(stored[name].provenance["step"]),
                 f"{replay(head_drafter(head, target), target, answers, branching=True):.2f}",
                 f"{bench.measure(runs[name])['tau']:.2f}",
-                f"{2000 * sum(drafting[name]) / len(drafting[name]):.1f}",
+                f"{1000 * loops[name].seconds['draft'] / sum(len(run.counts) for run in runs[name]):.1f}",
                 f"{against['speed_up']:.2f}×",
                 f"{against['equal']} of {len(requests)}",
             ]

@@ -52,9 +52,9 @@ def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branchin
             tree = grow_tree(drafter, newest, shape, sampler)
         positions = (at + tree.depths).clamp(max=states.shape[1] - 1)
         follows = tokens[rows, positions + 1]
-        path, emitted, lengths = longest_path(tree, follows.gather(1, tree.parents) == tree.tokens, follows)
+        path, emitted, lengths = longest_path(tree, follows.gather(1, tree.parents) == tree.tokens, follows).unbind(1)
         left = [len(answers[index].tokens) - 1 - roots[index] for index in live]
-        counts = list(map(min, lengths.tolist(), left))
+        counts = list(map(min, lengths[:, 0].tolist(), left))
         drafter.observe(emitted, states[rows, select(positions, path)], counts)
         steps += len(live)
         for row in reversed(range(len(live))):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from drafthead.inference.sampling import Sampler
+from drafthead.inference.sampling import Sampler, may_look
 from drafthead.inference.tree import Tree
 
 # (tree, the target's processed logits, sampler) -> (stands, follows), each [batch, nodes]
@@ -50,14 +50,28 @@ def typical(tree: Tree, logits: Tensor, sampler: Sampler) -> tuple[Tensor, Tenso
 RULES: dict[str, Rule] = {"match": match, "ratio": ratio, "typical": typical}
 
 
-def longest_path(tree: Tree, stands: Tensor, follows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The accepted path's nodes from the root on, the token emitted at each (both padded to [batch, nodes]), and
-    its length [batch]."""
-    if follows.shape[1] == 1:  # plain decoding pays for none of the rest
-        return tree.parents, follows, tree.parents[:, 0] + 1
+def _walk(parents: list[int], tokens: list[int], stands: list[bool], follows: list[int]) -> list[list[int]]:
+    """`longest_path` for one row, on the host."""
+    paths = {0: [0]}
+    for node in range(1, len(parents)):
+        if stands[node] and parents[node] in paths:
+            paths[node] = [*paths[parents[node]], node]
+    path = max(paths.values(), key=len)
+    padding = [0] * (len(parents) - len(path))
+    return [
+        path + padding,
+        [*(tokens[node] for node in path[1:]), follows[path[-1]], *padding],
+        [len(path)] * len(parents),
+    ]
+
+
+def longest_path(tree: Tree, stands: Tensor, follows: Tensor) -> Tensor:
+    """[batch, 3, nodes]: the accepted path's nodes from the root on, the token emitted at each, and its length."""
+    if may_look(follows):
+        return torch.tensor(list(map(_walk, *(x.tolist() for x in (tree.parents, tree.tokens, stands, follows)))))
     reached = ~(tree.mask[..., 1:] & ~stands[:, None, 1:]).any(-1)
     length, leaf = (reached * (tree.depths + 1)).max(1, keepdim=True)
     on_path = tree.mask.gather(1, leaf[..., None].expand(-1, -1, reached.shape[1]))[:, 0]
     path = (~on_path).to(torch.uint8).argsort(dim=1, stable=True)
     emitted = tree.tokens.gather(1, path).roll(-1, 1).scatter(1, length - 1, follows.gather(1, leaf))
-    return path, emitted, length[:, 0]
+    return torch.stack([path, emitted, length.expand_as(path)], 1)

@@ -35,15 +35,20 @@ def bucket(size: int, least: int = 1) -> int:
 
 
 def cuda_capture(device: torch.device) -> Capture:
+    """Its graphs share their memory, so a result holds only until the next replay of any of them."""
+    stream = torch.cuda.Stream(device)
+    first: list[torch.cuda.CUDAGraph] = []  # kept, since the shared pool ends with its last graph
+
     def capture(work: Callable[[], T]) -> Callable[[], T]:
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(device):
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 work()  # libraries set up their workspaces for each stream
             torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(graph, stream=stream):
+            with torch.cuda.graph(graph, pool=first[0].pool() if first else None, stream=stream):
                 result = work()
+        first[:] = first or [graph]
 
         def replay() -> T:
             graph.replay()

@@ -56,7 +56,8 @@ def _drafted(drafter: Drafter | None, roots: Tensor, shape: Shape, sampler: Samp
     levels = min(shape.depth, drafter.max_depth or shape.depth)
     for depth in range(levels):
         children = min(shape.children, logits.shape[-1])
-        gains, picks = sampler.forecast(logits, drafter.vocab, depth).topk(children)
+        chances = sampler.forecast(logits, drafter.vocab, depth).log_softmax(-1)
+        gains, picks = chances.nan_to_num(-1e30, neginf=-1e30).topk(children)
         if shape.rank_scores is not None:  # with the same scores at every step, the same shape wins
             ranks = torch.arange(children, device=device).clamp(max=shape.rank_scores.shape[1] - 1)
             gains = shape.rank_scores[min(depth, len(shape.rank_scores) - 1)][ranks].expand_as(gains)
@@ -73,11 +74,11 @@ def _drafted(drafter: Drafter | None, roots: Tensor, shape: Shape, sampler: Samp
     return Candidates(torch.cat(tokens, 1), torch.cat(parents, 1), torch.cat(scores, 1))
 
 
-def _with_chain(drafted: Candidates, chain: Tensor, chain_scores: Tensor) -> Candidates:
+def _with_chain(drafted: Candidates, depth: int, chain: Tensor, chain_scores: Tensor) -> Candidates:
     """Adds lookup's continuation. Where the drafter has the same path, that node gets the higher score instead."""
     (batch, count), length = drafted.tokens.shape, chain.shape[1]
     places = torch.arange(count + length, device=chain.device)
-    depths = (ancestors := ancestor_mask(drafted.parents)).sum(-1) - 1
+    depths = (ancestors := ancestor_mask(drafted.parents, depth)).sum(-1) - 1
     agrees = (drafted.tokens == chain.gather(1, (depths - 1).clamp(0, length - 1))) & (depths <= length)
     shared = ~(ancestors[..., 1:] & ~agrees[:, None, 1:]).any(-1)
     # [batch, length, count]: the drafted node, if any, that stands for each of the chain's
@@ -99,7 +100,7 @@ def grow_tree(
     `found` is what lookup expects after each root: tokens [batch, length], and the scores of their paths.
     """
     candidates = _drafted(drafter, roots, shape, sampler)
-    tokens, parents, scores = candidates if found is None else _with_chain(candidates, *found)
+    tokens, parents, scores = candidates if found is None else _with_chain(candidates, shape.depth, *found)
     # No child outscores its parent, and the stable sort settles ties for the parent, so the kept nodes form a tree.
     kept = scores.argsort(dim=1, descending=True, stable=True)[:, : shape.nodes].sort(1).values
     return Tree(tokens.gather(1, kept), torch.searchsorted(kept, parents.gather(1, kept)))

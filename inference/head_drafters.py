@@ -1,26 +1,22 @@
 """Drafting with a head: one drafter for each schedule. A head's cache has a slot for each token the target has read."""
 
 from abc import abstractmethod
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
-from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.layers import Attend, select
 from drafthead.inference.drafters import Drafter
-from drafthead.targets import kernel
+from drafthead.inference.native_drafter import native_twin
 from drafthead.targets.attention import attend
 from drafthead.targets.cache import Pass, SlotCache, causal
-from drafthead.targets.packed import can_pack, memory, packed_bytes
-from drafthead.targets.probe import logit_error
-from drafthead.targets.rotary import frequencies
+from drafthead.targets.packed import memory, packed_bytes
 from drafthead.targets.scorers import PROMPT_CHUNK
 from drafthead.targets.target import Target
 
 H = TypeVar("H", bound=Head)
-_MANY = 16
 
 
 def _cached(step: Pass, mask: Tensor, keep: Tensor | None = None) -> Attend:
@@ -94,56 +90,6 @@ class AutoregressiveDrafter(HeadDrafter[AutoregressiveHead]):
         return self.head.logits(self._state)
 
 
-class NativeDrafter(AutoregressiveDrafter):
-    """EAGLE-3's layers in the native kernel, where the overhead of torch's operators would outweigh their work."""
-
-    def __init__(self, head: Eagle3, target: Target) -> None:
-        super().__init__(head, target)
-        self._stack = kernel.Stack(list(head.layers), _geometry(head), head.norm.weight, head.embedding_norm.weight)
-        self._keeps_norm = head.options.norm_output
-
-    def _run(self, tokens: Tensor, state: Tensor, step: Pass, keep: Tensor | None, depth: int) -> Tensor:
-        embedded = self.target.embed(tokens)
-        if keep is not None and len(tokens) == 1:
-            last = int(keep)
-            if last >= _MANY:  # slots that only give keys and values need not pay for the rest of the last layer
-                self._stack(state.clone(), step, beside=embedded, keys_only=True)
-                step = Pass(self.cache, step.visible[:, last : last + 1, : last + 1], step.rows.start)
-                embedded, state, keep = embedded[:, last : last + 1], state[:, last : last + 1], None
-        state = state.clone(memory_format=torch.contiguous_format)
-        normed, _ = self._stack(state, step, beside=embedded)
-        return select(normed if self._keeps_norm else state, keep)
-
-    def memory(self) -> int:
-        return super().memory() + self._stack.nbytes
-
-
-def _geometry(head: Any) -> kernel.Geometry:
-    shape = head.config.layer
-    half, scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
-    return kernel.Geometry(shape.num_heads, shape.num_kv_heads, shape.norm_epsilon, half, scale)
-
-
-@torch.no_grad()
-def _native(head: Eagle3, target: Target) -> NativeDrafter | None:
-    """Only if it drafts what the head's own `forward` does, which an option unknown to the kernel would change."""
-
-    def draft(drafter: Drafter) -> Tensor:
-        width, one = len(drafter.taps) * target.hidden_size, torch.zeros(1, 1, dtype=torch.long)
-        drafter.prefill(0, [0, 1, 0, 1], torch.randn(1, 3, width, generator=torch.Generator().manual_seed(0)))
-        return torch.cat([drafter.begin(one[0]), drafter.extend(one, one, causal(1, 1, target.device))])
-
-    if not can_pack(head.fc.weight) or not kernel.takes(head.layers[0], _geometry(head)):
-        return None
-    try:
-        native = NativeDrafter(head, target)
-        same = logit_error(draft(native), draft(AutoregressiveDrafter(head, target))) < 1e-4
-    except RuntimeError:
-        return None
-    native.cache = SlotCache()
-    return native if same else None
-
-
 class CascadeDrafter(AutoregressiveDrafter):
     """Module k reads a token together with module k - 1's state at the token before, and drafts for depth k.
 
@@ -189,6 +135,5 @@ def head_drafter(head: Head, target: Target) -> Drafter:
     if isinstance(head, ParallelHead):
         return ParallelDrafter(head, target)
     assert isinstance(head, AutoregressiveHead)
-    if type(head) is Eagle3 and (native := _native(head, target)):
-        return native
-    return (CascadeDrafter if head.cascade else AutoregressiveDrafter)(head, target)
+    drafter = (CascadeDrafter if head.cascade else AutoregressiveDrafter)(head, target)
+    return native_twin(head, target, AutoregressiveDrafter(head, target)) or drafter

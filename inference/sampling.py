@@ -109,7 +109,7 @@ class Sampler:
         return noise.uniform(keys[:, 0], noise.Stream.ACCEPT, keys[:, 1:] + depths, depths.new_zeros(1))[..., 0]
 
     def forecast(self, logits: Tensor, vocab: Tensor | None, depth: int) -> Tensor:
-        """From a drafter's logits, the log-probability that the target will draw each token.
+        """From a drafter's logits, those of the chance that the target will draw each token.
 
         It looks at the very noise that the target will use. That cannot bias the output, which under the match rule
         never depends on the draft.
@@ -117,4 +117,4 @@ class Sampler:
         logits = self._penalise(logits, vocab=vocab)
         if not self.greedy:
             logits = logits + self.settings.temperature * self._gumbel(noise.Stream.TARGET, depth, vocab)
-        return (logits / SHARPNESS).log_softmax(-1).nan_to_num(-1e30, neginf=-1e30)
+        return logits / SHARPNESS

@@ -5,6 +5,7 @@ with the last node that is worth its time.
 """
 
 import heapq
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Prices:
     """What work costs, in tokens that a row could have had in that time."""
 
     level: float = 0.02
+    node: float = 0  # no less likely one is looked at
     trees: Sequence[float] | None = None  # entry n - 1 for n nodes; None takes all the nodes that the shape allows
 
 
@@ -42,7 +44,8 @@ class _Node:
 class _Search:
     """One row's candidates."""
 
-    def __init__(self, root: int, text: Suffixes | None) -> None:
+    def __init__(self, root: int, text: Suffixes | None, floor: float) -> None:
+        self.floor = floor
         self.text, self.root = text, _Node(root, 1, text.guess() if text else None)
         self.level = [self.root]  # the nodes that the drafter extends next
         self._chances = [1.0]
@@ -52,22 +55,23 @@ class _Search:
 
     def branch(self, node: _Node, offered: dict[int, float], head_chance: float | None, shape: Shape) -> None:
         """Gives a node the drafter's likeliest tokens and lookup's guess, to which the drafter gave `head_chance`."""
-        if node.guess:
+        if node.guess and not math.isnan(head_chance or 0):
             chance = node.guess.chance(head_chance)
             rest = (1 - chance) / max(1 - (head_chance or 0), 1e-4)
             offered = {token: min(other * rest, 1) for token, other in offered.items()} | {node.guess.token: chance}
         for token in sorted(offered, key=offered.__getitem__, reverse=True)[: shape.children]:
-            if node.chance * offered[token] > self._weakest(shape):
-                node.children.append(self._child(node, token, offered[token]))
-                self._chances = sorted([*self._chances, node.children[-1].chance], reverse=True)[: shape.nodes]
+            if not node.chance * offered[token] >= self._weakest(shape):  # NaN too
+                break
+            node.children.append(self._child(node, token, offered[token]))
+            self._chances = sorted([*self._chances, node.children[-1].chance], reverse=True)[: shape.nodes]
 
     def _weakest(self, shape: Shape) -> float:
         """The chance that a node must beat to get into the tree."""
-        return self._chances[-1] if len(self._chances) == shape.nodes else -1
+        return self._chances[-1] if len(self._chances) == shape.nodes else self.floor
 
     def descend(self, shape: Shape, price: float) -> list[int]:
         """Moves to the children that are worth extending, if any. Returns the places of their parents."""
-        weakest = max(self._weakest(shape), 0)
+        weakest = self._weakest(shape)
 
         def gain(node: _Node) -> float:
             return _GAIN * node.chance * (1 - sigmoid(node.guess.odds) if node.guess else 1) - weakest
@@ -81,13 +85,12 @@ class _Search:
         return [place for _, place in best]
 
     def likeliest(self) -> Iterator[tuple[int, int, float]]:
-        """Endless nodes, likeliest first, as (token, parent's index, chance). Lookup goes on where the drafter ends."""
+        """Nodes, likeliest first, as (token, parent's index, chance). Lookup goes on where the drafter ends."""
         order = count(1)
         waiting = [(-1.0, 0, 0, self.root)]
         for index in count():
-            if not waiting:  # rows share one size
-                yield 0, index - 1, 0
-                continue
+            if not waiting or -waiting[0][0] < self.floor:
+                return
             _, _, parent, node = heapq.heappop(waiting)
             yield node.token, parent, node.chance
             if node.guess and not node.children:
@@ -113,7 +116,7 @@ def _draft(drafter: Drafter, searches: Sequence[_Search], shape: Shape, sampler:
     logits, extended = drafter.begin(torch.tensor([search.root.token for search in searches])), 0
     levels = min(shape.depth, drafter.max_depth or shape.depth)
     for depth in range(levels):
-        _branch(searches, sampler.forecast(logits, drafter.vocab, depth).exp_(), drafter.vocab_ids, shape)
+        _branch(searches, sampler.forecast(logits, drafter.vocab, depth).softmax(-1), drafter.vocab_ids, shape)
         parents = [search.descend(shape, price) for search in searches] if depth + 1 < levels else []
         if not (width := max(map(len, parents), default=0)):
             return
@@ -138,12 +141,13 @@ def search_tree(
     prices: Prices = Prices(),
 ) -> tuple[Tree, float]:
     """The tree, and the number of its drafts that are expected to be accepted, over all rows."""
-    searches = [_Search(root, texts[row] if texts else None) for row, root in enumerate(roots)]
+    searches = [_Search(root, texts[row] if texts else None, prices.node) for row, root in enumerate(roots)]
     if drafter and shape.depth:
         _draft(drafter, searches, shape, sampler, prices.level)
     rows = [list(islice(search.likeliest(), shape.nodes)) for search in searches]
+    size = shape.nodes if prices.trees is None else max(map(len, rows))
+    rows = [row + [(0, index - 1, 0) for index in range(len(row), size)] for row in rows]  # they share one size
     expected = list(accumulate(sum(node[2] for node in same_rank) for same_rank in zip(*rows, strict=True)))
-    size = shape.nodes
     if prices.trees is not None:
         profits = [tokens / len(rows) - price for tokens, price in zip(expected, prices.trees, strict=False)]
         size = profits.index(max(profits)) + 1

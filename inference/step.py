@@ -29,8 +29,8 @@ class Design(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    summary: Tensor  # [batch, 3, nodes]: the accepted path, the token emitted at each of its nodes, and its length
-    states: Tensor  # along that path
+    summary: Tensor  # from `longest_path`
+    states: Tensor  # along the accepted path
     logits: Tensor  # of all nodes
 
 
@@ -46,6 +46,6 @@ def draft(
 
 
 def accept(tree: Tree, scored: Scored, rule: Rule, sampler: Sampler) -> Verdict:
-    path, emitted, length = longest_path(tree, *rule(tree, sampler.process(scored.logits, tree), sampler))
-    states = scored.states if path.shape[1] == 1 else select(scored.states, path)
-    return Verdict(torch.stack([path, emitted, length[:, None].expand_as(path)], 1), states, scored.logits)
+    summary = longest_path(tree, *rule(tree, sampler.process(scored.logits, tree), sampler))
+    states = scored.states if summary.shape[2] == 1 else select(scored.states, summary[:, 0])
+    return Verdict(summary, states, scored.logits)

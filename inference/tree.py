@@ -20,12 +20,12 @@ class Tree:
         return cls(tokens, parents.expand_as(tokens), proposal)
 
 
-def ancestor_mask(parents: Tensor) -> Tensor:
+def ancestor_mask(parents: Tensor, depth: int | None = None) -> Tensor:
     """[batch, nodes] -> [batch, nodes, nodes]; true where the column lies on the row's path."""
     batch, nodes = parents.shape
     mask = torch.eye(nodes, dtype=torch.bool, device=parents.device).expand(batch, -1, -1)
     # Each round doubles the number of generations covered.
-    for _ in range((nodes - 1).bit_length()):
+    for _ in range((nodes - 1 if depth is None else depth).bit_length()):
         mask = mask | mask.gather(1, parents[..., None].expand(-1, -1, nodes))
         parents = parents.gather(1, parents)
     return mask

@@ -10,6 +10,7 @@ from drafthead.inference.search import Prices
 
 _MEMORY = 0.99  # of evidence, for each step
 _DEPTHS = (1, 2, 3, 4, 6, 8)
+_LEAST_CHANCE = 0.03  # of a node that is worth the search's own time
 _INERTIA = 1.03  # another plan must be this much faster, since a GPU has to capture it
 
 
@@ -55,18 +56,18 @@ class Tuner:
 
     def choose(self, costs: Costs) -> Plan:
         self._age += 1
-        if costs is not self._costs or self._age % 4 == 0:
+        if costs is not self._costs or self._age % 8 == 0:
             plans = [Plan(1, 0), *(Plan(n, depth) for n in costs.passes for depth in self._depths if n > max(depth, 1))]
             self.plan = max(plans, key=lambda plan: self._speed(plan, costs) * (_INERTIA if plan == self.plan else 1))
         if costs is not self._costs:
             sizes = range(1, max(costs.passes) + 1)
-            self._costs, self._passes = costs, numpy.interp(sizes, [*costs.passes], [*costs.passes.values()])
+            self._costs, self._passes = costs, numpy.interp(sizes, [*costs.passes], [*costs.passes.values()]).tolist()
         return self.plan
 
     def prices(self) -> Prices:
         """For a search that settles each tree's size and depth by itself."""
         rate = self._speed(self.plan, self._costs) / max(self._trust.value, 0.01)
-        return Prices(self._costs.level * rate, (self._passes * rate).tolist())
+        return Prices(self._costs.level * rate, _LEAST_CHANCE, [seconds * rate for seconds in self._passes])
 
     def record(self, accepted: float, found: float, expected: float | None) -> None:
         """Means over the rows: drafts accepted, how many of them lookup had guessed, and how many were expected."""

@@ -54,7 +54,7 @@ class SlotCache:
 
     def keep(self, paths: Tensor) -> None:
         """The moves of `commit` for a pinned cache, from paths [rows, depth] on the device."""
-        assert self.pinned
+        assert self.pinned is not None
         starts = self.pinned.starts
         sources, places = starts + paths, starts + torch.arange(paths.shape[1], device=paths.device)
         for buffer in self.buffers.values():

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
 #include <vector>
 #ifdef __F16C__
 #include <immintrin.h>
@@ -226,9 +225,14 @@ static void mlp(const Stack& s, const Layer& layer, Int tokens, float* x, float*
     product(layer.down, input, tokens, x, true);
 }
 
-extern "C" void linear(const Matrix* w, const float* x, Int tokens, float* y, int threads) {
+// With `norm_weight`, x first goes through an RMS norm.
+extern "C" void linear(const Matrix* w, const float* norm_weight, double epsilon, const float* x, Int tokens, float* y,
+                       int threads) {
+    std::vector<float> normed(norm_weight ? tokens * w->inputs : 0);
+    for (Int t = 0; norm_weight && t < tokens; t++)
+        norm(x + t * w->inputs, norm_weight, w->inputs, epsilon, &normed[t * w->inputs]);
 #pragma omp parallel num_threads(threads)
-    product(*w, x, tokens, y, false);
+    product(*w, norm_weight ? normed.data() : x, tokens, y, false);
 }
 
 // Takes x [tokens, hidden] through the layers, in place. `beside`, for a layer with a norm for it, goes in front of

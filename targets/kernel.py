@@ -72,12 +72,14 @@ class Matrix:
         self._linear = library().linear  # type: ignore[union-attr]
         self.struct = _Matrix(_address(self.panels), _address(self.bias), *weight.shape, _STORAGES.index(dtype))
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, norm: Tensor | None = None, epsilon: float = 0) -> Tensor:
+        """With the weights of a `norm`, x first goes through that RMS norm."""
         if x.shape[-1] != self.inputs or x.dtype != torch.float32 or not x.is_cpu:
             raise RuntimeError(f"expected {self.inputs} float32 inputs on the CPU, not {x.shape[-1]} of {x.dtype}")
         x, y = x.contiguous(), x.new_empty(*x.shape[:-1], self.outputs)
         tokens = c_int64(x.numel() // self.inputs)
-        self._linear(byref(self.struct), _address(x), tokens, _address(y), c_int(torch.get_num_threads()))
+        threads = c_int(torch.get_num_threads())
+        self._linear(byref(self.struct), _address(norm), c_double(epsilon), _address(x), tokens, _address(y), threads)
         return y
 
 
@@ -95,8 +97,9 @@ class Geometry(NamedTuple):
 
 
 def takes(layer: Any, geometry: Geometry) -> bool:
-    sizes = (2 * len(geometry.frequencies), layer.mlp.down_proj.in_features)
-    return library() is not None and not any(size % LANES for size in sizes)
+    width = 2 * len(geometry.frequencies)
+    whole = layer.self_attn.q_proj.out_features == geometry.heads * width  # RoPE turns every channel
+    return whole and width % LANES == layer.mlp.down_proj.in_features % LANES == 0 and library() is not None
 
 
 class Stack:

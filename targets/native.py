@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from drafthead.targets import kernel
@@ -27,8 +28,9 @@ class NativeForward:
     def __init__(self, target: Target) -> None:
         output = target.model.get_output_embeddings()
         self.target, self.output = target, kernel.Matrix(output.weight, output.bias)
+        self._table = target.embedding.get_parameter("weight").detach()
         self.stack = kernel.Stack(target.layers, _geometry(target), target.decoder.norm.weight)
 
     def __call__(self, tokens: Tensor, step: Pass, taps: Sequence[int], keep: int, prompt_length: int = 0) -> Scored:
-        normed, states = self.stack(self.target.embed(tokens), step, taps)
-        return Scored(self.output(normed[:, step.new - keep :]), states)
+        normed, states = self.stack(torch.embedding(self._table, tokens), step, taps)
+        return Scored(self.output(normed if keep == step.new else normed[:, -keep:]), states)

@@ -16,6 +16,7 @@ from drafthead.targets.stock import Scored, StockModel
 from drafthead.targets.target import Target
 
 PROMPT_CHUNK = 512  # bounds the size of a mask
+_RECORDING_COUNTS = "recurrent_states_to_keep" in inspect.signature(DynamicCache.activate_past_recording).parameters
 
 
 class Forward(Protocol):
@@ -28,7 +29,6 @@ class Forward(Protocol):
 
 class Scorer(ABC):
     trees: bool
-    summary = ""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -37,6 +37,10 @@ class Scorer(ABC):
         rereads = "prepare_inputs_for_generation" in vars(type(target.model))
         marked = getattr(target.config, "original_max_position_embeddings", None)
         self.reread_at = self.threshold if rereads and marked == self.threshold else None
+
+    @property
+    @abstractmethod
+    def summary(self) -> str: ...
 
     @abstractmethod
     def fresh(self) -> "Scorer":
@@ -76,7 +80,10 @@ class TreeScorer(Scorer):
     def __init__(self, target: Target, forward: Forward) -> None:
         super().__init__(target)
         self.forward, self.cache = forward, SlotCache()
-        self.summary = f"trees ({forward.label})"
+
+    @property
+    def summary(self) -> str:
+        return f"trees ({self.forward.label})"
 
     def fresh(self) -> "TreeScorer":
         return TreeScorer(self.target, self.forward)
@@ -127,10 +134,13 @@ class ChainScorer(Scorer):
     def __init__(self, stock: StockModel, replay: bool, reason: str) -> None:
         super().__init__(stock.target)
         self.stock, self.replay, self.reason = stock, replay, reason
-        self.summary = f"chains, as {reason}" + ("; a rejection costs a second pass" if replay else "")
         self._caches: dict[int, Any] = {}
         self._lengths: dict[int, int] = {}
         self._scored: dict[int, tuple[Tensor, Any]] = {}  # the last chain, and the cache as it was before
+
+    @property
+    def summary(self) -> str:
+        return f"chains, as {self.reason}" + "; a rejection costs a second pass" * self.replay
 
     def fresh(self) -> "ChainScorer":
         return ChainScorer(self.stock, self.replay, self.reason)
@@ -142,8 +152,7 @@ class ChainScorer(Scorer):
         """Readies a cache to have `tokens` tokens cropped off after its next pass."""
         if self.replay:
             return
-        counted = len(inspect.signature(cache.activate_past_recording).parameters) > 0
-        cache.activate_past_recording(**({"recurrent_states_to_keep": tokens} if counted else {}))
+        cache.activate_past_recording(**({"recurrent_states_to_keep": tokens} if _RECORDING_COUNTS else {}))
 
     def _run(self, row: int, tokens: Tensor, taps: Sequence[int], keep: int) -> Scored:
         start, end = self._lengths[row], self._lengths[row] + tokens.shape[1]

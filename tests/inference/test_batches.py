@@ -1,5 +1,7 @@
 """Rows do not affect each other, and the engine's caches survive reuse and interruption."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,8 +9,8 @@ from hypothesis import strategies as st
 
 import tiny
 from drafthead import DraftheadError
-from drafthead.inference import Engine
-from drafthead.inference.tree import ancestor_mask
+from drafthead.inference import Engine, acceptance
+from drafthead.inference.tree import Tree, ancestor_mask
 
 
 @pytest.fixture
@@ -93,3 +95,13 @@ def test_ancestor_mask(draws):
     for node, parent in enumerate(parents):
         paths.append({node} | (paths[parent] if node else set()))
     assert [set(row.nonzero()[:, 0].tolist()) for row in ancestor_mask(torch.tensor([parents]))[0]] == paths
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), max_size=12))
+def test_the_host_and_the_device_accept_the_same_path(nodes):
+    parents = torch.tensor([[0] + [max(node - back, 0) for node, (back, _) in enumerate(nodes)]])
+    stands, tokens = torch.tensor([[False] + [stands for _, stands in nodes]]), torch.arange(len(nodes) + 1)[None]
+    on_host = acceptance.longest_path(Tree(tokens + 20, parents), stands, tokens + 50)[0]
+    with mock.patch.object(acceptance, "may_look", return_value=False):
+        on_device = acceptance.longest_path(Tree(tokens + 20, parents), stands, tokens + 50)[0]
+    assert torch.equal(on_host[:, : on_host[2, 0]], on_device[:, : on_device[2, 0]])

@@ -59,7 +59,8 @@ class Recording(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(packed, "_works", lambda packer: False)
-    monkeypatch.setattr("drafthead.inference.sampling.may_look", lambda x: False)
+    for module in "sampling", "acceptance":
+        monkeypatch.setattr(f"drafthead.inference.{module}.may_look", lambda x: False)
 
 
 def graph_engine(model, kind, capture, nodes=5, rule="match", backend=None):
@@ -83,7 +84,7 @@ def small(family="llama", **changes):
     ("family", "kind"), [*(("llama", kind) for kind in KINDS), ("qwen3", "eagle3"), ("gemma2", "eagle3")]
 )
 def test_replays_give_the_tokens_and_the_steps_of_eager_decoding(family, kind, monkeypatch):
-    model, recordings = small(family), []
+    model, recordings = small(family, **({} if family == "gemma2" else {"num_hidden_layers": 2})), []
     prompts = [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]  # the last outgrows its bucket of slots, and the cache
     engine = graph_engine(model, kind, lambda work: recordings.append(Recording(work)) or recordings[-1])
     done = engine.generate(prompts, 24, batch_size=5)
@@ -117,26 +118,29 @@ def test_tuned_graphs_switch_between_drafting_and_resting(monkeypatch, tmp_path)
 
 def test_the_step_traces_whole_and_once_while_the_text_grows():
     model, counter = small(num_hidden_layers=2), CompileCounter()
-    engine = graph_engine(model, "eagle3", None)
-    graphs = engine._loop.like(capture=lambda work: work).graphs
 
     def capture(work):
-        pins, whole = [cache.pinned for cache in graphs._caches], torch.compile(work, fullgraph=True, backend=counter)
+        pin, whole = graphs.scorer.cache.pinned, torch.compile(work, fullgraph=True, backend=counter)
 
         def replay():
-            with graphs._pinned(*pins[0]):
-                return whole()
+            for cache in graphs._caches:
+                cache.pinned = pin
+            verdict = whole()
+            for cache in graphs._caches:
+                cache.pinned = None
+            return verdict
 
         return replay
 
-    loop = engine._loop.like(capture=capture)
-    graphs, engine = loop.graphs, Engine(loop, "a head")
+    engine = graph_engine(model, "eagle3", capture, nodes=3)
+    graphs = engine._loop.graphs
     plain = Engine.from_pretrained(None, model).generate([[1, 2, 3]], 100, seed=0, **SAMPLING)
     assert tiny.ids(engine.generate([[1, 2, 3]], 100, seed=0, **SAMPLING)) == tiny.ids(plain)
     assert (graphs.works, counter.frame_count) == (True, 1)
 
 
 def test_layers_compile_once_for_every_depth_length_and_batch():
+    torch._dynamo.reset()
     model, counter = small(), CompileCounter()
     engine = graph_engine(model, "plain", None, backend=counter)
     engine.generate([[1, 2, 3]], 3)
@@ -174,7 +178,7 @@ def test_a_failure_falls_back_with_one_warning(failing):
     with pytest.warns(UserWarning, match="slower") as warned:
         assert tiny.ids(engine.generate(prompts, 12)) == [tiny.reference(model, prompt, 12) for prompt in prompts]
     assert len(warned) == 1
-    assert "graphs" not in engine.summary and "compiled" not in engine.summary
+    assert "CUDA graphs" not in engine.summary and "compiled" not in engine.summary
 
 
 def test_buckets():

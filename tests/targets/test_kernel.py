@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from drafthead.inference.head_drafters import NativeDrafter, head_drafter
+from drafthead.inference.head_drafters import head_drafter
+from drafthead.inference.native_drafter import NativeDrafter
 from drafthead.targets import build, kernel, packed
 from drafthead.targets.loading import load_target
 from drafthead.targets.probe import choose_scorer
