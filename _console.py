@@ -1,5 +1,7 @@
 """What every command shares: error reporting, and text that is safe to print."""
 
+import io
+import json
 import os
 import re
 import sys
@@ -16,6 +18,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
 
 
+def json_line(value: object) -> str:
+    """The same for JSON, which of itself escapes only the first 32 characters."""
+    text = json.dumps(value, ensure_ascii="utf" not in (sys.stdout.encoding or "utf").lower(), default=str)
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
 def note(text: str) -> None:
     """Remarks go to stderr, which leaves stdout to results."""
     print(printable(text), file=sys.stderr, flush=True)
@@ -25,6 +33,8 @@ def run_command(command: Callable[[], int | None]) -> int:
     """The exit status of a command, with bad input reported in place of a traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that lacks a character
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

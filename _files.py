@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -40,9 +40,24 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
         values = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise DraftheadError(f"{path} is damaged ({error}).") from error
-    if (found := values.get("format_version")) != version:
-        raise DraftheadError(f"{path} has format version {found}, and this release reads {version}. Upgrade drafthead.")
+    _check_version(path, values.get("format_version"), version)
     return values
+
+
+@contextmanager
+def open_versioned(path: Path, version: int, remedy: str) -> Iterator[Any]:
+    """A safetensors file with `format_version` in its metadata. `remedy` says what to do if it is damaged."""
+    try:
+        with safe_open(path, "pt") as file:
+            _check_version(path, (file.metadata() or {}).get("format_version"), version)
+            yield file
+    except SafetensorError as error:
+        raise DraftheadError(f"{path} is damaged ({error}). {remedy}") from error
+
+
+def _check_version(path: Path, found: object, version: int) -> None:
+    if str(found) != str(version):
+        raise DraftheadError(f"{path} has format version {found}, and this release reads {version}. Upgrade drafthead.")
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:

@@ -1,10 +1,12 @@
 """Builds typed, frozen dataclasses from YAML or JSON, naming the key at fault."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, field, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import yaml
 
 from drafthead._errors import DraftheadError, suggestion
 
@@ -17,10 +19,38 @@ def bounded(default: Any = MISSING, low: float = 1, high: float = math.inf) -> A
     return field(default=default, metadata={"limits": (low, high)})
 
 
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        raise DraftheadError(f"{source}{place} is not valid YAML: {getattr(error, 'problem', error)}.") from error
+
+
+def parse_pairs(words: Iterable[str]) -> dict[str, Any]:
+    """`key=value` words, with YAML values."""
+    return {key: parse_yaml(value, f"the value of {key}") for key, _, value in (word.partition("=") for word in words)}
+
+
+def assign(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Sets dotted keys in nested `values`."""
+    for key, value in changes.items():
+        *sections, last = key.split(".")
+        place = values
+        for section in sections:
+            place[section] = place.get(section) or {}
+            if not isinstance(place := place[section], dict):
+                raise DraftheadError(f"cannot set {key}: {section} does not hold keys.")
+        place[last] = value
+    return values
+
+
 def build(cls: type[T], values: object, prefix: str = "") -> T:
     if not isinstance(values, Mapping):
         raise DraftheadError(f"{prefix.rstrip('.') or 'the top level'} must hold keys and values, not {values!r}.")
-    known, hints = {entry.name: entry for entry in fields(cls)}, get_type_hints(cls)  # type: ignore[arg-type]
+    known = {entry.name: entry for entry in fields(cls) if "derived" not in entry.metadata}  # type: ignore[arg-type]
+    hints = get_type_hints(cls)
     for key in values:
         if key not in known:
             raise DraftheadError(

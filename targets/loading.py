@@ -2,13 +2,15 @@
 
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.utils import find_adapter_config_file
 
 from drafthead._errors import DraftheadError, first_line, suggestion
@@ -27,11 +29,16 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
         raise DraftheadError(f"cannot use the device {device}: {first_line(error)}") from error
 
 
+def default_dtype(device: torch.device) -> torch.dtype:
+    # A plan may be for a GPU that this machine does not have.
+    if device.type == "cuda" and (not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False)):
+        return torch.bfloat16
+    return torch.float32 if device.type == "cpu" else torch.float16
+
+
 def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     if dtype is None:
-        if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-            return torch.bfloat16
-        return torch.float32 if device.type == "cpu" else torch.float16
+        return default_dtype(device)
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise DraftheadError(f"unknown dtype {name}. {suggestion(name, DTYPES)}")
@@ -48,24 +55,48 @@ def load_target(
     """`source` is a hub id or folder (of a model, or of a PEFT adapter, which is merged), or a loaded model."""
     if isinstance(source, torch.nn.Module):
         return _adopt(source, dtype, device, tokenizer, trust_remote_code)
-    name = str(Path(source).resolve()) if Path(source).is_dir() else str(source)
     place = resolve_device(device)
     precision = resolve_dtype(dtype, place)
-    try:
-        base = _adapter_base(name)
+    with _loading(source) as (name, base):
         model = _load_model(base or name, precision, trust_remote_code)
         if base:
             from peft import PeftModel
 
-            model = PeftModel.from_pretrained(model, name).merge_and_unload()
+            model = PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+    if tokenizer is None:
+        tokenizer = _load_tokenizer([name, base] if base else [name], trust_remote_code)
+    return Target(model.to(place).eval().requires_grad_(False), tokenizer, name)
+
+
+def load_outline(source: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False) -> Target:
+    """The target's shapes and tokenizer, as they would be on `device`. It reads no weights, and cannot be run."""
+    with _loading(source) as (name, base):
+        auto, config = _model_class(base or name, trust_remote_code)
+        with torch.device("meta"):
+            model = auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    with suppress(OSError):  # a model need not have one
+        model.generation_config = GenerationConfig.from_pretrained(base or name)
+    # Every weight is one zero, repeated. Tied weights stay tied.
+    zeros = {w: torch.nn.Parameter(torch.zeros((), dtype=w.dtype).expand(w.shape), False) for w in model.parameters()}
+    for module in model.modules():
+        for key, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, key, zeros[weight])
+    target = Target(model, _load_tokenizer([name, base] if base else [name], trust_remote_code), name)
+    target.device = device
+    return target
+
+
+@contextmanager
+def _loading(source: Any) -> Iterator[tuple[str, str | None]]:
+    """Yields the model's full name, and that of its base if it is an adapter."""
+    name = str(Path(source).resolve()) if Path(source).is_dir() else str(source)
+    try:
+        yield name, _adapter_base(name)
     except DraftheadError:
         raise
     except _LOAD_ERRORS as error:
         hint = "" if Path(name).is_dir() else "\nGive a folder or the hub id of a causal language model."
         raise DraftheadError(f"cannot load the model {source}: {first_line(error)}{hint}") from error
-    if tokenizer is None:
-        tokenizer = _load_tokenizer([name, base] if base else [name], trust_remote_code)
-    return Target(model.to(place).eval().requires_grad_(False), tokenizer, name)
 
 
 def _adapter_base(name: str) -> str | None:
@@ -73,13 +104,17 @@ def _adapter_base(name: str) -> str | None:
     return str(json.loads(Path(path).read_text(encoding="utf-8"))["base_model_name_or_path"]) if path else None
 
 
-def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def _model_class(name: str, trust_remote_code: bool) -> tuple[Any, Any]:
+    """With the model's config."""
     config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     if config.is_encoder_decoder:
         raise DraftheadError(f"{name} is an encoder-decoder model; only decoder-only models can be drafted for.")
     wrapper = type(config) not in AutoModelForCausalLM._model_mapping and hasattr(config, "text_config")
-    auto = AutoModelForImageTextToText if wrapper else AutoModelForCausalLM
-    model, report = auto.from_pretrained(
+    return AutoModelForImageTextToText if wrapper else AutoModelForCausalLM, config
+
+
+def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    model, report = _model_class(name, trust_remote_code)[0].from_pretrained(
         name, dtype=dtype, trust_remote_code=trust_remote_code, weights_only=True, output_loading_info=True
     )
     if report["missing_keys"]:  # transformers fills these with random numbers

@@ -1,6 +1,8 @@
 """The frozen model and its tokenizer, with the facts that the rest of the package needs about them."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -35,6 +37,13 @@ class Target:
         eos = self.model.generation_config.eos_token_id
         return frozenset([] if eos is None else [eos] if isinstance(eos, int) else eos)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of a sample from every weight, so that it shows an adapter or a fine-tune of any one layer."""
+        samples = [weight.detach().flatten()[:: max(1, weight.numel() // 61)] for weight in self.model.parameters()]
+        values = torch.cat([sample.to("cpu", torch.bfloat16) for sample in samples])
+        return hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest()[:16]
+
     @property
     def has_template(self) -> bool:
         return bool(getattr(self.tokenizer, "chat_template", None))
@@ -59,15 +68,16 @@ class Target:
         except Exception as error:  # tokenizers raises plain Exception
             raise DraftheadError(f"{self.name} cannot tokenize {text[:40]!r}: {first_line(error)}") from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """A conversation as text, up to where the assistant's answer begins."""
+    def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """A conversation as text, up to where the assistant's answer begins. `options` go to the template."""
         if not self.has_template:
             raise DraftheadError(f"{self.name} has no chat template, so it takes plain text and not messages.")
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise DraftheadError('each message needs a role, as in {"role": "user", "content": "Hello"}.')
         try:
-            return str(self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
-        except (TemplateError, TypeError) as error:
+            options = {"add_generation_prompt": True} | options | {"tokenize": False}
+            return str(self.tokenizer.apply_chat_template(list(messages), **options))
+        except (TemplateError, TypeError, ValueError) as error:
             raise DraftheadError(f"the chat template of {self.name} refuses the messages: {error}") from error
 
     def encode(self, prompt: Prompt) -> list[int]:
