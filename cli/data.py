@@ -1,15 +1,69 @@
 """`drafthead data`."""
 
+import os
+import sys
 from argparse import ArgumentParser, Namespace
+from itertools import islice
 
+from drafthead._console import json_line, note
 from drafthead._errors import DraftheadError
+from drafthead._schema import assign, build, parse_pairs
+from drafthead.training.data.files import Reader, tally
+from drafthead.training.data.options import DataRecipe, source_keys
 
-HELP = "not built yet"
+HELP = "show the rows of a data set as training reads them"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has none yet."""
+    add = parser.add_argument
+    add("words", nargs="*", metavar="FILE | key=value", help="data, and data.* keys such as data.columns.prompt=query")
+    add("--target", metavar="MODEL", help="whose tokenizer and chat template to use; its weights are not loaded")
+    add("--recipe", help="take the target and the data.* keys from this recipe")
+    add("--json", action="store_true", help="print every row in normal form, one a line; this needs no target")
+    add("--rows", type=int, metavar="N", help="how many to print (default: 3, or all with --json)")
+    add("--color", choices=["auto", "always", "never"], default="auto", help="without it, spans are marked ⟦so⟧")
+    add("--trust-remote-code", action="store_true", help="run code that comes with the model")
+
+
+def _settings(arguments: Namespace) -> tuple[DataRecipe, str | None]:
+    """With the target."""
+    pairs = [word for word in arguments.words if "=" in word and not os.path.exists(word)]
+    keys = source_keys([word for word in arguments.words if word not in pairs])
+    if arguments.recipe:
+        from drafthead.training.recipe import load_recipe
+
+        recipe = load_recipe(
+            arguments.recipe, pairs, **keys, **{"target": arguments.target} if arguments.target else {}
+        )
+        return recipe.data, recipe.target
+    values = assign({"data": {}}, parse_pairs(pairs) | keys)
+    for other in values.keys() - {"data"}:
+        raise DraftheadError(f"unknown key {other}: this command takes only keys that begin with data.")
+    return build(DataRecipe, values["data"], "data."), arguments.target
 
 
 def run(arguments: Namespace) -> None:
-    raise DraftheadError("this command is not built yet.")
+    data, target = _settings(arguments)
+    if not data.sources:
+        raise DraftheadError("no data is named. Give a file, a folder or a hub id.")
+    if arguments.rows is not None and arguments.rows < 0:
+        raise DraftheadError(f"--rows must be at least 0, not {arguments.rows}.")
+    if arguments.json:
+        reader = Reader(data.skip_broken)
+        for row in islice((row for source in data.sources for row in reader.rows(source)), arguments.rows):
+            print(json_line(row.content()))
+        if reader.counts:
+            note(tally(reader.counts))
+        return
+    if not target:
+        raise DraftheadError("give --target MODEL to count tokens with, or --json for the rows alone.")
+
+    from drafthead.targets.loading import default_dtype, load_outline, resolve_device
+    from drafthead.training.data.preview import preview
+
+    device = resolve_device(None)
+    outline = load_outline(target, default_dtype(device), device, arguments.trust_remote_code)
+    fitting = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    color = arguments.color == "always" or (arguments.color == "auto" and fitting)
+    for text in preview(outline, data, 3 if arguments.rows is None else arguments.rows, color):
+        print(text)

@@ -19,31 +19,50 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--target", metavar="MODEL", help="hub id or folder of the model to speed up")
     parser.add_argument(
-        "--data", metavar="FILE_OR_DATASET", help="prompts, conversations or text (default: self-written)"
+        "--data",
+        action="append",
+        default=[],
+        metavar="FILE_OR_DATASET",
+        help="prompts, conversations or text; give it again for more (default: self-written)",
     )
     parser.add_argument("--out", metavar="DIR", help="where the head goes; the same command again resumes")
     parser.add_argument("--cpu", action="store_true", help="train on the CPU even if there is an accelerator")
+    parser.add_argument("--dry-run", action="store_true", help="check the data and print the plan, but load no weights")
+    parser.add_argument("--gpus", type=int, metavar="N", help="with --dry-run: plan for a machine with this many")
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """By default glibc hands each large tensor back to the kernel, and every step then faults its pages in anew."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
-        for setting in trim_threshold, mmap_threshold:
-            ctypes.CDLL(None).mallopt(setting, 1 << 30)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        # But not a chunk of the loss: small tensors would split each freed one, and the heap grow by one every time.
+        ctypes.CDLL(None).mallopt(mmap_threshold, 100 << 20)
+
+
+def split_words(words: list[str]) -> tuple[str | None, list[str]]:
+    """The recipe's name, and the `key=value` pairs."""
+    names = [word for word in words if "=" not in word]
+    if len(names) > 1:
+        raise DraftheadError(f"expected one recipe and key=value pairs, but got {' and '.join(names)}.")
+    return names[0] if names else None, [word for word in words if "=" in word]
 
 
 def run(arguments: Namespace) -> None:
     began = time.monotonic()  # before the slow imports, which count against train.minutes
-    names = [word for word in arguments.words if "=" not in word]
-    if len(names) > 1:
-        raise DraftheadError(f"expected one recipe and key=value pairs, but got {' and '.join(names)}.")
+    name, pairs = split_words(arguments.words)
+    if arguments.gpus is not None and (arguments.gpus < 1 or arguments.cpu or not arguments.dry_run):
+        raise DraftheadError("--gpus takes a number from 1, for --dry-run. To train on several, use accelerate launch.")
 
+    from drafthead.training.data.options import source_keys
     from drafthead.training.recipe import load_recipe
-    from drafthead.training.run import train
+    from drafthead.training.run import dry_run, train
 
-    paths = {"target": arguments.target, "out": arguments.out, "data.source": arguments.data}
-    recipe = load_recipe(names[0] if names else None, [word for word in arguments.words if "=" in word], **paths)
-    _keep_freed_memory()
-    train(recipe, arguments.cpu, arguments.trust_remote_code, began)
+    paths = {key: value for key in ("target", "out") if (value := getattr(arguments, key))}
+    recipe = load_recipe(name, pairs, **paths, **source_keys(arguments.data))
+    if arguments.dry_run:
+        dry_run(recipe, arguments.cpu, arguments.gpus, arguments.trust_remote_code)
+    else:
+        keep_freed_memory()
+        train(recipe, arguments.cpu, arguments.trust_remote_code, began)

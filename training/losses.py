@@ -69,10 +69,11 @@ class Objective(nn.Module):
         recipe = self.recipe
         assert recipe.depth and recipe.depth_decay is not None
         losses, overlaps, present = (batch.top_probs.new_zeros(recipe.depth, len(batch.anchors)) for _ in range(3))
-        for depth, anchors, state, logits in unroll(self.head, batch, recipe.depth, recipe.follow_top):
+        for level in unroll(self.head, batch, recipe.depth, recipe.follow_top, recipe.checkpointing):
+            depth, anchors, state = level.depth, level.anchors, level.state
             ids = self.draft_ids[batch.top_ids[anchors + depth]]
             p = batch.top_probs[anchors + depth] * (ids >= 0)
-            log_q = logits.float().log_softmax(-1).gather(1, ids.clamp(min=0))
+            log_q = level.log_probs(ids.clamp(min=0))
             next_taps = batch.states[batch.anchors[anchors] + depth + 1]
             losses[depth, anchors] = self.head.loss(LOSSES[recipe.loss](p, log_q), state, next_taps)
             overlaps[depth, anchors], present[depth, anchors] = overlap(p, log_q.detach()), 1

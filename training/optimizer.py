@@ -50,8 +50,9 @@ def make_optimizers(head: Head, recipe: TrainRecipe) -> list[torch.optim.Optimiz
     assert recipe.learning_rate
     # Muon suits maps between hidden states, and not tables with a row for each token.
     tables = (len(head.vocab), len(head.vocab) + 1)
-    matrices = [x for x in head.parameters() if x.ndim == 2 and len(x) not in tables]
-    others = [x for x in head.parameters() if not any(x is matrix for matrix in matrices)]
+    trained = [x for x in head.parameters() if x.requires_grad]
+    matrices = [x for x in trained if x.ndim == 2 and len(x) not in tables]
+    others = [x for x in trained if not any(x is matrix for matrix in matrices)]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
     first = Muon if recipe.optimizer == "muon" else adamw
     groups = [(first, matrices, recipe.weight_decay), (adamw, others, 0.0)]

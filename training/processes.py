@@ -1,11 +1,64 @@
 """Small helpers for code that runs in one process or in several."""
 
+import os
 import sys
-from typing import Any
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate.utils import broadcast_object_list
 from tqdm import tqdm
+
+from drafthead._console import note
+from drafthead._errors import DraftheadError
+
+T = TypeVar("T")
+PATIENCE = timedelta(hours=2)  # for the slowest process to read the rows, or to write a round of examples
+
+
+def take_fsdp_request() -> bool:
+    """Whether the launcher's config asks for FSDP, which is then hidden from Accelerate and transformers.
+
+    They would shard the model that trains. Here that is the small one, and the frozen target is what needs sharding.
+    """
+    return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def start(cpu: bool, wandb: bool) -> Accelerator:
+    # A batch need not reach every expert.
+    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
+    handlers = [InitProcessGroupKwargs(timeout=PATIENCE), ddp]
+    # Precision and accumulation are the recipe's to say, so that a launcher's config cannot change a run's result.
+    return Accelerator(cpu=cpu, mixed_precision="no", log_with="wandb" if wandb else None, kwargs_handlers=handlers)
+
+
+def on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def say(text: str) -> None:
+    """A remark, from the first process only."""
+    if os.environ.get("RANK", "0") == "0":
+        note(text)
+
+
+def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
+    """The first process does the work, and all get its result or its error."""
+    if accelerator.num_processes == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if accelerator.is_main_process:
+        try:
+            outcome[0] = work()
+        except (DraftheadError, OSError) as error:
+            outcome[1] = str(error)
+    result: T
+    result, failure = broadcast_object_list(outcome)
+    if failure:
+        raise DraftheadError(failure)
+    return result
 
 
 def agree(accelerator: Accelerator, *values: float) -> list[float]:

@@ -1,21 +1,32 @@
 """The recipe: every key of a training run. docs/recipes.md describes them."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import yaml
+import torch
 
 from drafthead._errors import DraftheadError, suggestion
-from drafthead._schema import bounded, build
+from drafthead._schema import assign, bounded, build, parse_pairs, parse_yaml
 from drafthead.heads.base import Head
 from drafthead.heads.kinds import head_class
+from drafthead.targets.loading import default_dtype
 from drafthead.targets.target import Target
+from drafthead.training.data.options import DataRecipe
 
 T = TypeVar("T", bound="DataRecipe | TrainRecipe")
 _EPOCHS = 3  # how often written data is meant to be seen
+_BIG_TARGET = 1e9  # weights, from which on states are not kept unless asked for
+_SECTIONS = ("head", "lora", "data", "train", "wandb")
+# These say where things go and how the work is divided, so they may change when a run resumes.
+_LOCAL = (
+    *("out", "engine", "shard_target", "wandb."),
+    *("data.store", "data.states", "data.memory_gb", "data.disk_gb", "data.server"),
+    *("train.save_every", "train.log_every", "train.accumulation", "train.checkpointing"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,27 +39,24 @@ class HeadRecipe:
 
 
 @dataclass(frozen=True)
-class DataRecipe:
-    source: str | None = None
-    tokens: int | None = bounded(None)
-    max_new_tokens: int | None = bounded(None, low=2)
-    max_length: int | None = bounded(None, low=4)
-    temperature: float = bounded(0.0, low=0)
-    held_out: int = bounded(32)
-    batch_size: int | None = bounded(None)
-    time_share: float = bounded(0.6, low=0.01, high=0.95)
-    memory_gb: float = bounded(4.0, low=0)
-    disk_gb: float = bounded(20.0, low=0)
-    store: str | None = None
+class LoraRecipe:
+    rank: int | None = bounded(None)
+    alpha: float | None = bounded(None, low=1e-6)
+    modules: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
 class TrainRecipe:
     max_steps: int | None = bounded(None)
+    epochs: float | None = bounded(None, low=0.001)
     minutes: float | None = bounded(None, low=0.01)
     save_every: int = bounded(100)
+    log_every: int = bounded(10)
     evaluations: int = bounded(5)
     batch_tokens: int | None = bounded(None)
+    accumulation: int = bounded(1)
+    checkpointing: bool = False
+    precision: Literal["float32", "bfloat16"] | None = None
     depth: int | None = bounded(None, high=32)
     loss: Literal["soft_ce", "hard_ce", "tv", "lk"] = "soft_ce"
     depth_weights: Literal["decay", "dpace"] = "decay"
@@ -62,31 +70,66 @@ class TrainRecipe:
 
 
 @dataclass(frozen=True)
+class WandbRecipe:
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    mode: Literal["online", "offline"] | None = None
+
+
+@dataclass(frozen=True)
 class Recipe:
     target: str | None = None
     out: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    shard_target: bool | None = None
+    engine: Literal["vllm", "sglang", "llama.cpp", "speculators", "eagle", "medusa"] | None = None
     seed: int = bounded(0, low=0, high=2**32)
     head: HeadRecipe = field(default_factory=HeadRecipe)
+    lora: LoraRecipe = field(default_factory=LoraRecipe)
     data: DataRecipe = field(default_factory=DataRecipe)
     train: TrainRecipe = field(default_factory=TrainRecipe)
+    wandb: WandbRecipe = field(default_factory=WandbRecipe)
+    stated: tuple[str, ...] = field(default=(), metadata={"derived": True})  # the keys that the user set
+
+    def __post_init__(self) -> None:
+        if self.lora != LoraRecipe() and not (self.lora.rank and self.head.init):
+            raise DraftheadError("LoRA needs both lora.rank and head.init, the trained head that it adapts.")
+        if self.train.epochs and not (self.data.sources or self.data.tokens or self.train.minutes):
+            raise DraftheadError("train.epochs needs data with an end. Give --data, or set data.tokens.")
+        if self.data.answers == "data" and not self.data.sources:
+            raise DraftheadError("data.answers=data needs --data.")
+        if self.wandb != WandbRecipe() and not self.wandb.project:
+            raise DraftheadError("wandb.project is missing. It is what turns Weights & Biases on.")
+
+    def flat(self) -> dict[str, Any]:
+        """Every key by its dotted name, with its value as JSON has it."""
+        values = json.loads(json.dumps(asdict(self), default=str))
+        values["head"] |= values["head"].pop("options")
+        del values["stated"]
+        return _flatten(values)
 
     def portable(self) -> dict[str, Any]:
-        """The keys that decide the result, flat, without those that only say where things go."""
-        values = asdict(self)
-        flat = {f"{name}.{key}": value for name in ("head", "data", "train") for key, value in values.pop(name).items()}
-        flat |= {f"head.{key}": value for key, value in flat.pop("head.options").items()}
-        local = ("out", "data.store", "data.memory_gb", "data.disk_gb", "train.save_every")
-        return {key: list(v) if isinstance(v, tuple) else v for key, v in (values | flat).items() if key not in local}
+        """The keys that decide the result."""
+        return {key: value for key, value in self.flat().items() if not key.startswith(_LOCAL)}
+
+    def shareable(self) -> dict[str, Any]:
+        """The same, without the folders that things lie in on this machine."""
+
+        def name(path: str | None) -> str | None:
+            return Path(path).name if path and (Path(path).exists() or path.count("/") != 1) else path
+
+        values = self.portable()
+        mix = [source | {"path": name(source["path"])} for source in values["data.mix"]]
+        return values | {"data.source": name(self.data.source), "data.mix": mix, "head.init": name(self.head.init)}
+
+    def with_values(self, values: Mapping[str, Any]) -> "Recipe":
+        return replace(_build(assign({}, self.flat() | dict(values))), stated=self.stated)
 
 
-def _parse(text: str | bytes, source: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark else ""
-        raise DraftheadError(f"{source}{place} is not valid YAML: {getattr(error, 'problem', error)}.") from error
+def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    inner = {f"{name}.{key}": value for name in _SECTIONS for key, value in values.get(name, {}).items()}
+    return {key: value for key, value in values.items() if key not in _SECTIONS} | inner
 
 
 def _read(name: str) -> Any:
@@ -95,7 +138,7 @@ def _read(name: str) -> Any:
     }
     if not Path(name).is_file() and name not in bundled:
         raise DraftheadError(f"the recipe {name} is neither a file nor a bundled one. {suggestion(name, bundled)}")
-    values = _parse((Path(name) if Path(name).is_file() else bundled[name]).read_bytes(), name) or {}
+    values = parse_yaml((Path(name) if Path(name).is_file() else bundled[name]).read_bytes(), name) or {}
     if not isinstance(values, dict):
         raise DraftheadError(f"{name} is not a recipe: it must hold keys such as target, head, data and train.")
     return values
@@ -113,25 +156,19 @@ def _gather_options(keys: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if key in shared} | {"options": options}
 
 
-def load_recipe(name: str | None, overrides: Sequence[str] = (), **paths: str | None) -> Recipe:
-    """`overrides` are `key=value` with YAML values. `paths` (target, out, data.source) are taken as they are."""
-    values = _read(name) if name else {}
-    changes = {key: _parse(value, f"the value of {key}") for key, _, value in (o.partition("=") for o in overrides)}
-    for key, value in (changes | {key: value for key, value in paths.items() if value is not None}).items():
-        *sections, last = key.split(".")
-        place = values
-        for section in sections:
-            place[section] = place.get(section) or {}
-            if not isinstance(place := place[section], dict):
-                raise DraftheadError(f"cannot set {key}: {section} does not hold keys.")
-        place[last] = value
+def _build(values: dict[str, Any]) -> Recipe:
+    gathered = {"head": _gather_options(values["head"])} if isinstance(values.get("head"), dict) else {}
+    return build(Recipe, values | gathered)
+
+
+def load_recipe(name: str | None, overrides: Sequence[str] = (), **keys: Any) -> Recipe:
+    """`overrides` are `key=value` with YAML values. `keys` are taken as they are."""
+    values = assign(_read(name) if name else {}, parse_pairs(overrides) | keys)
     values = {key: value for key, value in values.items() if value is not None}
-    if isinstance(values.get("head"), dict):
-        values["head"] = _gather_options(values["head"])
-    recipe = build(Recipe, values)
+    recipe = _build(values)
     if not recipe.target:
         raise DraftheadError("no target is named. Give --target MODEL, or a recipe with a target key.")
-    return recipe
+    return replace(recipe, stated=tuple(_flatten(values)))
 
 
 def _filled(section: T, **defaults: Any) -> T:
@@ -141,11 +178,15 @@ def _filled(section: T, **defaults: Any) -> T:
 def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
     """Fills what was left open from the head, the target and the hardware."""
     cpu, config = target.device.type == "cpu", head.config
+    bounded_otherwise = recipe.train.minutes or recipe.train.epochs
+    half = target.device.type == "cuda" and default_dtype(target.device) == torch.bfloat16
     train = _filled(
         _filled(recipe.train, **head.train_defaults),
+        # float16 would need a loss scaler shared by two optimisers.
+        precision="bfloat16" if half else "float32",
         depth_decay=0.8,
         anchor_share=1.0,
-        max_steps=None if recipe.train.minutes else max(100, target.hidden_size * (1 if cpu else 2)),
+        max_steps=None if bounded_otherwise else max(100, target.hidden_size * (1 if cpu else 2)),
         batch_tokens=min(1024 if cpu else 8192, 8 * target.hidden_size),
         depth=head.max_depth or (3 if cpu else 6),
         learning_rate=min(1e-2, (2.0 if recipe.train.optimizer == "muon" else 1.0) / target.hidden_size),
@@ -153,18 +194,17 @@ def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
     assert train.batch_tokens
     seen = train.max_steps and train.max_steps * train.batch_tokens
     data = _filled(
-        recipe.data,
-        tokens=seen if recipe.data.source or not seen else max(seen // _EPOCHS, train.batch_tokens),
-        max_length=1024 if cpu else 2048,
-        max_new_tokens=128 if cpu else 512,
+        recipe.data.limited(cpu, target.context),
+        tokens=seen if recipe.data.sources or not seen else max(seen // _EPOCHS, train.batch_tokens),
         batch_size=32 if cpu else 64,
     )
-    assert data.max_length and data.max_new_tokens
-    length = min(data.max_length, target.context)
+    if data.states == "auto" and sum(weight.numel() for weight in target.model.parameters()) >= _BIG_TARGET:
+        data = replace(data, states="online")
     return replace(
         recipe,
         target=target.name,
         head=HeadRecipe(config.kind, recipe.head.init, config.taps, config.draft_vocab_size, config.options),
-        data=replace(data, max_length=length, max_new_tokens=min(data.max_new_tokens, length // 2)),
+        lora=replace(recipe.lora, alpha=recipe.lora.alpha or (recipe.lora.rank and 2.0 * recipe.lora.rank)),
+        data=data,
         train=train,
     )

@@ -5,19 +5,22 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 
+import torch
 from accelerate import Accelerator
 
 from drafthead._errors import DraftheadError
 from drafthead.heads.base import Head
-from drafthead.training.data.batches import batch_order, collate
+from drafthead.targets.sharding import in_step
+from drafthead.training.data.batches import batch_order, collate, deal, steps_for
 from drafthead.training.data.corpus import Corpus
 from drafthead.training.folder import RunFolder
 from drafthead.training.losses import Objective
+from drafthead.training.metrics import Metrics
 from drafthead.training.optimizer import make_optimizers, rate_factor
-from drafthead.training.processes import agree, progress_bar
+from drafthead.training.processes import agree, progress_bar, say
 from drafthead.training.recipe import Recipe
 from drafthead.training.validation import Validator
 
@@ -46,66 +49,92 @@ class Trainer:
         if folder.has_state:
             folder.restore(self.optimizers)
         self.objective, *self.optimizers = accelerator.prepare(Objective(head, recipe.train), *self.optimizers)
-        self.validator = (
-            Validator(corpus, recipe, folder.path, folder.has_state) if accelerator.is_main_process else None
-        )
-        self._skips = 0
+        self.validator: Validator | None = None
+        with in_step(corpus.scorer.target):
+            if accelerator.is_main_process:
+                self.validator = Validator(corpus, recipe, folder.path, folder.has_state)
+        self._adapting, self._skips = bool(recipe.head.init), 0
+        self._figures: dict[str, float] = {}  # of the last step
+
+    def _backward(self, indices: list[int], weight: float) -> torch.Tensor:
+        """Adds the gradient of some examples' loss, and returns that loss."""
+        target, share = self.corpus.scorer.target, self.recipe.anchor_share or 1
+        with in_step(target):
+            examples = self.corpus.take(indices)
+        seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in indices]
+        batch = collate(examples, target, seeds, share, self.head.input_noise)
+        with torch.autocast(target.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
+            loss: torch.Tensor = self.objective(batch) * weight / share
+        (loss * self.accelerator.num_processes).backward()  # DDP averages over processes
+        return loss.detach()
 
     def _step(self, indices: list[int]) -> float:
-        """One update on a global batch, of which each process takes its share. Returns the loss for each anchor."""
-        accelerator, world = self.accelerator, self.accelerator.num_processes
-        mine = indices[accelerator.process_index :: world]
-        # A process without a share still has to join the exchange of gradients, with zeros.
-        taken, share = mine or indices[:1], self.recipe.anchor_share or 1
-        seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in taken]
-        examples = [self.corpus[index] for index in taken]
-        batch = collate(examples, self.corpus.scorer.target, seeds, share, self.head.input_noise)
-        loss = self.objective(batch) * bool(mine) / share / sum(self.corpus.anchors[index] for index in indices)
-        accelerator.backward(loss * world)  # DDP averages over processes
+        """One update on a global batch, of which each process takes its parts. Returns the loss for each anchor."""
+        accelerator, world, anchors = self.accelerator, self.accelerator.num_processes, self.corpus.anchors
+        parts = deal(indices, anchors, world * self.recipe.accumulation)
+        # Every process makes the same number of passes. One without examples joins in with a weight of zero.
+        passes, tokens = math.ceil(sum(map(bool, parts)) / world), sum(anchors[index] for index in indices)
+        loss = torch.zeros((), device=accelerator.device)
+        for number, part in enumerate(parts[accelerator.process_index :: world][:passes], 1):
+            with nullcontext() if number == passes else accelerator.no_sync(self.objective):
+                loss += self._backward(part or indices[:1], bool(part) / tokens)
+        assert self.recipe.learning_rate
+        rate = self.recipe.learning_rate * rate_factor(self.state.progress)
         # The gradients are the same everywhere by now, so all processes skip together.
-        if accelerator.clip_grad_norm_(self.head.parameters(), 1.0).isfinite():
-            self._skips = 0
-            assert self.recipe.learning_rate
-            for optimizer in self.optimizers:
-                optimizer.param_groups[0]["lr"] = self.recipe.learning_rate * rate_factor(self.state.progress)
-                optimizer.step()
-        elif (skips := self._skips + 1) < _MOST_SKIPS:
-            self._skips = skips
-        else:
-            raise DraftheadError(f"{skips} steps in a row were not finite. Lower train.learning_rate, or widen dtype.")
+        norm = float(accelerator.clip_grad_norm_(self.head.parameters(), 1.0))
+        self._skips = 0 if math.isfinite(norm) else self._skips + 1
+        if self._skips == _MOST_SKIPS:
+            cause = f"{_MOST_SKIPS} steps in a row were not finite."
+            raise DraftheadError(f"{cause} Lower train.learning_rate, or widen dtype.")
+        for optimizer in () if self._skips else self.optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
         self.head.zero_grad()
-        return float(accelerator.reduce(loss.detach(), "sum"))
+        self.state.tokens += tokens
+        self.state.skipped += bool(self._skips)
+        self._figures = {"learning_rate": rate, "gradient_norm": norm}
+        return float(accelerator.reduce(loss, "sum"))
 
-    def run(self, began: float) -> None:
+    def _last_step(self) -> float:
+        recipe = self.recipe
+        assert recipe.batch_tokens
+        by_epochs = recipe.epochs and steps_for(recipe.epochs, self.corpus.anchors, recipe.batch_tokens, self.seed)
+        return min(recipe.max_steps or math.inf, by_epochs or math.inf)
+
+    def run(self, began: float, metrics: Metrics | None) -> None:
         """`began` is when the run would have started on `time.monotonic`, had it never been interrupted."""
         recipe, state, main = self.recipe, self.state, self.accelerator.is_main_process
         assert recipe.batch_tokens
         batches = islice(batch_order(self.corpus.anchors, recipe.batch_tokens, self.seed), state.step, None)
-        deadline = began + 60 * recipe.minutes if recipe.minutes else math.inf
+        deadline, last = began + 60 * recipe.minutes if recipe.minutes else math.inf, self._last_step()
         closing, tau = 0.0, ""  # the time to keep for the last validation
+        if metrics and self.validator and self._adapting and not state.step:
+            metrics.log(0, held_out_tau=(before := self.validator.measure(self.head)))
+            say(f"held-out τ before training: {before:.2f}")
         with _stop_requests() as asked, progress_bar("training", self.accelerator, state.progress) as bar:
             while not state.finished:
                 started = time.monotonic()
-                loss = self._step(next(batches))
+                figures = {"loss": self._step(next(batches))} | self._figures
                 now = time.monotonic()
                 state.step, state.seconds = state.step + 1, now - began
                 # The rest of the schedule is spread over the time that is left, keeping one step's worth in hand.
                 share = min(1, (now - started) / max(deadline - closing - now, 1e-9))
-                progress = max(
-                    state.progress + (1 - state.progress) * share, state.step / (recipe.max_steps or math.inf)
-                )
+                progress = max(state.progress + (1 - state.progress) * share, state.step / last)
                 stop, state.finished = (bool(flag) for flag in agree(self.accelerator, asked.is_set(), progress >= 1))
                 state.progress = progress if not recipe.minutes else agree(self.accelerator, progress)[0]
 
                 due = int(state.progress * recipe.evaluations + 1e-9)
                 if self.validator and (due > state.evaluations or state.finished):
-                    state.evaluations, value = due, self.validator(self.head, state)
-                    closing, tau = 1.5 * (time.monotonic() - now), f", held-out τ {value:.2f}"
-                    self.folder.log(step=state.step, seconds=round(state.seconds, 1), loss=loss, held_out_tau=value)
+                    state.evaluations, figures["held_out_tau"] = due, self.validator(self.head, state)
+                    closing, tau = 1.5 * (time.monotonic() - now), f", held-out τ {figures['held_out_tau']:.2f}"
+                if metrics and ("held_out_tau" in figures or state.step % recipe.log_every == 0):
+                    counted = {"seconds": round(state.seconds, 1), "tokens": state.tokens, "skipped": state.skipped}
+                    metrics.log(state.step, **counted, **figures)
                 if main and (stop or state.finished or state.step % recipe.save_every == 0):
                     self.folder.save(state, self.head, self.optimizers)
-                bar.set_postfix_str(f"step {state.step}, loss {loss:.2f}{tau}", refresh=False)
+                bar.set_postfix_str(f"step {state.step}, loss {figures['loss']:.2f}{tau}", refresh=False)
                 bar.update(min(state.progress, 1) - bar.n)
                 if stop and not state.finished:
                     self.accelerator.wait_for_everyone()
-                    raise KeyboardInterrupt
+                    say(f"saved step {state.step}; the same command carries on")
+                    return

@@ -1,11 +1,9 @@
-"""Whole runs: what they leave, and that they can be cut off and carried on."""
+"""Whole runs: what they learn, and what they leave."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
+import re
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -17,28 +15,21 @@ import drafthead.recipes
 import tiny
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
+from drafthead.targets.loading import load_target
 from drafthead.training import losses, trainer, validation
-from drafthead.training.folder import RunFolder
-from drafthead.training.recipe import load_recipe
+from drafthead.training.data.batches import collate
+from drafthead.training.data.store import Example
+from drafthead.training.lora import add_adapter, merged_copy
+from drafthead.training.recipe import LoraRecipe, Recipe, load_recipe
+from drafthead.training.unroll import unroll
 
-SHORT = [
-    "--cpu",
-    "data.max_new_tokens=10",
-    "data.held_out=4",
-    "data.tokens=300",
-    "train.batch_tokens=60",
-    "train.evaluations=2",
-]
+RECIPES = Path(drafthead.recipes.__file__).parent
+SHARD = "checkpoints/data/round-00000.safetensors"
+LARGE = {"llama-3.1-8b": "llama", "qwen3-8b": "qwen3", "llama-3.3-70b": "llama"}
 
 
-@pytest.fixture
-def train(cli, toy_model, tmp_path):
-    def run(name, *keys, status=0):
-        code, _, errors = cli("train", "--target", toy_model, "--out", tmp_path / name, *SHORT, *keys)
-        assert code == status, errors
-        return errors if status else tmp_path / name
-
-    return run
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def state(folder):
@@ -48,7 +39,8 @@ def state(folder):
 def test_defaults_work_on_a_toy_target_and_the_recorded_tau_is_the_engines(toy_head):
     stored = load_head(toy_head)
     assert (stored.head.config.taps, stored.head.config.draft_vocab_size) == ((1, 2, 3), 12)
-    recorded, engine = stored.provenance["reference"], Engine.from_pretrained(toy_head, device="cpu", tree_nodes=8)
+    recorded = stored.provenance["reference"]
+    engine = Engine.from_pretrained(toy_head, device="cpu", tree_nodes=8, lookup=False)
     done = engine.generate(
         [[int(t) for t in prompt.split()] for prompt in recorded["prompts"]], recorded["new_tokens"][0]
     )
@@ -109,43 +101,58 @@ def test_a_time_budget_covers_data_and_the_whole_schedule(train, monkeypatch):
     assert rates[-1] < max(rates) / 8
 
 
-def test_states_that_are_kept_equal_states_computed_again(train):
-    kept, again = (
-        train("kept", "train.max_steps=3"),
-        train("again", "train.max_steps=3", "data.disk_gb=0", "data.memory_gb=0"),
+def test_cached_and_online_states_and_any_accumulation_give_one_loss(train):
+    def losses(name, *keys):
+        out = train(name, "train.max_steps=3", "train.log_every=1", "train.follow_top=0", *keys)
+        return [row["loss"] for row in metrics(out)], "states" in load_file(out / SHARD)
+
+    expected = pytest.approx(losses("cached", "data.states=cache")[0], rel=1e-3)
+    assert losses("online", "data.states=online") == (expected, False)
+    assert losses("no room", "data.disk_gb=0", "data.memory_gb=0") == (expected, False)
+    assert losses("in parts", "train.accumulation=4", "train.checkpointing=true") == (expected, True)
+    half = losses("half", "train.precision=bfloat16")[0]
+    assert half == pytest.approx(expected.expected, rel=0.05) and half[0] != pytest.approx(expected.expected[0])
+
+
+def test_epochs_take_every_row_that_often(train, jsonl, monkeypatch):
+    seen, step = Counter(), trainer.Trainer._step
+    monkeypatch.setattr(trainer.Trainer, "_step", lambda self, indices: seen.update(indices) or step(self, indices))
+    paths = [jsonl([{"text": "w1 w2 w3 w4 w5 w6 w7"}] * count, f"{count}.jsonl") for count in (5, 9)]
+    out = train(
+        "out", "--data", paths[0], "--data", paths[1], "train.epochs=2", "data.tokens=null", "train.batch_tokens=20"
     )
-    shard = "checkpoints/data/round-00000.safetensors"
-    assert "states" in load_file(kept / shard) and "states" not in load_file(again / shard)
-    kept, again = (json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])["loss"] for out in (kept, again))
-    assert kept == pytest.approx(again, rel=1e-3)
+    assert list(seen.values()) == [2] * 12
+    assert [source["path"] for source in load_head(out).provenance["recipe"]["data.mix"]] == ["5.jsonl", "9.jsonl"]
 
 
-def test_kill_and_sigterm_then_the_same_command_end_bit_equal(train, toy_model, tmp_path):
-    keys, out = ["train.max_steps=120", "train.save_every=5", "head.kind=eagle"], tmp_path / "cut"
-    command = [sys.executable, "-m", "drafthead", "train", "--target", toy_model, "--out", out, *SHORT, *keys]
-    for number, status in (signal.SIGKILL, -9), (signal.SIGTERM, 130):
-        before = RunFolder(out).state().step
-        with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as process:
-            while RunFolder(out).state().step == before and process.poll() is None:
-                time.sleep(0.005)
-            process.send_signal(number)
-        assert process.returncode == status
-    torch.testing.assert_close(state(train("cut", *keys)), state(train("whole", *keys)), atol=0, rtol=0)
-    assert (out / "model.safetensors").stat().st_size == (tmp_path / "whole/model.safetensors").stat().st_size
-    torch.testing.assert_close(*(load_file(p / "model.safetensors") for p in (out, tmp_path / "whole")), atol=0, rtol=0)
+def test_lora_changes_a_head_by_low_rank_and_saves_an_ordinary_one(train, toy_head):
+    keys = [f"head.init={toy_head}", "lora.rank=2", "lora.modules=[fc,up_proj]", "train.save_dtype=float32"]
+    out = train("out", *keys, "train.max_steps=4", "train.evaluations=1")
+    before, after, saved = load_head(toy_head).head.state_dict(), load_head(out).head.state_dict(), state(out)
+    assert {name for name in before if not torch.equal(before[name], after[name])} == {
+        "fc.weight",
+        "layers.0.mlp.up_proj.weight",
+    }
+    change = 2 * saved["head/fc.lora_B.default.weight"] @ saved["head/fc.lora_A.default.weight"]
+    torch.testing.assert_close(after["fc.weight"] - before["fc.weight"], change)
+    assert metrics(out)[0].keys() == {"step", "held_out_tau"}
+    assert "Did you mean fc?" in train("other", *keys, "lora.modules=[fcc]", status=1)
 
 
-def test_two_processes_match_one(train, toy_model, tmp_path):
-    keys = ["train.max_steps=4", "train.follow_top=0", "data.batch_size=2"]
-    config = Path(drafthead.recipes.__file__).parent / "accelerate/two-cpu.yaml"
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", config, "-m", "drafthead.training"]
-    command = [*launch, "--target", toy_model, "--out", tmp_path / "two", *SHORT, *keys]
-    result = subprocess.run(
-        command, timeout=180, capture_output=True, text=True, env=os.environ | {"ACCELERATE_USE_CPU": "true"}
+@pytest.mark.parametrize("kind", ["eagle", "medusa", "mtp", "dflash"])
+def test_merging_an_adapter_keeps_the_heads_logits(kind):
+    model = tiny.make_model()
+    head, target = tiny.random_head(model, kind), load_target(model)
+    add_adapter(head, LoraRecipe(2, 4.0), seed=0)
+    for weight in head.parameters():
+        weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    states = torch.randn(7, len(head.config.taps) * 32)
+    batch = collate([Example(torch.arange(8), 1, torch.zeros(7, 1), torch.zeros(7, 1), states)], target)
+    adapted, merged, plain = (
+        next(unroll(each, batch, 1)).logits for each in (head, merged_copy(head), tiny.random_head(model, kind))
     )
-    assert result.returncode == 0, result.stderr
-    assert "processes: 2" in result.stderr
-    torch.testing.assert_close(state(tmp_path / "two"), state(train("one", *keys)), atol=2e-4, rtol=1e-3)
+    torch.testing.assert_close(merged, adapted, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(plain, adapted, atol=1e-2)
 
 
 def test_steps_that_are_not_finite_are_skipped_until_there_are_too_many(train, monkeypatch):
@@ -185,16 +192,43 @@ def test_nothing_is_overwritten(train, tmp_path):
         ("train.loss=tvd", "Did you mean tv?"),
         ("head.taps=[3,1]", "ascending"),
         ("head.taps=[1,", "not valid YAML"),
+        ("lora.rank=4", "needs both lora.rank and head.init"),
+        ("train.epochs=1 data.tokens=null", "needs data with an end"),
+        ("wandb.mode=offline", "wandb.project is missing"),
+        ("data.mix=[{path:\na,\nweight:\n1},{path:\nb}]", "Give one to each"),
+        ("engine=llama.cpp head.tap_norm=each", "llama.cpp"),
         ("deno", "Did you mean demo?"),
     ],
 )
 def test_a_bad_recipe_is_named_and_leaves_nothing(train, tmp_path, key, message):
-    assert message in train("out", key, status=1)
+    assert message in train("out", *key.split(" "), status=1)
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("path", sorted(Path(drafthead.recipes.__file__).parent.glob("*.yaml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", sorted(p for p in RECIPES.glob("*.yaml") if p.stem not in LARGE), ids=lambda p: p.stem)
 def test_bundled_recipes_run(train, path):
     assert load_head(train("out", path.stem, "train.max_steps=2")).head.config.kind == (
         load_recipe(path.stem).head.kind or "eagle3"
     )
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_recipes_for_large_targets_run_on_a_shrunken_model_of_their_family(name, train, jsonl, tmp_path):
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    changes = {"rope_parameters": rope | {"original_max_position_embeddings": 16}} if LARGE[name] == "llama" else {}
+    model = tiny.make_model(LARGE[name], vocab_size=257, eos_token_id=256, **changes)
+    folder = tiny.save(model, tmp_path / "model", tiny.byte_tokenizer())
+    rows = jsonl({"turns": [f"q{index}", "more"]} for index in range(4))
+    out = train("out", name, "--target", folder, "--data", rows)
+    (done,) = Engine.from_pretrained(out, device="cpu").generate([[1, 2]], 12)
+    assert done.token_ids == tiny.reference(model, [1, 2], 12)
+    assert "states" not in load_file(out / SHARD)
+
+
+def test_the_manual_lists_every_key_and_no_other():
+    listed = re.findall(
+        r"^\| (`[^|]+)\|", (RECIPES.parent / "docs/recipes.md").read_text().partition("## Keys")[2], re.M
+    )
+    keys = {key for cell in listed for key in re.findall("`(.+?)`", cell)}
+    flat = Recipe().flat()
+    assert keys == {*flat, *(f"data.server.{key}" for key in flat["data.server"])} - {"data.server"}

@@ -26,6 +26,22 @@ def batch_order(anchors: Sequence[int], batch_tokens: int, seed: int) -> Iterato
                 batch, size = [], 0
 
 
+def steps_for(epochs: float, anchors: Sequence[int], batch_tokens: int, seed: int) -> int:
+    taken = accumulate(map(len, batch_order(anchors, batch_tokens, seed)))
+    return next(step for step, examples in enumerate(taken, 1) if examples >= epochs * len(anchors))
+
+
+def deal(batch: list[int], anchors: Sequence[int], hands: int) -> list[list[int]]:
+    """Splits a batch into parts of about equal work, each in the batch's own order. Some may be empty."""
+    parts: list[list[int]] = [[] for _ in range(hands)]
+    loads = [0] * hands
+    for place in sorted(range(len(batch)), key=lambda place: -anchors[batch[place]]):
+        lightest = loads.index(min(loads))
+        parts[lightest].append(place)
+        loads[lightest] += anchors[batch[place]]
+    return [[batch[place] for place in sorted(part)] for part in parts]
+
+
 @dataclass(frozen=True)
 class Batch:
     """Examples laid end to end. Slot p of an example holds the target's state at p and token p + 1.
@@ -53,7 +69,7 @@ def collate(
     """Each example draws from its own seed, so that it does not matter which process gets it."""
 
     def joined(parts: Sequence[Tensor | None]) -> Tensor:
-        return torch.cat([part for part in parts if part is not None]).to(target.device)
+        return torch.cat([part.to(target.device) for part in parts if part is not None])
 
     lengths = [len(example.tokens) - 1 for example in examples]
     tokens = joined([example.tokens[1:] for example in examples])

@@ -1,88 +1,109 @@
 """What goes into each round of writing: the target's own prompts, or the user's rows."""
 
+import math
 import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
 
 from drafthead._errors import DraftheadError
 from drafthead.targets.target import Target
+from drafthead.targets.template import Template
+from drafthead.training.data.options import DataRecipe
 from drafthead.training.data.rows import DataRow
 from drafthead.training.data.self_prompts import write_prompts
+from drafthead.training.data.server import Server
+from drafthead.training.data.spool import Spool
+from drafthead.training.data.store import Example
+from drafthead.training.data.turns import ANSWER_CUT, Text, given_texts, history, own_turns, turn_ends
 from drafthead.training.data.writer import Writer
 
-
-class Work(NamedTuple):
-    prompts: list[list[int]]  # for the target to answer
-    texts: list[list[int]]  # for it to read
+DISAGREES = "answers unlike the target's own: is the server running another model?"
 
 
-class Source(ABC):
+class Rounds(ABC):
+    count: float = math.inf  # of the rounds that there are
+
+    def __init__(self, writer: Writer, server: Server | None, data: DataRecipe, size: int) -> None:
+        assert data.max_new_tokens
+        self.writer, self.server, self.data, self.size, self.limit = writer, server, data, size, data.max_new_tokens
+
     @abstractmethod
-    def held_out(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
+    def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
         """Prompts that are never trained on."""
 
     @abstractmethod
-    def round(self, index: int, count: int, rng: random.Random, deadline: float) -> Work | None:
-        """None once the source has run dry."""
+    def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]: ...
+
+    def _answer(self, prompts: Sequence[list[int]], rng: random.Random, deadline: float) -> dict[int, Example]:
+        writer, temperature = self.writer, self.data.temperature
+        if self.server is None:
+            examples = writer.answer(prompts, self.limit, temperature, rng, deadline)
+        else:
+            prompts = [writer.fit(prompt, self.limit) for prompt in prompts]
+            answers = self.server.answer(prompts, self.limit, temperature, rng, deadline)
+            texts = {i: Text(prompts[i] + answer, len(prompts[i])) for i, answer in answers.items() if answer}
+            examples = dict(zip(texts, writer.read(list(texts.values()), math.inf), strict=True))
+            for e in examples.values() if not temperature else ():
+                writer.counts[DISAGREES] += bool((e.top_ids[:, 0] == e.tokens[e.start :]).float().mean() < 0.75)
+        ended = writer.target.eos_ids
+        writer.counts[ANSWER_CUT] += sum(int(example.tokens[-1]) not in ended for example in examples.values())
+        return examples
 
 
-class OwnPrompts(Source):
-    def __init__(self, writer: Writer) -> None:
-        self.writer = writer
-
-    def held_out(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
-        deadline -= (deadline - time.monotonic()) * 0.6 if deadline < float("inf") else 0  # most is for the answers
+class OwnPrompts(Rounds):
+    def _prompts(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
+        deadline -= (deadline - time.monotonic()) * 0.6 if deadline < math.inf else 0  # most is for the answers
         return write_prompts(self.writer.target, lambda starts: self.writer.proceed(starts, rng, deadline), count, rng)
 
-    def round(self, index: int, count: int, rng: random.Random, deadline: float) -> Work:
-        return Work(self.held_out(count, rng, deadline), [])
+    def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
+        return self._prompts(self.data.held_out, rng, deadline)
+
+    def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
+        return list(self._answer(self._prompts(self.size, rng, deadline), rng, deadline).values())
 
 
-def row_prompts(row: DataRow, target: Target) -> list[list[int]]:
-    """A prompt for each place in a conversation where the assistant speaks, or is about to."""
+def row_prompts(row: DataRow, target: Target, template: Template | None = None) -> list[list[int]]:
+    """A prompt for each turn, with the row's own answers before it."""
     try:
-        return [target.tokenize(row.text)] if row.text is not None else _turns(row, target)
+        if row.text is not None:
+            return [target.tokenize(row.text)]
+        return [(template or Template(target)).prompt(row.messages[:end], row.tools) for end in own_turns(row)]
     except DraftheadError as error:
         raise DraftheadError(f"{row.place}: {error}") from error
 
 
-def _turns(row: DataRow, target: Target) -> list[list[int]]:
-    roles, turns = [message["role"] for message in row.messages], []
-    for end, (role, following) in enumerate(pairwise([*roles, "assistant"]), 1):
-        if role == "user" or (role == "tool" and following == "assistant"):
-            turns.append(row.messages[:end])
-        if role == following == "user":  # what comes next refers to an answer that the row does not have
-            break
-    if not target.has_template:
-        return [target.tokenize("\n\n".join(message["content"] for message in turn)) for turn in turns]
-    return [target.encode(turn) for turn in turns]
+class UserRows(Rounds):
+    def __init__(
+        self, writer: Writer, server: Server | None, data: DataRecipe, size: int, rows: Spool, seed: int
+    ) -> None:
+        super().__init__(writer, server, data, size)
+        self.rows, self.template = rows, Template(writer.target, data.template)
+        self._held_out, self._order = rows.split(data.held_out, seed)
+        self.count = math.ceil(len(self._order) / size)
 
-
-class UserRows(Source):
-    def __init__(self, rows: Sequence[DataRow], target: Target, held_out: int, max_length: int, seed: int) -> None:
-        self.target, self.max_length = target, max_length
-        shuffled = random.Random(seed).sample(list(rows), len(rows))
-        spare = min(held_out, max(1, len(rows) // 10))
-        # A single row cannot be spared, so it serves for both.
-        self._held_out, self._train = shuffled[:spare], shuffled[spare:] or shuffled
-
-    def _prompts(self, row: DataRow) -> list[list[int]]:
-        return [tokens for tokens in row_prompts(row, self.target) if tokens]
-
-    def held_out(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
+    def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
+        firsts = [(r, row_prompts(r, self.writer.target, self.template)[0]) for r in self.rows.read(self._held_out)]
         # τ is about the target's own continuation, so a text gives its beginning as a prompt.
-        firsts = [(row, tokens) for row in self._held_out for tokens in self._prompts(row)[:1]]
-        return [tokens if row.text is None else tokens[: min(128, len(tokens) // 2 + 1)] for row, tokens in firsts]
+        return [ids if row.text is None else ids[: min(128, len(ids) // 2 + 1)] for row, ids in firsts if ids]
 
-    def round(self, index: int, count: int, rng: random.Random, deadline: float) -> Work | None:
-        rows, work, size = self._train[index * count : (index + 1) * count], Work([], []), self.max_length
-        for row in rows:
-            for tokens in self._prompts(row):
-                if row.text is None:
-                    work.prompts.append(tokens)
-                else:
-                    work.texts.extend(tokens[i : i + size] for i in range(0, len(tokens) - 2, size))
-        return work if rows else None
+    def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
+        writer, rows = self.writer, self.rows.read(self._order[index * self.size : (index + 1) * self.size])
+        kept = [row for row in rows if row.text is not None or self.data.answers == "data"]
+        texts = [text for row in kept for text in given_texts(row, self.template, writer.max_length, writer.counts)]
+        asked = [row for row in rows if row.text is None and self.data.answers == "target"]
+        return self._rewrite(asked, rng, deadline) + writer.read([t for t in texts if t.tokens[t.start :]], deadline)
+
+    def _rewrite(self, rows: list[DataRow], rng: random.Random, deadline: float) -> list[Example]:
+        """Turn by turn for all rows together, each turn behind the target's own earlier answers."""
+        talks: list[tuple[DataRow, list[str]]] = [(row, []) for row in rows]
+        examples: list[Example] = []
+        while talks and (not examples or time.monotonic() < deadline):
+            prompts = [self.template.prompt(history(row, answers), row.tools) for row, answers in talks]
+            talks = [talk for talk, prompt in zip(talks, prompts, strict=True) if prompt]
+            written = self._answer([prompt for prompt in prompts if prompt], rng, deadline)
+            for index, example in written.items():
+                talks[index][1].append(self.writer.target.decode(example.tokens[example.start :].tolist()))
+            examples += written.values()
+            talks = [talks[index] for index in written if len(talks[index][1]) < len(turn_ends(talks[index][0]))]
+        return examples

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 from drafthead.inference.loop import Loop
 from drafthead.inference.rows import Request, Row
 from drafthead.inference.settings import Settings
+from drafthead.targets.reading import read_pieces
 from drafthead.targets.scorers import Scorer
 from drafthead.training.data.store import Example
+from drafthead.training.data.turns import Text, fit_prompt
 
 TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tokens
 
@@ -22,22 +24,27 @@ def _top(logits: Tensor) -> tuple[Tensor, Tensor]:
     return ids.int(), log_probs.half()
 
 
-def _example(tokens: list[int], start: int, tops: Sequence[tuple[Tensor, Tensor]], states: Tensor) -> Example:
-    ids, log_probs = (torch.cat(parts).cpu() for parts in zip(*tops, strict=True))
-    # bfloat16, because a residual stream can exceed float16's range.
-    return Example(torch.tensor(tokens), start, ids, log_probs, states.to("cpu", torch.bfloat16))
-
-
 class Writer:
-    """Work stops at a deadline on `time.monotonic`, and what is written by then is kept."""
+    """Work stops at a deadline on `time.monotonic`, and what is written by then is kept. No taps, no states."""
 
     def __init__(self, scorer: Scorer, taps: tuple[int, ...], batch_size: int, max_length: int) -> None:
         self.scorer, self.target, self.taps = scorer.fresh(), scorer.target, taps
         self.batch_size, self.max_length = batch_size, max_length
         self.on_tokens: Callable[[int], object] = lambda count: None
+        self.counts: Counter[str] = Counter()  # what was dropped or cut, by reason
+
+    def fit(self, prompt: list[int], limit: int) -> list[int]:
+        """The end of a prompt that would leave no room for `limit` tokens."""
+        return fit_prompt(prompt, self.max_length - limit, self.counts)
 
     def _request(self, index: int, prompt: list[int], limit: int, seed: int) -> Request:
-        return Request(index, prompt[-max(self.max_length - limit, 1) :], limit, seed)
+        return Request(index, self.fit(prompt, limit), limit, seed)
+
+    def _example(self, text: Text, tops: Sequence[tuple[Tensor, Tensor]], states: list[Tensor]) -> Example:
+        ids, log_probs = (torch.cat(parts).cpu() for parts in zip(*tops, strict=True))
+        # bfloat16, because a residual stream can exceed float16's range.
+        kept = torch.cat(states)[: len(text.tokens) - 1].to("cpu", torch.bfloat16) if self.taps else None
+        return Example(torch.tensor(text.tokens), text.start, ids, log_probs, kept)
 
     def proceed(self, starts: list[tuple[list[int], int]], rng: random.Random, deadline: float) -> list[list[int]]:
         """Sampled continuations, without EOS."""
@@ -56,8 +63,8 @@ class Writer:
 
     def answer(
         self, prompts: Sequence[list[int]], limit: int, temperature: float, rng: random.Random, deadline: float
-    ) -> list[Example]:
-        """In the order of the prompts. One that the deadline leaves unread gives nothing."""
+    ) -> dict[int, Example]:
+        """By the index of the prompt, in order. One that the deadline leaves unread gives nothing."""
         requests = [self._request(index, prompt, limit, rng.getrandbits(62)) for index, prompt in enumerate(prompts)]
         requests.sort(key=lambda request: len(request.prompt))  # attention costs every row as much as the longest
         settings = Settings(temperature=temperature, eos_ids=self.target.eos_ids)
@@ -69,9 +76,10 @@ class Writer:
             row = rows.pop(index)
             start, chosen = len(row.request.prompt), tops.pop(index)
             end = start + sum(len(ids) for ids, _ in chosen)
-            examples[index] = _example(row.tokens[:end], start, chosen, torch.cat(row.states)[: end - 1])
+            examples[index] = self._example(Text(row.tokens[:end], start), chosen, row.states)
 
-        for step in Loop(self.scorer, record=self.taps).run(requests, settings, self.batch_size):
+        # The loop hands over its logits only while it records some state.
+        for step in Loop(self.scorer, record=self.taps or (0,)).run(requests, settings, self.batch_size):
             assert step.logits is not None
             index = step.row.request.index
             rows[index] = step.row
@@ -83,16 +91,18 @@ class Writer:
                 break
         for index in list(rows):
             close(index)
-        return [examples[index] for index in sorted(examples)]
+        return dict(sorted(examples.items()))
 
-    @torch.inference_mode()
-    def read(self, texts: Sequence[list[int]], deadline: float) -> list[Example]:
-        """Plain text as it stands, with the target's view of every token after the first."""
+    def read(self, texts: Sequence[Text], deadline: float) -> list[Example]:
+        """Texts as they stand, with the target's view of each supervised token."""
         examples = []
-        for tokens in texts:
-            logits, states = self.scorer.prefill(0, tokens[:-1], 0, self.taps, keep=len(tokens) - 1)
-            examples.append(_example(tokens, 1, [_top(part) for part in logits[0].split(128)], states[0]))
-            self.on_tokens(len(tokens) - 1)
+        for text in texts:
+            tops, states = [], []
+            for piece in read_pieces(self.scorer, text.tokens, text.start, self.taps):
+                tops += [_top(part) for part in piece.logits[0].split(128)]
+                states.append(piece.states[0])
+            examples.append(self._example(text, tops, states))
+            self.on_tokens(len(text.tokens) - text.start)
             if time.monotonic() > deadline:
                 break
         return examples

@@ -1,0 +1,120 @@
+"""Runs that go wrong, for test_resume.py. Each batch of them pays for importing torch only once.
+
+mishaps.py alone WORDS...                  one process, forked and cut off again and again
+mishaps.py together FOLDER DEEP WORDS...   under accelerate launch
+"""
+
+import json
+import os
+import resource
+import signal
+import sys
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from accelerate import Accelerator
+from safetensors.torch import save_file
+
+from drafthead.cli import main
+from drafthead.training import losses, trainer
+from drafthead.training.folder import RunFolder
+
+
+def killed_writing(name, occurrence=1):
+    """kill -9, when a file is half written."""
+    calls, replace = count(1), Path.replace
+
+    def cut(scratch, path):
+        if path.name.startswith(name) and next(calls) == occurrence:
+            os.truncate(scratch, scratch.stat().st_size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return replace(scratch, path)
+
+    return patch.object(Path, "replace", cut)
+
+
+def in_step(number, action):
+    step = trainer.Trainer._step
+
+    def with_action(self, indices):
+        if self.state.step + 1 == number:
+            action()
+        return step(self, indices)
+
+    return patch.object(trainer.Trainer, "_step", with_action)
+
+
+def signalled(step, number):
+    return in_step(step, lambda: os.kill(os.getpid(), number))
+
+
+def alone(*words):
+    """Prints the exit status and the saved step after each."""
+    mishaps = [
+        killed_writing("run.json"),
+        killed_writing("round-00001"),
+        killed_writing("state", 2),
+        signalled(6, signal.SIGTERM),
+        in_step(7, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))),  # as on a full disk
+        killed_writing("config.json"),
+        signalled(13, signal.SIGINT),
+        signalled(18, signal.SIGKILL),
+    ]
+    for mishap in mishaps:
+        if not (child := os.fork()):
+            with mishap:
+                os._exit(main(["train", *words]))
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        print(status, RunFolder(Path(words[words.index("--out") + 1])).state().step, flush=True)
+
+
+@contextmanager
+def not_finite_once():
+    loss, factors = losses.soft_cross_entropy, iter([torch.nan])
+    with patch.dict(losses.LOSSES, soft_ce=lambda p, log_q: loss(p, log_q) * next(factors, 1)):
+        yield
+
+
+def together(folder, deep, *words):
+    folder, rank, report = Path(folder), int(os.environ["RANK"]), {}
+    backward, step = trainer.Trainer._backward, trainer.Trainer.run
+
+    def train(name, *keys, only_second=None):
+        with only_second if only_second and rank else patch.dict({}):
+            report[name] = main(["train", *words, "--out", str(folder / name), *keys])
+        (folder / f"report-{rank}.json").write_text(json.dumps(report))
+        torch.distributed.barrier()
+
+    def held_after(self, *arguments):
+        step(self, *arguments)
+        weights = list(self.corpus.scorer.target.model.parameters())
+        held = sum((w.to_local() if hasattr(w, "to_local") else w).untyped_storage().nbytes() for w in weights)
+        report["held"] = held / sum(w.numel() * w.element_size() for w in weights)
+        report["copies"] = len(self.corpus.scorer.forward.stock.packed)
+
+    def counted(self, indices, weight):
+        report.setdefault("tokens", []).append(sum(self.corpus.anchors[index] for index in indices) * bool(weight))
+        return backward(self, indices, weight)
+
+    def kept(self, *arguments):
+        step(self, *arguments)
+        save_file(dict(self.head.state_dict()), folder / f"head-{rank}.safetensors")
+
+    with patch.object(Accelerator, "end_training"):  # the process group has to outlast each run
+        with patch.object(trainer.Trainer, "run", held_after):
+            train("sharded", "--target", deep, "data.states=online")  # this first run takes the launcher's FSDP
+        with patch.object(trainer.Trainer, "_backward", counted):
+            train("whole")
+        with patch.object(trainer.Trainer, "run", kept):
+            train("skipped", only_second=not_finite_once())
+        train("broken", "--data", str(folder / "missing.jsonl"))
+        train("cut", only_second=signalled(1, signal.SIGTERM))
+        with killed_writing("state"):
+            train("cut")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,160 @@
+"""Runs that are cut off and carried on, in one process and in two."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.commands.config.config_args import load_config_from_file
+from safetensors.torch import load_file
+
+import drafthead.recipes
+import tiny
+from drafthead.training import trainer
+from drafthead.training.folder import RunFolder
+
+CONFIGS = Path(drafthead.recipes.__file__).parent / "accelerate"
+MISHAPS = Path(__file__).with_name("mishaps.py")
+assert_equal = partial(torch.testing.assert_close, atol=0, rtol=0)
+
+
+def state(folder):
+    return load_file(folder / "checkpoints/state.safetensors")
+
+
+def metrics(folder):
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
+
+
+def python(*words):
+    variables = {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}
+    return subprocess.run(
+        [sys.executable, *words], env=os.environ | variables, capture_output=True, text=True, timeout=600
+    )
+
+
+def launch(config, *words):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = str(unused.getsockname()[1])
+    options = ["--config_file", CONFIGS / config, "--num_processes", "2", "--main_process_port", port]
+    return python("-m", "accelerate.commands.launch", *options, *words)
+
+
+@pytest.fixture
+def stopped(train, monkeypatch):
+    """A run that gets SIGTERM in its second step."""
+
+    def run(*words):
+        step = trainer.Trainer._step
+
+        def signalled(self, indices):
+            if self.state.step == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return step(self, indices)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(trainer.Trainer, "_step", signalled)
+            assert "saved step 2" in train(*words, status=130)
+
+    return run
+
+
+def test_after_kills_signals_and_a_full_disk_the_same_command_ends_bit_equal(train, short, toy_model, tmp_path):
+    keys = ["train.max_steps=20", "train.save_every=4", "train.log_every=1", "head.kind=eagle", "data.batch_size=3"]
+    result = python(MISHAPS, "alone", "--target", toy_model, "--out", tmp_path / "cut", *short, *keys)
+    ends = ["-9 0", "-9 0", "-9 4", "130 6", "1 6", "-9 8", "130 13", "-9 16"]
+    assert result.stdout.splitlines() == ends, result.stderr
+    assert "error: cannot write" in result.stderr and "Traceback" not in result.stderr
+    cut, whole = train("cut", *keys), train("whole", *keys)
+    assert_equal(state(cut), state(whole))
+    assert_equal(load_file(cut / "model.safetensors"), load_file(whole / "model.safetensors"))
+    assert metrics(cut) == metrics(whole)
+    assert not list(cut.rglob("*.partial"))
+
+
+def test_two_processes_match_one_shard_the_target_and_lose_nothing(train, short, toy_model, jsonl, tmp_path):
+    deep = tiny.save(tiny.make_model(vocab_size=12, num_hidden_layers=12), tmp_path / "deep", tiny.word_tokenizer(12))
+    texts = [" ".join(f"w{token}" for token in [1, 2, *tokens]) for tokens in tiny.random_prompts(24, 12, 30)]
+    rows = jsonl({"prompt" if index % 4 == 0 else "text": text} for index, text in enumerate(texts))
+    keys = ["--data", rows, "train.max_steps=4", "train.save_every=2", "train.follow_top=0", "data.batch_size=2"]
+    keys += ["data.max_new_tokens=4", "data.held_out=1"]
+    words = ["--target", toy_model, *short, *keys, "train.accumulation=2"]
+    result = launch("fsdp.yaml", MISHAPS, "together", tmp_path, deep, *words)
+    reports = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("report-*"))]
+    assert len(reports) == 2, result.stderr
+    for report in reports:
+        assert [report.get(n) for n in ("sharded", "whole", "skipped", "broken", "cut")] == [0, 0, 0, 1, 130], (
+            result.stderr
+        )
+        assert 0.5 < report["held"] < 0.56 and report["copies"] <= 8  # those of the last layer and the output rows
+    assert reports[0]["tokens"] != reports[1]["tokens"]
+
+    close = partial(torch.testing.assert_close, atol=2e-4, rtol=1e-3)
+    close(state(tmp_path / "whole"), state(train("one", *keys)))
+    sharded, unsharded = metrics(tmp_path / "sharded"), metrics(train("one deep", *keys, "--target", deep))
+    assert sharded == [pytest.approx(row, rel=2e-3) for row in unsharded]
+    assert metrics(tmp_path / "skipped")[-1]["skipped"] == 1
+    assert_equal(*(load_file(tmp_path / f"head-{rank}.safetensors") for rank in (0, 1)))
+
+    assert RunFolder(tmp_path / "cut").state().step == 1  # by SIGTERM; the next save was cut off by kill -9
+    result = launch("two-cpu.yaml", "-m", "drafthead.training", *words, "--out", tmp_path / "cut")
+    assert (result.returncode, "processes: 2" in result.stderr) == (0, True), result.stderr
+    assert_equal(state(tmp_path / "cut"), state(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize(("name", "processes"), [("ddp", 8), ("fsdp", 8), ("multi-node", 16)])
+def test_accelerate_reads_the_configs(name, processes):
+    assert load_config_from_file(str(CONFIGS / f"{name}.yaml")).num_processes == processes
+
+
+def test_only_the_users_own_changes_stop_a_run_from_resuming(train, stopped, tmp_path):
+    keys = ["train.max_steps=4", "data.states=online"]
+    whole = train("whole", *keys, "train.depth=2")
+    stopped("cut", *keys, "train.depth=2")
+    assert "train.depth was 2, is None" in train("cut", *keys, status=1)
+    assert "train.loss was soft_ce, is tv" in train("cut", *keys, "train.depth=2", "train.loss=tv", status=1)
+
+    # As if an earlier release had begun it: one without some keys, in which depth 2 was the default.
+    path = tmp_path / "cut/checkpoints/run.json"
+    record = json.loads(path.read_text())
+    record["recipe"]["train.depth"] = None
+    for part in "recipe", "completed":
+        record[part] = {key: value for key, value in record[part].items() if not key.startswith(("lora", "data.mix"))}
+    path.write_text(json.dumps({key: record[key] for key in ("format_version", "recipe", "completed")}))
+    assert_equal(state(train("cut", *keys, "train.save_every=1")), state(whole))
+
+
+def test_weights_and_biases_continues_one_run_and_is_off_unless_asked_for(train, stopped, tmp_path, monkeypatch):
+    for name in "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR":
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    keys = ["train.max_steps=4", "train.log_every=1"]
+    assert not (train("plain", *keys) / "wandb").exists()
+    keys += ["wandb.project=heads", "wandb.mode=offline"]
+    stopped("out", *keys)
+    out = train("out", *keys)
+
+    import wandb
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    wandb.teardown()
+    records = []
+    for path in sorted(out.glob("wandb/offline-run-*/*.wandb")):
+        # A 7-byte header, and then records, each behind 7 bytes that hold its length. These fit in one block.
+        data, at = path.read_bytes(), 7
+        while at < len(data):
+            length = int.from_bytes(data[at + 4 : at + 6], "little")
+            records.append(Record.FromString(data[at + 7 : at + 7 + length]))
+            at += 7 + length
+    assert {(r.run.project, r.run.run_id) for r in records if r.HasField("run")} == {
+        ("heads", json.loads((out / "checkpoints/run.json").read_text())["id"])
+    }
+    rows = [{i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item} for r in records]
+    assert [(row["_step"], row["loss"]) for row in rows if row] == [(row["step"], row["loss"]) for row in metrics(out)]

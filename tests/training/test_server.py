@@ -1,0 +1,170 @@
+"""Answers from a server. The mock decodes with transformers, and misbehaves on request."""
+
+import json
+import math
+import os
+import random
+import socket
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import tiny
+from drafthead import DraftheadError
+from drafthead.targets.loading import load_target
+from drafthead.targets.template import Template
+from drafthead.training.data import server as client
+from drafthead.training.data.options import ServerRecipe
+from drafthead.training.data.sources import DISAGREES
+from drafthead.training.data.store import Shard
+
+
+class Handler(BaseHTTPRequestHandler):
+    def reply(self, status, value, **headers):
+        body = value if isinstance(value, bytes) else json.dumps(value).encode()
+        self.send_response(status)
+        for name, text in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name.replace("_", "-"), str(text))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        self.reply(200, {"data": [{"id": "served-name"}]})
+
+    def do_POST(self):
+        mock, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        mock.seen.append((self.path, self.headers["Authorization"], body))
+        fault = mock.faults.pop(0) if mock.faults else None
+        if fault == "hang":
+            mock.over.wait()
+        elif fault == "garbage":
+            self.reply(200, b"<html>")
+        elif fault == "cut":
+            self.reply(200, b'{"choi', **{"Content-Length": 99})
+        elif isinstance(fault, int):
+            self.reply(fault, {"error": "said the server"}, **{"Retry_After": 7} if fault == 429 else {})
+        elif fault != "drop":
+            self.reply(*mock.answer(body))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    taken = []
+    monkeypatch.setattr(client, "sleep", taken.append)
+    return taken
+
+
+@pytest.fixture
+def mock(chat_model, pauses):
+    server, lock = ThreadingHTTPServer(("127.0.0.1", 0), Handler), threading.Lock()
+    server.target, server.seen, server.faults, server.over = load_target(chat_model), [], [], threading.Event()
+    server.url = f"http://127.0.0.1:{server.server_port}"
+
+    def answer(body):
+        with lock:
+            tokens = tiny.reference(server.target.model, body["prompt"], body["max_tokens"])
+        return 200, {"choices": [{"text": "", "token_ids": tokens, "finish_reason": "length"}]}
+
+    server.answer = answer
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    yield server
+    server.over.set()
+    server.shutdown()
+    server.server_close()
+
+
+def connect(mock, **keys):
+    return client.Server(ServerRecipe(mock.url, **keys), Template(mock.target), "the/target")
+
+
+def ask(server, *prompts):
+    return server.answer(prompts, 5, 0, random.Random(0), math.inf)
+
+
+def examples(out):
+    shards = [Shard(path) for path in sorted(out.glob("checkpoints/data/round-*"))]
+    return [shard.read(index).tokens.tolist() for shard in shards for index in range(len(shard))]
+
+
+def test_a_server_gives_the_targets_own_examples_and_an_outage_loses_no_round(mock, train, chat_model, jsonl):
+    rows = jsonl({"turns": [f"q{index}", "more"]} for index in range(9))
+    words = ["--target", chat_model, "--data", rows, "train.max_steps=1", "data.batch_size=1", "data.max_new_tokens=4"]
+    remote = [f"data.server.url={mock.url}", "data.server.retries=1"]
+    mock.faults = [None] * 9 + [503] * 8
+    assert "failed 2 times in a row (503" in train("remote", *words, *remote, "data.server.concurrency=1", status=1)
+    mock.faults, mock.seen = [], []
+    assert examples(train("remote", *words, *remote)) == examples(train("local", *words))
+    assert len({str(body["prompt"]) for *_, body in mock.seen}) == 1 + 8  # the probe, and the second round's turns
+    assert {(path, key, body["model"]) for path, key, body in mock.seen} == {("/v1/completions", None, "served-name")}
+
+    mock.answer = lambda body: (200, {"choices": [{"text": "other"}]})
+    train("another model", *words, *remote)
+    assert f"{DISAGREES} (16)" in train.errors
+
+
+def test_passing_faults_are_tried_again_with_longer_and_longer_pauses(mock, pauses):
+    server = connect(mock, timeout=2)
+    mock.faults = [429, 500, "drop", "garbage", "cut", "hang"]
+    assert ask(server, [1, 2]) == {0: tiny.reference(mock.target.model, [1, 2], 5)}
+    assert pauses[0] == 7 and pauses[1:6] == sorted(pauses[1:6]) and pauses[5] > 10 * pauses[1]
+
+
+def test_a_refusal_is_final_and_a_key_is_sent_only_from_its_own_variable(mock, monkeypatch, pauses):
+    monkeypatch.setenv("OPENAI_API_KEY", "not for this server")
+    mock.faults = [401]
+    with pytest.raises(DraftheadError, match=r"401 .*said the server.*DRAFTHEAD_SERVER_KEY"):
+        connect(mock)
+    monkeypatch.setenv("DRAFTHEAD_SERVER_KEY", "made-up")
+    connect(mock)
+    assert ([key for _, key, _ in mock.seen], pauses) == ([None, "Bearer made-up"], [])
+    with pytest.raises(DraftheadError, match="must be like"):
+        client.Server(ServerRecipe("localhost:8000"), Template(mock.target), "")
+
+
+def test_requests_in_flight_reach_the_limit_and_never_pass_it(mock):
+    server, full, flying, counts = connect(mock, concurrency=3), threading.Barrier(3, timeout=60), [], []
+
+    def answer(body):
+        flying.append(body)
+        counts.append(len(flying))
+        full.wait()
+        time.sleep(0.01)
+        flying.pop()
+        return 200, {"choices": [{"text": "", "token_ids": body["prompt"]}]}
+
+    mock.answer = answer
+    assert ask(server, *([index] for index in range(9))) == {index: [index] for index in range(9)}
+    assert max(counts) == 3
+
+
+def test_a_server_that_takes_only_text_gets_text_and_a_stop_ends_the_turn(mock):
+    def answer(body):
+        standard = isinstance(body["prompt"], str) and "return_token_ids" not in body
+        return (200, {"choices": [{"text": "né", "finish_reason": "stop"}]}) if standard else (422, {})
+
+    mock.answer = answer
+    assert ask(connect(mock), mock.target.encode("q")) == {0: mock.target.tokenize("né<end>")}
+    assert mock.seen[-1][2]["prompt"] == "u:q<end>a:"
+
+
+@pytest.mark.skipif("TRANSFORMERS_SERVE" not in os.environ, reason="set it to a command such as `transformers serve`")
+def test_transformers_serve_writes_what_the_target_does(train, jsonl):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    options = [model, "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--device", "cpu"]
+    rows = jsonl({"turns": [f"Name a river in {land}.", "And a city?"]} for land in ("Spain", "Peru", "Chad"))
+    words = ["--target", model, "--data", rows, "train.max_steps=1", "data.max_new_tokens=24"]
+    with subprocess.Popen([*os.environ["TRANSFORMERS_SERVE"].split(), *options]) as process:
+        try:
+            keys = [f"data.server.url=http://127.0.0.1:{port}/v1", f"data.server.model={model}"]
+            remote = examples(train("remote", *words, *keys))  # its retries wait for the server to start
+        finally:
+            process.terminate()
+    assert len(remote) == 4 and remote == examples(train("local", *words))

@@ -1,0 +1,71 @@
+"""Rows as the target sees them, with their supervised spans marked, and what they add up to."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from drafthead._console import printable
+from drafthead.targets.target import Target
+from drafthead.targets.template import Template
+from drafthead.training.data.files import Reader, tally
+from drafthead.training.data.options import DataRecipe
+from drafthead.training.data.rows import DataRow
+from drafthead.training.data.turns import Text, check_row, given_texts, own_turns, planned_texts
+
+
+def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]) -> list[Text]:
+    """With the row's own answers, where it has them."""
+    assert data.max_length
+    if row.text is not None or data.answers == "data":
+        return given_texts(row, template, data.max_length, counts)
+    planned_texts(row, template, data, counts)
+    texts, ends = given_texts(row, template, data.max_length, Counter()), own_turns(row)
+    if len(texts) < len(ends):
+        prompt = template.prompt(row.messages[: ends[-1]], row.tools)
+        texts.append(Text(prompt, len(prompt)))
+    return texts
+
+
+def _marked(texts: list[Text], target: Target, color: bool) -> str:
+    """A turn that continues the one before shows only what it adds."""
+
+    def spelled(tokens: list[int]) -> str:
+        return printable(target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    opening, closing = ("\x1b[32m", "\x1b[0m") if color else ("⟦", "⟧")
+    parts: list[str] = []
+    before: list[int] = []
+    for tokens, start in texts:
+        shared = len(before) if tokens[: len(before)] == before and len(before) <= start else 0
+        parts += ["\n--\n" * bool(before and not shared), spelled(tokens[shared:start])]
+        parts += [opening, spelled(tokens[start:]) or "(the target's answer)", closing]
+        before = tokens
+    return "".join(parts)
+
+
+def _counted(texts: list[Text]) -> Counter[str]:
+    tokens, context = sum(len(text.tokens) for text in texts), sum(text.start for text in texts)
+    return Counter(examples=len(texts), tokens=tokens, supervised=tokens - context)
+
+
+def _line(counts: Counter[str]) -> str:
+    return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+
+
+def preview(target: Target, data: DataRecipe, shown: int, color: bool) -> Iterator[str]:
+    """Text that is safe to print: the first rows of each source, and then totals over all."""
+    data, template = data.limited(target.device.type == "cpu", target.context), Template(target, data.template)
+    reader = Reader(data.skip_broken, partial(check_row, template=template, rewritten=data.answers == "target"))
+    totals, longest = Counter(rows=0), 0
+    for source in data.sources:
+        for number, row in enumerate(reader.rows(source)):
+            texts = _texts(row, template, data, reader.counts)
+            totals.update(_counted(texts), rows=1)
+            longest = max([longest, *(len(text.tokens) for text in texts)])
+            if number < shown:
+                yield f"== {printable(row.place)} ({_line(_counted(texts))})\n{_marked(texts, target, color)}\n"
+    yield f"{_line(totals)}, longest example: {longest:,} (data.max_length is {data.max_length})"
+    if +reader.counts:
+        yield tally(reader.counts)
+    if data.answers == "target":
+        yield "In training, the target writes every answer anew. data.answers=data keeps the data's own."
