@@ -1,6 +1,7 @@
 """The MTP weights that some checkpoints carry beside the model's own."""
 
 import copy
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,11 @@ class _Declared(SimpleNamespace):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.wrapped, name)
+
+
+def looks_for_mtp(target: Target, prefix: str) -> bool:
+    """Whether transformers would find a module under `prefix`. It goes by the tensors that the model itself skips."""
+    return any(re.search(pattern, prefix) for pattern in target.model._keys_to_ignore_on_load_unexpected or ())
 
 
 def read_mtp(target: Target) -> list[dict[str, Tensor]]:

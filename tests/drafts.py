@@ -1,8 +1,10 @@
 """A head's greedy chains along a known text, from the engine's own drafter and plain forwards of the target."""
 
+from dataclasses import replace
+
 import torch
 
-from drafthead.heads.kinds import build_head
+from drafthead.heads.kinds import build_head, new_head
 from drafthead.inference.head_drafters import head_drafter
 from drafthead.targets.cache import causal
 
@@ -26,8 +28,11 @@ class Chains:
         return self.head.vocab[torch.stack(logits).argmax(-1)].tolist(), torch.stack(logits)
 
 
-def random_like(config, target, seed=0):
+def noisy_head(target, kind, vocab=24, taps=None, rope=None, own_outputs=0, own_embedding=0, seed=0, **options):
     """A bound head in which nothing is constant, so that no tensor can go missing or change places unnoticed."""
+    config = new_head(kind, target, vocab, taps, options).config
+    layer = replace(config.layer, rope_parameters=rope or config.layer.rope_parameters)
+    config = replace(config, layer=layer, own_outputs=own_outputs, own_embedding=own_embedding)
     head, generator = build_head(config, seed), torch.Generator().manual_seed(seed)
     head.vocab.copy_(torch.randperm(target.vocab_size, generator=generator)[: len(head.vocab)].sort().values)
     for name, x in head.state_dict().items():

@@ -55,6 +55,11 @@ _FAMILIES = {
 
 def _obstacle(config: HeadConfig, engine: str, target: Target) -> str | None:
     """What no option of the head can mend."""
+    if (config.kind, engine) == ("mtp", "llama.cpp"):
+        return (
+            "its MTP graphs attend to one slot more than the head was trained with. For Qwen3.5, Qwen3-Next and "
+            "GLM-4 MoE, its own `convert_hf_to_gguf.py --mtp` takes an export for sglang all the same"
+        )
     if config.kind not in _HONOURED[engine]:
         return f"it takes only {', '.join(_HONOURED[engine])}"
     if config.kind == "mtp":

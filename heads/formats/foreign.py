@@ -79,6 +79,10 @@ def _kind(config: dict[str, Any]) -> str:
     )
 
 
+def _in_medusa_head(name: str) -> bool:
+    return name.startswith("medusa_head")
+
+
 def _token_map(path: Path) -> Tensor:
     try:
         return torch.as_tensor(unpickle(path))
@@ -102,8 +106,8 @@ def from_folder(source: Source, config: dict[str, Any], origin: Origin) -> Forei
             raise DraftheadError(f"it is a model with no MTP tensors under {stored[1]}*. Pass it as the target.")
         if stored[0] is not MIMO:
             named, origin = itself, replace(origin, target=None)
-    elif kind == "medusa" and "intermediate_size" in config and not source.find("medusa_lm_head.pt"):
-        named, tensors = itself, source.tensors(lambda name: name.startswith("medusa_head"))  # Medusa-2 tunes its model
+    elif kind == "medusa" and "intermediate_size" in config and (tensors := source.tensors(_in_medusa_head)):
+        named = itself  # Medusa-2 tunes the model too, and stores both together
     else:
         tensors = source.tensors()
     if kind != "mtp":

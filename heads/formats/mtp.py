@@ -90,10 +90,10 @@ def write(head: Head, target: Target, engine: str) -> Published:
     tables = target.embedding.get_parameter("weight").detach(), target.output_weight.detach()
     tensors |= {name.format(target.num_layers): x for name, x in zip(family.tables, tables, strict=False)}
     if family is not MIMO:
-        counts = {family.count_key: 1}
+        changes = {family.count_key: 1, _ZEROED: bool(head.options.zero_first_embedding)}
         if getattr(target.config, "layer_types", None):  # these two are for transformers
-            return Published(counts | {"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]}, tensors)
-        return Published(counts | {_ZEROED: bool(head.options.zero_first_embedding)}, tensors)
+            return Published(changes | {"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]}, tensors)
+        return Published(changes, tensors)
     for name in "qkv":  # MiMo's layer is Qwen2's
         stem = f"{family.prefix}self_attn.{name}_proj."
         tensors.setdefault(stem + "bias", torch.zeros(len(tensors[stem + "weight"])))

@@ -1,10 +1,10 @@
 """MTP has no layout of its own: each family of models names and stores its module in its own way."""
 
-import re
 from dataclasses import dataclass
 
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.mtp import LLAMA_LIKE
+from drafthead.targets.native_mtp import looks_for_mtp
 from drafthead.targets.target import Target
 
 
@@ -71,10 +71,10 @@ def family_objection(config: HeadConfig, engine: str, target: Target) -> str | N
         return None
     if block["model_type"] != name:
         return f"its layer is of the type {block['model_type']}, and the engine would build one of {name}"
+    if block.get("first_k_dense_replace"):
+        return "its layer is dense like the target's last, and the engine would build one with experts"
     if getattr(target.model.config, "quantization_config", None):
         return "the target is quantized, so the engine would expect a quantized module"
-    # transformers finds a module by the patterns of the tensors that the model itself skips.
-    patterns, prefix = target.model._keys_to_ignore_on_load_unexpected or (), family.prefix.format(target.num_layers)
-    if engine == "transformers" and not any(re.search(pattern, prefix) for pattern in patterns):
+    if engine == "transformers" and not looks_for_mtp(target, prefix := family.prefix.format(target.num_layers)):
         return f"it does not look for a {name} model's module under {prefix}*"
     return None

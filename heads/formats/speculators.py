@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from drafthead._errors import DraftheadError
-from drafthead.heads.formats.published import Published, pick, warn
+from drafthead.heads.formats.published import EMBEDDING, Published, pick, warn
 from drafthead.targets.target import Target
 
 _EAGLE3_KEYS = (
@@ -39,11 +41,13 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def nest(published: Published, kind: str, target: Target, draft_tokens: int) -> Published:
-    layer = dict(published.config)
+    layer, tensors = dict(published.config), published.tensors
     own: dict[str, Any]
     del layer["architectures"]
     if kind == "eagle3":
         del layer["eagle_config"]
+        # The library does not report a missing embedding, nor does it take the target's in its place.
+        tensors = {EMBEDDING: target.embed(torch.arange(target.vocab_size, device=target.device))} | tensors
         own = {"architectures": ["Eagle3Speculator"]} | {key: layer.pop(key) for key in _EAGLE3_KEYS.split()}
     else:
         inner = layer.pop("dflash_config")
@@ -60,6 +64,4 @@ def nest(published: Published, kind: str, target: Target, draft_tokens: int) -> 
         "verifier": {"name_or_path": target.name, "architectures": [type(target.model).__name__]},
     }
     stamp = {"speculators_model_type": kind, "speculators_version": "0.9.0", "dtype": layer["dtype"]}
-    return Published(
-        stamp | own | {"speculators_config": settings, "transformer_layer_config": layer}, published.tensors
-    )
+    return Published(stamp | own | {"speculators_config": settings, "transformer_layer_config": layer}, tensors)

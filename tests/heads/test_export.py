@@ -2,13 +2,12 @@
 
 import json
 import shlex
-from dataclasses import replace
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
-from drafts import Chains, random_like
+from drafts import Chains, noisy_head
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, modeling_layers
 
@@ -60,12 +59,6 @@ def target(tmp_path_factory):
     return load_target(tiny.save(model, tmp_path_factory.mktemp("model"), tiny.word_tokenizer(48)), device="cpu")
 
 
-def make(target, kind, vocab=24, taps=None, rope=None, own_outputs=0, own_embedding=0, **options):
-    config = new_head(kind, target, vocab, taps, options).config
-    layer = replace(config.layer, rope_parameters=rope or config.layer.rope_parameters)
-    return random_like(replace(config, layer=layer, own_outputs=own_outputs, own_embedding=own_embedding), target)
-
-
 def assert_same_drafts(head, copy, target):
     ours, theirs = Chains(head, target, TEXT), Chains(copy, target, TEXT)
     for root in 1, 4, 9:
@@ -75,7 +68,7 @@ def assert_same_drafts(head, copy, target):
 @pytest.mark.parametrize("name", HEADS)
 def test_each_engine_gets_the_same_drafts_or_is_refused_with_the_alternatives(name, target, tmp_path):
     kind, settings, allowed = HEADS[name]
-    head = make(target, kind, **settings)
+    head = noisy_head(target, kind, **settings)
     for engine in ENGINES:
         out = tmp_path / engine
         if engine in allowed.split():
@@ -95,9 +88,9 @@ def test_each_engine_gets_the_same_drafts_or_is_refused_with_the_alternatives(na
 
 def test_a_refusal_names_the_key_that_mends_it(target):
     with pytest.raises(DraftheadError, match=r"normed state for its next step; train with head.norm_output=false"):
-        check_engine(make(target, "eagle3", norm_output=True).config, "llama.cpp", target)
+        check_engine(noisy_head(target, "eagle3", norm_output=True).config, "llama.cpp", target)
     with pytest.raises(DraftheadError, match="Did you mean vllm"):
-        check_engine(make(target, "eagle3").config, "vlm", target)
+        check_engine(noisy_head(target, "eagle3").config, "vlm", target)
     assert list(ENGINES) == _FORMATS
 
 
@@ -106,6 +99,7 @@ def test_a_refusal_names_the_key_that_mends_it(target):
     [
         ("qwen2", "eagle3", "llama.cpp", "states of a qwen2 model"),
         ("gemma3", "dflash", "vllm", "scales its embedding"),
+        ("qwen3_5", "mtp", "llama.cpp", "convert_hf_to_gguf.py --mtp"),
         ("qwen3", "mtp", "vllm", "not for qwen3"),
         ("deepseek_v3", "mtp", "transformers", r"does not look .* model.layers.4"),
         ("deepseek_v3", "mtp", "vllm", "zero_first_embedding=true"),
@@ -118,7 +112,7 @@ def test_the_targets_family_matters(family, kind, engine, message):
 
 
 def test_one_folder_spells_taps_and_rope_for_every_reader(target, tmp_path):
-    head = make(target, "eagle3", tap_norm="none")
+    head = noisy_head(target, "eagle3", tap_norm="none")
     assert list(export(StoredHead("", head, {}), target, "sglang", tmp_path)) == ["sglang", "vllm", "eagle"]
     config, tensors = json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors")
     assert config["eagle_aux_hidden_state_layer_ids"] == [2, 4, 5]
@@ -131,6 +125,22 @@ def test_one_folder_spells_taps_and_rope_for_every_reader(target, tmp_path):
     assert torch.equal(tensors["lm_head.weight"], target.output_weight[head.vocab])
 
 
+@pytest.mark.parametrize(
+    ("family", "engine", "zeroed"),
+    [
+        ("deepseek_v3", "vllm", True),
+        ("deepseek_v3", "sglang", False),
+        ("qwen3_next", "vllm", False),
+        ("qwen2", "vllm", True),
+    ],
+)
+def test_mtp_comes_back_from_its_familys_layout(family, engine, zeroed, tmp_path):
+    target = load_target(tiny.save(tiny.make_model(family), tmp_path / "model"), device="cpu")
+    export(StoredHead("", noisy_head(target, "mtp", 48), {}), target, engine, tmp_path / "out", adapt=True)
+    expected = noisy_head(target, "mtp", 48, zero_first_embedding=zeroed)
+    assert_same_drafts(expected, load_head(tmp_path / "out").bind(target), target)
+
+
 @pytest.mark.parametrize(("family", "layers"), [("deepseek_v3", 61), ("qwen3_5", 4)])
 def test_transformers_drafts_from_an_mtp_export_as_we_do(family, layers, tmp_path, monkeypatch):
     if family == "qwen3_5" and not hasattr(modeling_layers, "MtpLayerHC"):
@@ -139,10 +149,10 @@ def test_transformers_drafts_from_an_mtp_export_as_we_do(family, layers, tmp_pat
     dense = {"first_k_dense_replace": 60} if family == "deepseek_v3" else {}
     model = tiny.make_model(family, num_hidden_layers=layers, **dense)
     first = load_target(tiny.save(model, tmp_path / "model"), device="cpu")
-    export(StoredHead("", make(first, "mtp", 48), {}), first, "transformers", tmp_path / "first")
+    export(StoredHead("", noisy_head(first, "mtp", 48), {}), first, "transformers", tmp_path / "first")
     # The second export has to replace the module that its target now has.
     target = load_target(tmp_path / "first", device="cpu")
-    head = random_like(new_head("mtp", target, 48).config, target, seed=1)
+    head = noisy_head(target, "mtp", 48, seed=1)
     out = tmp_path / "second"
     assert "sglang" in export(StoredHead("", head, {}), target, "transformers", out)
     assert load_head(out).target_name == str(out)
@@ -166,7 +176,7 @@ def test_transformers_drafts_from_an_mtp_export_as_we_do(family, layers, tmp_pat
 def folder(target, tmp_path):
     recipe = {"target": target.name, "data.source": "```\n# <b>\x1b.jsonl", "train.loss": "tv"}
     provenance = {"recipe": recipe, "held_out_tau": 2.345, "tokens": 777}
-    save_head(make(target, "eagle3"), tmp_path / "head", provenance, torch.float16)
+    save_head(noisy_head(target, "eagle3"), tmp_path / "head", provenance, torch.float16)
     return tmp_path / "head"
 
 
@@ -192,7 +202,7 @@ def test_a_narrower_type_only_rounds(engine, dtype, folder, target, tmp_path, cl
 
 
 def test_adapting_is_asked_for_and_keeps_the_logits_of_the_draft_vocabulary(target, tmp_path, cli):
-    save_head(head := make(target, "eagle"), tmp_path / "head", {})
+    save_head(head := noisy_head(target, "eagle"), tmp_path / "head", {})
     words = "export", tmp_path / "head", "--format", "vllm", "--out", tmp_path / "out"
     status, _, error = cli(*words)
     assert status == 1 and "--adapt" in error and "head.draft_vocab_size=48" in error

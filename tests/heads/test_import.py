@@ -213,6 +213,16 @@ def test_the_target_is_the_one_named_or_is_asked_for(tmp_path, cli):
         load_head(tmp_path / "DFlash").bind(load_target(tiny.make_model()))
 
 
+def test_a_model_that_holds_medusa_heads_is_its_own_target(tmp_path):
+    _, tensors, expected = medusa()
+    model = tiny.make_model(num_hidden_layers=8, medusa_num_heads=3, medusa_num_layers=1)
+    state = model.state_dict() | {f"medusa_head.{name}": x for name, x in tensors.items()}
+    model.save_pretrained(tmp_path, state_dict=state, max_shard_size="100KB")
+    stored = load_head(tmp_path)
+    assert stored.target_name == str(tmp_path)
+    torch.testing.assert_close(Chains(stored.bind(TARGET), TARGET, TEXT).at(len(TEXT) - 1, 3)[1], expected)
+
+
 def setting(**values):
     return lambda config, tensors: config.update(values)
 
