@@ -35,9 +35,9 @@ def write(head: Head, target: Target, engine: str) -> Published:
     tensors = {"fc.bias": torch.zeros(target.hidden_size)} | body(head)
     if len(head.vocab) < target.vocab_size:
         tensors[TOKEN_MAP] = head.vocab
+    # The key `bias` stays out: the EAGLE repository assumes it, and both engines would add biases to the attention.
     config = {
         "architectures": ["LlamaForCausalLMEagle" if engine == "sglang" else "LlamaForCausalLM"],
         **write_llama(head.config.layer, head.hidden_size, 1, target),
-        "bias": True,
     }
     return Published(config | ({"qkv_bias": True} if head.config.layer.qkv_bias else {}), tensors)

@@ -18,8 +18,14 @@ def vllm_options(head: Head, target: Target, folder: str) -> dict[str, Any]:
     """Arguments of `vllm serve`, by their names in Python."""
     kind, drafts = head.config.kind, {"num_speculative_tokens": draft_tokens(head)}
     if kind == "mtp" and family_of(target) is not MIMO:
+        if target.config.model_type == "glm4_moe":  # vLLM's further steps would read the state before the final norm
+            drafts["num_speculative_tokens"] = 1
         return {"model": folder, "speculative_config": {"method": "mtp", **drafts}}
     options = {"model": target.name, "speculative_config": {"method": kind, "model": folder, **drafts}}
+    if (
+        kind == "medusa" and len(head.vocab) < target.vocab_size
+    ):  # vLLM loads the token map, and then reports it missing
+        return options | {"model_loader_extra_config": {"enable_weights_track": False}}
     return options | {"hf_overrides": {MIMO.count_key: 1}} if kind == "mtp" else options
 
 

@@ -180,6 +180,12 @@ def folder(target, tmp_path):
     return tmp_path / "head"
 
 
+def test_eagle_ships_a_zero_bias_without_the_key_that_engines_take_for_the_attentions(target, tmp_path):
+    export(StoredHead("", noisy_head(target, "eagle", 48), {}), target, "vllm", tmp_path)
+    assert "bias" not in json.loads((tmp_path / "config.json").read_text())
+    assert torch.equal(load_file(tmp_path / "model.safetensors")["fc.bias"].float(), torch.zeros(32))
+
+
 def test_the_command_prints_launch_commands_and_writes_a_card(folder, target, tmp_path, cli):
     status, printed, _ = cli("export", folder, "--format", "vllm", "--out", out := tmp_path / "my export")
     vllm, sglang = map(shlex.split, printed.splitlines())

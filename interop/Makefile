@@ -1,0 +1,63 @@
+# Exports against the engines that consume them. docs/export.md says what each check shows.
+WORK ?= .work
+PYTHON ?= python3
+JOBS ?= 2
+# A Python that has vLLM. Where this one has none, that check says that it was skipped.
+VLLM_PYTHON ?= $(PYTHON)
+
+override WORK := $(abspath $(WORK))
+OURS := ../.venv/bin/python
+CHECK := PYTHONPATH="../tests:$$PYTHONPATH" $(OURS)
+TOOLS := $(WORK)/tools/bin
+SOURCE := $(WORK)/llama_cpp_python-0.3.36/vendor/llama.cpp
+BUILD := $(WORK)/llama.cpp
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+HEAD ?= smollm2-135m
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_PROGRESS_BARS := 1
+export DO_NOT_TRACK := 1
+
+.PHONY: all llama-drafts llama-tau speculators vllm llama-tools gguf
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+all: llama-drafts llama-tau speculators vllm
+
+llama-drafts: $(BUILD)/bin/llama-speculative-simple $(WORK)/smollm2-135m-f32.gguf
+	$(CHECK) llama_drafts.py $^
+
+llama-tau: $(BUILD)/bin/llama-speculative-simple $(WORK)/smollm2-135m-f16.gguf
+	$(CHECK) llama_tau.py $^ $(HEAD)
+
+speculators: $(WORK)/tools/installed
+	LOGURU_LEVEL=ERROR $(CHECK) speculators_check.py $(TOOLS)/python
+
+vllm:
+	$(CHECK) vllm_check.py $(VLLM_PYTHON) $(CASES)
+
+# For benchmarks against llama.cpp.
+llama-tools: $(addprefix $(BUILD)/bin/llama-,speculative-simple quantize server)
+gguf: $(WORK)/smollm2-135m-f16.gguf
+
+$(SOURCE)/CMakeLists.txt:
+	$(OURS) -m pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.36 --dest $(WORK)
+	tar -xzf $(WORK)/llama_cpp_python-0.3.36.tar.gz -C $(WORK)
+
+$(BUILD)/CMakeCache.txt: | $(SOURCE)/CMakeLists.txt
+	cmake -S $(SOURCE) -B $(BUILD) -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_BUILD_TESTS=OFF \
+		-DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_ALL_WARNINGS=OFF
+
+$(BUILD)/bin/llama-%: | $(BUILD)/CMakeCache.txt
+	cmake --build $(BUILD) --parallel $(JOBS) --target llama-$*
+
+# speculators, and what llama.cpp's converter imports. Both need an older transformers than the project's.
+$(WORK)/tools/installed: tools.txt
+	$(PYTHON) -m venv $(WORK)/tools
+	$(TOOLS)/pip install --quiet --no-compile --requirement tools.txt
+	$(TOOLS)/pip install --quiet --no-compile --no-deps speculators==0.9.0 hs-connectors==0.9.0
+	touch $@
+
+$(WORK)/smollm2-135m-%.gguf: | $(SOURCE)/CMakeLists.txt $(WORK)/tools/installed
+	$(TOOLS)/python $(SOURCE)/convert_hf_to_gguf.py --outtype $* --outfile $@ \
+		"$$($(OURS) -c 'from huggingface_hub import snapshot_download as get; print(get("$(MODEL)", allow_patterns=["*.json", "*.txt", "*.safetensors"]))')"

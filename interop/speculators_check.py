@@ -1,0 +1,58 @@
+"""The speculators package loads our exports, and we load its own. Usage: speculators_check.py ITS_PYTHON"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from drafts import Chains, noisy_head
+from rounds import exported
+from safetensors.torch import load_file
+
+import tiny
+from drafthead.heads.base import Head
+from drafthead.heads.checkpoint import load_head
+from drafthead.targets.loading import load_target
+from drafthead.targets.target import Target
+
+OURS: dict[str, dict[str, Any]] = {
+    "eagle3": {"kind": "eagle3", "taps": (1, 3, 6)},
+    "eagle3.1": {"kind": "eagle3", "taps": (1, 2, 4, 7), "tap_norm": "each", "norm_output": True, "num_layers": 2},
+    "eagle3-whole": {"kind": "eagle3", "vocab": 48, "norm_before_residual": True},
+    "dflash": {"kind": "dflash"},
+    "dflash-whole": {"kind": "dflash", "vocab": 48},
+}
+THEIRS = ("their-eagle3-llama", "their-eagle3-qwen3", "their-dflash-qwen3")
+TEXT = list(range(5, 47, 2))
+
+
+def logits_error(head: Head, target: Target, theirs: torch.Tensor, root: int) -> float:
+    ours = Chains(head, target, TEXT).at(root, len(theirs))[1]
+    return float((ours - theirs).norm() / ours.norm())
+
+
+def main(python: str, work: Path) -> bool:
+    target = load_target(tiny.save(tiny.make_model(num_hidden_layers=8), work / "target"), "float32", "cpu")
+    heads = {name: noisy_head(target, **settings) for name, settings in OURS.items()}
+    for name, head in heads.items():
+        exported(head, target, "speculators", work / name)
+    (work / "job.json").write_text(json.dumps({"load": list(OURS), "make": THEIRS, "text": TEXT}))
+    subprocess.run([python, str(Path(__file__).with_name("speculators_side.py")), str(work)], check=True)
+
+    heads |= {name: load_head(work / name).bind(target) for name in THEIRS}
+    reports, logits, results = json.loads((work / "reports.json").read_text()), load_file(work / "logits"), []
+    for name, head in heads.items():
+        report = reports[name]
+        error = logits_error(head, target, logits[name], report["root"])
+        results.append(error < 1e-4 and not report["faults"])
+        keys = "written by it" if name in THEIRS else f"missing or unexpected keys: {report['faults'] or 'none'}"
+        print(f"{'ok  ' if results[-1] else 'FAIL'} speculators, {name}: {keys}; its logits differ by {error:.0e}")
+    return all(results)
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        sys.exit(not main(sys.argv[1], Path(scratch)))

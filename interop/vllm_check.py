@@ -1,0 +1,80 @@
+"""vLLM drafts the same ids as we do from random heads. Usage: vllm_check.py ITS_PYTHON [CASE ...]"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from drafts import noisy_head
+from rounds import LLAMA3, Run, exported, verdict, with_taps_moved
+
+import tiny
+from drafthead.heads.base import Head
+from drafthead.heads.formats.launch import vllm_options
+from drafthead.targets.loading import load_target
+
+VOCAB = 256
+# vLLM's kernels want attention heads that are at least 32 wide.
+SIZES = {"vocab_size": VOCAB, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 8}
+EAGLE31 = {"tap_norm": "each", "norm_output": True, "num_layers": 2, "taps": (2, 3, 5, 7)}
+# name: (the target's family, the export's format, the head)
+CASES: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "eagle3": ("llama", "vllm", {"kind": "eagle3", "taps": (2, 3, 7), "rope": LLAMA3}),
+    "eagle3.1": ("llama", "vllm", {"kind": "eagle3", **EAGLE31}),
+    "eagle3-narrow": ("llama", "vllm", {"kind": "eagle3", "own_embedding": 64, "own_outputs": 1}),
+    "eagle": ("llama", "vllm", {"kind": "eagle", "vocab": VOCAB}),
+    "medusa": ("llama", "vllm", {"kind": "medusa", "num_layers": 2}),
+    "mtp": ("llama", "vllm", {"kind": "mtp", "vocab": VOCAB}),
+    "mtp-glm": ("glm4_moe", "vllm", {"kind": "mtp", "vocab": VOCAB, "zero_first_embedding": True}),
+    "dflash": ("llama", "vllm", {"kind": "dflash", "taps": (2, 3, 7)}),
+    "speculators-eagle3": ("llama", "speculators", {"kind": "eagle3", **EAGLE31}),
+    "speculators-dflash": ("llama", "speculators", {"kind": "dflash", "taps": (2, 3, 7)}),
+}
+PROMPT = list(range(3, 120, 7))
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+tiny.FAMILIES["glm4_moe"] = ("glm4_moe", True, {"head_dim": 32, "n_routed_experts": 4, **EXPERTS})
+
+
+def share_key_norms(head: Head) -> None:
+    """The CPU build of vLLM 0.32 norms every DFlash layer's context keys with the first layer's weights."""
+    norms = [x for name, x in head.state_dict().items() if name.endswith("k_norm.weight")]
+    for weight in norms[1:]:
+        weight.copy_(norms[0])
+
+
+def main(python: str, names: list[str], work: Path) -> bool:
+    version = "from importlib.metadata import packages_distributions as p, version; print(version(p()['vllm'][0]))"
+    found = subprocess.run([python, "-c", version], capture_output=True, text=True)
+    if found.returncode:
+        print(f"SKIPPED vLLM: {python} does not have it. Name one that does: make interop VLLM_PYTHON=...")
+        return True
+    if tuple(map(int, found.stdout.split(".")[:2])) > (0, 32) and "medusa" in names:
+        print("SKIPPED vLLM, medusa: releases after 0.32 do not have it.")
+        names.remove("medusa")
+
+    heads, jobs, results = {}, {}, []
+    for name in names:
+        family, engine, settings = CASES[name]
+        target = load_target(tiny.save(tiny.make_model(family, **SIZES), work / f"{name}-target"), "float32", "cpu")
+        share_key_norms(head := noisy_head(target, **{"vocab": 100} | settings))
+        heads[name] = head, target
+        jobs[name] = vllm_options(head, target, str(exported(head, target, engine, work / name)))
+    (work / "job.json").write_text(json.dumps({"prompt": PROMPT, "options": jobs}))
+    subprocess.run([python, str(Path(__file__).with_name("vllm_side.py")), str(work)], check=True)
+
+    for name, (head, target) in heads.items():
+        if not (work / f"{name}.json").exists():
+            print((work / f"{name}.log").read_text()[-3000:], f"\nFAIL vLLM, {name}: it did not run")
+            results.append(False)
+            continue
+        run = Run(**json.loads((work / f"{name}.json").read_text()))
+        control = run.agreeing(with_taps_moved(head), target)
+        results.append(verdict(f"vLLM {found.stdout.strip()}, {name}", run, run.agreeing(head, target), control))
+    return all(results)
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        sys.exit(not main(sys.argv[1], sys.argv[2:] or list(CASES), Path(scratch)))
