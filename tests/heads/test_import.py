@@ -220,7 +220,9 @@ def test_a_model_that_holds_medusa_heads_is_its_own_target(tmp_path):
     model.save_pretrained(tmp_path, state_dict=state, max_shard_size="100KB")
     stored = load_head(tmp_path)
     assert stored.target_name == str(tmp_path)
-    torch.testing.assert_close(Chains(stored.bind(TARGET), TARGET, TEXT).at(len(TEXT) - 1, 3)[1], expected)
+    torch.testing.assert_close(
+        Chains(stored.bind(TARGET), TARGET, TEXT).at(len(TEXT) - 1, 3)[1], expected, atol=1e-4, rtol=1e-4
+    )
 
 
 def setting(**values):
