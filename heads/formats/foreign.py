@@ -113,6 +113,8 @@ def from_folder(source: Source, config: dict[str, Any], origin: Origin) -> Forei
     if kind != "mtp":
         tensors = {_PREFIX.sub("", name): x for name, x in tensors.items()}
     tensors = {name: x for name, x in tensors.items() if not _DERIVED.search(name)}
+    if kind == "dflash" and source.find("mask_embedding.pt"):
+        raise DraftheadError("it has a mask embedding of its own, in mask_embedding.pt, which drafthead cannot use.")
     if kind == "eagle" and (path := source.find(TOKEN_MAP)):
         tensors[eagle.TOKEN_MAP] = _token_map(path)
     return ForeignHead(kind, Published(config, tensors), origin, origin.target.name if origin.target else named)

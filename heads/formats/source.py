@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -68,19 +69,24 @@ class Source:
     def find(self, name: str) -> Path | None:
         if self.repository and not (self.folder / name).exists():
             try:
-                snapshot_download(self.repository, revision=self.folder.name, allow_patterns=[name])
+                hf_hub_download(self.repository, name, revision=self.folder.name)
+            except EntryNotFoundError:  # on the hub or, when that is out of reach, in the cache
+                return None
             except (OSError, ValueError) as error:
                 raise DraftheadError(f"cannot download {name}: {first_line(error)}") from error
         return self.folder / name if (self.folder / name).is_file() else None
 
     def need(self, name: str) -> Path:
         if (path := self.find(name)) is None:
-            raise DraftheadError(f"it has no {name}.")
+            raise self._lacks(name)
         return path
+
+    def _lacks(self, what: str) -> DraftheadError:
+        return DraftheadError(f"it has no {what}{', or the hub is out of reach' if self.repository else ''}.")
 
     def tensors(self, wanted: Callable[[str], bool] = bool) -> dict[str, Tensor]:
         if (path := next(filter(None, map(self.find, _CANDIDATES)), None)) is None:
-            raise DraftheadError(f"it has no {WEIGHTS}, nor weights under another usual name.")
+            raise self._lacks(f"{WEIGHTS}, nor weights under another usual name")
         if path.suffix != ".json":
             return read_tensors(path, wanted)
         places = read_object(path).get("weight_map")

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from drafts import Chains
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoConfig, AutoModel
@@ -284,14 +285,22 @@ def test_from_the_hub_only_the_config_and_one_set_of_weights_are_fetched(tmp_pat
     (hub / "pytorch_model.bin").write_text("a second copy")
     (snapshot := tmp_path / "snapshot").mkdir()
 
-    def download(name, allow_patterns, revision="snapshot"):
+    def download_file(name, file, revision):
         assert (name, revision) == ("some-lab/head", "snapshot")
+        if not (hub / file).exists():
+            raise EntryNotFoundError(file)
+        (snapshot / file).write_bytes((hub / file).read_bytes())
+
+    def download_snapshot(name, allow_patterns):
         for file in (file for pattern in allow_patterns for file in hub.glob(pattern)):
-            (snapshot / file.name).write_bytes(file.read_bytes())
+            download_file(name, file.name, "snapshot")
         return str(snapshot)
 
-    for module in checkpoint, source:
-        monkeypatch.setattr(module, "snapshot_download", download)
+    monkeypatch.setattr(checkpoint, "snapshot_download", download_snapshot)
+    monkeypatch.setattr(source, "hf_hub_download", download_file)
     logits = Chains(load_head("some-lab/head").bind(TARGET), TARGET, TEXT).at(len(TEXT) - 1, 3)[1]
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
     assert sorted(file.name for file in snapshot.iterdir()) == ["config.json", "model.safetensors"]
+    (hub / "mask_embedding.pt").touch()
+    with pytest.raises(DraftheadError, match="mask embedding of its own"):
+        load_head("some-lab/head")
