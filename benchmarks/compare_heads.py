@@ -1,4 +1,4 @@
-"""The docs' table of head kinds: `make compare` trains the heads and runs this on them."""
+"""Heads for one target side by side, without lookup. `make compare` trains one of each kind and runs this on them."""
 
 from argparse import ArgumentParser
 
@@ -21,6 +21,7 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("heads", nargs="+")
     add_prompt_options(parser)
+    parser.add_argument("--tau-only", action="store_true", help="time nothing, which is far quicker")
     arguments = parser.parse_args()
     stored = {name: load_head(name) for name in arguments.heads}
     target = load_target(stored[arguments.heads[0]].head.config.target.name, device="cpu")
@@ -30,6 +31,7 @@ def main() -> None:
 
     contenders = {"plain": bench.loop_contender(Loop(scorer.fresh()), settings)}
     loops = {name: Loop(scorer.fresh(), head_drafter(head, target)) for name, head in heads.items()}
+    loops = {} if arguments.tau_only else loops
     contenders |= {name: bench.loop_contender(loop, settings) for name, loop in loops.items()}
     runs = bench.race(contenders, requests)
 
@@ -42,20 +44,15 @@ def main() -> None:
         mine = [taps.index(tap) for tap in head.config.taps]
         parts = zip(texts, requests, states, strict=True)
         answers = [Answer(torch.tensor(text), len(one.prompt), x[:, mine].flatten(1)) for text, one, x in parts]
-        against = bench.compare(runs[name], runs["plain"], comparable=True)
-        rows.append(
-            [
-                name.rpartition("/")[2],
-                f"{sum(weight.numel() for weight in head.parameters()) / 1e6:.1f}M",
-                str(stored[name].provenance["step"]),
-                f"{replay(head_drafter(head, target), target, answers, branching=True):.2f}",
-                f"{bench.measure(runs[name])['tau']:.2f}",
-                f"{1000 * loops[name].seconds['draft'] / sum(len(run.counts) for run in runs[name]):.1f}",
-                f"{against['speed_up']:.2f}×",
-                f"{against['equal']} of {len(requests)}",
-            ]
-        )
-    print(table(rows))
+        weights = f"{sum(weight.numel() for weight in head.parameters()) / 1e6:.1f}M"
+        tau = replay(head_drafter(head, target), target, answers, branching=True)
+        rows.append([name.rpartition("/")[2], weights, str(stored[name].provenance["step"]), f"{tau:.2f}"])
+        if name in loops:
+            against = bench.compare(runs[name], runs["plain"], comparable=True)
+            drafting = 1000 * loops[name].seconds["draft"] / sum(len(run.counts) for run in runs[name])
+            rows[-1] += [f"{bench.measure(runs[name])['tau']:.2f}", f"{drafting:.1f}", f"{against['speed_up']:.2f}×"]
+            rows[-1].append(f"{against['equal']} of {len(requests)}")
+    print(table([row[: len(rows[-1])] for row in rows]))
     print(f"plain decoding: {bench.measure(runs['plain'])['tokens_per_second']:.1f} tokens a second")
 
 

@@ -1,4 +1,4 @@
-"""Held-out τ for changes to the shipped recipe, each trained for the same time on one core.
+"""Trains changes to the shipped recipe, each for the same time on one core. compare_heads.py then gives their τ.
 
 The clock is this process's own CPU time, so other work on the machine does not count against a run.
 """
@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from drafthead.cli import main
-from drafthead.heads.checkpoint import load_head
 
 BASE = "train.loss=soft_ce train.optimizer=muon train.depth=3 train.batch_tokens=1024 head.draft_vocab_size=8192"
 # name: (keys of the data, keys of the training)
@@ -19,11 +18,8 @@ LEVERS = {
     "hard_ce": ("", "train.loss=hard_ce"),
     "lk": ("", "train.loss=lk"),
     "depth-2": ("", "train.depth=2"),
-    "dpace": ("", "train.depth_weights=dpace"),
     "adamw": ("", "train.optimizer=adamw"),
     "late-taps": ("", "head.taps=[15,27,30]"),
-    "one-tap": ("", "head.taps=[27]"),
-    "vocab-4096": ("", "head.draft_vocab_size=4096"),
     "vocab-16384": ("", "head.draft_vocab_size=16384"),
     "less-data": ("data.tokens=17000", ""),
     "one-domain": ("data.tokens=17000 data.source={questions}", ""),
@@ -52,5 +48,3 @@ if __name__ == "__main__":
             train(store / "run", f"{data} train.max_steps=1")
         budget = f"train.max_steps=null train.minutes={arguments.minutes} train.evaluations=1"
         train(arguments.out / name, f"{data} {budget} {keys}")
-        provenance = load_head(arguments.out / name).provenance
-        print(f"{name}: {provenance['step']} steps, held-out τ {provenance['held_out_tau']:.3f}", flush=True)

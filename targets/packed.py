@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from drafthead.targets.build import library
-from drafthead.targets.kernel import Matrix, storage_dtype
-from drafthead.targets.kernel import survives_float16 as survives_float16
+from drafthead.targets.kernel import Matrix, storage_dtype, survives_float16
 
 Linear = Callable[[Tensor], Tensor]
 Packer = Callable[[Tensor, Tensor | None], Linear]
