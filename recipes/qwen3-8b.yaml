@@ -10,7 +10,7 @@ data:
     - {path: openai/gsm8k, subset: main}
   max_length: 6144
   max_new_tokens: 2048
-  batch_size: 32
+  batch_size: 16
   held_out: 64
   states: online
 train:

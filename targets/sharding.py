@@ -7,7 +7,6 @@ that: whoever runs out of work makes idle passes until the others have too.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 import torch
@@ -22,8 +21,7 @@ def sharded_layers(target: Target) -> list[nn.Module]:
     return target.layers[:-1]
 
 
-@cache
-def _gathered(kind: Any) -> Any:
+def _gathered(kind: type[nn.Module]) -> type[nn.Module]:
     """Faster forwards keep their own copy of every layer whose type is a plain one, which would undo the sharding."""
     return type(f"Gathered{kind.__name__}", (kind,), {})
 

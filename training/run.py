@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator, init_empty_weights
 
-from drafthead._console import printable
+from drafthead._console import json_line, printable
 from drafthead.evaluation.prompts import reads_english
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
@@ -87,7 +87,7 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
         head, full = prepare_head(recipe, outline, bind=False)
     with tempfile.TemporaryDirectory() as scratch:
         plan = Plan.of(full, head, outline, _read_rows(recipe, outline, Path(scratch) / "rows"), world, shards)
-    keys = [f"  {key}={value}" for key, value in full.portable().items() if value not in (None, [], {})]
+    keys = [f"  {key}={json_line(value)}" for key, value in full.portable().items() if value not in (None, [], {})]
     spread = f", each with a shard of {shards}" if shards > 1 else ""
     where = f"{outline.name} in {str(outline.dtype).removeprefix('torch.')} on {device}, processes: {world}{spread}"
     if os.environ.get("RANK", "0") == "0":

@@ -146,4 +146,4 @@ def test_a_dry_run_plans_a_70b_target_from_its_config_alone(cli, tmp_path):
     whole, sharded = cli(*words)[1], cli(*words, "shard_target=true")[1]
     assert figure(whole, r"\(target") == pytest.approx(2 * 70.55e9, rel=1e-3)
     assert 141e9 / 8 < figure(sharded, r"\(target") < 141e9 / 5
-    assert "states computed at each step" in whole and "train.precision=bfloat16" in whole
+    assert "states computed at each step" in whole and 'train.precision="bfloat16"' in whole

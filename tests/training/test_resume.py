@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -104,6 +105,8 @@ def test_two_processes_match_one_shard_the_target_and_lose_nothing(train, short,
     assert_equal(*(load_file(tmp_path / f"head-{rank}.safetensors") for rank in (0, 1)))
 
     assert RunFolder(tmp_path / "cut").state().step == 1  # by SIGTERM; the next save was cut off by kill -9
+    shutil.copytree(tmp_path / "cut", tmp_path / "fewer")
+    close(state(train("fewer", *keys)), state(tmp_path / "whole"))
     result = launch("two-cpu.yaml", "-m", "drafthead.training", *words, "--out", tmp_path / "cut")
     assert (result.returncode, "processes: 2" in result.stderr) == (0, True), result.stderr
     assert_equal(state(tmp_path / "cut"), state(tmp_path / "whole"))

@@ -21,6 +21,8 @@ from drafthead.training.data.options import ServerRecipe
 from drafthead.training.data.sources import DISAGREES
 from drafthead.training.data.store import Shard
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*trying again")
+
 
 class Handler(BaseHTTPRequestHandler):
     def reply(self, status, value, **headers):

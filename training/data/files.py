@@ -4,11 +4,14 @@ import glob
 import gzip
 import json
 import re
+import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from drafthead._errors import DraftheadError, first_line
 from drafthead.training.data.options import Source
@@ -160,6 +163,11 @@ class Reader:
             raise DraftheadError(f"{source.path} has no column {min(unseen)}, which data.columns names.")
         if not count:
             raise DraftheadError(f"{source.path} has no rows{f' left ({tally(self.counts)})' if self.counts else ''}.")
+
+
+def with_progress(rows: Iterator[DataRow]) -> Iterable[DataRow]:
+    """A count on stderr, once reading has taken a while."""
+    return tqdm(rows, "reading", unit=" rows", delay=5, leave=False, mininterval=0.5 if sys.stderr.isatty() else 30)
 
 
 def tally(counts: Counter[str]) -> str:

@@ -103,6 +103,7 @@ class Filler:
                 if late:
                     break
             show(0, done=1)
+        self.writer.scorer = self.writer.scorer.fresh()  # its keys and values make room for training
         if not self._anchors:
             self._give_up(accelerator, time.monotonic() > deadline)
         if main:

@@ -7,7 +7,7 @@ from functools import partial
 from drafthead._console import printable
 from drafthead.targets.target import Target
 from drafthead.targets.template import Template
-from drafthead.training.data.files import Reader, tally
+from drafthead.training.data.files import Reader, tally, with_progress
 from drafthead.training.data.options import DataRecipe
 from drafthead.training.data.rows import DataRow
 from drafthead.training.data.turns import Text, check_row, given_texts, own_turns, planned_texts
@@ -58,7 +58,7 @@ def preview(target: Target, data: DataRecipe, shown: int, color: bool) -> Iterat
     reader = Reader(data.skip_broken, partial(check_row, template=template, rewritten=data.answers == "target"))
     totals, longest = Counter(rows=0), 0
     for source in data.sources:
-        for number, row in enumerate(reader.rows(source)):
+        for number, row in enumerate(with_progress(reader.rows(source))):
             texts = _texts(row, template, data, reader.counts)
             totals.update(_counted(texts), rows=1)
             longest = max([longest, *(len(text.tokens) for text in texts)])

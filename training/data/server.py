@@ -6,6 +6,7 @@ Prompts are rendered here, so the server's chat template, and its parsers for re
 import json
 import os
 import random
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from http.client import HTTPException
@@ -46,7 +47,7 @@ class Server:
         self.model = recipe.model or self._model(target_name)
         # vLLM and SGLang take token ids, and can leave special tokens in. Others take only the standard's text.
         self._extended = True
-        probe = self._body(template.prompt([{"role": "user", "content": self.target.decode([0, 1]) or "Hi"}]), 1, 0, 0)
+        probe = self._body(template.prompt([{"role": "user", "content": "Hello"}]), 1, 0, 0)
         try:
             self._call("completions", probe)
         except _Refused as refusal:
@@ -91,6 +92,7 @@ class Server:
             except (ValueError, LookupError, TypeError):
                 cause = "the reply is not one of the OpenAI API"
             if attempt < self.recipe.retries:
+                warnings.warn(f"{self.url} failed ({cause[:80]}); trying again", stacklevel=1)  # once for each cause
                 sleep(min(pause, _LONGEST_PAUSE))
         raise DraftheadError(
             f"{self.url}/{path} failed {self.recipe.retries + 1} times in a row ({cause}).\n"

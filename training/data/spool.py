@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from drafthead.training.data.files import Reader
+from drafthead.training.data.files import Reader, with_progress
 from drafthead.training.data.options import Source
 from drafthead.training.data.rows import DataRow
 
@@ -28,7 +28,7 @@ class Spool:
         with path.open("wb") as file:
             for source in sources:
                 first = len(self)
-                for row in reader.rows(source):
+                for row in with_progress(reader.rows(source)):
                     content = json.dumps([row.messages, row.text, *([row.tools] if row.tools else [])], default=str)
                     digest.update((", " * bool(self._offsets) + content).encode())
                     self._offsets.append(file.tell())

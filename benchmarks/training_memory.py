@@ -1,0 +1,92 @@
+"""Peak resident memory of training, on random models. Linux only.
+
+python benchmarks/training_memory.py step    one step with a 150k draft vocabulary, by the length of the sequence
+python benchmarks/training_memory.py rows    a whole short run, by the number of rows in its data
+"""
+
+import argparse
+import json
+import multiprocessing
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from drafthead.cli import main
+from drafthead.heads.kinds import new_head
+from drafthead.targets.loading import load_target
+from drafthead.training.command import keep_freed_memory
+from drafthead.training.data.batches import collate
+from drafthead.training.data.store import Example
+from drafthead.training.losses import Objective
+from drafthead.training.plan import step_bytes
+from drafthead.training.recipe import TrainRecipe
+
+VOCABULARY, HIDDEN, DEPTH = 150_000, 128, 3
+
+
+def megabytes(field: str) -> float:
+    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) * 1024 / 1e6
+
+
+def model(vocabulary: int) -> LlamaForCausalLM:
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": 448, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=4, **sizes))
+
+
+def step(length: int) -> None:
+    keep_freed_memory()
+    target = load_target(model(VOCABULARY))
+    head = new_head("eagle3", target, VOCABULARY).bind(target)
+    recipe = TrainRecipe(depth=DEPTH, depth_decay=0.8, follow_top=0)
+
+    def run(length: int) -> None:
+        ids, states = torch.randint(VOCABULARY, [length, 32]), torch.randn(length - 1, 3 * HIDDEN).bfloat16()
+        example = Example(ids[:, 0], 1, ids[1:], torch.randn(length - 1, 32).log_softmax(-1), states)
+        Objective(head, recipe)(collate([example], target)).backward()
+
+    run(8)  # pages in the libraries' code
+    before = megabytes("VmRSS")
+    run(length)
+    used, planned = megabytes("VmHWM") - before, step_bytes(head, recipe, length, length, length) / 1e6
+    print(f"| {length:,} | {used:,.0f} | {planned:,.0f} | {DEPTH * length * VOCABULARY * 4 / 1e6:,.0f} |", flush=True)
+
+
+def rows(count: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(100)}))
+        words.pre_tokenizer = pre_tokenizers.Whitespace()
+        PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(f"{scratch}/model")
+        model(100).save_pretrained(f"{scratch}/model")
+        data = Path(scratch) / "rows.jsonl"
+        with data.open("w") as file:
+            for index in range(count):
+                file.write(json.dumps({"prompt": f"w{index % 100} " * 50, "response": "w11 " * 200}) + "\n")
+        paths = ["--target", f"{scratch}/model", "--data", str(data), "--out", f"{scratch}/head"]
+        assert main(["train", "--cpu", *paths, "train.max_steps=2", "data.max_new_tokens=16", "data.held_out=2"]) == 0
+        print(f"| {count:,} | {data.stat().st_size / 1e6:,.0f} | {megabytes('VmHWM'):,.0f} |", flush=True)
+
+
+MEASURES = {
+    "step": (step, [512, 5120], "| Tokens | Measured, MB | Planned, MB | All logits would be, MB |"),
+    "rows": (rows, [20_000, 200_000], "| Rows | File, MB | Peak of the process, MB |"),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=MEASURES)
+    parser.add_argument("sizes", nargs="*", type=int)
+    arguments = parser.parse_args()
+    measure, sizes, header = MEASURES[arguments.measure]
+    print(header, flush=True)
+    for size in arguments.sizes or sizes:  # each in a process of its own, since a peak never falls
+        process = multiprocessing.get_context("fork").Process(target=measure, args=[size])
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(process.exitcode)
