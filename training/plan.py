@@ -63,7 +63,7 @@ def step_bytes(head: Head, recipe: TrainRecipe, slots: float, anchors: float, le
     layer = 4 * shape.intermediate_size + 14 * hidden + 4 * shape.num_heads * shape.head_dim + kept_mask
     levels = 2 * layer + 6 * hidden * depth if recipe.checkpointing else (depth + 0.5) * layer
     inputs = (3 * len(config.taps) + 8) * hidden
-    masks = 3 * groups * QUERY_CHUNK * keys
+    masks = groups * QUERY_CHUNK * keys
     logits = anchors * config.draft_vocab_size
     logits = 3 * CHUNK_LOGITS if logits > CHUNK_LOGITS else (depth + 2) * logits
     return float(4 * (anchors * levels * config.options.get("num_layers", 1) + slots * inputs + masks + logits))
