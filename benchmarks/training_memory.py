@@ -18,11 +18,11 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from drafthead.cli import main
 from drafthead.heads.kinds import new_head
 from drafthead.targets.loading import load_target
-from drafthead.training.command import keep_freed_memory
 from drafthead.training.data.batches import collate
 from drafthead.training.data.store import Example
 from drafthead.training.losses import Objective
 from drafthead.training.plan import step_bytes
+from drafthead.training.processes import keep_freed_memory
 from drafthead.training.recipe import TrainRecipe
 
 VOCABULARY, HIDDEN, DEPTH = 150_000, 128, 3
@@ -40,7 +40,7 @@ def model(vocabulary: int) -> LlamaForCausalLM:
 
 
 def step(length: int) -> None:
-    keep_freed_memory()
+    keep_freed_memory(chunked=True)
     target = load_target(model(VOCABULARY))
     head = new_head("eagle3", target, VOCABULARY).bind(target)
     recipe = TrainRecipe(depth=DEPTH, depth_decay=0.8, follow_top=0)
@@ -73,7 +73,7 @@ def rows(count: int) -> None:
 
 
 MEASURES = {
-    "step": (step, [512, 5120], "| Tokens | Measured, MB | Planned, MB | All logits would be, MB |"),
+    "step": (step, [512, 2816, 5120], "| Tokens | Measured, MB | Planned, MB | All logits would be, MB |"),
     "rows": (rows, [20_000, 200_000], "| Rows | File, MB | Peak of the process, MB |"),
 }
 

@@ -1,7 +1,5 @@
 """The command line of training, shared by `drafthead train` and `accelerate launch -m drafthead.training`."""
 
-import ctypes
-import platform
 import time
 from argparse import ArgumentParser, Namespace
 
@@ -32,15 +30,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 
-def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the kernel, and every step then faults its pages in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        # But not a chunk of the loss: small tensors would split each freed one, and the heap grow by one every time.
-        ctypes.CDLL(None).mallopt(mmap_threshold, 100 << 20)
-
-
 def split_words(words: list[str]) -> tuple[str | None, list[str]]:
     """The recipe's name, and the `key=value` pairs."""
     names = [word for word in words if "=" not in word]
@@ -64,5 +53,4 @@ def run(arguments: Namespace) -> None:
     if arguments.dry_run:
         dry_run(recipe, arguments.cpu, arguments.gpus, arguments.trust_remote_code)
     else:
-        keep_freed_memory()
         train(recipe, arguments.cpu, arguments.trust_remote_code, began)

@@ -1,6 +1,8 @@
 """Small helpers for code that runs in one process or in several."""
 
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -32,6 +34,17 @@ def start(cpu: bool, wandb: bool) -> Accelerator:
     handlers = [InitProcessGroupKwargs(timeout=PATIENCE), ddp]
     # Precision and accumulation are the recipe's to say, so that a launcher's config cannot change a run's result.
     return Accelerator(cpu=cpu, mixed_precision="no", log_with="wandb" if wandb else None, kwargs_handlers=handlers)
+
+
+def keep_freed_memory(chunked: bool) -> None:
+    """By default glibc hands each large tensor back to the kernel, and every step then faults its pages in anew.
+
+    Chunks of a loss must go back, though: small tensors would split each freed one, and the heap grow with every chunk.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << (24 if chunked else 30))
 
 
 def on_this_machine() -> int:

@@ -34,6 +34,7 @@ from drafthead.training.plan import Plan, size
 from drafthead.training.processes import on_main, say
 from drafthead.training.recipe import Recipe
 from drafthead.training.trainer import Trainer
+from drafthead.training.unroll import CHUNK_LOGITS
 
 
 def _folder(recipe: Recipe) -> RunFolder:
@@ -120,6 +121,7 @@ def _run(
     shards = _shards(recipe, outline, processes.on_this_machine(), fsdp)
     target = _load(recipe, outline, shards, trust_remote_code)
     head, full = prepare_head(recipe, target)
+    processes.keep_freed_memory(chunked=(full.train.batch_tokens or 0) * len(head.vocab) > CHUNK_LOGITS)
     with in_step(target):
         scorer = choose_scorer(target)
     say(f"{target.name} on {target.device}, processes: {world}; verifies {scorer.summary}\n{_describe(head, full)}")
