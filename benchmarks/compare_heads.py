@@ -26,7 +26,7 @@ def main() -> None:
     stored = {name: load_head(name) for name in arguments.heads}
     target = load_target(stored[arguments.heads[0]].head.config.target.name, device="cpu")
     scorer, settings = choose_scorer(target), Settings(eos_ids=target.eos_ids)
-    _, requests = Workload(arguments.prompts, arguments.every).requests(target, 128)
+    _, requests = Workload(arguments).requests(target, 128)
     heads = {name: one.bind(target).freeze(target.dtype) for name, one in stored.items()}
 
     contenders = {"plain": bench.loop_contender(Loop(scorer.fresh()), settings)}

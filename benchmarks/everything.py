@@ -76,7 +76,7 @@ def main() -> None:
     arguments = parser.parse_args()
     engine = Engine.from_pretrained(arguments.head, device="cpu")
     target, settings = engine._target, Settings(eos_ids=engine._target.eos_ids)
-    tasks, requests = Workload(arguments.prompts, arguments.every).requests(target, 128)
+    tasks, requests = Workload(arguments).requests(target, 128)
     useless = head_drafter(new_head("eagle3", target, 8192).bind(target).freeze(target.dtype), target)
     others = {
         "random head, no lookup": bench.loop_contender(engine._loop.like(drafter=useless, lookup=False), settings)

@@ -17,7 +17,7 @@ parser.add_argument("--lengths", nargs="+", type=int, default=[400, 4000])
 parser.add_argument("--count", type=int, default=3, help="prompts of each length")
 arguments = parser.parse_args()
 engine = load_engine(arguments)
-target, workload = engine._target, Workload(arguments.prompts, arguments.every)
+target, workload = engine._target, Workload(arguments)
 passages = sorted((one.prompt for one in workload.requests(target, 1)[1]), key=len, reverse=True)
 text = [token for passage in passages for token in target.tokenize(target.decode(passage))]
 text *= 1 + arguments.count * max(arguments.lengths) // len(text)

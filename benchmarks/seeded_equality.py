@@ -14,7 +14,7 @@ def main() -> int:
     # A fixed size, since the engine would not draft for eight rows on a CPU.
     drafted = Engine.from_pretrained("smollm2-135m", dtype="float32", tree_nodes=4)
     plain = Engine.from_pretrained(None, drafted._target.model)
-    _, requests = Workload(arguments.prompts, arguments.every).requests(plain._target, 128)
+    _, requests = Workload(arguments).requests(plain._target, 128)
     outputs = []
     for name, engine, batch in (
         ("plain", plain, 1),

@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> int:
     from drafthead.inference.settings import check_number, resolve
 
     check_number("--samples", arguments.samples, 50, whole=True)
-    workload, engine = Workload(arguments.prompts, arguments.every), load_engine(arguments)
+    workload, engine = Workload(arguments), load_engine(arguments)
     settings = resolve(engine.generation_config, engine._target.vocab_size, temperature=0)
     _, requests = workload.requests(engine._target, arguments.max_new_tokens)
     print(printable(engine.summary))

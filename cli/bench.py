@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> None:
     _check_outputs(arguments)
     for size in arguments.batch_sizes:
         check_number("--batch-sizes", size, 1, whole=True)
-    workload, engine = Workload(arguments.prompts, arguments.every), load_engine(arguments)
+    workload, engine = Workload(arguments), load_engine(arguments)
     if engine._loop.drafter is None:
         raise DraftheadError("there is nothing to draft with. Give --head or --draft-model.")
     settings = resolve(engine.generation_config, engine._target.vocab_size, temperature=arguments.temperature)

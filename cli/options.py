@@ -52,6 +52,8 @@ def load_engine(arguments: Namespace) -> Engine:
 def add_prompt_options(parser: ArgumentParser) -> None:
     parser.add_argument("--prompts", metavar="FILE", help="any file that train --data takes (default: built-in ones)")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth row, from the first")
+    parser.add_argument("--column", action="append", default=[], metavar="FIELD=NAME", help="such as prompt=body")
+    parser.add_argument("--encoding", help="of the prompts, if it is not a Unicode one")
 
 
 class Workload:
@@ -60,12 +62,17 @@ class Workload:
     # Spec-Bench counts these MT-Bench categories as one task.
     _MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 
-    def __init__(self, path: str | None, every: int) -> None:
+    def __init__(self, arguments: Namespace) -> None:
         from drafthead.training.data.files import read_rows
+        from drafthead.training.data.options import Source
 
-        if every < 1:
-            raise DraftheadError(f"--every must be at least 1, not {every}.")
-        self.rows, self.every = read_rows(path) if path else [], every
+        if arguments.every < 1:
+            raise DraftheadError(f"--every must be at least 1, not {arguments.every}.")
+        if not all("=" in pair for pair in arguments.column):
+            raise DraftheadError("--column takes a field and the column that holds it, as in prompt=body.")
+        columns = dict(pair.split("=", 1) for pair in arguments.column)
+        source = arguments.prompts and Source(arguments.prompts, columns=columns, encoding=arguments.encoding)
+        self.rows, self.every = read_rows(source) if source else [], arguments.every
 
     def requests(self, target: Target, max_new_tokens: int, seed: int = 0) -> tuple[list[str], list[Request]]:
         """With the task of each."""

@@ -45,13 +45,13 @@ def test_the_command_reports_each_task(cli, toy_head, tmp_path):
 
 def test_the_page_shows_every_part_and_keeps_text_as_text(cli, tmp_path):
     hostile = "<script>alert(1)</script>"
-    (tmp_path / "rows.json").write_text(json.dumps([{"prompt": hostile, "task": hostile}, {"prompt": "b"}]))
+    (tmp_path / "rows.json").write_text(json.dumps([{"body": hostile, "task": hostile}, {"body": "b"}]))
     (opening,) = tiny.byte_tokenizer().encode("<")
     model = tiny.make_model(vocab_size=257, eos_token_id=256)
     model.generation_config.sequence_bias = [[[opening], 100.0]]
     model = tiny.save(model, tmp_path / "model", tiny.byte_tokenizer())
     words = ["--target", model, "--draft-model", model, "--tree-nodes", 3, "--prompts", tmp_path / "rows.json"]
-    words += ["--max-new-tokens", 10, "--batch-sizes", 1, 3, "--json", tmp_path / "out.json"]
+    words += ["--column", "prompt=body", "--max-new-tokens", 10, "--batch-sizes", 1, 3, "--json", tmp_path / "out.json"]
     words += ["--against", "plain", "head-only", "lookup-only", "transformers-lookup"]
     assert cli("bench", "--device", "cpu", *words, "--html", tmp_path / "page.html")[0] == 0
     result, page = json.loads((tmp_path / "out.json").read_text()), (tmp_path / "page.html").read_text()
