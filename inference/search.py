@@ -20,8 +20,6 @@ from drafthead.inference.lookup import Guess, Suffixes, sigmoid
 from drafthead.inference.sampling import Sampler
 from drafthead.inference.tree import Tree
 
-_GAIN = 0.45  # about the chance that the best child which a level adds to a node is right
-
 
 @dataclass(frozen=True)
 class Prices:
@@ -30,6 +28,7 @@ class Prices:
     level: float = 0.02
     node: float = 0  # no less likely one is looked at
     trees: Sequence[float] | None = None  # entry n - 1 for n nodes; None takes all the nodes that the shape allows
+    gain: float = 0.45  # about the chance that the best child which a level adds to a node is right
 
 
 @dataclass(slots=True)
@@ -69,16 +68,16 @@ class _Search:
         """The chance that a node must beat to get into the tree."""
         return self._chances[-1] if len(self._chances) == shape.nodes else self.floor
 
-    def descend(self, shape: Shape, price: float) -> list[int]:
+    def descend(self, shape: Shape, prices: Prices) -> list[int]:
         """Moves to the children that are worth extending, if any. Returns the places of their parents."""
         weakest = self._weakest(shape)
 
         def gain(node: _Node) -> float:
-            return _GAIN * node.chance * (1 - sigmoid(node.guess.odds) if node.guess else 1) - weakest
+            return prices.gain * node.chance * (1 - sigmoid(node.guess.odds) if node.guess else 1) - weakest
 
         children = [(child, place) for place, node in enumerate(self.level) for child in node.children]
         best = [pair for pair in sorted(children, key=lambda pair: -gain(pair[0]))[: shape.width] if gain(pair[0]) > 0]
-        best = best if sum(gain(child) for child, _ in best) > price else []
+        best = best if sum(gain(child) for child, _ in best) > prices.level else []
         for child, place in best:
             child.path = self.level[place].path
         self.level = [child for child, _ in best]
@@ -112,12 +111,12 @@ def _branch(searches: Sequence[_Search], chances: Tensor, vocab: list[int] | Non
             search.branch(node, offered, head_chance, shape)
 
 
-def _draft(drafter: Drafter, searches: Sequence[_Search], shape: Shape, sampler: Sampler, price: float) -> None:
+def _draft(drafter: Drafter, searches: Sequence[_Search], shape: Shape, sampler: Sampler, prices: Prices) -> None:
     logits, extended = drafter.begin(torch.tensor([search.root.token for search in searches])), 0
     levels = min(shape.depth, drafter.max_depth or shape.depth)
     for depth in range(levels):
         _branch(searches, sampler.forecast(logits, drafter.vocab, depth).softmax(-1), drafter.vocab_ids, shape)
-        parents = [search.descend(shape, price) for search in searches] if depth + 1 < levels else []
+        parents = [search.descend(shape, prices) for search in searches] if depth + 1 < levels else []
         if not (width := max(map(len, parents), default=0)):
             return
         tokens, visible = [], []
@@ -143,7 +142,7 @@ def search_tree(
     """The tree, and the number of its drafts that are expected to be accepted, over all rows."""
     searches = [_Search(root, texts[row] if texts else None, prices.node) for row, root in enumerate(roots)]
     if drafter and shape.depth:
-        _draft(drafter, searches, shape, sampler, prices.level)
+        _draft(drafter, searches, shape, sampler, prices)
     rows = [list(islice(search.likeliest(), shape.nodes)) for search in searches]
     size = shape.nodes if prices.trees is None else max(map(len, rows))
     rows = [row + [(0, index - 1, 0) for index in range(len(row), size)] for row in rows]  # they share one size

@@ -67,7 +67,8 @@ class Tuner:
     def prices(self) -> Prices:
         """For a search that settles each tree's size and depth by itself."""
         rate = self._speed(self.plan, self._costs) / max(self._trust.value, 0.01)
-        return Prices(self._costs.level * rate, _LEAST_CHANCE, [seconds * rate for seconds in self._passes])
+        gain = min(max(self._drafter.value, Prices.gain), 1)  # a strong drafter is worth more levels
+        return Prices(self._costs.level * rate, _LEAST_CHANCE, [seconds * rate for seconds in self._passes], gain)
 
     def record(self, accepted: float, found: float, expected: float | None) -> None:
         """Means over the rows: drafts accepted, how many of them lookup had guessed, and how many were expected."""

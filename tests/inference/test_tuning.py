@@ -49,7 +49,7 @@ def test_trees_shrink_to_none_as_the_batch_fills_and_come_back_as_it_empties(mea
     prompts = [[1, 2, 3]] + [[token] * 1010 for token in range(11)]  # all but the first soon reach the context's end
     expected = tiny.ids(Engine.from_pretrained(None, MODEL).generate(prompts, 80))
     texts = [prompt + output for prompt, output in zip(prompts, expected, strict=True)]
-    outputs, passes = trace(tiny.engine_with(MODEL, tiny.Scripted(texts, 48, (0, 0, None)), nodes=None), prompts, 80)
+    outputs, passes = trace(tiny.engine_with(MODEL, tiny.Scripted(texts, 48), nodes=None), prompts, 80)
     assert outputs == expected
     assert {nodes for rows, nodes in passes if rows == 12} == {1}
     assert statistics.median(nodes for rows, nodes in passes if rows == 1) >= 4
