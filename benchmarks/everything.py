@@ -70,7 +70,7 @@ def main() -> None:
     add_prompt_options(parser)
     parser.add_argument("--head", default="smollm2-135m")
     parser.add_argument("--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile")
-    parser.add_argument("--drafts", default="2", help="the length of llama.cpp's drafts")
+    parser.add_argument("--drafts", nargs="+", default=["2"], help="lengths of llama.cpp's drafts")
     parser.add_argument("--against", nargs="*", default=AGAINST)
     parser.add_argument("--out", type=Path, default=Path("runs/everything"))
     arguments = parser.parse_args()
@@ -89,8 +89,9 @@ def main() -> None:
         if drafthead(["export", arguments.head, "--format", "llama.cpp", "--out", str(scratch / "head")]):
             raise SystemExit(1)
         (head,) = (scratch / "head").glob("*.gguf")
-        drafting = ["-md", head, "--spec-type", "draft-eagle3", "--spec-draft-n-max", arguments.drafts]
-        for name, words in ("f16", [f16]), ("q8_0", [q8]), ("f16 with the head", [f16, *drafting]):
+        drafting = ["-md", head, "--spec-type", "draft-eagle3", "--spec-draft-n-max"]
+        ways = {"f16": [f16], "q8_0": [q8]} | {f"f16, {n} drafts": [f16, *drafting, n] for n in arguments.drafts}
+        for name, words in ways.items():
             others[f"llama.cpp {name}"] = llama_contender(stack, tools / "llama-server", "-m", *words)
         result = run_suite(engine, settings, tasks, requests, arguments.against, others=others)
     print(bench_report(result))

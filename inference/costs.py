@@ -64,7 +64,8 @@ def measure(
         for nodes, work in works.items():
             best[nodes] = min(best.get(nodes, torch.inf), seconds(work, device))
     drafting = best.pop(0, 0)
-    return Costs({nodes: max(best[fewer] for fewer in best if fewer <= nodes) for nodes in best}, drafting)
+    # Noise only ever adds time, and no tree costs more than a larger one.
+    return Costs({nodes: min(best[more] for more in best if more >= nodes) for nodes in best}, drafting)
 
 
 class CostBook:

@@ -8,7 +8,7 @@ import numpy
 from drafthead.inference.costs import Costs
 from drafthead.inference.search import Prices
 
-_MEMORY = 0.99  # of evidence, for each step
+_MEMORY, _IDLE_MEMORY = 0.99, 0.997  # of evidence, for each step that brings more, and each that does not
 _DEPTHS = (1, 2, 3, 4, 6, 8)
 _LEAST_CHANCE = 0.03  # of a node that is worth the search's own time
 _INERTIA = 1.03  # another plan must be this much faster, since a GPU has to capture it
@@ -26,7 +26,8 @@ class _Ratio:
         self._prior, self._weight, self._got, self._of = prior, weight, 0.0, 0.0
 
     def add(self, got: float, of: float) -> None:
-        self._got, self._of = self._got * _MEMORY + got, self._of * _MEMORY + of
+        memory = _MEMORY if of else _IDLE_MEMORY
+        self._got, self._of = self._got * memory + got, self._of * memory + of
 
     @property
     def value(self) -> float:

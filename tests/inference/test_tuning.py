@@ -41,7 +41,7 @@ def test_a_useless_drafter_rests_and_comes_back_when_it_pays(measured):
     drafter.begin = lambda roots, begin=drafter.begin: drafts.append(len(drafter.rows[0])) or begin(roots)
     outputs, passes = trace(tiny.engine_with(MODEL, drafter, nodes=None), [[1]], 700)
     assert outputs == [text[1:]]
-    assert 5 < sum(100 <= position < 400 for position in drafts) < 75
+    assert 2 < sum(100 <= position < 400 for position in drafts) < 30
     assert min(nodes for _, nodes in passes[-10:]) >= 6
 
 
