@@ -8,7 +8,7 @@ import numpy
 from drafthead.inference.costs import Costs
 from drafthead.inference.search import Prices
 
-_MEMORY, _IDLE_MEMORY = 0.99, 0.997  # of evidence, for each step that brings more, and each that does not
+_MEMORY, _IDLE_MEMORY = 0.99, 0.995  # of evidence, for each step that brings more, and each that does not
 _DEPTHS = (1, 2, 3, 4, 6, 8)
 _LEAST_CHANCE = 0.03  # of a node that is worth the search's own time
 _INERTIA = 1.03  # another plan must be this much faster, since a GPU has to capture it
