@@ -13,9 +13,11 @@ demo: .venv/installed
 	$(BIN)/drafthead train demo --out runs/demo
 	$(BIN)/drafthead bench --head runs/demo --max-new-tokens 64
 
-# make -j2 compare PROMPTS=question.jsonl: one set of data, then each kind on one core, then the table.
+# make -j2 compare PROMPTS=question.jsonl: one set of data, then each kind on one core, then the figures.
 compare: $(KINDS:%=runs/compare/%.done)
-	$(BIN)/python benchmarks/compare_heads.py $(KINDS:%=runs/compare/%) $(PROMPTS:%=--prompts % --every $(EVERY))
+	for script in head_tau compare_heads; do \
+		$(BIN)/python benchmarks/$$script.py $(KINDS:%=runs/compare/%) $(PROMPTS:%=--prompts % --every $(EVERY)) || exit; \
+	done
 
 runs/compare/data/done: | .venv/installed
 	$(BIN)/drafthead train smollm2-135m --cpu --out runs/compare/data/run data.store=runs/compare/data/store train.max_steps=1

@@ -1,4 +1,4 @@
-"""Trains changes to the shipped recipe, each for the same time on one core. compare_heads.py then gives their τ.
+"""Trains changes to the shipped recipe, each for the same time on one core. head_tau.py then gives their τ.
 
 The clock is this process's own CPU time, so other work on the machine does not count against a run.
 """
