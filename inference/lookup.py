@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 # Logistic models of the chance that a guess is right, fitted by benchmarks/calibrate_lookup.py.
 ALONE = (-0.68, 1.2, -1.16)  # on 1, the log of the match's length, and the log of the number of its continuations
-WITH_HEAD = (1.0, 0.9, 0.39)  # on 1, the log-odds from ALONE, and the log-odds that the head gives the same token
+WITH_HEAD = (0.76, 0.68, 0.53)  # on 1, the log-odds from ALONE, and the log-odds that the head gives the same token
 OUTSIDE_HEAD = (-0.29, 1.16)  # on the first two of those, for a token that the head's vocabulary lacks
 _LONGEST = 32  # a longer match is no surer
 _MOST_HOPS = 16
