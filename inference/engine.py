@@ -52,8 +52,8 @@ class Engine:
         `target` and `draft_model` are hub ids, folders or loaded models. With neither a head nor a draft model, this is
         plain decoding through the same code. `tree_nodes` counts the root; None lets the engine choose. `lookup`
         adds continuations found in the text so far to a head's tree. `acceptance` is "match" (same tokens as plain
-        decoding), "ratio" (same distribution) or "typical" (lossy). `fixed_tree`
-        drafts one shape, the best by the acceptance measured in training, in place of a tree grown at each step.
+        decoding), "ratio" (same distribution) or "typical" (lossy). `fixed_tree` drafts one shape, the best by the
+        acceptance measured in training, in place of a tree grown at each step.
         """
         if head in (None, NATIVE) and target is None:
             raise DraftheadError(f"{NATIVE} needs a target." if head else "give a head, a target or both.")

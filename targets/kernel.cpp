@@ -195,7 +195,8 @@ static void attention(const Stack& s, const Pass& p, Int layer, const float* qkv
             }
             for (Int slot = std::max(first, start); slot < first + count; slot++)
                 for (int lane = 0; lane < LANES; lane++)
-                    if (!p.visible[tokens[lane] * p.scratch + slot - start]) scores[(slot - first) * LANES + lane] = -INFINITY;
+                    if (!p.visible[tokens[lane] * p.scratch + slot - start])
+                        scores[(slot - first) * LANES + lane] = -INFINITY;
             Floats before = peak;
             for (Int i = 0; i < count; i++) peak = larger(peak, at(scores + i * LANES));
             Floats shrink = exp_lanes(before - peak);
@@ -203,11 +204,13 @@ static void attention(const Stack& s, const Pass& p, Int layer, const float* qkv
             for (Int i = 0; i < count; i++) total += at(scores + i * LANES) = exp_lanes(at(scores + i * LANES) - peak);
             for (Int i = 0; i < width; i++) at(sums + i * LANES) *= shrink;
             for (Int i = 0; i < width; i += LANES)
-                mix(values + first * width + i, 1, width, scores, count, sums + i * LANES, keys + (first + RUN) * width + i * RUN);
+                mix(values + first * width + i, 1, width, scores, count, sums + i * LANES,
+                    keys + (first + RUN) * width + i * RUN);
         }
         for (Int i = 0; i < width; i++) at(sums + i * LANES) /= total;
         for (int lane = 0; lane < LANES; lane++)
-            for (Int i = 0; i < width; i++) mixed[(tokens[lane] * s.heads + heads[lane]) * width + i] = sums[i * LANES + lane];
+            for (Int i = 0; i < width; i++)
+                mixed[(tokens[lane] * s.heads + heads[lane]) * width + i] = sums[i * LANES + lane];
     }
 }
 
