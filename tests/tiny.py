@@ -179,8 +179,8 @@ def random_head(model, kind="eagle3", vocab=24, **options):
 class Scripted(Drafter):
     """Knows the true texts. `ranks[position % len(ranks)]` is where it puts the true token; None is nowhere."""
 
-    def __init__(self, texts, vocab_size, ranks=(0,)):
-        self.texts, self.size, self.ranks, self.rows = texts, vocab_size, ranks, {}
+    def __init__(self, texts, vocab_size, ranks=(0,), sureness=1):
+        self.texts, self.size, self.ranks, self.rows, self.sureness = texts, vocab_size, ranks, {}, sureness
 
     def _logits(self, rows, width):
         logits = torch.zeros(rows, width, self.size)
@@ -191,7 +191,7 @@ class Scripted(Drafter):
             true, rank = text[position] if position < len(text) else 0, self.ranks[position % len(self.ranks)]
             logits[row, :, true] = {0: 20, 1: 19.9, None: -20}[rank]
             logits[row, :, (true + 1) % self.size] = 0 if rank == 0 else 20
-        return logits
+        return logits * self.sureness
 
     def prefill(self, row, tokens, states):
         self.rows[row] = list(tokens)

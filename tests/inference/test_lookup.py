@@ -59,8 +59,8 @@ def test_the_automaton_grows_in_step_with_the_text(text):
 
 @pytest.mark.parametrize("way", ["search", "tensors"])
 def test_a_long_match_outbids_a_doubtful_drafter_and_a_short_one_does_not(way):
-    def tree(text, truth, ranks):
-        drafter, shape = tiny.Scripted([text + truth], 48, ranks), Shape.of(5, True)
+    def tree(text, truth, ranks, sureness=1):
+        drafter, shape = tiny.Scripted([text + truth], 48, ranks, sureness), Shape.of(5, True)
         drafter.prefill(0, text, None)
         if way == "search":
             return paths(search_tree(drafter, text[-1:], [suffixes(text)], shape, SAMPLER)[0])[0]
@@ -68,7 +68,7 @@ def test_a_long_match_outbids_a_doubtful_drafter_and_a_short_one_does_not(way):
         return paths(grow_tree(drafter, torch.tensor(text[-1:]), shape, SAMPLER, found))[0]
 
     copying = [*range(20), *range(12)]
-    assert (11, 12, 13, 14) in tree(copying, [30] * 4, (1,))
+    assert (11, 12, 13, 14) in tree(copying, [30] * 4, (1,), sureness=0.1)
     assert (11, 12, 13, 14, 15) in tree(copying, [12, 13, 14, 15], (0,))  # no node is spent twice
     assert (1, 30, 31, 32, 33) in tree([1, 2, 1, 3, 1, 4, 1], [30, 31, 32, 33], (0,))
 
@@ -95,7 +95,7 @@ def test_lookup_drafts_what_a_useless_head_cannot(family):
     model = tiny.make_model(family, vocab_size=6, initializer_range=0.02)
     prompts = tiny.random_prompts(3, 6)
     expected = [tiny.reference(model, prompt, 60) for prompt in prompts]
-    wrong = tiny.Scripted([p + e for p, e in zip(prompts, expected, strict=True)], 6, (None,))
+    wrong = tiny.Scripted([p + e for p, e in zip(prompts, expected, strict=True)], 6, (None,), sureness=0.05)
     alone, helped = (tiny.engine_with(model, wrong, lookup=on).generate(prompts, 60) for on in (False, True))
     assert tiny.ids(alone) == tiny.ids(helped) == expected
     assert sum(done.steps for done in helped) < 0.6 * sum(done.steps for done in alone)

@@ -37,7 +37,7 @@ def metrics(folder):
 def python(*words):
     variables = {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}
     return subprocess.run(
-        [sys.executable, *words], env=os.environ | variables, capture_output=True, text=True, timeout=600
+        [sys.executable, *words], env=os.environ | variables, capture_output=True, text=True, timeout=240
     )
 
 

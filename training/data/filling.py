@@ -83,6 +83,7 @@ class Filler:
         accelerator.wait_for_everyone()
         if main:
             store.save(store.rounds)
+        accelerator.wait_for_everyone()  # for the folder to be there
         with progress_bar("writing data", accelerator, hidden=bool(store.rounds)) as bar:
             tokens = 0
 
