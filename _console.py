@@ -18,6 +18,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
 
 
+def coloured(choice: str) -> bool:
+    """Whether stdout gets colour, for a value of --color."""
+    return choice == "always" or (choice == "auto" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+
+
 def json_line(value: object) -> str:
     """The same for JSON, which of itself escapes only the first 32 characters."""
     text = json.dumps(value, ensure_ascii="utf" not in (sys.stdout.encoding or "utf").lower(), default=str)

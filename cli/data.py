@@ -1,11 +1,10 @@
 """`drafthead data`."""
 
 import os
-import sys
 from argparse import ArgumentParser, Namespace
 from itertools import islice
 
-from drafthead._console import json_line, note
+from drafthead._console import coloured, json_line, note
 from drafthead._errors import DraftheadError
 from drafthead._schema import assign, build, parse_pairs
 from drafthead.training.data.files import Reader, tally
@@ -63,7 +62,6 @@ def run(arguments: Namespace) -> None:
 
     device = resolve_device(None)
     outline = load_outline(target, default_dtype(device), device, arguments.trust_remote_code)
-    fitting = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    color = arguments.color == "always" or (arguments.color == "auto" and fitting)
+    color = coloured(arguments.color)
     for text in preview(outline, data, 3 if arguments.rows is None else arguments.rows, color):
         print(text)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from drafthead._console import note, printable
+from drafthead._console import coloured, note, printable
 from drafthead._errors import DraftheadError
 from drafthead.cli.options import add_engine_options, load_engine
 
@@ -40,8 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _answer(engine: Engine, prompt: Any, arguments: Namespace) -> str:
-    terminal = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    color = arguments.color == "always" or (arguments.color == "auto" and terminal)
+    color = coloured(arguments.color)
     options = {name: getattr(arguments, name) for name in (*_NUMBERS, "top_k", "seed", "stop", "max_new_tokens")}
     first = None
     for chunk in engine.stream([prompt], logit_bias=arguments.logit_bias and dict(arguments.logit_bias), **options):

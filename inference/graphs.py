@@ -115,6 +115,11 @@ class Graphs:
             self.drafter.absorb(emitted, verdict.states[:, :longest], lengths[:, 0])
         return verdict._replace(logits=verdict.logits.new_empty(0))  # a graph holds on to what it returns
 
+    def _slots(self, rows: Sequence[Row], scratch: int) -> int:
+        """The bucket for the longest row and its scratch space, which must also hold a parallel head's block."""
+        block = ((self.drafter and self.drafter.max_depth) or 0) + 1
+        return bucket(max(len(row.tokens) for row in rows) + max(scratch, block), 256)
+
     def _drop_stale(self) -> None:
         """A cache that has grown lies elsewhere."""
         buffers = [buffer for cache in self._caches for buffer in cache.buffers.values()]
@@ -126,8 +131,7 @@ class Graphs:
     def run(self, rows: Sequence[Row], settings: Settings, design: Design) -> Verdict | None:
         """Leaves the caches' lengths to the caller, and spoils the spare rows of the bucket. None if capture fails."""
         target, shape, size = self.scorer.target, design.shape, bucket(len(rows))
-        scratch = max(shape.nodes, shape.width * shape.depth, ((self.drafter and self.drafter.max_depth) or 0) + 1)
-        end = bucket(max(len(row.tokens) for row in rows) + scratch, 256)
+        end = self._slots(rows, max(shape.nodes, shape.width * shape.depth))
         padded = [*rows, *[rows[0]] * (size - len(rows))]
         found = [row.suffixes().chain(design.lookup_length) if design.lookup else ([], []) for row in padded]
         numbers = [[len(row.tokens) - 1, row.tokens[-1], *chain] for row, (chain, _) in zip(padded, found, strict=True)]
@@ -157,7 +161,6 @@ class Graphs:
     def costs(self, rows: Sequence[Row]) -> Costs | None:
         """Of captured passes, since launching their kernels one by one would hide what the nodes cost."""
         starts = torch.tensor([[len(row.tokens) - 1] for row in rows], device=self.scorer.target.device)
-        scratch = max(SIZES[-1], ((self.drafter and self.drafter.max_depth) or 0) + 1)
-        with self._pinned(starts, bucket(max(len(row.tokens) for row in rows) + scratch, 256)):
+        with self._pinned(starts, self._slots(rows, SIZES[-1])):
             return measure(self.scorer, self.drafter, len(rows), self.capture)
         return None
