@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from drafthead.heads.checkpoint import load_head
-from drafthead.inference.head_drafters import head_drafter
-from drafthead.inference.lookup import Suffixes, log_odds, sigmoid
-from drafthead.inference.sampling import SHARPNESS
+from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference.drafting.ngram import NgramIndex, log_odds, sigmoid
+from drafthead.inference.sampling.sampler import SHARPNESS
+from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.loading import load_target
-from drafthead.targets.probe import choose_scorer
 from drafthead.training.data.store import Shard
 
 
@@ -32,12 +32,12 @@ def main() -> None:
     arguments = parser.parse_args()
     stored, shard = load_head(arguments.head), Shard(arguments.answers)
     target = load_target(stored.head.config.target.name, device="cpu")
-    scorer, drafter = choose_scorer(target), head_drafter(stored.bind(target).freeze(target.dtype), target)
+    backend, drafter = choose_backend(target), head_drafter(stored.bind(target).freeze(target.dtype), target)
     places = {token: place for place, token in enumerate(drafter.vocab_ids or [])}
     cases = []  # (guess, the head's chance for it, whether it was right)
     for example in (shard.read(index) for index in range(len(shard))):
-        tokens, text = example.tokens.tolist(), Suffixes()
-        states = scorer.prefill(0, tokens[:-1], 0, drafter.taps).states
+        tokens, text = example.tokens.tolist(), NgramIndex()
+        states = backend.prefill(0, tokens[:-1], 0, drafter.taps).states
         drafter.prefill(0, tokens[: example.start + 1], states[:, : example.start])
         for root in range(example.start, len(tokens) - 1):
             text.extend(tokens[text.size : root + 1])

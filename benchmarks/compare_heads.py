@@ -8,11 +8,11 @@ from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation import bench
 from drafthead.evaluation.report import table
 from drafthead.heads.checkpoint import load_head
-from drafthead.inference.head_drafters import head_drafter
+from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.loop import Loop
 from drafthead.inference.settings import Settings
+from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.loading import load_target
-from drafthead.targets.probe import choose_scorer
 
 
 @torch.inference_mode()
@@ -23,12 +23,12 @@ def main() -> None:
     arguments = parser.parse_args()
     stored = {name: load_head(name) for name in arguments.heads}
     target = load_target(stored[arguments.heads[0]].target_name, device="cpu")
-    scorer, settings = choose_scorer(target), Settings(eos_ids=target.eos_ids)
+    backend, settings = choose_backend(target), Settings(eos_ids=target.eos_ids)
     _, requests = Workload(arguments).requests(target, 128)
     heads = {name: one.bind(target).freeze(target.dtype) for name, one in stored.items()}
 
-    contenders = {"plain": bench.loop_contender(Loop(scorer.fresh()), settings)}
-    loops = {name: Loop(scorer.fresh(), head_drafter(head, target)) for name, head in heads.items()}
+    contenders = {"plain": bench.loop_contender(Loop(backend.fresh()), settings)}
+    loops = {name: Loop(backend.fresh(), head_drafter(head, target)) for name, head in heads.items()}
     contenders |= {name: bench.loop_contender(loop, settings) for name, loop in loops.items()}
     runs = bench.race(contenders, requests)
 

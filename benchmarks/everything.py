@@ -26,7 +26,7 @@ from drafthead.evaluation.report import bench_report
 from drafthead.evaluation.suite import run_suite
 from drafthead.heads.kinds import new_head
 from drafthead.inference import Engine
-from drafthead.inference.head_drafters import head_drafter
+from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.rows import Request
 from drafthead.inference.settings import Settings
 

@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from drafthead.evaluation.report import table
 from drafthead.heads.kinds import new_head
-from drafthead.inference.costs import seconds
+from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.graphs import cuda_capture
-from drafthead.inference.head_drafters import head_drafter
 from drafthead.inference.loop import Loop
 from drafthead.inference.rows import Request
 from drafthead.inference.settings import Settings
+from drafthead.inference.tuning.costs import seconds
+from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.loading import load_target, resolve_dtype
-from drafthead.targets.probe import choose_scorer
 
 STEPS, WARM_UP = 20, 3
 
@@ -58,7 +58,7 @@ def main() -> None:
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=resolve_dtype(None, device)).requires_grad_(False)
     target = load_target(model)
-    scorer = choose_scorer(target)
+    backend = choose_backend(target)
     drafter = head_drafter(new_head("eagle3", target, 32000 // shrink).bind(target).freeze(target.dtype), target)
     capture = cuda_capture(target.device) if device.type == "cuda" else None
 
@@ -66,12 +66,12 @@ def main() -> None:
     weights = sum(weight.nbytes for weight in model.parameters()) - model.get_input_embeddings().weight.nbytes
     slot = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * target.dtype.itemsize
     name = torch.cuda.get_device_name(device) if capture else "CPU"
-    print(f"{name}, {target.dtype}, {rate / 1e9:.0f} GB/s, {arguments.context} tokens of context; {scorer.summary}")
+    print(f"{name}, {target.dtype}, {rate / 1e9:.0f} GB/s, {arguments.context} tokens of context; {backend.summary}")
     rows = [["batch", "nodes", "step, ms", "floor, ms", "times the floor", "times the first size", "captured"]]
     for batch in arguments.batches:
         floor, costs = (weights + batch * arguments.context * slot) / rate, []
         for nodes in arguments.nodes:
-            loop = Loop(scorer.fresh(), drafter if nodes > 1 else None, nodes, lookup=nodes > 1, capture=capture)
+            loop = Loop(backend.fresh(), drafter if nodes > 1 else None, nodes, lookup=nodes > 1, capture=capture)
             costs.append(step_seconds(loop, batch, arguments.context))
             figures = [1000 * costs[-1], 1000 * floor, costs[-1] / floor, costs[-1] / costs[0]]
             captured = "yes" if loop.graphs and loop.graphs.works else "no"

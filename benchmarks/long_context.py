@@ -33,7 +33,7 @@ for length in arguments.lengths:
     runs = bench.race(contenders, [Request(0, prompt, arguments.max_new_tokens) for prompt in prompts])
     drafted, plain = bench.measure(runs["drafted"]), bench.measure(runs["plain"])
     against = bench.compare(runs["drafted"], runs["plain"], comparable=True)
-    cache = loops["drafted"].scorer.cache.nbytes
+    cache = loops["drafted"].backend.cache.nbytes
     del loops["plain"], contenders
     sizes = [cache, engine._loop.drafter.memory(), psutil.Process().memory_info().rss]
     rows.append(

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from drafthead.evaluation.bench import loop_contender, measure, transformers_contender
-from drafthead.inference.acceptance import match, typical
 from drafthead.inference.loop import Loop
 from drafthead.inference.rows import Request
+from drafthead.inference.sampling.acceptance import match, typical
 from drafthead.inference.settings import Settings
 from drafthead.inference.tree import Tree
-from drafthead.targets.probe import logit_error, plain_logits, tolerance
-from drafthead.targets.scorers import Scorer
+from drafthead.targets.backends.probe import logit_error, plain_logits, tolerance
+from drafthead.targets.backends.tree import Backend
 from drafthead.targets.target import Target
 
 _TEMPERATURE, _SAMPLED_TOKENS, _BRANCHES = 0.9, 3, 3
@@ -30,23 +30,23 @@ class Finding(NamedTuple):
 
 
 @torch.inference_mode()
-def node_logits(scorer: Scorer, prompts: Sequence[list[int]]) -> Finding:
+def node_logits(backend: Backend, prompts: Sequence[list[int]]) -> Finding:
     """Two random trees in a row, the second on a committed path of the first."""
-    scorer, target, rng, errors = scorer.fresh(), scorer.target, random.Random(0), []
+    backend, target, rng, errors = backend.fresh(), backend.target, random.Random(0), []
     for prompt in prompts:
-        text = prompt[: max(1, min(scorer.threshold or target.context, target.context) - 8)]
-        likely = scorer.prefill(0, text, 0, ()).logits[0, 0].topk(min(32, target.vocab_size)).indices.tolist()
-        parents = [0, 0, 0, 1, 2, 2, 5] if scorer.trees else [0, 0, 1, 2]
+        text = prompt[: max(1, min(backend.threshold or target.context, target.context) - 8)]
+        likely = backend.prefill(0, text, 0, ()).logits[0, 0].topk(min(32, target.vocab_size)).indices.tolist()
+        parents = [0, 0, 0, 1, 2, 2, 5] if backend.trees else [0, 0, 1, 2]
         for _ in range(2):
             tokens = rng.choices(likely, k=len(parents))
             tree = Tree(*torch.tensor([[tokens], [parents]], device=target.device))
-            logits = scorer.score(tree.tokens, tree.mask, ()).logits[0]
+            logits = backend.score(tree.tokens, tree.mask, ()).logits[0]
             for leaf in set(range(len(parents))) - set(parents):
                 path = tree.mask[0, leaf].nonzero()[:, 0].tolist()
                 expected = plain_logits(target, text + [tokens[node] for node in path])[len(text) :]
                 errors.append(logit_error(logits[path], expected))
             path = tree.mask[0, -2].nonzero()[:, 0].tolist()
-            scorer.commit([path])
+            backend.commit([path])
             text = text + [tokens[node] for node in path]
     worst, allowed = float(torch.tensor(errors).max()), tolerance(target)
     detail = f"{len(errors)} paths differ from fresh forwards by at most {worst:.1e} of the logits' spread"
@@ -136,7 +136,7 @@ def audit(
     drafting = loop.like(tree_nodes=loop.tree_nodes or 4)
     if loop.rule is typical:
         yield Finding("acceptance rule", False, "typical acceptance is lossy by design")
-    yield node_logits(loop.scorer, [by_length[0], by_length[-1]])
+    yield node_logits(loop.backend, [by_length[0], by_length[-1]])
     yield greedy_equality(drafting, replace(settings, temperature=0), requests)
     yield sampled_distribution(drafting, requests[0].prompt, samples)
     yield recorded_tau(loop, reference)

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from drafthead.heads.layers import select
-from drafthead.inference.acceptance import longest_path
-from drafthead.inference.drafters import Drafter
-from drafthead.inference.growth import Shape, grow_tree
-from drafthead.inference.planner import fixed_depth
-from drafthead.inference.sampling import Sampler
-from drafthead.inference.search import search_tree
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.search import search_tree
+from drafthead.inference.drafting.topk import Shape, grow_tree
+from drafthead.inference.sampling.acceptance import longest_path
+from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.settings import Settings
+from drafthead.inference.tuning.planner import fixed_depth
 from drafthead.targets.target import Target
 
 NODES = 8

@@ -10,9 +10,9 @@ import torch
 from drafthead.evaluation import bench
 from drafthead.evaluation.sweep import sweep_point
 from drafthead.inference import Engine
-from drafthead.inference.acceptance import match
 from drafthead.inference.loop import Loop
 from drafthead.inference.rows import Request
+from drafthead.inference.sampling.acceptance import match
 from drafthead.inference.settings import Settings
 
 

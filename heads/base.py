@@ -13,7 +13,7 @@ from drafthead._schema import build
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.embedding import OwnEmbedding
 from drafthead.heads.layers import Attend
-from drafthead.targets.packed import Linear, pack, pack_layers
+from drafthead.targets.kernels.linear import Linear, pack, pack_layers
 from drafthead.targets.target import Target
 
 

@@ -23,7 +23,7 @@ from drafthead.heads.formats.foreign import GGUF, ORIGIN, ForeignHead, Origin, f
 from drafthead.heads.formats.source import Source, read_object, read_tensors
 from drafthead.heads.kinds import build_head, new_head
 from drafthead.heads.weights import Weights
-from drafthead.targets.native_mtp import read_mtp
+from drafthead.targets.mtp_weights import read_mtp
 from drafthead.targets.target import Target
 
 FORMAT, VERSION = "drafthead", 1

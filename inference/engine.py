@@ -9,18 +9,18 @@ import torch
 
 from drafthead._errors import DraftheadError, suggestion
 from drafthead.heads.checkpoint import NATIVE, StoredHead, load_head, native_head
-from drafthead.inference.acceptance import RULES, typical
-from drafthead.inference.drafters import Drafter, ModelDrafter
+from drafthead.inference.drafting.drafter import Drafter, ModelDrafter
+from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference.drafting.topk import MAX_NODES
 from drafthead.inference.graphs import cuda_capture
-from drafthead.inference.growth import MAX_NODES
-from drafthead.inference.head_drafters import head_drafter
 from drafthead.inference.loop import Loop, Progress
 from drafthead.inference.results import Chunk, Completion
 from drafthead.inference.rows import make_requests
+from drafthead.inference.sampling.acceptance import RULES, typical
 from drafthead.inference.settings import check_number, resolve
+from drafthead.targets.backends.probe import choose_backend
+from drafthead.targets.backends.tree import TreeBackend
 from drafthead.targets.loading import load_target
-from drafthead.targets.probe import choose_scorer
-from drafthead.targets.scorers import TreeScorer
 from drafthead.targets.target import Prompt, Target
 
 
@@ -78,7 +78,7 @@ class Engine:
         ranks = _rank_scores(stored).to(model.device) if fixed_tree else None
         capture = cuda_capture(model.device) if model.device.type == "cuda" else None
         lookup = bool(lookup and stored and not fixed_tree)
-        loop = Loop(choose_scorer(model), drafter, tree_nodes, RULES[acceptance], (), ranks, lookup, capture)
+        loop = Loop(choose_backend(model), drafter, tree_nodes, RULES[acceptance], (), ranks, lookup, capture)
         engine = cls(loop, name, stored.provenance if stored else None)
         logging.getLogger("drafthead").info(engine.summary)
         return engine
@@ -91,7 +91,7 @@ class Engine:
         drafter += " and text lookup" * self._loop.lookup
         graphs = self._loop.graphs
         rest = "; CUDA graphs" * bool(graphs and graphs.works) + "; LOSSY typical acceptance" * self._lossy
-        return f"{target.name} in {dtype} on {target.device}: {drafter}; verifies {self._loop.scorer.summary}{rest}"
+        return f"{target.name} in {dtype} on {target.device}: {drafter}; verifies {self._loop.backend.summary}{rest}"
 
     @property
     def generation_config(self) -> Any:
@@ -185,7 +185,7 @@ def _model_drafter(small: Target, target: Target) -> ModelDrafter:
         # A few special tokens often differ within a family, which costs only their drafts.
         if sum(theirs.get(token) == index for token, index in ours.items()) < 0.99 * len(ours):
             raise DraftheadError(f"{small.name} cannot draft for {target.name}: their tokenizers differ.")
-    scorer = choose_scorer(small)
-    if not isinstance(scorer, TreeScorer):
-        raise DraftheadError(f"{small.name} cannot draft: it allows only {scorer.summary}. Train a head instead.")
-    return ModelDrafter(scorer, target.vocab_size)
+    backend = choose_backend(small)
+    if not isinstance(backend, TreeBackend):
+        raise DraftheadError(f"{small.name} cannot draft: it allows only {backend.summary}. Train a head instead.")
+    return ModelDrafter(backend, target.vocab_size)

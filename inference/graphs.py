@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from drafthead._errors import first_line
-from drafthead.inference.acceptance import Rule
-from drafthead.inference.costs import SIZES, Costs, measure
-from drafthead.inference.drafters import Drafter
-from drafthead.inference.head_drafters import HeadDrafter
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.heads import HeadDrafter
 from drafthead.inference.rows import Row
-from drafthead.inference.sampling import Sampler
+from drafthead.inference.sampling.acceptance import Rule
+from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.settings import Settings
 from drafthead.inference.step import Design, Verdict, accept, draft
-from drafthead.targets.cache import Pin, SlotCache
-from drafthead.targets.scorers import Scorer, TreeScorer
-from drafthead.targets.stock import in_one_piece
+from drafthead.inference.tuning.costs import SIZES, Costs, measure
+from drafthead.targets.backends.hf import in_one_piece
+from drafthead.targets.backends.tree import Backend, TreeBackend
+from drafthead.targets.cache.dense import DenseKVCache, StaticLayout
 
 T = TypeVar("T")
 # Takes work whose inputs and outputs are fixed tensors, and which can be repeated. Gives what replays it.
@@ -59,8 +59,8 @@ def cuda_capture(device: torch.device) -> Capture:
     return capture
 
 
-def capturable(scorer: Scorer, drafter: Drafter | None) -> bool:
-    fixed = isinstance(scorer, TreeScorer) and scorer.threshold is None and in_one_piece(scorer.target)
+def capturable(backend: Backend, drafter: Drafter | None) -> bool:
+    fixed = isinstance(backend, TreeBackend) and backend.threshold is None and in_one_piece(backend.target)
     return fixed and (drafter is None or isinstance(drafter, HeadDrafter))
 
 
@@ -75,23 +75,23 @@ class _Graph:
 class Graphs:
     """A graph for each bucket of rows and of slots, kind of tree and settings. After a failure, `works` is off."""
 
-    def __init__(self, scorer: Scorer, drafter: Drafter | None, rule: Rule, capture: Capture) -> None:
-        assert isinstance(scorer, TreeScorer) and (drafter is None or isinstance(drafter, HeadDrafter))
-        self.scorer, self.drafter, self.rule, self.capture = scorer, drafter, rule, capture
+    def __init__(self, backend: Backend, drafter: Drafter | None, rule: Rule, capture: Capture) -> None:
+        assert isinstance(backend, TreeBackend) and (drafter is None or isinstance(drafter, HeadDrafter))
+        self.backend, self.drafter, self.rule, self.capture = backend, drafter, rule, capture
         self.works = True
         self._graphs: dict[Hashable, _Graph] = {}
         self._buffers: list[Tensor] = []  # of the caches, as the graphs know them
 
     @property
-    def _caches(self) -> list[SlotCache]:
-        return [self.scorer.cache, *([self.drafter.cache] if self.drafter else [])]
+    def _caches(self) -> list[DenseKVCache]:
+        return [self.backend.cache, *([self.drafter.cache] if self.drafter else [])]
 
     @contextmanager
     def _pinned(self, starts: Tensor, end: int) -> Iterator[None]:
         """A failure inside turns graphs off. No committed slot has changed by then, so the step can run eagerly."""
         try:
             for cache in self._caches:
-                cache.pinned = Pin(starts, end)
+                cache.pinned = StaticLayout(starts, end)
                 for name, buffer in cache.buffers.items():
                     cache.buffer(name, buffer, buffer.shape[1], end)
             yield
@@ -105,12 +105,12 @@ class Graphs:
 
     def _step(self, graph: _Graph, design: Design) -> Verdict:
         tree = draft(self.drafter, graph.numbers[:, 1], (graph.numbers[:, 2:], graph.scores), design, graph.sampler)
-        scored = self.scorer.score(tree.tokens, tree.mask, self.drafter.taps if self.drafter else ())
+        scored = self.backend.score(tree.tokens, tree.mask, self.drafter.taps if self.drafter else ())
         verdict = accept(tree, scored, self.rule, graph.sampler)
         longest = 1 + max(design.shape.depth, design.lookup_length)
         path, emitted, lengths = verdict.summary[..., :longest].unbind(1)
         if longest > 1:
-            self.scorer.cache.keep(path)
+            self.backend.cache.keep(path)
         if self.drafter and design.shape.depth:
             self.drafter.absorb(emitted, verdict.states[:, :longest], lengths[:, 0])
         return verdict._replace(logits=verdict.logits.new_empty(0))  # a graph holds on to what it returns
@@ -130,7 +130,7 @@ class Graphs:
 
     def run(self, rows: Sequence[Row], settings: Settings, design: Design) -> Verdict | None:
         """Leaves the caches' lengths to the caller, and spoils the spare rows of the bucket. None if capture fails."""
-        target, shape, size = self.scorer.target, design.shape, bucket(len(rows))
+        target, shape, size = self.backend.target, design.shape, bucket(len(rows))
         end = self._slots(rows, max(shape.nodes, shape.width * shape.depth))
         padded = [*rows, *[rows[0]] * (size - len(rows))]
         found = [row.suffixes().chain(design.lookup_length) if design.lookup else ([], []) for row in padded]
@@ -160,7 +160,7 @@ class Graphs:
 
     def costs(self, rows: Sequence[Row]) -> Costs | None:
         """Of captured passes, since launching their kernels one by one would hide what the nodes cost."""
-        starts = torch.tensor([[len(row.tokens) - 1] for row in rows], device=self.scorer.target.device)
+        starts = torch.tensor([[len(row.tokens) - 1] for row in rows], device=self.backend.target.device)
         with self._pinned(starts, self._slots(rows, SIZES[-1])):
-            return measure(self.scorer, self.drafter, len(rows), self.capture)
+            return measure(self.backend, self.drafter, len(rows), self.capture)
         return None

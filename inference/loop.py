@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from drafthead._errors import DraftheadError
-from drafthead.inference.acceptance import Rule, match
-from drafthead.inference.drafters import Drafter
+from drafthead.inference.detokenizer import Detokenizer
+from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.graphs import Capture, Graphs, bucket, capturable
-from drafthead.inference.planner import Planner
 from drafthead.inference.rows import Request, Row
-from drafthead.inference.sampling import Sampler
+from drafthead.inference.sampling.acceptance import Rule, match
+from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.settings import Settings
 from drafthead.inference.step import Design, Verdict, accept
-from drafthead.inference.text import Transcript
 from drafthead.inference.tree import Tree
-from drafthead.targets.scorers import Scorer
+from drafthead.inference.tuning.planner import Planner
+from drafthead.targets.backends.tree import Backend
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Loop:
 
     def __init__(
         self,
-        scorer: Scorer,
+        backend: Backend,
         drafter: Drafter | None = None,
         tree_nodes: int | None = None,
         rule: Rule = match,
@@ -54,11 +54,11 @@ class Loop:
         lookup: bool = False,
         capture: Capture | None = None,
     ) -> None:
-        self.scorer, self.target, self.drafter = scorer, scorer.target, drafter
+        self.backend, self.target, self.drafter = backend, backend.target, drafter
         self.tree_nodes, self.rule, self.record, self.rank_scores = tree_nodes, rule, record, rank_scores
         self.lookup, self.capture = lookup, capture
-        self.graphs = Graphs(scorer, drafter, rule, capture) if capture and capturable(scorer, drafter) else None
-        self.planner = Planner(scorer, drafter, self.graphs, tree_nodes, rule, rank_scores, lookup)
+        self.graphs = Graphs(backend, drafter, rule, capture) if capture and capturable(backend, drafter) else None
+        self.planner = Planner(backend, drafter, self.graphs, tree_nodes, rule, rank_scores, lookup)
         self.seconds: dict[str, float] = defaultdict(float)  # on the host's clock, by phase of the steps so far
         self._taps = drafter.taps if drafter else record
         self._held: dict[int, Row] = {}  # whose text each row of the caches holds, finished or not
@@ -67,7 +67,7 @@ class Loop:
     def like(self, **changes: Any) -> "Loop":
         """Another on the same weights, with a cache of its own for the target. The drafter's is shared."""
         names = ("drafter", "tree_nodes", "rule", "rank_scores", "lookup", "capture")
-        return Loop(self.scorer.fresh(), **{name: getattr(self, name) for name in names} | changes)
+        return Loop(self.backend.fresh(), **{name: getattr(self, name) for name in names} | changes)
 
     def forget(self) -> None:
         """The next prompts reuse nothing."""
@@ -96,7 +96,7 @@ class Loop:
         """One target pass: over a waiting prompt if there is room for it, or else over the rows in flight."""
         free = next((place for place, row in enumerate(rows) if row.finish_reason), len(rows))
         if free < size and (request := next(iter(waiting), None)):
-            row = Row(request, Transcript(self.target.decode, settings.stop), list(request.prompt))
+            row = Row(request, Detokenizer(self.target.decode, settings.stop), list(request.prompt))
             rows[free : free + 1] = [row]
             return [self._prefill(free, row, self._reusable(free, row), settings)]
         for place in reversed(range(len(rows))):
@@ -106,14 +106,14 @@ class Loop:
                     self._move(len(rows), place)
                     rows[place] = last
         for place, row in enumerate(rows):
-            if len(row.tokens) - 1 == self.scorer.reread_at:
+            if len(row.tokens) - 1 == self.backend.reread_at:
                 row.steps += 1
                 return [self._prefill(place, row, 0, settings)]
         return self._step(rows, settings) if rows else []
 
     def _move(self, source: int, place: int) -> None:
         self._held[place] = self._held.pop(source)
-        self.scorer.move(source, place)
+        self.backend.move(source, place)
         if self.drafter and self._held[place].drafter_length:
             self.drafter.move(source, place)
 
@@ -123,13 +123,13 @@ class Loop:
         # One fewer than is shared, since a head's slot also depends on the next token.
         pairs = zip(self._held[place].tokens, row.tokens, strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) - 1
-        return self.scorer.reusable(place, max(shared, 0), len(row.tokens))
+        return self.backend.reusable(place, max(shared, 0), len(row.tokens))
 
     def _sampler(self, rows: list[Row], settings: Settings) -> Sampler:
         return Sampler(settings, rows, self.target.vocab_size, self.target.device)
 
     def _prefill(self, place: int, row: Row, reused: int, settings: Settings) -> Progress:
-        logits, states = self.scorer.prefill(place, row.tokens, reused, self._taps)
+        logits, states = self.backend.prefill(place, row.tokens, reused, self._taps)
         sampler = self._sampler([row], settings)
         token = int(sampler.draw(sampler.process(logits), 0))
         text = row.append(token, settings.eos_ids)
@@ -170,7 +170,7 @@ class Loop:
             sampler = self._sampler(rows, settings)
             tree = self._draft(rows, sampler)
             self._lap("draft")
-            scored = self.scorer.score(tree.tokens, tree.mask, self._taps)
+            scored = self.backend.score(tree.tokens, tree.mask, self._taps)
             self._lap("score")
             verdict = accept(tree, scored, self.rule, sampler)
         results = verdict.summary.tolist()[: len(rows)]  # the step's one read by the host
@@ -183,7 +183,7 @@ class Loop:
             assert self.graphs
             self.graphs.advance(counts, drafted=drafter is not None)
         else:
-            self.scorer.commit([result[0][:count] for result, count in zip(results, counts, strict=True)])
+            self.backend.commit([result[0][:count] for result, count in zip(results, counts, strict=True)])
         self._lap("commit")
         if drafter and not replayed:
             drafter.observe(verdict.summary[:, 1], verdict.states, counts)
@@ -196,7 +196,7 @@ class Loop:
     def _emit(self, rows: list[Row], place: int, result: Any, verdict: Verdict, settings: Settings) -> Progress:
         row, (path, tokens, (accepted, *_)) = rows[place], result
         texts = []
-        for token in tokens[: min(accepted, self.scorer.room(place))]:
+        for token in tokens[: min(accepted, self.backend.room(place))]:
             texts.append(row.append(token, settings.eos_ids))
             if row.finish_reason:
                 break

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from drafthead._errors import DraftheadError
-from drafthead.inference.drafters import Drafter
-from drafthead.inference.lookup import Suffixes
+from drafthead.inference.detokenizer import Detokenizer
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.ngram import NgramIndex
 from drafthead.inference.results import FinishReason
 from drafthead.inference.settings import check_number
-from drafthead.inference.text import Transcript
 from drafthead.targets.target import Target
 
 
@@ -50,13 +50,13 @@ def make_requests(target: Target, prompts: Any, max_new_tokens: int, seed: Any) 
 @dataclass
 class Row:
     request: Request
-    transcript: Transcript
+    transcript: Detokenizer
     tokens: list[int]  # prompt and output; the target has read all but the last
     steps: int = 0
     finish_reason: FinishReason | None = None
     states: list[Tensor] = field(default_factory=list)  # if recorded: pieces of [len(tokens) - 1, taps * hidden]
     unread: list[Tensor] = field(default_factory=list)  # pieces of the newest states, which the drafter has yet to read
-    _suffixes: Suffixes | None = None
+    _suffixes: NgramIndex | None = None
     _counts: Tensor | None = None
     _counted: int = 0
 
@@ -81,8 +81,8 @@ class Row:
             drafter.prefill(place, self.tokens, torch.cat(self.unread)[None])
             self.unread = []
 
-    def suffixes(self) -> Suffixes:
-        self._suffixes = self._suffixes or Suffixes()
+    def suffixes(self) -> NgramIndex:
+        self._suffixes = self._suffixes or NgramIndex()
         self._suffixes.extend(self.tokens[self._suffixes.size :])
         return self._suffixes
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from drafthead.heads.layers import select
-from drafthead.inference.acceptance import Rule, longest_path
-from drafthead.inference.drafters import Drafter
-from drafthead.inference.growth import Shape, grow_tree, sample_chain
-from drafthead.inference.sampling import Sampler
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.topk import Shape, grow_tree, sample_chain
+from drafthead.inference.sampling.acceptance import Rule, longest_path
+from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.tree import Tree
-from drafthead.targets.stock import Scored
+from drafthead.targets.backends.hf import TargetOutput
 
 LOOKUP_LENGTH = 8
 
@@ -44,7 +44,7 @@ def draft(
     return grow_tree(drafter, roots, design.shape, sampler, found if design.lookup else None)
 
 
-def accept(tree: Tree, scored: Scored, rule: Rule, sampler: Sampler) -> Verdict:
+def accept(tree: Tree, scored: TargetOutput, rule: Rule, sampler: Sampler) -> Verdict:
     summary = longest_path(tree, *rule(tree, sampler.process(scored.logits, tree), sampler))
     states = scored.states if summary.shape[2] == 1 else select(scored.states, summary[:, 0])
     return Verdict(summary, states, scored.logits)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from drafthead.heads.kinds import build_head, new_head
-from drafthead.inference.head_drafters import head_drafter
-from drafthead.targets.cache import causal
+from drafthead.inference.drafting.heads import head_drafter
+from drafthead.targets.cache.dense import causal
 
 
 class Chains:

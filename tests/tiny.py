@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from drafthead.heads.kinds import new_head
 from drafthead.inference import Engine
-from drafthead.inference.drafters import Drafter
+from drafthead.inference.drafting.drafter import Drafter
 from drafthead.targets.loading import load_target
 
 COMMON = {

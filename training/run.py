@@ -15,8 +15,8 @@ from drafthead._console import json_line, printable
 from drafthead.evaluation.prompts import reads_english
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
+from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.loading import load_outline, load_target, resolve_device, resolve_dtype
-from drafthead.targets.probe import choose_scorer
 from drafthead.targets.sharding import ShardedTarget, held_bytes, in_step, too_large
 from drafthead.targets.target import Target
 from drafthead.targets.template import Template
@@ -123,8 +123,8 @@ def _run(
     head, full = prepare_head(recipe, target)
     processes.keep_freed_memory(chunked=(full.train.batch_tokens or 0) * len(head.vocab) > CHUNK_LOGITS)
     with in_step(target):
-        scorer = choose_scorer(target)
-    say(f"{target.name} on {target.device}, processes: {world}; verifies {scorer.summary}\n{_describe(head, full)}")
+        backend = choose_backend(target)
+    say(f"{target.name} on {target.device}, processes: {world}; verifies {backend.summary}\n{_describe(head, full)}")
     if rows is None and not reads_english(target):
         say("warning: the target has no tokenizer that reads English, so it is prompted with random tokens")
     store = open_store(_store_path(full, folder), target, full, rows)
@@ -139,7 +139,7 @@ def _run(
     elif not full.data.store:
         began -= store.seconds_spent(world)
     seconds = 60 * (full.train.minutes or math.inf) * full.data.time_share
-    corpus = Corpus(store, Filler(store, scorer, full, rows, server).fill(accelerator, seconds), scorer, full)
+    corpus = Corpus(store, Filler(store, backend, full, rows, server).fill(accelerator, seconds), backend, full)
     written = f"data: {len(corpus.anchors):,} examples, {sum(corpus.anchors):,} tokens to learn from"
     say("; ".join(filter(None, [written, tally(corpus.counts)])))
 

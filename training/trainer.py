@@ -50,7 +50,7 @@ class Trainer:
             folder.restore(self.optimizers)
         self.objective, *self.optimizers = accelerator.prepare(Objective(head, recipe.train), *self.optimizers)
         self.validator: Validator | None = None
-        with in_step(corpus.scorer.target):
+        with in_step(corpus.backend.target):
             if accelerator.is_main_process:
                 self.validator = Validator(corpus, recipe, folder.path, folder.has_state)
         self._adapting, self._skips = bool(recipe.head.init), 0
@@ -58,7 +58,7 @@ class Trainer:
 
     def _backward(self, indices: list[int], weight: float) -> torch.Tensor:
         """Adds the gradient of some examples' loss, and returns that loss."""
-        target, share = self.corpus.scorer.target, self.recipe.anchor_share or 1
+        target, share = self.corpus.backend.target, self.recipe.anchor_share or 1
         with in_step(target):
             examples = self.corpus.take(indices)
         seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in indices]

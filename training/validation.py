@@ -10,7 +10,7 @@ import torch
 from drafthead.evaluation.replay import NODES, Answer, replay
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import CONFIG, load_head, save_head
-from drafthead.inference.head_drafters import head_drafter
+from drafthead.inference.drafting.heads import head_drafter
 from drafthead.targets.loading import DTYPES
 from drafthead.training.data.batches import collate
 from drafthead.training.data.corpus import Corpus
@@ -31,7 +31,7 @@ def _version(package: str) -> str:
 
 class Validator:
     def __init__(self, corpus: Corpus, recipe: Recipe, folder: Path, resumed: bool) -> None:
-        self.corpus, self.recipe, self.folder, self.target = corpus, recipe, folder, corpus.scorer.target
+        self.corpus, self.recipe, self.folder, self.target = corpus, recipe, folder, corpus.backend.target
         self._saved, self._examples = DTYPES[recipe.train.save_dtype], corpus.aside("held-out")
         self.held_out, self.reference = (
             [Answer(e.tokens, e.start, e.states.to(self.target.dtype)) for e in examples if e.states is not None]
@@ -47,7 +47,7 @@ class Validator:
         return frozen.freeze(self.target.dtype)
 
     def _tau(self, frozen: Head, answers: list[Answer]) -> float:
-        return replay(head_drafter(frozen, self.target), self.target, answers, self.corpus.scorer.trees)
+        return replay(head_drafter(frozen, self.target), self.target, answers, self.corpus.backend.trees)
 
     def measure(self, head: Head) -> float:
         return self._tau(self._frozen(head), self.held_out)

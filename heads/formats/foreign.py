@@ -103,7 +103,9 @@ def from_folder(source: Source, config: dict[str, Any], origin: Origin) -> Forei
     if stored := kind == "mtp" and mtp.stored_family(config):  # a whole model, of which only the module is read
         tensors = source.tensors(lambda name: name.startswith(stored[1]))
         if not tensors:
-            raise DraftheadError(f"it is a model with no MTP tensors under {stored[1]}*. Pass it as the target.")
+            raise DraftheadError(
+                f"it is a model with no MTP tensors under {stored[1]}*. AttentionLayout it as the target."
+            )
         if stored[0] is not MIMO:
             named, origin = itself, replace(origin, target=None)
     elif kind == "medusa" and "intermediate_size" in config and (tensors := source.tensors(_in_medusa_head)):

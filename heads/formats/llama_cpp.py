@@ -12,7 +12,7 @@ from torch import Tensor
 
 from drafthead._errors import DraftheadError, first_line
 from drafthead.heads.formats.published import Published, require
-from drafthead.targets.kernel import survives_float16
+from drafthead.targets.kernels.cpu import survives_float16
 from drafthead.targets.rotary import frequencies
 from drafthead.targets.target import Target
 

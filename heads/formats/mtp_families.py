@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.mtp import LLAMA_LIKE
-from drafthead.targets.native_mtp import looks_for_mtp
+from drafthead.targets.mtp_weights import looks_for_mtp
 from drafthead.targets.target import Target
 
 

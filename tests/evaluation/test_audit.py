@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tiny
-from drafthead.inference import acceptance
-from drafthead.inference.sampling import Sampler
-from drafthead.targets.cache import SlotCache
+from drafthead.inference.sampling import acceptance
+from drafthead.inference.sampling.sampler import Sampler
+from drafthead.targets.cache.dense import DenseKVCache
 
 
 @pytest.fixture
@@ -29,10 +29,10 @@ def test_a_sound_engine_passes(audit, words):
 
 
 def test_a_cache_that_commits_the_wrong_nodes(audit, monkeypatch):
-    commit = SlotCache.commit
+    commit = DenseKVCache.commit
     # The probe's short path is spared, as by a fault that shows only later.
     wrong = lambda self, paths: commit(self, [p if self.lengths[0] == 4 else list(range(len(p))) for p in paths])  # noqa: E731
-    monkeypatch.setattr(SlotCache, "commit", wrong)
+    monkeypatch.setattr(DenseKVCache, "commit", wrong)
     assert "node logits" in audit()[0]
 
 

@@ -12,8 +12,8 @@ import tiny
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.kinds import KINDS, build_head
 from drafthead.inference import Engine
-from drafthead.inference.head_drafters import head_drafter
-from drafthead.targets.cache import causal
+from drafthead.inference.drafting.heads import head_drafter
+from drafthead.targets.cache.dense import causal
 from drafthead.targets.loading import load_target
 from drafthead.training.data.batches import collate
 from drafthead.training.data.store import Example

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import tiny
 from drafthead import DraftheadError
-from drafthead.inference import Engine, acceptance
+from drafthead.inference import Engine
+from drafthead.inference.sampling import acceptance
 from drafthead.inference.tree import Tree, ancestor_mask
 
 
@@ -33,14 +34,14 @@ def test_thousands_of_prompts_use_the_rows_of_one_batch():
     model = tiny.make_model(num_hidden_layers=1)
     engine = Engine.from_pretrained(None, model)
     assert len(engine.generate(tiny.random_prompts(2000), 2, batch_size=8)) == 2000
-    assert [buffer.shape[0] for buffer in engine._loop.scorer.cache.buffers.values()] == [8]
+    assert [buffer.shape[0] for buffer in engine._loop.backend.cache.buffers.values()] == [8]
 
 
 def test_a_chat_reads_only_its_new_turn(chat_model, monkeypatch):
     engine, read = Engine.from_pretrained(None, chat_model, device="cpu", draft_model=chat_model), []
-    scorer, ascii_only = engine._loop.scorer, dict.fromkeys(range(94, 257), -100.0)
-    prefill = scorer.prefill
-    monkeypatch.setattr(scorer, "prefill", lambda *a: read.append(len(a[1]) - a[2]) or prefill(*a))
+    backend, ascii_only = engine._loop.backend, dict.fromkeys(range(94, 257), -100.0)
+    prefill = backend.prefill
+    monkeypatch.setattr(backend, "prefill", lambda *a: read.append(len(a[1]) - a[2]) or prefill(*a))
     messages = [{"role": "user", "content": "a rather long first question"}]
     (first,) = engine.generate([messages], 20, logit_bias=ascii_only)
     messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "ok"}]
@@ -68,7 +69,7 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(engine, monkeyp
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine._loop.scorer, "commit", interrupt)
+        patch.setattr(engine._loop.backend, "commit", interrupt)
         engine.generate([[1, 2]], 20)
     assert tiny.ids(engine.generate([text[:12]], 10)) == [text[12:]]
 

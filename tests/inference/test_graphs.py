@@ -7,18 +7,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tiny
-from drafthead.inference import Engine, costs, planner
-from drafthead.inference.acceptance import RULES
+from drafthead.inference import Engine
+from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.graphs import bucket
-from drafthead.inference.head_drafters import head_drafter
 from drafthead.inference.loop import Loop
 from drafthead.inference.rows import Request
+from drafthead.inference.sampling.acceptance import RULES
 from drafthead.inference.settings import Settings
-from drafthead.targets import packed
-from drafthead.targets.fused import FusedForward
+from drafthead.inference.tuning import costs, planner
+from drafthead.targets.backends.fused import FusedForward
+from drafthead.targets.backends.hf import HFForward, HFModel
+from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.kernels import linear
 from drafthead.targets.loading import load_target
-from drafthead.targets.scorers import TreeScorer
-from drafthead.targets.stock import StockForward, StockModel
 
 KINDS = {
     "plain": None,
@@ -58,21 +59,21 @@ class Recording(TorchDispatchMode):
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(packed, "_works", lambda packer: False)
-    for module in "sampling", "acceptance":
-        monkeypatch.setattr(f"drafthead.inference.{module}.may_look", lambda x: False)
+    monkeypatch.setattr(linear, "_works", lambda packer: False)
+    for module in "sampler", "acceptance":
+        monkeypatch.setattr(f"drafthead.inference.sampling.{module}.may_look", lambda x: False)
 
 
 def graph_engine(model, kind, capture, nodes=5, rule="match", backend=None):
     target = load_target(model)
-    forward = StockForward(StockModel(target))
+    forward = HFForward(HFModel(target))
     if model.config.model_type in ("llama", "qwen3"):
         forward = FusedForward(target, backend or "eager")
         forward._compiled = forward._compiled if backend else {}
     drafter = None
     if KINDS[kind] is not None:
         drafter = head_drafter(tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32), target)
-    loop = Loop(TreeScorer(target, forward), drafter, nodes, RULES[rule], lookup=bool(drafter), capture=capture)
+    loop = Loop(TreeBackend(target, forward), drafter, nodes, RULES[rule], lookup=bool(drafter), capture=capture)
     return Engine(loop, kind)
 
 
@@ -120,7 +121,7 @@ def test_the_step_traces_whole_and_once_while_the_text_grows():
     model, counter = small(num_hidden_layers=2), CompileCounter()
 
     def capture(work):
-        pin, whole = graphs.scorer.cache.pinned, torch.compile(work, fullgraph=True, backend=counter)
+        pin, whole = graphs.backend.cache.pinned, torch.compile(work, fullgraph=True, backend=counter)
 
         def replay():
             for cache in graphs._caches:

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 import tiny
 from drafthead.inference import Engine
-from drafthead.inference.growth import Shape, grow_tree
-from drafthead.inference.head_drafters import head_drafter
-from drafthead.inference.lookup import Suffixes
-from drafthead.inference.sampling import Sampler
-from drafthead.inference.search import Prices, search_tree
+from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference.drafting.ngram import NgramIndex
+from drafthead.inference.drafting.search import Prices, search_tree
+from drafthead.inference.drafting.topk import Shape, grow_tree
+from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.settings import Settings
 from drafthead.targets.loading import load_target
 
@@ -19,7 +19,7 @@ SAMPLER = Sampler(Settings(), [], 48, torch.device("cpu"))
 
 
 def suffixes(text):
-    result = Suffixes()
+    result = NgramIndex()
     result.extend(text)
     return result
 

@@ -13,9 +13,10 @@ from transformers.generation import logits_process as hf
 
 import tiny
 from drafthead import DraftheadError
-from drafthead.inference import Engine, noise
-from drafthead.inference.head_drafters import head_drafter
-from drafthead.inference.sampling import truncate
+from drafthead.inference import Engine
+from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference.sampling import noise
+from drafthead.inference.sampling.sampler import truncate
 from drafthead.inference.settings import Settings
 from drafthead.inference.tree import Tree
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
-from drafthead.inference.text import Transcript
+from drafthead.inference.detokenizer import Detokenizer
 
 PROMPT = [5, 6, 7]
 drafters = pytest.mark.parametrize("ranks", [(0,), (None,)], ids=["perfect", "always wrong"])
@@ -50,7 +50,7 @@ def test_stop_strings_in_the_middle_of_a_path(ranks):
 
 @given(st.text("ab é東🙂\ufffd", max_size=20), st.lists(st.text("ab東🙂", min_size=1, max_size=3), max_size=2))
 def test_a_stream_has_whole_characters_and_nothing_of_a_stop_string(text, stops):
-    tokens, transcript, shown = BYTES.encode(text), Transcript(BYTES.decode, stops), ""
+    tokens, transcript, shown = BYTES.encode(text), Detokenizer(BYTES.decode, stops), ""
     for place, token in enumerate(tokens):
         shown += transcript.push(token, last=place + 1 == len(tokens))
         assert text.startswith(shown)
@@ -65,7 +65,7 @@ def test_any_tokens_stream_to_what_decode_gives(tokens):
     def decode(ids):
         return BYTES.decode(ids, skip_special_tokens=True)
 
-    transcript = Transcript(decode, ())
+    transcript = Detokenizer(decode, ())
     assert "".join(transcript.push(t, i + 1 == len(tokens)) for i, t in enumerate(tokens)) == decode(tokens)
 
 

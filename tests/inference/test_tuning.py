@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import tiny
-from drafthead.inference import Engine, costs, planner
-from drafthead.inference.costs import SIZES, Costs
-from drafthead.inference.head_drafters import head_drafter
-from drafthead.inference.tuning import Tuner
+from drafthead.inference import Engine
+from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference.tuning import costs, planner
+from drafthead.inference.tuning.costs import SIZES, Costs
+from drafthead.inference.tuning.tuner import Tuner
 
 MODEL = tiny.make_model(max_position_embeddings=1024, num_hidden_layers=1, initializer_range=1.0)
 
@@ -24,14 +25,14 @@ def machine(rows, free=6):
 def measured(monkeypatch, tmp_path):
     monkeypatch.setenv("DRAFTHEAD_CACHE", str(tmp_path))
     calls = []
-    monkeypatch.setattr(planner, "measure", lambda scorer, drafter, rows: calls.append(rows) or machine(rows))
+    monkeypatch.setattr(planner, "measure", lambda backend, drafter, rows: calls.append(rows) or machine(rows))
     return calls
 
 
 def trace(engine, prompts, count, **options):
     """The outputs, and the (rows, nodes) of each pass."""
-    passes, score = [], engine._loop.scorer.score
-    engine._loop.scorer.score = lambda tokens, *rest: passes.append(tuple(tokens.shape)) or score(tokens, *rest)
+    passes, score = [], engine._loop.backend.score
+    engine._loop.backend.score = lambda tokens, *rest: passes.append(tuple(tokens.shape)) or score(tokens, *rest)
     return tiny.ids(engine.generate(prompts, count, **options)), passes
 
 
@@ -68,7 +69,7 @@ def test_a_head_that_has_rested_drafts_as_one_that_never_did(measured):
     assert all(row.unread for row in rows)
     for place, row in enumerate(rows):
         row.catch_up(loop.drafter, place)
-        fresh.prefill(place, row.tokens, loop.scorer.fresh().prefill(0, row.tokens[:-1], 0, head.config.taps).states)
+        fresh.prefill(place, row.tokens, loop.backend.fresh().prefill(0, row.tokens[:-1], 0, head.config.taps).states)
     roots = torch.tensor([row.tokens[-1] for row in rows])
     torch.testing.assert_close(loop.drafter.begin(roots), fresh.begin(roots), atol=1e-4, rtol=0)
 

@@ -10,8 +10,8 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
 from drafthead.inference.tree import Tree
+from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.loading import load_target
-from drafthead.targets.probe import choose_scorer
 
 families = pytest.mark.parametrize("family", tiny.FAMILIES)
 PROMPTS = [*tiny.random_prompts(3), list(range(20))]
@@ -43,11 +43,11 @@ def test_greedy_output_equals_generate(family):
 @torch.inference_mode()
 def test_each_node_equals_a_fresh_forward_of_its_path(family):
     model = tiny.make_model(family)
-    scorer, prompt, taps = choose_scorer(load_target(model)), list(range(3, 12)), (0, 1, 3, 4)
-    parents = [0, 0, 0, 1, 2, 2, 4, 6] if scorer.trees else [0, 0, 1, 2]
+    backend, prompt, taps = choose_backend(load_target(model)), list(range(3, 12)), (0, 1, 3, 4)
+    parents = [0, 0, 0, 1, 2, 2, 4, 6] if backend.trees else [0, 0, 1, 2]
     tree = Tree(torch.arange(20, 20 + len(parents))[None], torch.tensor([parents]))
-    scorer.prefill(0, prompt, 0, ())
-    logits, states = scorer.score(tree.tokens, tree.mask, taps)
+    backend.prefill(0, prompt, 0, ())
+    logits, states = backend.score(tree.tokens, tree.mask, taps)
     for node in range(len(parents)):
         path = [node]
         while path[0]:

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from drafthead.inference.head_drafters import head_drafter
-from drafthead.inference.native_drafter import NativeDrafter
-from drafthead.targets import build, kernel, packed
+from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference.drafting.heads_cpu import CpuHeadDrafter
+from drafthead.targets.backends.probe import choose_backend
+from drafthead.targets.kernels import build, cpu, linear
 from drafthead.targets.loading import load_target
-from drafthead.targets.probe import choose_scorer
 
 pytestmark = pytest.mark.skipif(build.library() is None, reason="needs Linux and a C++ compiler")
 STORAGES = [torch.float32, torch.float16, torch.bfloat16]
@@ -18,7 +18,7 @@ STORAGES = [torch.float32, torch.float16, torch.bfloat16]
 
 def forget():
     build.library.cache_clear()
-    packed._works.cache_clear()
+    linear._works.cache_clear()
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_products_are_exact_and_the_same_in_any_batch(tokens, inputs, outputs, s
     torch.manual_seed(tokens)
     weight, x = torch.randn(outputs, inputs).to(storage).float(), torch.randn(inputs, tokens).T
     bias = torch.randn(outputs) if biased else None
-    matrix = kernel.Matrix(weight, bias)
+    matrix = cpu.Matrix(weight, bias)
     expected = x.double() @ weight.double().T + (bias if biased else 0)
     torch.testing.assert_close(matrix(x), expected.float(), atol=2e-5, rtol=1e-5)
     assert torch.equal(matrix(x)[-1], matrix(x[-1]))
@@ -44,7 +44,7 @@ def test_products_are_exact_and_the_same_in_any_batch(tokens, inputs, outputs, s
 def test_inputs_that_do_not_fit_never_reach_the_kernel():
     for x in torch.ones(7), torch.ones(8, dtype=torch.float16):
         with pytest.raises(RuntimeError, match="expected 8 float32"):
-            kernel.Matrix(torch.ones(3, 8))(x)
+            cpu.Matrix(torch.ones(3, 8))(x)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -55,12 +55,12 @@ def test_long_ragged_rows_equal_plain_forwards(family, heads, kv_heads, threads,
     request.addfinalizer(lambda: torch.set_num_threads(1))
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 24, "hidden_size": 36}
     model = tiny.make_model(family, max_position_embeddings=1024, num_hidden_layers=2, **sizes)
-    scorer, texts = choose_scorer(load_target(model)), [torch.randint(48, (n,)).tolist() for n in (530, 4, 131)]
-    assert "native" in scorer.summary
+    backend, texts = choose_backend(load_target(model)), [torch.randint(48, (n,)).tolist() for n in (530, 4, 131)]
+    assert "native" in backend.summary
     for row, text in enumerate(texts):
-        scorer.prefill(row, text[:-3], 0, ())
+        backend.prefill(row, text[:-3], 0, ())
     chain = torch.ones(3, 3, 3, dtype=torch.bool).tril()
-    logits, states = scorer.score(torch.tensor([text[-3:] for text in texts]), chain, (1, 2))
+    logits, states = backend.score(torch.tensor([text[-3:] for text in texts]), chain, (1, 2))
     for row, text in enumerate(texts):
         fresh = model(torch.tensor([text]), output_hidden_states=True)
         torch.testing.assert_close(logits[row], fresh.logits[0, -3:], atol=3e-4, rtol=1e-4)
@@ -75,7 +75,7 @@ def test_a_head_runs_in_the_kernel_only_if_that_changes_nothing():
     native = head_drafter(head, target)
     head.layers[0].mlp.register_forward_hook(lambda _, args, out: out * 2)
     changed = head_drafter(head, target)
-    assert (type(native), isinstance(changed, NativeDrafter)) == (NativeDrafter, False)
+    assert (type(native), isinstance(changed, CpuHeadDrafter)) == (CpuHeadDrafter, False)
     head.layers[0].mlp._forward_hooks.clear()
     for drafter in native, changed:
         drafter.prefill(0, tokens, states)
@@ -85,7 +85,7 @@ def test_a_head_runs_in_the_kernel_only_if_that_changes_nothing():
 def test_it_is_built_once_also_for_a_processor_without_vector_extensions(rebuilt, monkeypatch):
     monkeypatch.setattr(build, "_FLAGS", [flag for flag in build._FLAGS if flag not in ("-march=native", "-O3")])
     weight = torch.tensor([[-1.001, 3e-7, 65504.0, 0.0]]).half().float().T
-    assert torch.equal(kernel.Matrix(weight)(torch.ones(1)), weight[:, 0])
+    assert torch.equal(cpu.Matrix(weight)(torch.ones(1)), weight[:, 0])
     (library,) = rebuilt.iterdir()
     build.library.cache_clear()
     monkeypatch.setattr(build.subprocess, "run", None)

@@ -10,7 +10,7 @@ from drafthead import DraftheadError
 from drafthead.heads.config import LayerShape
 from drafthead.heads.layers import Rotary
 from drafthead.inference import Engine
-from drafthead.targets import packed
+from drafthead.targets.kernels import linear
 from drafthead.targets.loading import load_target
 
 
@@ -53,7 +53,7 @@ def test_a_long_prompt_is_read_in_chunks_and_the_cache_grows_with_need():
     model = tiny.make_model("mistral", max_position_embeddings=131072, sliding_window=600)
     engine = Engine.from_pretrained(None, model)
     engine.generate([[1, 2, 3]], 4)
-    assert all(buffer.shape[2] <= 256 for buffer in engine._loop.scorer.cache.buffers.values())
+    assert all(buffer.shape[2] <= 256 for buffer in engine._loop.backend.cache.buffers.values())
     prompt = [token % 47 for token in range(1100)]
     assert tiny.ids(engine.generate([prompt], 8)) == [tiny.reference(model, prompt, 8)]
 
@@ -61,13 +61,13 @@ def test_a_long_prompt_is_read_in_chunks_and_the_cache_grows_with_need():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_packing_keeps_float32_accuracy(dtype):
     weight, bias, x = torch.randn(40, 24).to(dtype).float(), torch.randn(40), torch.randn(2, 3, 24)
-    assert packed.survives_float16(weight) == (dtype is torch.bfloat16)
-    torch.testing.assert_close(packed.pack(weight, bias)(x), (x.double() @ weight.double().T + bias).float())
-    assert not packed.survives_float16(weight * 2**17)
+    assert linear.survives_float16(weight) == (dtype is torch.bfloat16)
+    torch.testing.assert_close(linear.pack(weight, bias)(x), (x.double() @ weight.double().T + bias).float())
+    assert not linear.survives_float16(weight * 2**17)
 
 
 def test_it_runs_where_packing_is_not_built(monkeypatch):
-    monkeypatch.setattr(packed, "_works", lambda packer: False)
+    monkeypatch.setattr(linear, "_works", lambda packer: False)
     model = tiny.make_model()
     engine = Engine.from_pretrained(None, model)
     assert "packed" not in engine.summary

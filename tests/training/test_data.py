@@ -14,9 +14,9 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
-from drafthead.targets import reading
+from drafthead.targets.backends import reading
+from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.loading import load_target
-from drafthead.targets.probe import choose_scorer
 from drafthead.training import run
 from drafthead.training.data.self_prompts import write_prompts
 from drafthead.training.data.store import Shard, write_shard
@@ -37,7 +37,7 @@ def written(out, pattern="round-*"):
 def test_examples_hold_the_targets_own_states_and_probabilities(family, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "_PIECE", 6)
     model = tiny.make_model(family)
-    writer = Writer(choose_scorer(load_target(model)), (1, 4), batch_size=2, max_length=40)
+    writer = Writer(choose_backend(load_target(model)), (1, 4), batch_size=2, max_length=40)
     prompts = [[1, 2, 3, 4, *rest] for rest in tiny.random_prompts(5)]  # a shared beginning, which is reused
     examples = [*writer.answer(prompts, 8, 0, random.Random(0), math.inf).values()]
     examples += writer.read([Text(list(range(20)), 3)], math.inf)
@@ -66,7 +66,7 @@ def test_examples_hold_the_targets_own_states_and_probabilities(family, tmp_path
 def test_states_of_packed_texts_equal_those_of_each_alone(family, monkeypatch):
     monkeypatch.setattr(reading, "_PACK", 20)
     model, texts = tiny.make_model(family), [*tiny.random_prompts(6), list(range(30)), [5]]
-    for text, states in zip(texts, reading.read_states(choose_scorer(load_target(model)), texts, (1, 4)), strict=True):
+    for text, states in zip(texts, reading.read_states(choose_backend(load_target(model)), texts, (1, 4)), strict=True):
         alone = model(torch.tensor([text]), output_hidden_states=True).hidden_states
         torch.testing.assert_close(states, torch.cat([alone[1][0], alone[4][0]], -1), atol=1e-4, rtol=1e-4)
 

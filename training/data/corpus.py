@@ -10,8 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from drafthead.targets.reading import read_states
-from drafthead.targets.scorers import Scorer
+from drafthead.targets.backends.reading import read_states
+from drafthead.targets.backends.tree import Backend
 from drafthead.training.data.store import Example, Shard, Store
 from drafthead.training.recipe import Recipe
 
@@ -21,9 +21,9 @@ _MASS_TOKENS = 20_000_000  # enough to rank a vocabulary
 class Corpus:
     """Holds 16 bytes for each example, and whole examples up to `data.memory_gb`."""
 
-    def __init__(self, store: Store, shards: Sequence[Shard], scorer: Scorer, recipe: Recipe) -> None:
+    def __init__(self, store: Store, shards: Sequence[Shard], backend: Backend, recipe: Recipe) -> None:
         assert recipe.head.taps
-        self.store, self.scorer, self.taps = store, scorer, recipe.head.taps
+        self.store, self.backend, self.taps = store, backend, recipe.head.taps
         self._shards, self._firsts = shards, [0, *accumulate(map(len, shards))]
         self._online = recipe.data.states == "online"
         self._resident: dict[int, Example] = {}
@@ -36,7 +36,7 @@ class Corpus:
         return self._shards[shard].read(index - self._firsts[shard], with_states)
 
     def _computed(self, examples: Sequence[Example]) -> list[Example]:
-        states = read_states(self.scorer.fresh(), [example.tokens[:-1].tolist() for example in examples], self.taps)
+        states = read_states(self.backend.fresh(), [example.tokens[:-1].tolist() for example in examples], self.taps)
         # Rounded as stored ones are. The copy also leaves inference mode behind.
         return [replace(e, states=s.to(torch.bfloat16, copy=True)) for e, s in zip(examples, states, strict=True)]
 
@@ -71,7 +71,7 @@ class Corpus:
 
     def token_mass(self) -> Tensor:
         """[vocabulary]: the probability that the target gave each token, summed over the first examples."""
-        mass = torch.zeros(self.scorer.target.vocab_size, dtype=torch.float64)
+        mass = torch.zeros(self.backend.target.vocab_size, dtype=torch.float64)
         for index, tokens in enumerate(accumulate(self.anchors)):
             example = self._read(index, with_states=False)
             mass.index_add_(0, example.top_ids.flatten().long(), example.top_log_probs.flatten().double().exp())

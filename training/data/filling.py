@@ -15,7 +15,7 @@ from accelerate import Accelerator
 from drafthead._errors import DraftheadError
 from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.heads.config import TargetRecord
-from drafthead.targets.scorers import Scorer
+from drafthead.targets.backends.tree import Backend
 from drafthead.targets.sharding import in_step
 from drafthead.targets.target import Target
 from drafthead.training.data.server import Server
@@ -65,11 +65,13 @@ def open_store(folder: Path, target: Target, recipe: Recipe, rows: Spool | None)
 
 
 class Filler:
-    def __init__(self, store: Store, scorer: Scorer, recipe: Recipe, rows: Spool | None, server: Server | None) -> None:
+    def __init__(
+        self, store: Store, backend: Backend, recipe: Recipe, rows: Spool | None, server: Server | None
+    ) -> None:
         data = self.data = recipe.data
         assert data.batch_size and data.max_length
-        self.store, self.seed, self.target = store, recipe.seed, scorer.target
-        self.writer = Writer(scorer, () if data.states == "online" else store.taps, data.batch_size, data.max_length)
+        self.store, self.seed, self.target = store, recipe.seed, backend.target
+        self.writer = Writer(backend, () if data.states == "online" else store.taps, data.batch_size, data.max_length)
         shared = self.writer, server, data, store.round_rows
         self.rounds: Rounds = UserRows(*shared, rows, recipe.seed) if rows else OwnPrompts(*shared)
         self.shards: list[Shard] = []
@@ -104,7 +106,7 @@ class Filler:
                 if late:
                     break
             show(0, done=1)
-        self.writer.scorer = self.writer.scorer.fresh()  # its keys and values make room for training
+        self.writer.backend = self.writer.backend.fresh()  # its keys and values make room for training
         if not self._anchors:
             self._give_up(accelerator, time.monotonic() > deadline)
         if main:

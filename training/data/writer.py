@@ -11,8 +11,8 @@ from torch import Tensor
 from drafthead.inference.loop import Loop
 from drafthead.inference.rows import Request, Row
 from drafthead.inference.settings import Settings
-from drafthead.targets.reading import read_pieces
-from drafthead.targets.scorers import Scorer
+from drafthead.targets.backends.reading import read_pieces
+from drafthead.targets.backends.tree import Backend
 from drafthead.training.data.store import Example
 from drafthead.training.data.turns import Text, fit_prompt
 
@@ -27,8 +27,8 @@ def _top(logits: Tensor) -> tuple[Tensor, Tensor]:
 class Writer:
     """Work stops at a deadline on `time.monotonic`, and what is written by then is kept. No taps, no states."""
 
-    def __init__(self, scorer: Scorer, taps: tuple[int, ...], batch_size: int, max_length: int) -> None:
-        self.scorer, self.target, self.taps = scorer.fresh(), scorer.target, taps
+    def __init__(self, backend: Backend, taps: tuple[int, ...], batch_size: int, max_length: int) -> None:
+        self.backend, self.target, self.taps = backend.fresh(), backend.target, taps
         self.batch_size, self.max_length = batch_size, max_length
         self.on_tokens: Callable[[int], object] = lambda count: None
         self.counts: Counter[str] = Counter()  # what was dropped or cut, by reason
@@ -54,7 +54,7 @@ class Writer:
         ]
         results: list[list[int]] = [[] for _ in starts]
         settings = Settings(temperature=0.85, top_k=60, eos_ids=eos)
-        for step in Loop(self.scorer).run(requests, settings, self.batch_size):
+        for step in Loop(self.backend).run(requests, settings, self.batch_size):
             results[step.row.request.index] += [token for token in step.tokens if token not in eos]
             self.on_tokens(0)
             if time.monotonic() > deadline:
@@ -79,7 +79,7 @@ class Writer:
             examples[index] = self._example(Text(row.tokens[:end], start), chosen, row.states)
 
         # The loop hands over its logits only while it records some state.
-        for step in Loop(self.scorer, record=self.taps or (0,)).run(requests, settings, self.batch_size):
+        for step in Loop(self.backend, record=self.taps or (0,)).run(requests, settings, self.batch_size):
             assert step.logits is not None
             index = step.row.request.index
             rows[index] = step.row
@@ -98,7 +98,7 @@ class Writer:
         examples = []
         for text in texts:
             tops, states = [], []
-            for piece in read_pieces(self.scorer, text.tokens, text.start, self.taps):
+            for piece in read_pieces(self.backend, text.tokens, text.start, self.taps):
                 tops += [_top(part) for part in piece.logits[0].split(128)]
                 states.append(piece.states[0])
             examples.append(self._example(text, tops, states))

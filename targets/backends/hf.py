@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from drafthead.targets.attention import tree_attention
-from drafthead.targets.cache import Pass
-from drafthead.targets.packed import pack_layers
+from drafthead.targets.cache.dense import AttentionLayout
+from drafthead.targets.kernels.linear import pack_layers
 from drafthead.targets.rotary import at_lengths, length_threshold
 from drafthead.targets.target import Target
 
 
-class Scored(NamedTuple):
+class TargetOutput(NamedTuple):
     logits: Tensor  # [rows, kept, vocabulary]
     states: Tensor  # [rows, tokens, taps * hidden]; tap i is entry i of transformers' `hidden_states`
 
@@ -31,7 +31,7 @@ def in_one_piece(target: Target) -> bool:
 
 
 def layer_windows(config: Any) -> dict[str, dict[str, int]]:
-    """For each type of layer in the model, the arguments of `Pass.mask`. KeyError for a type that no mask serves."""
+    """For each type of layer, the arguments of `AttentionLayout.mask`. KeyError if no mask serves one."""
     window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
     uniform = "sliding_attention" if window else "chunked_attention" if chunk else "full_attention"
     masks: dict[str, Any] = {
@@ -55,7 +55,7 @@ def _lent(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
             vars(module).pop("forward", None)
 
 
-class StockModel:
+class HFModel:
     """Calls the model and leaves it as it was, so that its own `generate` stays an independent baseline."""
 
     def __init__(self, target: Target) -> None:
@@ -64,7 +64,7 @@ class StockModel:
         self.accepts = inspect.signature(target.model.forward).parameters
         self._cache_name = next((n for n in ("cache", "cache_params") if n in self.accepts), "past_key_values")
 
-    def __call__(self, tokens: Tensor, cache: Any, taps: Sequence[int], keep: int, **inputs: Any) -> Scored:
+    def __call__(self, tokens: Tensor, cache: Any, taps: Sequence[int], keep: int, **inputs: Any) -> TargetOutput:
         found: dict[int, Tensor] = {}
         inputs[self._cache_name] = cache
         # Gemma 4 leaves tokens without logits out of its last layers, and so out of the taps there.
@@ -76,7 +76,7 @@ class StockModel:
             for tap in taps:
                 stack.callback(self._hook(tap, found).remove)
             logits = self.target.model(input_ids=tokens, use_cache=True, return_dict=True, **inputs).logits
-        return Scored(logits[:, -keep:].to(tokens.device), join_taps([found[tap] for tap in taps], tokens))
+        return TargetOutput(logits[:, -keep:].to(tokens.device), join_taps([found[tap] for tap in taps], tokens))
 
     def _hook(self, tap: int, found: dict[int, Tensor]) -> Any:
         # Hooks, because what `output_hidden_states=[i]` means differs between releases of transformers.
@@ -92,7 +92,7 @@ class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
 
     is_sliding = False
 
-    def __init__(self, step: Pass, index: int, reported_length: int) -> None:
+    def __init__(self, step: AttentionLayout, index: int, reported_length: int) -> None:
         super().__init__()
         self.step, self.index, self.reported_length = step, index, reported_length
 
@@ -112,10 +112,10 @@ class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
         return -1
 
 
-class StockForward:
+class HFForward:
     """Scores a tree with the stock forward, by way of a 4D mask, explicit positions and the slot cache."""
 
-    def __init__(self, stock: StockModel) -> None:
+    def __init__(self, stock: HFModel) -> None:
         self.stock, self.target = stock, stock.target
         self.label = "stock forward" + (", packed weights" if stock.packed else "")
         # Ragged rows have no one length, so a model must not depend on it. The probe changes it to find out.
@@ -124,7 +124,9 @@ class StockForward:
         self._threshold = length_threshold(self.target.config)
         self._rotaries = [module for module in self.target.decoder.modules() if hasattr(module, "rope_type")]
 
-    def __call__(self, tokens: Tensor, step: Pass, taps: Sequence[int], keep: int, prompt_length: int = 0) -> Scored:
+    def __call__(
+        self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
+    ) -> TargetOutput:
         target, config = self.target, self.target.decoder.config
         masks = {kind: step.mask(target.dtype, **window) for kind, window in self._windows.items()}
         cache = Cache(layers=[_SlotLayer(step, index, self.reported_length) for index in range(target.num_layers)])

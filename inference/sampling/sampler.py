@@ -6,8 +6,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from drafthead.inference import noise
 from drafthead.inference.rows import Row
+from drafthead.inference.sampling import noise
 from drafthead.inference.settings import Settings
 from drafthead.inference.tree import Tree
 

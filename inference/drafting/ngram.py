@@ -43,7 +43,7 @@ class Guess(NamedTuple):
         return sigmoid(WITH_HEAD[0] + WITH_HEAD[1] * self.odds + WITH_HEAD[2] * log_odds(head_chance))
 
 
-class Suffixes:
+class NgramIndex:
     """A suffix automaton (Blumer et al., 1985), which takes in a token in amortised constant time.
 
     A state stands for the substrings that end at the same places. State 0 is the empty one.

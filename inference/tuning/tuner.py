@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy
 
-from drafthead.inference.costs import Costs
-from drafthead.inference.search import Prices
+from drafthead.inference.drafting.search import Prices
+from drafthead.inference.tuning.costs import Costs
 
 _MEMORY, _IDLE_MEMORY = 0.99, 0.995  # of evidence, for each step that brings more, and each that does not
 _DEPTHS = (1, 2, 3, 4, 6, 8)

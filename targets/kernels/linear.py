@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from drafthead.targets.build import library
-from drafthead.targets.kernel import Matrix, storage_dtype, survives_float16
+from drafthead.targets.kernels.build import library
+from drafthead.targets.kernels.cpu import Matrix, storage_dtype, survives_float16
 
 Linear = Callable[[Tensor], Tensor]
 Packer = Callable[[Tensor, Tensor | None], Linear]

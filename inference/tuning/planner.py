@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from drafthead.inference import step
-from drafthead.inference.acceptance import Rule, ratio
-from drafthead.inference.costs import CostBook, Costs, measure
-from drafthead.inference.drafters import Drafter
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.search import Prices, search_tree
+from drafthead.inference.drafting.topk import Shape
 from drafthead.inference.graphs import Graphs
-from drafthead.inference.growth import Shape
 from drafthead.inference.rows import Row
-from drafthead.inference.sampling import Sampler
-from drafthead.inference.search import Prices, search_tree
+from drafthead.inference.sampling.acceptance import Rule, ratio
+from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.settings import Settings
 from drafthead.inference.step import Design
 from drafthead.inference.tree import Tree
-from drafthead.inference.tuning import Tuner
-from drafthead.targets.scorers import Scorer
+from drafthead.inference.tuning.costs import CostBook, Costs, measure
+from drafthead.inference.tuning.tuner import Tuner
+from drafthead.targets.backends.tree import Backend
 
 _PLAIN = Design(Shape.of(1, False), lookup=False, sampled=False)
 
@@ -46,7 +46,7 @@ def _guessed(row: Row, drafts: Sequence[int]) -> int:
 class Planner:
     def __init__(
         self,
-        scorer: Scorer,
+        backend: Backend,
         drafter: Drafter | None,
         graphs: Graphs | None,
         nodes: int | None,
@@ -54,10 +54,12 @@ class Planner:
         rank_scores: Tensor | None,
         lookup: bool,
     ) -> None:
-        self.scorer, self.drafter, self.graphs, self.device = scorer, drafter, graphs, scorer.target.device
+        self.backend, self.drafter, self.graphs, self.device = backend, drafter, graphs, backend.target.device
         self.nodes, self.rule, self.rank_scores, self.lookup = nodes, rule, rank_scores, lookup
         self.tuner = Tuner(drafter is not None, lookup) if nodes is None and (drafter or lookup) else None
-        self.books = {captured: CostBook(scorer, drafter, captured) for captured in (False, True)} if self.tuner else {}
+        self.books = (
+            {captured: CostBook(backend, drafter, captured) for captured in (False, True)} if self.tuner else {}
+        )
         self.drafting = True  # whether the drafter took part in the last step
         self._design, self._searched = _PLAIN, False
         self._expected: float | None = None
@@ -71,11 +73,11 @@ class Planner:
             for place, row in enumerate(rows):
                 row.catch_up(self.drafter, place)
         captured = self.graphs.costs(rows) if self.graphs and self.graphs.works else None
-        return captured or measure(self.scorer, self.drafter, len(rows))
+        return captured or measure(self.backend, self.drafter, len(rows))
 
     def plan(self, rows: Sequence[Row], settings: Settings) -> Design:
         sampled = self.rule is ratio and settings.temperature > 0
-        branching = self.scorer.trees and not sampled
+        branching = self.backend.trees and not sampled
         self._searched = _searches(self.device) and not (sampled or self._captured) and self.rank_scores is None
         lookup = self.lookup and (branching or self._searched)
         nodes, depth = self.nodes or 1, fixed_depth(self.device, branching)

@@ -8,20 +8,20 @@ from torch import Tensor
 
 from drafthead.heads.base import Head
 from drafthead.heads.eagle3 import Eagle3
-from drafthead.inference.drafters import Drafter
-from drafthead.targets import kernel
-from drafthead.targets.cache import Pass, SlotCache, causal
-from drafthead.targets.packed import can_pack, memory, packed_bytes
-from drafthead.targets.probe import logit_error
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.targets.backends.probe import logit_error
+from drafthead.targets.backends.tree import PREFILL_CHUNK
+from drafthead.targets.cache.dense import AttentionLayout, DenseKVCache, causal
+from drafthead.targets.kernels import cpu
+from drafthead.targets.kernels.linear import can_pack, memory, packed_bytes
 from drafthead.targets.rotary import frequencies
-from drafthead.targets.scorers import PROMPT_CHUNK
 from drafthead.targets.target import Target
 
 
-def _geometry(head: Head) -> kernel.Geometry:
+def _geometry(head: Head) -> cpu.Geometry:
     shape = head.config.layer
     half, scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
-    return kernel.Geometry(shape.num_heads, shape.num_kv_heads, shape.norm_epsilon, half, scale)
+    return cpu.Geometry(shape.num_heads, shape.num_kv_heads, shape.norm_epsilon, half, scale)
 
 
 @cache
@@ -29,13 +29,13 @@ def _short_run(rows: int, tokens: int) -> Tensor:
     return causal(rows, tokens, torch.device("cpu")).contiguous()
 
 
-class NativeDrafter(Drafter):
+class CpuHeadDrafter(Drafter):
     def __init__(self, head: Any, target: Target) -> None:
         self.head, self.taps, self.vocab = head, head.config.taps, head.vocab
         self.description = f"native {head.config}"
-        self.cache = SlotCache()
-        self._stack = kernel.Stack(list(head.layers), _geometry(head), head.norm.weight, head.embedding_norm.weight)
-        self._fc, self._output = kernel.Matrix(head.fc.weight), kernel.Matrix(head.output_rows)
+        self.cache = DenseKVCache()
+        self._stack = cpu.Stack(list(head.layers), _geometry(head), head.norm.weight, head.embedding_norm.weight)
+        self._fc, self._output = cpu.Matrix(head.fc.weight), cpu.Matrix(head.output_rows)
         self._table, self._epsilon = target.embedding.get_parameter("weight").detach(), head.config.layer.norm_epsilon
         self._tap_norm = head.tap_norms[0].weight if len(head.tap_norms) == 1 else None
         self._last_norm = None if head.options.norm_output else head.norm.weight
@@ -48,15 +48,15 @@ class NativeDrafter(Drafter):
     def _run(self, tokens: Tensor, state: Tensor, visible: Tensor, row: int = 0, keys_only: bool = False) -> Tensor:
         """Overwrites `state`."""
         normed, _ = self._stack(
-            state, Pass(self.cache, visible, row), (), torch.embedding(self._table, tokens), keys_only
+            state, AttentionLayout(self.cache, visible, row), (), torch.embedding(self._table, tokens), keys_only
         )
         return normed if self._last_norm is None else state
 
     def prefill(self, row: int, tokens: list[int], states: Tensor) -> None:
         self.cache.truncate(row, len(tokens) - 1 - states.shape[1])
         following = torch.tensor([tokens[-states.shape[1] :]])
-        for start in range(0, states.shape[1] - 1, PROMPT_CHUNK):  # all but the last give only keys and values
-            ids, part = (x[:, start : min(start + PROMPT_CHUNK, states.shape[1] - 1)] for x in (following, states))
+        for start in range(0, states.shape[1] - 1, PREFILL_CHUNK):  # all but the last give only keys and values
+            ids, part = (x[:, start : min(start + PREFILL_CHUNK, states.shape[1] - 1)] for x in (following, states))
             self._run(ids, self._fuse(part), causal(1, ids.shape[1], ids.device), row, keys_only=True)
             self.cache.lengths[row] += ids.shape[1]
         self._newest[row] = self._run(following[:, -1:], self._fuse(states[:, -1:]), _short_run(1, 1), row)[0]
@@ -86,7 +86,7 @@ class NativeDrafter(Drafter):
 
 
 @torch.no_grad()
-def native_twin(head: Head, target: Target, reference: Drafter) -> NativeDrafter | None:
+def native_twin(head: Head, target: Target, reference: Drafter) -> CpuHeadDrafter | None:
     """Only if it drafts as `reference` does with the head's own `forward`: the kernel does not know every option."""
 
     def draft(drafter: Drafter) -> Tensor:
@@ -96,12 +96,12 @@ def native_twin(head: Head, target: Target, reference: Drafter) -> NativeDrafter
 
     if type(head) is not Eagle3 or head.own_embedding is not None or head.output_rows.ndim != 2:
         return None
-    if not can_pack(head.fc.weight) or not kernel.takes(head.layers[0], _geometry(head)):
+    if not can_pack(head.fc.weight) or not cpu.takes(head.layers[0], _geometry(head)):
         return None
     try:
-        native = NativeDrafter(head, target)
+        native = CpuHeadDrafter(head, target)
         same = logit_error(draft(native), draft(reference)) < 1e-4
     except RuntimeError:
         return None
-    native.cache = SlotCache()
+    native.cache = DenseKVCache()
     return native if same else None

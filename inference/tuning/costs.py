@@ -10,10 +10,10 @@ import torch
 
 from drafthead._errors import DraftheadError
 from drafthead._files import read_versioned, write_json
-from drafthead.inference.drafters import Drafter
-from drafthead.targets.build import cache_folder, processor
-from drafthead.targets.cache import causal
-from drafthead.targets.scorers import Scorer
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.targets.backends.tree import Backend
+from drafthead.targets.cache.dense import causal
+from drafthead.targets.kernels.build import cache_folder, processor
 
 Work = Callable[[], object]
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -38,10 +38,10 @@ def seconds(work: Work, device: torch.device) -> float:
 
 
 def measure(
-    scorer: Scorer, drafter: Drafter | None, rows: int, prepare: Callable[[Work], Work] = lambda work: work
+    backend: Backend, drafter: Drafter | None, rows: int, prepare: Callable[[Work], Work] = lambda work: work
 ) -> Costs:
     """The drafter must have read its rows. `prepare` turns work into what a step would run, such as a CUDA graph."""
-    device = scorer.target.device
+    device = backend.target.device
     one = torch.zeros(rows, 1, dtype=torch.long, device=device)
 
     def level() -> None:
@@ -54,7 +54,7 @@ def measure(
     works: dict[int, Work] = {}
     best: dict[int, float] = {}
     for nodes in SIZES:
-        works[nodes] = prepare(lambda nodes=nodes: scorer.rehearse(rows, nodes))  # type: ignore[misc]
+        works[nodes] = prepare(lambda nodes=nodes: backend.rehearse(rows, nodes))  # type: ignore[misc]
         best[nodes] = seconds(works[nodes], device)
         if nodes > 2 and min(best[nodes], seconds(works[nodes], device)) > _HOPELESS * min(best.values()):
             break
@@ -71,11 +71,11 @@ def measure(
 class CostBook:
     """The costs of one target and drafter on one machine, by bucket of rows and of text length."""
 
-    def __init__(self, scorer: Scorer, drafter: Drafter | None, captured: bool) -> None:
-        target = scorer.target
+    def __init__(self, backend: Backend, drafter: Drafter | None, captured: bool) -> None:
+        target = backend.target
         hardware = torch.cuda.get_device_name(target.device) if target.device.type == "cuda" else processor()
         shapes = [list(weight.shape) for weight in target.model.parameters()]
-        self._subject = [hardware, torch.__version__, target.device.type, captured, target.dtype, scorer.summary]
+        self._subject = [hardware, torch.__version__, target.device.type, captured, target.dtype, backend.summary]
         self._subject += [target.name, shapes, drafter and drafter.description]
         self._known: dict[tuple[int, ...], Costs] = {}
 

@@ -14,10 +14,10 @@ from itertools import accumulate, count, islice
 import torch
 from torch import Tensor
 
-from drafthead.inference.drafters import Drafter
-from drafthead.inference.growth import Shape
-from drafthead.inference.lookup import Guess, Suffixes, sigmoid
-from drafthead.inference.sampling import Sampler
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.ngram import Guess, NgramIndex, sigmoid
+from drafthead.inference.drafting.topk import Shape
+from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.tree import Tree
 
 
@@ -43,7 +43,7 @@ class _Node:
 class _Search:
     """One row's candidates."""
 
-    def __init__(self, root: int, text: Suffixes | None, floor: float) -> None:
+    def __init__(self, root: int, text: NgramIndex | None, floor: float) -> None:
         self.floor = floor
         self.text, self.root = text, _Node(root, 1, text.guess() if text else None)
         self.level = [self.root]  # the nodes that the drafter extends next
@@ -134,7 +134,7 @@ def _draft(drafter: Drafter, searches: Sequence[_Search], shape: Shape, sampler:
 def search_tree(
     drafter: Drafter | None,
     roots: Sequence[int],
-    texts: Sequence[Suffixes] | None,
+    texts: Sequence[NgramIndex] | None,
     shape: Shape,
     sampler: Sampler,
     prices: Prices = Prices(),

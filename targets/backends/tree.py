@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from drafthead.targets.cache import Pass, SlotCache, causal
+from drafthead.targets.backends.hf import HFModel, TargetOutput
+from drafthead.targets.cache.dense import AttentionLayout, DenseKVCache, causal
 from drafthead.targets.rotary import length_threshold
-from drafthead.targets.stock import Scored, StockModel
 from drafthead.targets.target import Target
 
-PROMPT_CHUNK = 512  # bounds the size of a mask
+PREFILL_CHUNK = 512  # bounds the size of a mask
 _RECORDING_COUNTS = "recurrent_states_to_keep" in inspect.signature(DynamicCache.activate_past_recording).parameters
 
 
@@ -23,11 +23,13 @@ class Forward(Protocol):
     @property
     def label(self) -> str: ...
 
-    def __call__(self, tokens: Tensor, step: Pass, taps: Sequence[int], keep: int, prompt_length: int = 0) -> Scored:
+    def __call__(
+        self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
+    ) -> TargetOutput:
         """Logits of the last `keep` tokens, and the taps of all."""
 
 
-class Scorer(ABC):
+class Backend(ABC):
     trees: bool
 
     def __init__(self, target: Target) -> None:
@@ -43,7 +45,7 @@ class Scorer(ABC):
     def summary(self) -> str: ...
 
     @abstractmethod
-    def fresh(self) -> "Scorer":
+    def fresh(self) -> "Backend":
         """One with the same weights and an empty cache."""
 
     @abstractmethod
@@ -51,12 +53,12 @@ class Scorer(ABC):
         """How many cached tokens of a row can serve a new prompt that begins with `shared` of them."""
 
     @abstractmethod
-    def prefill(self, row: int, tokens: list[int], reused: int, taps: Sequence[int], keep: int = 1) -> Scored:
+    def prefill(self, row: int, tokens: list[int], reused: int, taps: Sequence[int], keep: int = 1) -> TargetOutput:
         """Makes `tokens` the content of a row. Gives states from `reused` on, and the last `keep` logits."""
 
     @abstractmethod
-    def score(self, tokens: Tensor, visible: Tensor, taps: Sequence[int]) -> Scored:
-        """Scores nodes on top of the first rows; `visible` is that of `Pass`."""
+    def score(self, tokens: Tensor, visible: Tensor, taps: Sequence[int]) -> TargetOutput:
+        """Scores nodes on top of the first rows; `visible` is that of `AttentionLayout`."""
 
     @abstractmethod
     def room(self, row: int) -> int:
@@ -74,38 +76,38 @@ class Scorer(ABC):
         """Does the work of a step on the first rows, for timing it, and leaves them as they are."""
 
 
-class TreeScorer(Scorer):
+class TreeBackend(Backend):
     trees = True
 
     def __init__(self, target: Target, forward: Forward) -> None:
         super().__init__(target)
-        self.forward, self.cache = forward, SlotCache()
+        self.forward, self.cache = forward, DenseKVCache()
 
     @property
     def summary(self) -> str:
         return f"trees ({self.forward.label})"
 
-    def fresh(self) -> "TreeScorer":
-        return TreeScorer(self.target, self.forward)
+    def fresh(self) -> "TreeBackend":
+        return TreeBackend(self.target, self.forward)
 
     def reusable(self, row: int, shared: int, prompt_length: int) -> int:
         held = self.cache.lengths[row]
         return 0 if self.threshold and max(held, prompt_length) > self.threshold else min(shared, held)
 
-    def prefill(self, row: int, tokens: list[int], reused: int, taps: Sequence[int], keep: int = 1) -> Scored:
+    def prefill(self, row: int, tokens: list[int], reused: int, taps: Sequence[int], keep: int = 1) -> TargetOutput:
         device, logits, states = self.target.device, [], []
         self.cache.truncate(row, reused)
-        for chunk in torch.tensor([tokens[reused:]], device=device).split(PROMPT_CHUNK, 1):
-            step = Pass(self.cache, causal(1, chunk.shape[1], device), row)
+        for chunk in torch.tensor([tokens[reused:]], device=device).split(PREFILL_CHUNK, 1):
+            step = AttentionLayout(self.cache, causal(1, chunk.shape[1], device), row)
             wanted = min(max(step.end - (len(tokens) - keep), 1), step.new)
             scored = self.forward(chunk, step, taps, wanted, len(tokens))
             self.cache.lengths[row] = step.end
             logits.append(scored.logits)
             states.append(scored.states)
-        return Scored(torch.cat(logits, 1)[:, -keep:], torch.cat(states, 1))
+        return TargetOutput(torch.cat(logits, 1)[:, -keep:], torch.cat(states, 1))
 
-    def score(self, tokens: Tensor, visible: Tensor, taps: Sequence[int]) -> Scored:
-        return self.forward(tokens, Pass(self.cache, visible), taps, tokens.shape[1])
+    def score(self, tokens: Tensor, visible: Tensor, taps: Sequence[int]) -> TargetOutput:
+        return self.forward(tokens, AttentionLayout(self.cache, visible), taps, tokens.shape[1])
 
     def room(self, row: int) -> int:
         held = self.cache.lengths[row]
@@ -122,7 +124,7 @@ class TreeScorer(Scorer):
         self.score(torch.arange(rows * nodes, device=device).view(rows, -1) % 2, causal(rows, nodes, device), ())
 
 
-class ChainScorer(Scorer):
+class ChainBackend(Backend):
     """Row by row on transformers' own cache, which knows each family's recurrent state.
 
     Rejected tokens are cropped off. Where that does not restore the state, `replay` goes back to a copy of the
@@ -131,7 +133,7 @@ class ChainScorer(Scorer):
 
     trees = False
 
-    def __init__(self, stock: StockModel, replay: bool, reason: str) -> None:
+    def __init__(self, stock: HFModel, replay: bool, reason: str) -> None:
         super().__init__(stock.target)
         self.stock, self.replay, self.reason = stock, replay, reason
         self._caches: dict[int, Any] = {}
@@ -142,8 +144,8 @@ class ChainScorer(Scorer):
     def summary(self) -> str:
         return f"chains, as {self.reason}" + "; a rejection costs a second pass" * self.replay
 
-    def fresh(self) -> "ChainScorer":
-        return ChainScorer(self.stock, self.replay, self.reason)
+    def fresh(self) -> "ChainBackend":
+        return ChainBackend(self.stock, self.replay, self.reason)
 
     def reusable(self, row: int, shared: int, prompt_length: int) -> int:
         return self._lengths[row] if shared >= self._lengths[row] and not self.threshold else 0
@@ -154,14 +156,14 @@ class ChainScorer(Scorer):
             return
         cache.activate_past_recording(**({"recurrent_states_to_keep": tokens} if _RECORDING_COUNTS else {}))
 
-    def _run(self, row: int, tokens: Tensor, taps: Sequence[int], keep: int) -> Scored:
+    def _run(self, row: int, tokens: Tensor, taps: Sequence[int], keep: int) -> TargetOutput:
         start, end = self._lengths[row], self._lengths[row] + tokens.shape[1]
         inputs = {"position_ids": torch.arange(start, end, device=tokens.device)[None]}
         if "position_ids" not in self.stock.accepts:
             inputs = {}
         return self.stock(tokens, self._caches[row], taps, keep, **inputs)
 
-    def prefill(self, row: int, tokens: list[int], reused: int, taps: Sequence[int], keep: int = 1) -> Scored:
+    def prefill(self, row: int, tokens: list[int], reused: int, taps: Sequence[int], keep: int = 1) -> TargetOutput:
         if not reused:
             self._caches[row], self._lengths[row] = DynamicCache(config=self.target.model.config), 0
         else:
@@ -172,7 +174,7 @@ class ChainScorer(Scorer):
         self._lengths[row] = len(tokens)
         return scored
 
-    def score(self, tokens: Tensor, visible: Tensor, taps: Sequence[int]) -> Scored:
+    def score(self, tokens: Tensor, visible: Tensor, taps: Sequence[int]) -> TargetOutput:
         results = []
         for row, chain in enumerate(tokens.split(1)):
             chain = chain[:, : self.room(row)]
@@ -180,7 +182,7 @@ class ChainScorer(Scorer):
             self._record(self._caches[row], chain.shape[1])
             padding = (0, 0, 0, tokens.shape[1] - chain.shape[1])
             results.append([torch.nn.functional.pad(x, padding) for x in self._run(row, chain, taps, chain.shape[1])])
-        return Scored(*(torch.cat(parts) for parts in zip(*results, strict=True)))
+        return TargetOutput(*(torch.cat(parts) for parts in zip(*results, strict=True)))
 
     def room(self, row: int) -> int:
         # Past a RoPE threshold, each token needs a pass of its own.

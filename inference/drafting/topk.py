@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.layers import select
-from drafthead.inference.drafters import Drafter
-from drafthead.inference.noise import Stream
-from drafthead.inference.sampling import Sampler
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.sampling.noise import Stream
+from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.tree import Tree, ancestor_mask
-from drafthead.targets.cache import causal
+from drafthead.targets.cache.dense import causal
 
 MAX_NODES = 512
 MAX_DEPTH = 8

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.targets.attention import attend, fold_mask
-from drafthead.targets.cache import Pass
-from drafthead.targets.packed import Linear, pack
+from drafthead.targets.backends.hf import TargetOutput, in_one_piece, join_taps, layer_windows
+from drafthead.targets.cache.dense import AttentionLayout
+from drafthead.targets.kernels.linear import Linear, pack
 from drafthead.targets.rotary import length_threshold
-from drafthead.targets.stock import Scored, in_one_piece, join_taps, layer_windows
 from drafthead.targets.target import Target
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -77,7 +77,9 @@ class LeanForward:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         return (x * torch.addcmul(self.epsilon, length, length, value=1 / x.shape[-1]).rsqrt_()).mul_(weight)
 
-    def __call__(self, tokens: Tensor, step: Pass, taps: Sequence[int], keep: int, prompt_length: int = 0) -> Scored:
+    def __call__(
+        self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
+    ) -> TargetOutput:
         (rows, new), heads, kv_heads, decoder = tokens.shape, self.heads, self.kv_heads, self.target.decoder
         x = self.target.embed(tokens)
         cos, sin = (table[:, :, None, : self.width // 2] for table in decoder.rotary_emb(x, step.positions))
@@ -101,4 +103,4 @@ class LeanForward:
             gate, up = layer.gate_up(self._norm(x, layer.mlp_norm)).chunk(2, -1)
             x = layer.down(nn.functional.silu(gate).mul_(up)).add_(x)
         states.append(self._norm(x, decoder.norm.weight))
-        return Scored(self.output(states[-1][:, -keep:]), join_taps([states[tap] for tap in taps], tokens))
+        return TargetOutput(self.output(states[-1][:, -keep:]), join_taps([states[tap] for tap in taps], tokens))

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from drafthead._errors import first_line
 from drafthead.targets.attention import attend, fold_mask
-from drafthead.targets.cache import Pass
-from drafthead.targets.stock import Scored, join_taps
+from drafthead.targets.backends.hf import TargetOutput, join_taps
+from drafthead.targets.cache.dense import AttentionLayout
 from drafthead.targets.target import Target
 
 
@@ -61,7 +61,9 @@ class FusedForward:
                 warnings.warn(f"the layers run uncompiled, and so slower: {first_line(error)}", stacklevel=2)
         return piece(layer, *inputs)
 
-    def __call__(self, tokens: Tensor, step: Pass, taps: Sequence[int], keep: int, prompt_length: int = 0) -> Scored:
+    def __call__(
+        self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
+    ) -> TargetOutput:
         target, (rows, new) = self.target, tokens.shape
         heads, kv_heads = target.config.num_attention_heads, target.config.num_key_value_heads
         x = target.embed(tokens)
@@ -80,4 +82,4 @@ class FusedForward:
             x = self._run(_after_attention, layer, x, mixed)
         final = states[target.num_layers] = target.decoder.norm(x).view(rows, new, -1)
         logits = target.model.get_output_embeddings()(final[:, new - keep :])
-        return Scored(logits, join_taps([states[tap] for tap in taps], tokens))
+        return TargetOutput(logits, join_taps([states[tap] for tap in taps], tokens))

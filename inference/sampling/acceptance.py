@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from drafthead.inference.sampling import Sampler, may_look
+from drafthead.inference.sampling.sampler import Sampler, may_look
 from drafthead.inference.tree import Tree
 
 # (tree, the target's processed logits, sampler) -> (stands, follows), each [batch, nodes]

@@ -1,4 +1,4 @@
-"""Builds kernel.cpp with the machine's C++ compiler, once, and loads it."""
+"""Builds cpu.cpp with the machine's C++ compiler, once, and loads it."""
 
 import ctypes
 import hashlib
@@ -36,7 +36,7 @@ def processor() -> str:
 
 
 def _build(compiler: list[str], folder: Path) -> ctypes.CDLL:
-    source = (files("drafthead.targets") / "kernel.cpp").read_text(encoding="utf-8")
+    source = (files("drafthead.targets.kernels") / "cpu.cpp").read_text(encoding="utf-8")
     digest = hashlib.sha256(repr((source, compiler, _FLAGS, processor())).encode()).hexdigest()[:16]
     path = folder / f"kernel-{digest}.so"
     if not path.exists():

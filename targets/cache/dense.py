@@ -13,17 +13,17 @@ from torch import Tensor
 _SLOT_BLOCK = 128
 
 
-class Pin(NamedTuple):
+class StaticLayout(NamedTuple):
     """For a captured step, whose shapes and code must not depend on the rows' lengths."""
 
     starts: Tensor  # [rows, 1], the lengths
     end: int  # attention reads this many slots
 
 
-class SlotCache:
+class DenseKVCache:
     def __init__(self) -> None:
         self.lengths: list[int] = []
-        self.pinned: Pin | None = None
+        self.pinned: StaticLayout | None = None
         self.buffers: dict[Hashable, Tensor] = {}  # each [rows, heads, slots, width]
 
     @property
@@ -81,14 +81,14 @@ class SlotCache:
             buffer[row, :, :length] = buffer[source, :, :length]
 
 
-class Pass:
+class AttentionLayout:
     """One forward pass over consecutive rows of a cache: where its tokens go and what they see.
 
     `visible` is [rows, new, scratch] over each row's scratch slots, of which the pass writes the last `new`.
     A token sees its row's committed tokens, its ancestors and itself, so its position follows from their count.
     """
 
-    def __init__(self, cache: SlotCache, visible: Tensor, first_row: int = 0) -> None:
+    def __init__(self, cache: DenseKVCache, visible: Tensor, first_row: int = 0) -> None:
         batch, self.new, self.scratch = visible.shape
         self.cache, self.visible, self.rows = cache, visible, slice(first_row, first_row + batch)
         lengths = [] if cache.pinned else cache.lengths[self.rows]

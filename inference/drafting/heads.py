@@ -8,18 +8,18 @@ from torch import Tensor
 
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
 from drafthead.heads.layers import Attend, select
-from drafthead.inference.drafters import Drafter
-from drafthead.inference.native_drafter import native_twin
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.heads_cpu import native_twin
 from drafthead.targets.attention import attend
-from drafthead.targets.cache import Pass, SlotCache, causal
-from drafthead.targets.packed import memory, packed_bytes
-from drafthead.targets.scorers import PROMPT_CHUNK
+from drafthead.targets.backends.tree import PREFILL_CHUNK
+from drafthead.targets.cache.dense import AttentionLayout, DenseKVCache, causal
+from drafthead.targets.kernels.linear import memory, packed_bytes
 from drafthead.targets.target import Target
 
 H = TypeVar("H", bound=Head)
 
 
-def _cached(step: Pass, mask: Tensor, keep: Tensor | None = None) -> Attend:
+def _cached(step: AttentionLayout, mask: Tensor, keep: Tensor | None = None) -> Attend:
     def mix(layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         rows = mask if query.shape[2] == step.new else select(mask[:, 0], keep)[:, None]
         return attend(query, step.store((layer, "keys"), keys), step.store((layer, "values"), values), rows)
@@ -32,17 +32,17 @@ class HeadDrafter(Drafter, Generic[H]):
         self.head, self.target = head, target
         self.taps, self.vocab, self.max_depth = head.config.taps, head.vocab, head.max_depth
         self.description = f"{type(self).__name__} {head.config}"
-        self.cache = SlotCache()
+        self.cache = DenseKVCache()
         self._state = torch.empty(0)  # of the draft under way
         self._depth = 0
 
     @abstractmethod
-    def _read(self, tokens: Tensor, state: Tensor, step: Pass, last: Tensor) -> Tensor:
+    def _read(self, tokens: Tensor, state: Tensor, step: AttentionLayout, last: Tensor) -> Tensor:
         """Caches new slots from their fused states. Returns [batch, 1, hidden], for the slots `last`."""
 
     def absorb(self, tokens: Tensor, states: Tensor, counts: Tensor, first_row: int = 0) -> None:
         """Fills the slots after each row's last, of which the first `counts` matter. The lengths stay as they are."""
-        step = Pass(self.cache, causal(len(tokens), tokens.shape[1], tokens.device), first_row)
+        step = AttentionLayout(self.cache, causal(len(tokens), tokens.shape[1], tokens.device), first_row)
         newest = self._read(tokens, self.head.fuse(states), step, counts[:, None] - 1)
         # A draft starts from this. Kept by slot, it moves with its row, and a repeated step finds the old one intact.
         step.store("start", newest[:, None].expand(-1, 1, step.new, -1))
@@ -50,7 +50,7 @@ class HeadDrafter(Drafter, Generic[H]):
     def prefill(self, row: int, tokens: list[int], states: Tensor) -> None:
         self.cache.truncate(row, len(tokens) - 1 - states.shape[1])
         following = torch.tensor([tokens[-states.shape[1] :]], device=states.device)
-        for ids, part in zip(following.split(PROMPT_CHUNK, 1), states.split(PROMPT_CHUNK, 1), strict=True):
+        for ids, part in zip(following.split(PREFILL_CHUNK, 1), states.split(PREFILL_CHUNK, 1), strict=True):
             self.absorb(ids, part, ids.new_full((1,), ids.shape[1]), row)
             self.cache.lengths[row] += ids.shape[1]
 
@@ -72,12 +72,12 @@ class HeadDrafter(Drafter, Generic[H]):
 
 
 class AutoregressiveDrafter(HeadDrafter[AutoregressiveHead]):
-    def _run(self, tokens: Tensor, state: Tensor, step: Pass, keep: Tensor | None, depth: int) -> Tensor:
+    def _run(self, tokens: Tensor, state: Tensor, step: AttentionLayout, keep: Tensor | None, depth: int) -> Tensor:
         mix = _cached(step, step.mask(state.dtype), keep)
         result: Tensor = self.head(self.target.embed(tokens), state, step.positions, mix, keep, depth)
         return result
 
-    def _read(self, tokens: Tensor, state: Tensor, step: Pass, last: Tensor) -> Tensor:
+    def _read(self, tokens: Tensor, state: Tensor, step: AttentionLayout, last: Tensor) -> Tensor:
         return self._run(tokens, state, step, last, 0)
 
     def begin(self, roots: Tensor) -> Tensor:
@@ -86,7 +86,9 @@ class AutoregressiveDrafter(HeadDrafter[AutoregressiveHead]):
 
     def extend(self, tokens: Tensor, parents: Tensor, visible: Tensor) -> Tensor:
         self._depth += 1
-        self._state = self._run(tokens, select(self._state, parents), Pass(self.cache, visible), None, self._depth)
+        self._state = self._run(
+            tokens, select(self._state, parents), AttentionLayout(self.cache, visible), None, self._depth
+        )
         return self.head.logits(self._state)
 
 
@@ -96,7 +98,7 @@ class CascadeDrafter(AutoregressiveDrafter):
     So a node of depth d passes through modules d and up, and the states are cached beside the keys.
     """
 
-    def _run(self, tokens: Tensor, state: Tensor, step: Pass, keep: Tensor | None, depth: int) -> Tensor:
+    def _run(self, tokens: Tensor, state: Tensor, step: AttentionLayout, keep: Tensor | None, depth: int) -> Tensor:
         assert self.max_depth
         embedded, mask = self.target.embed(tokens), step.mask(state.dtype)
         key_positions = (mask == 0).cumsum(-1) - 1
@@ -113,7 +115,7 @@ class CascadeDrafter(AutoregressiveDrafter):
 
 
 class ParallelDrafter(HeadDrafter[ParallelHead]):
-    def _read(self, tokens: Tensor, state: Tensor, step: Pass, last: Tensor) -> Tensor:
+    def _read(self, tokens: Tensor, state: Tensor, step: AttentionLayout, last: Tensor) -> Tensor:
         for layer, (keys, values) in enumerate(self.head.context(state, step.positions)):
             step.store((layer, "keys"), keys)
             step.store((layer, "values"), values)
@@ -121,7 +123,7 @@ class ParallelDrafter(HeadDrafter[ParallelHead]):
 
     def begin(self, roots: Tensor) -> Tensor:
         rows, roots, block = len(roots), roots[:, None], self.head.max_depth + 1
-        step = Pass(self.cache, torch.ones(rows, block, block, dtype=torch.bool, device=roots.device))
+        step = AttentionLayout(self.cache, torch.ones(rows, block, block, dtype=torch.bool, device=roots.device))
         state = self._start(rows)
         self._state = self.head(self.target.embed(roots), state, step.starts - 1, _cached(step, step.mask(state.dtype)))
         return self.head.logits(self._state[:, 0], roots)

@@ -1,4 +1,4 @@
-"""The Python side of kernel.cpp: packed matrices, and stacks of Llama-shaped layers."""
+"""The Python side of cpu.cpp: packed matrices, and stacks of Llama-shaped layers."""
 
 import ctypes
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from drafthead.targets.build import library
-from drafthead.targets.cache import Pass
+from drafthead.targets.cache.dense import AttentionLayout
+from drafthead.targets.kernels.build import library
 
 LANES, _PANEL = 8, 16
 _STORAGES = (torch.float32, torch.float16, torch.bfloat16)
@@ -136,7 +136,12 @@ class Stack:
         return sum(matrix.panels.nbytes for matrix in self._matrices)
 
     def __call__(
-        self, x: Tensor, step: Pass, taps: Sequence[int] = (), beside: Tensor | None = None, keys_only: bool = False
+        self,
+        x: Tensor,
+        step: AttentionLayout,
+        taps: Sequence[int] = (),
+        beside: Tensor | None = None,
+        keys_only: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Takes x [rows, new, hidden] through the layers, in place. Returns it after the final norm, and the taps."""
         rows, new, scratch = step.visible.shape

@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from drafthead.targets.cache import causal
-from drafthead.targets.packed import memory
-from drafthead.targets.scorers import TreeScorer
+from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.cache.dense import causal
+from drafthead.targets.kernels.linear import memory
 
 
 class Drafter(ABC):
@@ -51,33 +51,33 @@ class Drafter(ABC):
 class ModelDrafter(Drafter):
     """A separate, smaller model with the target's tokenizer. Its cache holds every token so far."""
 
-    def __init__(self, scorer: TreeScorer, target_vocab_size: int) -> None:
-        self.scorer, own = scorer, scorer.target.vocab_size
-        self.description = f"{scorer.target.name} {scorer.summary}"
+    def __init__(self, backend: TreeBackend, target_vocab_size: int) -> None:
+        self.backend, own = backend, backend.target.vocab_size
+        self.description = f"{backend.target.name} {backend.summary}"
         # The two may be padded differently. A padding id is never drafted, and is read as some other id.
         self._size = min(own, target_vocab_size)
-        self.vocab = torch.arange(own, device=scorer.target.device) if own < target_vocab_size else None
+        self.vocab = torch.arange(own, device=backend.target.device) if own < target_vocab_size else None
         self._newest: dict[int, Tensor] = {}  # by row, the logits after its last token
 
     def prefill(self, row: int, tokens: list[int], states: Tensor) -> None:
         known = [min(token, self._size - 1) for token in tokens]
-        self._newest[row] = self.scorer.prefill(row, known, len(tokens) - 1 - states.shape[1], ()).logits[0, 0]
+        self._newest[row] = self.backend.prefill(row, known, len(tokens) - 1 - states.shape[1], ()).logits[0, 0]
 
     def begin(self, roots: Tensor) -> Tensor:
         return torch.stack([self._newest[row] for row in range(len(roots))])[:, None, : self._size]
 
     def extend(self, tokens: Tensor, parents: Tensor, visible: Tensor) -> Tensor:
-        return self.scorer.score(tokens.clamp(max=self._size - 1), visible, ()).logits[..., : self._size]
+        return self.backend.score(tokens.clamp(max=self._size - 1), visible, ()).logits[..., : self._size]
 
     def observe(self, emitted: Tensor, states: Tensor, counts: list[int]) -> None:
         tokens = emitted[:, : max(counts)].clamp(max=self._size - 1)
-        logits = self.scorer.score(tokens, causal(len(tokens), tokens.shape[1], tokens.device), ()).logits
-        self.scorer.commit([list(range(count)) for count in counts])
+        logits = self.backend.score(tokens, causal(len(tokens), tokens.shape[1], tokens.device), ()).logits
+        self.backend.commit([list(range(count)) for count in counts])
         self._newest |= {row: logits[row, count - 1] for row, count in enumerate(counts)}
 
     def move(self, source: int, row: int) -> None:
-        self.scorer.move(source, row)
+        self.backend.move(source, row)
         self._newest[row] = self._newest[source]
 
     def memory(self) -> int:
-        return memory(self.scorer.target.model) + self.scorer.cache.nbytes
+        return memory(self.backend.target.model) + self.backend.cache.nbytes

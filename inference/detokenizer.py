@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 _INCOMPLETE = "\ufffd"
 
 
-class Transcript:
+class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
         self._decode, self._stops = decode, stops
         # A token's text can depend on its neighbours, so new tokens are decoded behind the last finished ones.

@@ -5,21 +5,21 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from drafthead.targets.cache import Pass, SlotCache
-from drafthead.targets.scorers import Scorer
-from drafthead.targets.stock import Scored, StockForward
+from drafthead.targets.backends.hf import HFForward, TargetOutput
+from drafthead.targets.backends.tree import Backend
+from drafthead.targets.cache.dense import AttentionLayout, DenseKVCache
 
 _PIECE = 512  # tokens whose logits are held at once
 _PACK = 2048  # tokens that share a pass, whose mask is their number squared
 
 
 @torch.inference_mode()
-def read_pieces(scorer: Scorer, tokens: list[int], start: int, taps: Sequence[int]) -> Iterator[Scored]:
+def read_pieces(backend: Backend, tokens: list[int], start: int, taps: Sequence[int]) -> Iterator[TargetOutput]:
     """Piece by piece: the states of all tokens but the last, and the logits that predict `tokens[start:]`."""
     done = 0
     for first in range(start - 1, len(tokens) - 1, _PIECE):
         end = min(first + _PIECE, len(tokens) - 1)
-        yield scorer.prefill(0, tokens[:end], done, taps, keep=end - first)
+        yield backend.prefill(0, tokens[:end], done, taps, keep=end - first)
         done = end
 
 
@@ -34,22 +34,22 @@ def _packs(texts: Sequence[list[int]], size: int) -> Iterator[list[list[int]]]:
 
 
 @torch.inference_mode()
-def read_states(scorer: Scorer, texts: Sequence[list[int]], taps: Sequence[int]) -> list[Tensor]:
+def read_states(backend: Backend, texts: Sequence[list[int]], taps: Sequence[int]) -> list[Tensor]:
     """[tokens, taps * hidden] for each text.
 
     Where the stock forward scores trees, several texts share a pass as the trees of one forest. That matters most to
     a sharded target, which gathers all of its weights for every pass.
     """
-    forward, device, states = getattr(scorer, "forward", None), scorer.target.device, []
-    stock = forward if isinstance(forward, StockForward) and not scorer.threshold else None
+    forward, device, states = getattr(backend, "forward", None), backend.target.device, []
+    stock = forward if isinstance(forward, HFForward) and not backend.threshold else None
     for pack in _packs(texts, _PACK if stock else 0):
         if stock is None or len(pack[0]) > _PACK:
-            states.append(scorer.prefill(0, pack[0], 0, taps).states[0])
+            states.append(backend.prefill(0, pack[0], 0, taps).states[0])
             continue
-        lengths, cache = [len(text) for text in pack], SlotCache()
+        lengths, cache = [len(text) for text in pack], DenseKVCache()
         cache.truncate(0, 0)
         owners = torch.repeat_interleave(torch.tensor(lengths)).to(device)
-        step = Pass(cache, (owners[:, None] == owners).tril()[None])
+        step = AttentionLayout(cache, (owners[:, None] == owners).tril()[None])
         tokens = torch.tensor([[token for text in pack for token in text]], device=device)
         states += stock(tokens, step, taps, 1).states[0].split(lengths)
     return states

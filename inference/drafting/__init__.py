@@ -1,0 +1,1 @@
+"""What proposes tokens, and what builds them into a tree."""

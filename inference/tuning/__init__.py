@@ -1,0 +1,1 @@
+"""How much each step drafts."""

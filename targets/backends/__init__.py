@@ -1,0 +1,1 @@
+"""The ways to run a target over requests: prefill, verify a draft, commit."""

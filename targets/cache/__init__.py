@@ -1,0 +1,1 @@
+"""KV caches, keyed by request id."""

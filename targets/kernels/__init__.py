@@ -1,0 +1,1 @@
+"""The operations that run faster than torch's own."""
