@@ -1,0 +1,59 @@
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from drafthead import DraftheadError
+from drafthead.targets.kernels.quantize import FORMATS, concatenate, quantize
+
+GGUF_TYPES = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
+
+
+def as_gguf_bytes(quantized):
+    scales = quantized.scales.numpy().reshape(-1, 1).view(np.uint8)
+    values = quantized.values.numpy().reshape(-1, 32)
+    if quantized.format == "int4":
+        nibbles = (values + 8).astype(np.uint8)
+        values = nibbles[:, :16] | (nibbles[:, 16:] << 4)
+    return np.concatenate([scales, values.view(np.uint8)], 1).reshape(quantized.shape[0], -1)
+
+
+def awkward_weight():
+    """Several chunks long, with zero blocks, tied extremes, and values on and beside a rounding tie."""
+    torch.manual_seed(0)
+    weight = torch.randn(1500, 96) * torch.logspace(-9, 3, 1500)[:, None]
+    weight[0] = 0
+    weight[1:200] = torch.randint(-16, 17, (199, 96)) / 2
+    weight[200:400] = torch.randint(-254, 255, (200, 96)) / 2
+    weight[200:400, ::32] = 127
+    weight[200, 1:3] = torch.tensor([0.5 - 2**-25, -0.5 + 2**-25])
+    return weight
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", FORMATS)
+def test_blocks_equal_those_of_the_gguf_package(format, dtype):
+    weight = awkward_weight().to(dtype)
+    expected = gguf.quantize(weight.float().numpy(), GGUF_TYPES[format])
+    quantized = quantize(weight, format)
+    assert np.array_equal(as_gguf_bytes(quantized), expected)
+    assert np.array_equal(quantized.dequantize(), gguf.dequantize(expected, GGUF_TYPES[format]))
+    assert torch.equal(weight, awkward_weight().to(dtype))
+
+
+def test_a_mixture_of_formats_is_joined_exactly():
+    parts = [quantize(awkward_weight(), format) for format in FORMATS]
+    joined = concatenate(parts)
+    assert joined.format == "int8"
+    assert torch.equal(joined.dequantize(), torch.cat([part.dequantize() for part in parts]))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_what_no_block_can_hold_is_refused(format):
+    with pytest.raises(DraftheadError, match="multiple of 32 inputs, not 48"):
+        quantize(torch.ones(2, 48), format)
+    for value in float("nan"), float("inf"), -1e8:
+        weight = torch.ones(2, 64)
+        weight[1, 40] = value
+        with pytest.raises(DraftheadError, match="NaN, infinite or too large"):
+            quantize(weight, format)
