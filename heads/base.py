@@ -81,12 +81,12 @@ class Head(nn.Module, ABC):
 
     def bind(self, target: Target) -> Self:
         """Copies the draft vocabulary's rows from the target, and moves to its device."""
-        widths = {target.output_weight.shape[1], target.embed(self.vocab[:1].to(target.device)).shape[-1]}
+        first = self.vocab[:1].to(target.device)
+        widths = {target.output_rows(first).shape[-1], target.embed(first).shape[-1]}
         if widths != {target.hidden_size}:
             raise DraftheadError(f"the embeddings and states of {target.name} differ in width; heads need one width.")
         if not self.config.own_outputs:
-            rows = target.output_weight.detach()[self.vocab.to(target.output_weight.device)]
-            self.output_rows = rows.to(next(self.parameters()).dtype)
+            self.output_rows = target.output_rows(self.vocab).to(next(self.parameters()).dtype)
         if self.own_embedding is not None:
             self.own_embedding.bind(target)
         return self.to(target.device)

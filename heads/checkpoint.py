@@ -81,7 +81,7 @@ class StoredHead:
                     f"has {label} {getattr(given, size)}.\nLeave out --target to use the head's own, "
                     f"or train one: drafthead train --target {given.name}"
                 )
-        if not trained.same_weights(given):
+        if not trained.same_weights(given, target.sample_weights().error):
             warnings.warn(
                 f"{self.name} was trained for {trained.name}, and {given.name} has other weights. "
                 "The output stays exact, but may come no faster; `drafthead audit` tells.",

@@ -21,15 +21,13 @@ class TargetRecord:
 
     @classmethod
     def of(cls, target: Target) -> "TargetRecord":
-        matrices = [weight for weight in target.layers[-1].parameters() if weight.ndim > 1]
-        rows = [target.output_weight[target.vocab_size // 2], *(weight.flatten() for weight in matrices[:3])]
-        signature = tuple(float(f"{value:.4g}") for row in rows for value in row[:4].tolist())
+        signature = tuple(float(f"{value:.4g}") for value in target.sample_weights().values)
         return cls(target.name, target.hidden_size, target.num_layers, target.vocab_size, signature)
 
-    def same_weights(self, other: "TargetRecord") -> bool:
-        """Up to a cast to half precision."""
+    def same_weights(self, other: "TargetRecord", error: float = 0) -> bool:
+        """Up to a cast to half precision, and to the `error` of quantized weights."""
         mine, theirs = torch.tensor(self.signature), torch.tensor(other.signature)
-        return mine.shape == theirs.shape and torch.allclose(mine, theirs, rtol=0.01, atol=1e-6)
+        return mine.shape == theirs.shape and torch.allclose(mine, theirs, rtol=0.01, atol=1e-6 + error)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,14 @@ def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     return DTYPES[name]
 
 
+def is_gguf(source: object) -> bool:
+    """Whether it names a GGUF file: a path, or `owner/name/file.gguf[@revision]` on the hub."""
+    if not isinstance(source, str | Path) or Path(source).is_dir():
+        return False
+    name = str(source).lower()
+    return name.endswith(".gguf") or ".gguf@" in name
+
+
 def load_target(
     source: Any,
     dtype: str | torch.dtype | None = None,
@@ -55,6 +63,8 @@ def load_target(
     """`source` is a hub id or folder (of a model, or of a PEFT adapter, which is merged), or a loaded model."""
     if isinstance(source, torch.nn.Module):
         return _adopt(source, dtype, device, tokenizer, trust_remote_code)
+    if is_gguf(source):
+        raise DraftheadError(f"this needs the original model, not {source}. Name it with --target.")
     place = resolve_device(device)
     precision = resolve_dtype(dtype, place)
     with _loading(source) as (name, base):

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jinja2 import TemplateError
@@ -18,7 +18,14 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _UNLIMITED = 1 << 20
 
 
+class WeightSample(NamedTuple):
+    values: list[float]
+    error: float  # how far each may be from the original model's, if only quantized weights are known
+
+
 class Target:
+    quantization: str | None = None  # "int8" or "int4"
+
     def __init__(self, model: Any, tokenizer: Any, name: str) -> None:
         self.model, self.tokenizer, self.name = model, tokenizer, name
         self.config = model.config.get_text_config(decoder=True)
@@ -44,6 +51,21 @@ class Target:
         values = torch.cat([sample.to("cpu", torch.bfloat16) for sample in samples])
         return hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest()[:16]
 
+    def sample_weights(self) -> WeightSample:
+        """A few weights, which tell models of one shape apart. Heads store them."""
+        matrices = [weight for weight in self.layers[-1].parameters() if weight.ndim > 1]
+        rows = [self.output_weight[self.vocab_size // 2], *(weight.flatten() for weight in matrices[:3])]
+        return WeightSample([value for row in rows for value in row[:4].tolist()], 0)
+
+    @property
+    def precision(self) -> str:
+        """In words, for a summary."""
+        return self.quantization or str(self.dtype).removeprefix("torch.")
+
+    def stock(self) -> "Target":
+        """The same weights in an unmodified transformers model, for baselines. It may be a full copy."""
+        return self
+
     @property
     def has_template(self) -> bool:
         return bool(getattr(self.tokenizer, "chat_template", None))
@@ -53,6 +75,10 @@ class Target:
         with torch.no_grad():
             embedded: Tensor = self.embedding(tokens)
         return embedded
+
+    def output_rows(self, tokens: Tensor) -> Tensor:
+        """The lm_head's weights for some tokens."""
+        return self.output_weight.detach()[tokens.to(self.output_weight.device)]
 
     def decode(self, tokens: Sequence[int]) -> str:
         if self.tokenizer is None:

@@ -82,7 +82,7 @@ class Tables:
         if not len(vocab) or vocab[0] < 0 or vocab[-1] >= target.vocab_size or (vocab.diff() == 0).any():
             raise DraftheadError(f"its vocabulary map must give distinct ids within 0..{target.vocab_size - 1}.")
         outputs = [rows[order] for rows in outputs]
-        if all(is_copy(rows, lambda some: target.output_weight.detach()[some], vocab) for rows in outputs):
+        if all(is_copy(rows, target.output_rows, vocab) for rows in outputs):
             outputs = []
         every = torch.arange(target.vocab_size)
         if embedding is not None and is_copy(embedding, lambda some: target.embed(some.to(target.device)), every):

@@ -13,7 +13,7 @@ from drafthead.targets.kernels.linear import Linear, pack
 from drafthead.targets.rotary import length_threshold
 from drafthead.targets.target import Target
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class _Layer(NamedTuple):
@@ -29,7 +29,7 @@ class _Layer(NamedTuple):
 def fits(target: Target) -> bool:
     """Whether the target has the shape that this forward, the native and the fused one are written for."""
     config = target.config
-    if target.model.config.model_type not in _FAMILIES or not in_one_piece(target):
+    if target.model.config.model_type not in FAMILIES or not in_one_piece(target):
         return False
     linears = [m for name, m in target.model.named_modules() if name.endswith(("_proj", "lm_head"))]
     plain = all(type(module) is nn.Linear for module in linears)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from drafthead.targets.backends.hf import TargetOutput
@@ -28,11 +27,10 @@ class CpuLlamaForward:
     def __init__(self, target: Target) -> None:
         output = target.model.get_output_embeddings()
         self.target, self.output = target, cpu.Matrix(output.weight, output.bias)
-        self._table = target.embedding.get_parameter("weight").detach()
         self.stack = cpu.Stack(target.layers, _geometry(target), target.decoder.norm.weight)
 
     def __call__(
         self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
     ) -> TargetOutput:
-        normed, states = self.stack(torch.embedding(self._table, tokens), step, taps)
+        normed, states = self.stack(self.target.embedding(tokens).detach(), step, taps)
         return TargetOutput(self.output(normed if keep == step.new else normed[:, -keep:]), states)

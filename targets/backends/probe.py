@@ -1,7 +1,9 @@
 """Decides at load how drafts can be verified on a target, by comparing each way with plain forwards."""
 
+import logging
 from collections.abc import Callable, Iterator
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +15,22 @@ from drafthead.targets.backends.hf import HFForward, HFModel, layer_windows
 from drafthead.targets.backends.tree import Backend, ChainBackend, TreeBackend
 from drafthead.targets.cache.dense import causal
 from drafthead.targets.kernels.linear import can_pack
+from drafthead.targets.mapped.target import MappedTarget
 from drafthead.targets.target import Target
 
 _PROMPT, _TEXT = 4, 8
 
 
+class _Candidate(NamedTuple):
+    name: str
+    build: Callable[[], Backend]
+    expected_to_pass: bool = False
+
+
 def tolerance(target: Target) -> float:
-    """The `logit_error` that rounding alone explains."""
-    exact = target.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
+    """The `logit_error` that rounding alone explains. With quantized weights, activations are rounded to int8."""
+    in_float32 = target.dtype == torch.float32 and not target.quantization
+    exact = in_float32 and torch.get_float32_matmul_precision() == "highest"
     return 3e-4 if exact else 0.1
 
 
@@ -55,8 +65,17 @@ def _probe(backend: Backend, text: list[int], decoy: int) -> Tensor:
     return torch.cat([first, second, third])
 
 
-def _candidates(target: Target) -> Iterator[Callable[[], Backend]]:
+def _kernel(target: Target) -> _Candidate:
+    return _Candidate("the CPU kernel", lambda: TreeBackend(target, llama_cpu.CpuLlamaForward(target)), True)
+
+
+def _candidates(target: Target) -> Iterator[_Candidate]:
     """Fastest first."""
+    if isinstance(target, MappedTarget):
+        yield _kernel(target)
+        if not target.quantization:
+            yield from _candidates(target.stock())
+        return
     stock = cache(lambda: HFModel(target))
     try:
         layer_windows(target.config)
@@ -66,14 +85,24 @@ def _candidates(target: Target) -> Iterator[Callable[[], Backend]]:
     if reason is None:
         reason = "a tree pass fails the probe"
         if llama.fits(target) and target.device.type == "cuda":
-            yield lambda: TreeBackend(target, FusedForward(target))
+            yield _Candidate("the fused forward", lambda: TreeBackend(target, FusedForward(target)), True)
         elif llama.fits(target) and can_pack(target.output_weight):
             if llama_cpu.fits(target):
-                yield lambda: TreeBackend(target, llama_cpu.CpuLlamaForward(target))
-            yield lambda: TreeBackend(target, llama.LeanForward(target))
-        yield lambda: TreeBackend(target, HFForward(stock()))
-    yield lambda: ChainBackend(stock(), False, reason)
-    yield lambda: ChainBackend(stock(), True, reason)
+                yield _kernel(target)
+            yield _Candidate("the lean forward", lambda: TreeBackend(target, llama.LeanForward(target)), True)
+        yield _Candidate("a tree in the stock forward", lambda: TreeBackend(target, HFForward(stock())))
+    yield _Candidate("a chain on a cropped cache", lambda: ChainBackend(stock(), False, reason))
+    yield _Candidate("a chain on a copied cache", lambda: ChainBackend(stock(), True, reason))
+
+
+def _measure(backend: Backend, text: list[int], decoy: int, expected: Tensor) -> float:
+    forward = getattr(backend, "forward", None)
+    if isinstance(forward, HFForward):
+        forward.reported_length = 1 << 20
+    error = logit_error(_probe(backend, text, decoy), expected)
+    if isinstance(forward, HFForward):
+        forward.reported_length = 0
+    return error
 
 
 @torch.inference_mode()
@@ -82,21 +111,20 @@ def choose_backend(target: Target) -> Backend:
     decoy, *text = (draws[: _TEXT + 1] % min(target.vocab_size, 4096)).tolist()
     expected = plain_logits(target, text)[_PROMPT - 1 :]
     failure = ""
-    for build in _candidates(target):
+    for candidate in _candidates(target):
         try:
-            backend = build()
-            forward = getattr(backend, "forward", None)
-            if isinstance(forward, HFForward):
-                forward.reported_length = 1 << 20
-            error = logit_error(_probe(backend, text, decoy), expected)
+            backend = candidate.build()
+            error = _measure(backend, text, decoy, expected)
         except torch.OutOfMemoryError:
             raise
         except Exception as problem:  # an unknown family may fail in any way
             failure = f"{type(problem).__name__}: {first_line(problem)}"
-            continue
-        if error <= tolerance(target):
-            if isinstance(forward, HFForward):
-                forward.reported_length = 0
-            return backend.fresh()
-        failure = f"its logits differ from a plain forward's by {error:.2%}"
+        else:
+            if error <= tolerance(target):
+                return backend.fresh()
+            failure = f"its logits differ from a plain forward's by {error:.2%}"
+        if target.quantization:
+            raise DraftheadError(f"{candidate.name} cannot run {target.name} in {target.quantization} ({failure}).")
+        level = logging.WARNING if candidate.expected_to_pass else logging.INFO
+        logging.getLogger("drafthead").log(level, "%s is not used for %s (%s)", candidate.name, target.name, failure)
     raise DraftheadError(f"{target.name} cannot verify drafts exactly, neither as trees nor as chains ({failure}).")

@@ -34,7 +34,8 @@ class Quantized:
     def dequantize(self) -> Tensor:
         """In float32, which holds every product exactly."""
         blocks = self.values.float().unflatten(-1, (-1, BLOCK_SIZE))
-        return blocks.mul_(self.scales.float()[..., None]).flatten(-2)
+        scaled: Tensor = blocks.mul_(self.scales.float()[..., None])
+        return scaled.flatten(-2)
 
 
 def quantize(weight: Tensor, format: Format) -> Quantized:
