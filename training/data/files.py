@@ -7,16 +7,28 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from drafthead._errors import DraftheadError, first_line
+from drafthead._errors import DraftheadError
+from drafthead._hub import Location
+from drafthead.training.data.json_rows import json_records
 from drafthead.training.data.options import Source
-from drafthead.training.data.parsers import Records, json_records, table_records, text_records
-from drafthead.training.data.rows import COLUMNS, MAX_CHARACTERS, BrokenRow, DataRow, column_key, normalise, too_large
+from drafthead.training.data.rows import (
+    COLUMNS,
+    MAX_CHARACTERS,
+    BrokenRow,
+    DataRow,
+    Records,
+    column_key,
+    normalise,
+    too_large,
+)
+from drafthead.training.data.tables import table_records, text_records
 
 HUB_ROWS = 1_000_000  # a stream may have no end in sight, so `max_rows` has a default there
 _PARSERS = {
@@ -51,39 +63,33 @@ def _text_file(path: Path, source: Source) -> Records:
         raise DraftheadError(f"{path}: damaged gzip file ({error}).") from error
 
 
-def _dataset(name: str, load: Callable[[Any], Any]) -> Records:
-    import datasets
-
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it would report even a local file's loading
-    try:
-        for number, row in enumerate(load(datasets), 1):
-            yield f"{name}, row {number}", row
-    except Exception as error:  # files, the network and Arrow each have their own kinds
-        raise DraftheadError(f"cannot read the data set {name}: {first_line(error)}") from error
-
-
-def _streamed(name: str, source: Source) -> Records:
-    return _dataset(name, lambda d: d.load_dataset(name, source.subset, split=source.split or "train", streaming=True))
-
-
 def _file(path: Path, source: Source) -> Records:
     if (suffix := _suffix(path)) in _PARSERS:
         return _text_file(path, source)
     if suffix not in _SUFFIXES:
         raise DraftheadError(f"{path}: unknown kind of file. Name it {', '.join(_SUFFIXES)}.")
-    options = {"data_files": glob.escape(str(path)), "split": "train", "streaming": True}
-    return _dataset(str(path), lambda datasets: datasets.load_dataset(suffix[1:], **options))
+    from drafthead.training.data import arrow
+
+    return arrow.file_records(path, suffix[1:])
+
+
+def _streamed(location: Location, source: Source) -> Records:
+    from drafthead.training.data import arrow
+
+    return arrow.streamed_records(location, source)
 
 
 def _folder(path: Path, source: Source) -> Records:
     """One that `datasets` saved or describes in a card, or else any folder of files."""
-    split, card = source.split or "train", path / "README.md"
-    if (path / "dataset_dict.json").exists():
-        return _dataset(str(path), lambda datasets: datasets.load_from_disk(path)[split])
-    if (path / "state.json").exists() and (path / "dataset_info.json").exists():
-        return _dataset(str(path), lambda datasets: datasets.load_from_disk(path))
+    is_one_split = (path / "state.json").exists() and (path / "dataset_info.json").exists()
+    if is_one_split or (path / "dataset_dict.json").exists():
+        from drafthead.training.data import arrow
+
+        return arrow.saved_records(path, source)
+    card = path / "README.md"
     if source.subset or (card.exists() and b"\nconfigs:" in card.read_bytes()):
-        return _streamed(str(path), source)
+        return _streamed(Location.parse(path), source)
+    split = source.split or "train"
 
     def wanted(file: Path) -> bool:
         inner = file.relative_to(path)
@@ -97,16 +103,23 @@ def _folder(path: Path, source: Source) -> Records:
     return (record for file in files for record in _file(file, source))
 
 
-def _records(source: Source) -> tuple[Records, int | None]:
-    """With the most rows to take."""
+def _local_records(source: Source) -> Records | None:
     path = Path(source.path).expanduser()
     if path.exists():
-        return (_folder if path.is_dir() else _file)(path, source), source.max_rows
+        return _folder(path, source) if path.is_dir() else _file(path, source)
     if files := sorted(glob.glob(str(path), recursive=True)):
-        return (record for file in files for record in _file(Path(file), source)), source.max_rows
-    if source.path.count("/") != 1 or _suffix(path) in _SUFFIXES or path.parent.is_dir():
-        raise DraftheadError(f"there is no file {source.path}.")  # and a mistyped path is not sent to the hub
-    return _streamed(source.path, source), source.max_rows or HUB_ROWS
+        return (record for file in files for record in _file(Path(file), source))
+    return None
+
+
+def _hub_location(name: str) -> Location:
+    """Of a source that is no local file. A mistyped path is not sent to the hub."""
+    location = Location.parse(name)
+    owner, slash, _ = location.repository.partition("/")
+    names_a_file = _suffix(Path(name.partition("@")[0])) in _SUFFIXES
+    if location.local or not slash or names_a_file or Path(owner).is_dir():
+        raise DraftheadError(f"there is no file {name}.")
+    return location
 
 
 def _check_text(row: DataRow) -> None:
@@ -122,11 +135,34 @@ def _check_text(row: DataRow) -> None:
 
 
 class Reader:
-    """`check` may refuse a row with a `BrokenRow`. `counts` has what was dropped or cut, by reason."""
+    """`check` may refuse a row with a `BrokenRow`. `counts` has what was dropped or cut, by reason.
 
-    def __init__(self, skip_broken: bool = False, check: Callable[[DataRow], object] | None = None) -> None:
-        self.skip_broken, self.check = skip_broken, check
+    `revisions` has the commit that each source on the hub is read at: the one given, or the newest.
+    """
+
+    def __init__(
+        self,
+        skip_broken: bool = False,
+        check: Callable[[DataRow], object] | None = None,
+        revisions: Mapping[str, str] | None = None,
+    ) -> None:
+        self.skip_broken = skip_broken
+        self.check = check
+        self.revisions = dict(revisions or {})
         self.counts: Counter[str] = Counter()
+
+    def _records(self, source: Source) -> tuple[Records, int | None]:
+        """With the most rows to take."""
+        if local := _local_records(source):
+            return local, source.max_rows
+        location = _hub_location(source.path)
+        if source.path in self.revisions:
+            location = replace(location, revision=self.revisions[source.path])
+        else:
+            location = location.pinned("dataset")
+        if location.revision:
+            self.revisions[source.path] = location.revision
+        return _streamed(location, source), source.max_rows or HUB_ROWS
 
     def _row(self, place: str, record: Any, source: Source) -> DataRow | None:
         try:
@@ -148,7 +184,7 @@ class Reader:
         return row
 
     def rows(self, source: Source) -> Iterator[DataRow]:
-        records, most = _records(source)
+        records, most = self._records(source)
         unseen, count = {column_key(column) for column in source.columns.values()}, 0
         for place, record in records:
             if count == most:

@@ -1,15 +1,19 @@
 """One shape for the rows of users' files, whichever convention they follow."""
 
 import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from drafthead._errors import DraftheadError
+from drafthead.training.data.literals import decode
 
 MAX_CHARACTERS, MAX_DEPTH = 4_000_000, 64  # of one row
 Message = dict[str, Any]  # as transformers' chat templates take it
+# (place, record). A `BrokenRow` stands for a record that could not be parsed, after which reading can go on.
+Records = Iterator[tuple[str, Any]]
 
 # What a row can hold, and the columns that it is looked for in.
 FIELDS = {
@@ -34,6 +38,7 @@ _ROLES = {
 }
 _BODY = {"content", "value", "text", "tool_calls", "function_call", *FIELDS["reasoning"]}
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value|name)["']\s*:""", re.IGNORECASE)
 
 
 class BrokenRow(DraftheadError):
@@ -73,20 +78,27 @@ def column_key(name: Any) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
-def _plain(value: Any, depth: int = 1) -> Any:
-    """Without null fields, which Arrow adds to give all rows one shape, and which pandas writes as NaN."""
-    if not isinstance(value, Mapping | list):
-        return None if isinstance(value, float) and value != value else value
-    if depth > MAX_DEPTH:
-        raise too_deep()
-    if isinstance(value, list):
-        return [_plain(item, depth + 1) for item in value]
-    return {key: kept for key, item in value.items() if (kept := _plain(item, depth + 1)) is not None}
+def _check_depth(value: Any, depth: int = 1) -> None:
+    if isinstance(value, Mapping | list):
+        if depth > MAX_DEPTH:
+            raise too_deep()
+        for item in value.values() if isinstance(value, Mapping) else value:
+            _check_depth(item, depth + 1)
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN
+
+
+def _filled(record: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Without its own null fields. Those further in stay: in a tool's JSON, a null is a value."""
+    return {key: value for key, value in record.items() if not _is_null(value)}
 
 
 def _present(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """Without regard to the case of keys, and without blank fields."""
-    return {column_key(key): v for key, v in record.items() if (v.strip() if isinstance(v, str) else v != [])}
+    """Without regard to the case of keys, and without null or blank fields."""
+    fields = _filled(record).items()
+    return {column_key(key): v for key, v in fields if (v.strip() if isinstance(v, str) else v != [])}
 
 
 def _first(fields: Mapping[str, Any], *names: str) -> Any:
@@ -95,12 +107,35 @@ def _first(fields: Mapping[str, Any], *names: str) -> Any:
 
 def _parsed(value: Any, what: str) -> Any:
     """Tables, and data sets that avoid ragged columns, hold nested values as JSON text."""
+    if not isinstance(value, str):
+        return value
     try:
-        return _plain(json.loads(value)) if isinstance(value, str) else value
+        decoded = decode(value)
     except RecursionError:
         raise too_deep() from None
-    except json.JSONDecodeError as error:
-        raise BrokenRow(f"{what} must be a list or JSON text, but is {value[:40]!r} ({error.msg}).") from error
+    except ValueError as error:
+        cause = str(error).partition(";")[0]  # what follows is advice for programmers
+        raise BrokenRow(f"{what} must be a list or JSON text, but is {value[:40]!r} ({cause}).") from error
+    _check_depth(decoded)
+    return decoded
+
+
+def _text_or_messages(value: Any) -> Any:
+    """A prompt or a response may be a list of messages, which a table holds as text."""
+    if not isinstance(value, str) or not _MESSAGES_AS_TEXT.match(value):
+        return value
+    try:
+        decoded = _parsed(value, "a list of messages")
+    except BrokenRow:
+        is_closed = re.search(r"\}\s*\]", value)
+        if not is_closed and re.search(r"""["'](user|human|system|assistant)["']""", value):
+            raise  # cut short, as by a spreadsheet's limit on a cell
+        return value
+    return decoded if _is_conversation(decoded) else value
+
+
+def _are_strings(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -119,7 +154,8 @@ def _parts(content: Any) -> list[tuple[str, Any]]:
     """(text, reasoning, call or media; its value) for each part of a message's content."""
     parts = []
     for part in content if isinstance(content, list) else [] if content is None else [_text(content)]:
-        fields = {column_key(key): v for key, v in part.items()} if isinstance(part, Mapping) else {"text": part}
+        given = _filled(part if isinstance(part, Mapping) else {"text": part})
+        fields = {column_key(key): value for key, value in given.items()}
         kind, value = column_key(fields.get("type", "text")), _first(fields, "text", "value", "content", "thinking")
         if kind in ("tool_call", "tool_use", "function_call"):
             parts.append(("call", value or fields.get(kind) or fields))
@@ -131,17 +167,17 @@ def _parts(content: Any) -> list[tuple[str, Any]]:
 
 
 def _function(entry: Any, what: str) -> dict[str, Any]:
-    function = entry.get("function", entry) if isinstance(entry, Mapping) else None
+    function = _filled(entry).get("function", entry) if isinstance(entry, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BrokenRow(f"{what} needs a name, but this is {str(entry)[:60]}.")
-    return {key: value for key, value in function.items() if key != "type"}
+    return {key: value for key, value in _filled(function).items() if key != "type"}
 
 
 def _call(entry: Any) -> dict[str, Any]:
     function = _function(entry, "a tool call")
     arguments = _parsed(_first(function, "arguments", "parameters", "input") or {}, "a tool call's arguments")
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return call | ({"id": str(entry["id"])} if "id" in entry else {})
+    return call | ({"id": str(entry["id"])} if "id" in _filled(entry) else {})
 
 
 def _message(entry: Any, media: list[str]) -> Message:
@@ -151,7 +187,7 @@ def _message(entry: Any, media: list[str]) -> Message:
     if role is None:
         raise BrokenRow(f"a message needs a role ({', '.join(_ROLES)}), but this is {str(entry)[:60]}.", "unknown role")
     content = _first(fields, "content", "value", "text")
-    if not set(map(column_key, entry)) & _BODY and fields.keys() - {"role", "from", "name", "tool_call_id"}:
+    if not set(map(column_key, _filled(entry))) & _BODY and fields.keys() - {"role", "from", "name", "tool_call_id"}:
         raise BrokenRow(f"a message needs its text under content or value, but has only {', '.join(fields)}.")
     if role == "tool" and isinstance(content, Mapping):
         content = json.dumps(content, ensure_ascii=False, default=str)
@@ -175,18 +211,21 @@ def _is_conversation(value: Any) -> bool:
 
 
 def is_message(value: Any) -> bool:
-    keys = set(map(column_key, value)) if isinstance(value, Mapping) else set()
+    keys = set(map(column_key, _filled(value))) if isinstance(value, Mapping) else set()
     return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
 
 
 def _entries(found: Mapping[str, Any]) -> list[Any]:
     """The row's messages, each still in its own spelling."""
-    prompt, response = found.get("prompt"), found.get("response")
     if "messages" in found:
         listed = _parsed(found["messages"], "a conversation")
         if not isinstance(listed, list):
             raise BrokenRow(f"a conversation must be a list, not {type(listed).__name__}.")
         return [{"role": "user", "content": entry} if isinstance(entry, str) else entry for entry in listed]
+    prompt = _text_or_messages(found.get("prompt"))
+    response = _text_or_messages(found.get("response"))
+    if isinstance(prompt, list) and _are_strings(response):
+        raise BrokenRow("the prompt and the response are both lists. Write a row for each pair, or use messages.")
     entries: list[Any] = []
     for pair in _listed(_parsed(found.get("history"), "history")):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -224,16 +263,20 @@ def _find(fields: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, An
 
 def normalise(record: Any, place: str, columns: Mapping[str, Any] | None = None) -> DataRow | None:
     """None for an empty row. A bare string is a prompt, and a bare list a conversation."""
-    record = _plain(record)
+    _check_depth(record)
+    if _is_null(record):
+        return None
     if isinstance(record, str) or _is_conversation(record):
         record, columns = {"prompt": record}, None
-    if not isinstance(record, Mapping) and record not in (None, []):
+    if not isinstance(record, Mapping) and record != []:
         raise BrokenRow(f"a row must be an object or a string, not {type(record).__name__}.")
     if not (fields := _present(record or {})):
         return None
     found = _find(fields, columns or {})
     task = str(found["task"]) if "task" in found else None
     if found.keys() & _MAIN == {"text"}:
+        if _are_strings(found["text"]):
+            raise BrokenRow("text is a list. Write a row for each text.")
         return DataRow(place, text=_text(found["text"]), task=task)
     media: list[str] = []
     messages = [_message(entry, media) for entry in _entries(found)]
