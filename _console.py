@@ -10,12 +10,23 @@ from collections.abc import Callable
 
 from drafthead._errors import DraftheadError
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Control characters, those that reorder or break a line, and halves of a character.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Spells out control characters, so that a model's or a file's text cannot steer the terminal."""
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
+    return _CONTROL.sub(_spelled, text.replace("\r\n", "\n"))
+
+
+def _spelled(found: re.Match[str]) -> str:
+    code = ord(found[0])
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"
+
+
+def printable_json(text: str) -> str:
+    """The same for JSON text, in which `json` escapes only the first 32 characters."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def coloured(choice: str) -> bool:
@@ -24,9 +35,9 @@ def coloured(choice: str) -> bool:
 
 
 def json_line(value: object) -> str:
-    """The same for JSON, which of itself escapes only the first 32 characters."""
-    text = json.dumps(value, ensure_ascii="utf" not in (sys.stdout.encoding or "utf").lower(), default=str)
-    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    """For stdout, in characters that it can encode."""
+    is_unicode = "utf" in (sys.stdout.encoding or "utf").lower()
+    return printable_json(json.dumps(value, ensure_ascii=not is_unicode, default=str))
 
 
 def note(text: str) -> None:

@@ -1,6 +1,7 @@
 """Builds typed, frozen dataclasses from YAML or JSON, naming the key at fault."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, field, fields, is_dataclass
 from types import NoneType, UnionType
@@ -12,6 +13,9 @@ from drafthead._errors import DraftheadError, suggestion
 
 T = TypeVar("T")
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+MOST_BYTES = 1_000_000  # of YAML
+_MOST_LEVELS = 32
+_MOST_VALUES = 100_000
 
 
 def bounded(default: Any = MISSING, low: float = 1, high: float = math.inf) -> Any:
@@ -19,13 +23,53 @@ def bounded(default: Any = MISSING, low: float = 1, high: float = math.inf) -> A
     return field(default=default, metadata={"limits": (low, high)})
 
 
+class _Loader(yaml.SafeLoader):
+    """Warns of a key that is given twice, of which PyYAML silently drops the first, even a section."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    warnings.warn(f"{key.value} is given twice; only that of line {line} counts.", stacklevel=1)
+                seen.add(key.value)
+        return node
+
+
 def parse_yaml(text: str | bytes, source: str) -> Any:
+    if len(text) > MOST_BYTES:
+        raise DraftheadError(f"{source} is over the limit of {MOST_BYTES:,} bytes.")
     try:
-        return yaml.safe_load(text)
+        value = yaml.load(text, _Loader)
+    except RecursionError:
+        raise DraftheadError(f"{source} is nested too deeply: the limit is {_MOST_LEVELS} levels.") from None
+    except ValueError as error:  # a date that does not exist, or a number of thousands of digits
+        raise DraftheadError(f"{source} is not valid YAML: {str(error).partition(';')[0]}.") from error
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         raise DraftheadError(f"{source}{place} is not valid YAML: {getattr(error, 'problem', error)}.") from error
+    _check_size(value, source)
+    return value
+
+
+def _check_size(value: object, source: str) -> None:
+    """An alias counts each time that it is used: a few lines of them can stand for billions of values."""
+    pending = [(value, 1)]
+    count = 0
+    while pending:
+        item, level = pending.pop()
+        if not isinstance(item, dict | list | tuple):
+            continue
+        count += len(item)
+        if level > _MOST_LEVELS:
+            raise DraftheadError(f"{source} is nested too deeply: the limit is {_MOST_LEVELS} levels.")
+        if count > _MOST_VALUES:
+            raise DraftheadError(f"{source} is over the limit of {_MOST_VALUES:,} values.")
+        inner = item.values() if isinstance(item, dict) else item
+        pending += [(each, level + 1) for each in inner]
 
 
 def parse_pairs(words: Iterable[str]) -> dict[str, Any]:
@@ -43,6 +87,7 @@ def assign(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
             if not isinstance(place := place[section], dict):
                 raise DraftheadError(f"cannot set {key}: {section} does not hold keys.")
         place[last] = value
+    _check_size(values, "a key")
     return values
 
 
@@ -89,7 +134,7 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         try:
             if math.isfinite(float(value)):
                 return float(value)
-        except ValueError:
+        except (ValueError, OverflowError):
             pass
     elif type(value) is hint:
         return value

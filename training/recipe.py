@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from drafthead._errors import DraftheadError, suggestion
-from drafthead._schema import assign, bounded, build, parse_pairs, parse_yaml
+from drafthead._schema import MOST_BYTES, assign, bounded, build, parse_pairs, parse_yaml
 from drafthead.heads.base import Head
 from drafthead.heads.kinds import head_class
 from drafthead.targets.loading import default_dtype
@@ -138,7 +138,9 @@ def _read(name: str) -> Any:
     }
     if not Path(name).is_file() and name not in bundled:
         raise DraftheadError(f"the recipe {name} is neither a file nor a bundled one. {suggestion(name, bundled)}")
-    values = parse_yaml((Path(name) if Path(name).is_file() else bundled[name]).read_bytes(), name) or {}
+    source = Path(name) if Path(name).is_file() else bundled[name]
+    with source.open("rb") as file:
+        values = parse_yaml(file.read(MOST_BYTES + 1), name) or {}
     if not isinstance(values, dict):
         raise DraftheadError(f"{name} is not a recipe: it must hold keys such as target, head, data and train.")
     return values
