@@ -1,5 +1,6 @@
 """EAGLE-3 in the native kernel. On a small target, the overhead of torch's operators outweighs the head's work."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -34,7 +35,9 @@ class CpuHeadDrafter(Drafter):
         self.head, self.taps, self.vocab = head, head.config.taps, head.vocab
         self.description = f"native {head.config}"
         self.cache = DenseKVCache()
-        self._stack = cpu.Stack(list(head.layers), _geometry(head), head.norm.weight, head.embedding_norm.weight)
+        layers = [cpu.Layer.from_module(layer, lambda m: cpu.Matrix(m.weight, m.bias)) for layer in head.layers]
+        layers[0] = replace(layers[0], beside_norm=head.embedding_norm.weight)
+        self._stack = cpu.Stack(layers, _geometry(head), head.norm.weight)
         self._fc, self._output = cpu.Matrix(head.fc.weight), cpu.Matrix(head.output_rows)
         self._table, self._epsilon = target.embedding.get_parameter("weight").detach(), head.config.layer.norm_epsilon
         self._tap_norm = head.tap_norms[0].weight if len(head.tap_norms) == 1 else None
@@ -48,7 +51,11 @@ class CpuHeadDrafter(Drafter):
     def _run(self, tokens: Tensor, state: Tensor, visible: Tensor, row: int = 0, keys_only: bool = False) -> Tensor:
         """Overwrites `state`."""
         normed, _ = self._stack(
-            state, AttentionLayout(self.cache, visible, row), (), torch.embedding(self._table, tokens), keys_only
+            state,
+            AttentionLayout(self.cache, visible, row),
+            (),
+            0 if keys_only else None,
+            torch.embedding(self._table, tokens),
         )
         return normed if self._last_norm is None else state
 
@@ -81,7 +88,7 @@ class CpuHeadDrafter(Drafter):
         self._newest[row] = self._newest[source]
 
     def memory(self) -> int:
-        own = self._stack.nbytes + self._fc.panels.nbytes + self._output.panels.nbytes + self.cache.nbytes
+        own = self._stack.nbytes + self._fc.nbytes + self._output.nbytes + self.cache.nbytes
         return memory(self.head) + packed_bytes(self.head.output_rows) + own
 
 
@@ -96,7 +103,7 @@ def native_twin(head: Head, target: Target, reference: Drafter) -> CpuHeadDrafte
 
     if type(head) is not Eagle3 or head.own_embedding is not None or head.output_rows.ndim != 2:
         return None
-    if not can_pack(head.fc.weight) or not cpu.takes(head.layers[0], _geometry(head)):
+    if not can_pack(head.fc.weight) or not cpu.takes(_geometry(head), head.config.layer.head_dim):
         return None
     try:
         native = CpuHeadDrafter(head, target)

@@ -18,7 +18,7 @@ def _geometry(target: Target) -> cpu.Geometry:
 
 def fits(target: Target) -> bool:
     """For a target of the Llama shape, in float32 on a CPU."""
-    return cpu.takes(target.layers[0], _geometry(target))
+    return cpu.takes(_geometry(target), target.decoder.layers[0].self_attn.head_dim)
 
 
 class CpuLlamaForward:
@@ -27,10 +27,11 @@ class CpuLlamaForward:
     def __init__(self, target: Target) -> None:
         output = target.model.get_output_embeddings()
         self.target, self.output = target, cpu.Matrix(output.weight, output.bias)
-        self.stack = cpu.Stack(target.layers, _geometry(target), target.decoder.norm.weight)
+        layers = [cpu.Layer.from_module(layer, lambda m: cpu.Matrix(m.weight, m.bias)) for layer in target.layers]
+        self.stack = cpu.Stack(layers, _geometry(target), target.decoder.norm.weight)
 
     def __call__(
         self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
     ) -> TargetOutput:
-        normed, states = self.stack(self.target.embedding(tokens).detach(), step, taps)
-        return TargetOutput(self.output(normed if keep == step.new else normed[:, -keep:]), states)
+        normed, states = self.stack(self.target.embedding(tokens).detach(), step, taps, keep)
+        return TargetOutput(self.output(normed), states)

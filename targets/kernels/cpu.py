@@ -1,51 +1,48 @@
-"""The Python side of cpu.cpp: packed matrices, and stacks of Llama-shaped layers."""
+"""The Python side of cpu.cpp: packed matrices, and stacks of Llama-shaped layers.
+
+The kernel trusts the addresses that it is given, so every shape and type is checked here.
+"""
 
 import ctypes
-from collections.abc import Sequence
-from ctypes import POINTER, Structure, byref, c_double, c_int, c_int64, c_void_p
-from typing import Any, NamedTuple
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from drafthead.targets.cache.dense import AttentionLayout
+from drafthead.targets.kernels import abi, huge_pages
 from drafthead.targets.kernels.build import library
+from drafthead.targets.kernels.quantize import BLOCK_SIZE, Quantized
 
-LANES, _PANEL = 8, 16
-_STORAGES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
+_PANEL = 32  # outputs that are stored together
+# Bytes for 32 weights, in the order of `Storage` in matrix.h.
+_BLOCK_BYTES = {"float32": 128, "float16": 64, "bfloat16": 64, "int8": 34, "int4": 18}
 
 
-class _Matrix(Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int64, "outputs inputs storage")
+def _kernel() -> ctypes.CDLL:
+    kernel = library()
+    if kernel is None:
+        raise RuntimeError("the CPU kernel is not built")
+    return kernel
 
 
-class _Layer(Structure):
-    _fields_ = _fields(c_void_p, "attention beside q k mlp") + _fields(_Matrix, "qkv out gate_up down")
+def instruction_set() -> str:
+    """The one that the kernel was built for, such as "avx2" or "avx512-vnni"."""
+    return str(_kernel().instruction_set().decode())
 
 
-class _Stack(Structure):
-    _fields_ = (
-        _fields(POINTER(_Layer), "layers")
-        + _fields(c_void_p, "final_norm frequencies")
-        + _fields(c_int64, "count hidden heads kv_heads width")
-        + _fields(c_double, "epsilon rotary_scale")
-    )
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
-class _Pass(Structure):
-    _fields_ = _fields(c_void_p, "cache starts visible") + _fields(c_int64, "slots rows fresh scratch")
-
-
-def _address(tensor: Tensor | None) -> c_void_p:
-    return c_void_p(None if tensor is None else tensor.data_ptr())
-
-
-def _plain(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach().float().contiguous()
+def _check(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> None:
+    if tensor.shape != shape or tensor.dtype != dtype or not (tensor.is_cpu and tensor.is_contiguous()):
+        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        raise RuntimeError(f"expected contiguous {dtype} {list(shape)} on the CPU, not {found}")
 
 
 def survives_float16(weight: Tensor) -> bool:
@@ -54,38 +51,74 @@ def survives_float16(weight: Tensor) -> bool:
 
 
 def storage_dtype(weight: Tensor) -> torch.dtype:
+    """The smallest float type that holds `weight`."""
+    if weight.dtype in (torch.float16, torch.bfloat16):
+        return weight.dtype
     if torch.equal(weight.bfloat16().float(), weight):
         return torch.bfloat16
     return torch.float16 if survives_float16(weight) else torch.float32
 
 
 class Matrix:
-    """`x @ weight.T + bias` in float32, without gradients."""
+    """`x @ weight.T + bias` without gradients, on a packed copy of the weight.
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    Float weights give float32 arithmetic. For quantized ones, each block of 32 of a token's inputs
+    is first rounded to int8.
+    """
+
+    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> None:
+        self._kernel = _kernel()
         self.outputs, self.inputs = weight.shape
-        weight, self.bias = weight.detach(), _plain(bias)
-        dtype = storage_dtype(weight)
-        padded = torch.nn.functional.pad(weight.to(dtype), (0, 0, 0, -self.outputs % _PANEL))
-        halves = padded.view(-1, 2, LANES, self.inputs)
-        self.panels = (halves.permute(0, 3, 2, 1) if dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)).flatten()
-        self._linear = library().linear  # type: ignore[union-attr]
-        self.struct = _Matrix(_address(self.panels), _address(self.bias), *weight.shape, _STORAGES.index(dtype))
+        self.quantized = isinstance(weight, Quantized)
+        self.format: str
+        if isinstance(weight, Quantized):
+            self.format = weight.format
+            values = weight.values.contiguous()
+            scales = weight.scales.contiguous()
+            _check(scales, (self.outputs, self.inputs // BLOCK_SIZE), torch.float16)
+            _check(values, (self.outputs, scales.shape[1] * BLOCK_SIZE), torch.int8)
+        else:
+            dtype = storage_dtype(weight.detach())
+            self.format = str(dtype).removeprefix("torch.")
+            values = weight.detach().to("cpu", dtype).contiguous()
+            scales = None
+        panels = math.ceil(self.outputs / _PANEL)
+        self._bias = None
+        if bias is not None:
+            self._bias = torch.zeros(panels * _PANEL, dtype=torch.float32)
+            self._bias[: self.outputs] = bias.detach()
+        self._data = huge_pages.zeros(panels * self.inputs * _BLOCK_BYTES[self.format])
+        storage = list(_BLOCK_BYTES).index(self.format)
+        addresses = (self._data.data_ptr(), _address(self._bias))
+        self.struct = abi.Matrix(*addresses, self.outputs, self.inputs, storage)
+        self._kernel.pack(self.struct, values.data_ptr(), _address(scales), torch.get_num_threads())
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """`weight[ids]` in float32."""
+        ids = ids.to("cpu", torch.int64).contiguous()
+        rows = torch.empty(*ids.shape, self.inputs, dtype=torch.float32)
+        threads = torch.get_num_threads()
+        if not self._kernel.unpack_rows(self.struct, ids.data_ptr(), ids.numel(), rows.data_ptr(), threads):
+            raise IndexError(f"an id is out of range for {self.outputs} rows")
+        return rows
 
     def __call__(self, x: Tensor, norm: Tensor | None = None, epsilon: float = 0) -> Tensor:
         """With the weights of a `norm`, x first goes through that RMS norm."""
-        if x.shape[-1] != self.inputs or x.dtype != torch.float32 or not x.is_cpu:
-            raise RuntimeError(f"expected {self.inputs} float32 inputs on the CPU, not {x.shape[-1]} of {x.dtype}")
-        x, y = x.contiguous(), x.new_empty(*x.shape[:-1], self.outputs)
-        tokens = c_int64(x.numel() // self.inputs)
-        threads = c_int(torch.get_num_threads())
-        self._linear(byref(self.struct), _address(norm), c_double(epsilon), _address(x), tokens, _address(y), threads)
+        x = x.contiguous()
+        batch = x.shape[:-1]
+        _check(x, (*batch, self.inputs))
+        if norm is not None:
+            _check(norm, (self.inputs,))
+        y = x.new_empty((*batch, self.outputs))
+        threads = torch.get_num_threads()
+        arguments = (_address(norm), epsilon, x.data_ptr(), batch.numel(), y.data_ptr(), threads)
+        if not self._kernel.linear(self.struct, *arguments):
+            raise MemoryError("the CPU kernel cannot allocate its workspace")
         return y
-
-
-def _joined(*linears: Any) -> Matrix:
-    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    return Matrix(torch.cat([linear.weight for linear in linears]), bias)
 
 
 class Geometry(NamedTuple):
@@ -95,72 +128,188 @@ class Geometry(NamedTuple):
     frequencies: Tensor  # of RoPE, [width / 2]
     rotary_scale: float
 
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
 
-def takes(layer: Any, geometry: Geometry) -> bool:
-    width = 2 * len(geometry.frequencies)
-    whole = layer.self_attn.q_proj.out_features == geometry.heads * width  # RoPE turns every channel
-    return whole and width % LANES == layer.mlp.down_proj.in_features % LANES == 0 and library() is not None
+
+def takes(geometry: Geometry, head_dim: int) -> bool:
+    """Whether a `Stack` can have such heads. RoPE must turn every channel."""
+    return head_dim == geometry.width and head_dim % 4 == 0 and library() is not None
+
+
+def _norm_weight(module: torch.nn.Module, name: str) -> Tensor | None:
+    return getattr(getattr(module, name, None), "weight", None)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A pre-norm decoder layer. Matrices that share an input are all quantized, or none is."""
+
+    attention_norm: Tensor | None
+    q: Matrix
+    k: Matrix
+    v: Matrix
+    out: Matrix
+    mlp_norm: Tensor
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    beside_norm: Tensor | None = None  # with it, attention reads a second input before the state
+    norm_before_residual: bool = False  # whether attention is added to the normed state
+
+    @classmethod
+    def from_module(cls, layer: Any, pack: Callable[[Any], Matrix]) -> Self:
+        """From a module whose parts have Llama's names. `pack` is given each linear layer."""
+        attention = layer.self_attn
+        return cls(
+            attention_norm=_norm_weight(layer, "input_layernorm"),
+            q=pack(attention.q_proj),
+            k=pack(attention.k_proj),
+            v=pack(attention.v_proj),
+            out=pack(attention.o_proj),
+            mlp_norm=layer.post_attention_layernorm.weight,
+            gate=pack(layer.mlp.gate_proj),
+            up=pack(layer.mlp.up_proj),
+            down=pack(layer.mlp.down_proj),
+            q_norm=_norm_weight(attention, "q_norm"),
+            k_norm=_norm_weight(attention, "k_norm"),
+        )
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.q, self.k, self.v, self.out, self.gate, self.up, self.down
 
 
 class Stack:
-    """Layers whose parts have the names of Llama's, and the final norm."""
+    """Layers and their final norm, as one call of the kernel."""
 
-    def __init__(
-        self, layers: Sequence[Any], geometry: Geometry, norm: Tensor, beside_norm: Tensor | None = None
-    ) -> None:
-        self._vectors = [_plain(norm), _plain(geometry.frequencies)]  # the structs only point at these
-        self._matrices: list[Matrix] = []
-        norms = []
-        for index, layer in enumerate(layers):
-            attention, mlp = layer.self_attn, layer.mlp
-            self._matrices += [_joined(attention.q_proj, attention.k_proj, attention.v_proj), _joined(attention.o_proj)]
-            self._matrices += [_joined(mlp.gate_proj, mlp.up_proj), _joined(mlp.down_proj)]
-            qk = [getattr(getattr(attention, name, None), "weight", None) for name in ("q_norm", "k_norm")]
-            weights = [layer.input_layernorm.weight, None if index else beside_norm, *qk]
-            self._vectors += map(_plain, [*weights, layer.post_attention_layernorm.weight])
-            norms.append([_address(vector) for vector in self._vectors[-5:]])
-        self._layers = (_Layer * len(layers))(
-            *(_Layer(*own, *(m.struct for m in self._matrices[4 * i : 4 * i + 4])) for i, own in enumerate(norms))
+    def __init__(self, layers: Sequence[Layer], geometry: Geometry, norm: Tensor | None) -> None:
+        self._kernel = _kernel()
+        self._layers = list(layers)
+        self._geometry = geometry
+        self._hidden = layers[0].out.outputs
+        self._vectors: list[Tensor] = []  # the structs only point at these
+        self._reads_beside = any(layer.beside_norm is not None for layer in layers)
+        self._planes = 2 * len(layers) * geometry.kv_heads
+        self._slot = torch.empty(geometry.width, dtype=torch.float32)
+        if not takes(geometry, geometry.width) or geometry.heads % geometry.kv_heads:
+            raise RuntimeError("the CPU kernel does not take heads of this shape")
+        self._struct = abi.Stack(
+            layers=(abi.Layer * len(layers))(*map(self._layer_struct, layers)),
+            final_norm=self._hold(norm, self._hidden),
+            frequencies=self._hold(geometry.frequencies, geometry.width // 2),
+            layer_count=len(layers),
+            hidden=self._hidden,
+            heads=geometry.heads,
+            kv_heads=geometry.kv_heads,
+            width=geometry.width,
+            epsilon=geometry.epsilon,
+            rotary_scale=geometry.rotary_scale,
         )
-        self._hidden, width = len(norm), 2 * len(geometry.frequencies)
-        self._side = max(max(matrix.inputs, matrix.outputs) for matrix in self._matrices)
-        self._planes, self._like = 2 * len(layers) * geometry.kv_heads, torch.empty(width)
-        sizes = (len(layers), self._hidden, geometry.heads, geometry.kv_heads, width)
-        self._struct = _Stack(
-            self._layers, *map(_address, self._vectors[:2]), *sizes, geometry.epsilon, geometry.rotary_scale
+
+    def _hold(self, vector: Tensor | None, size: int) -> int | None:
+        if vector is None:
+            return None
+        self._vectors.append(vector.detach().to(torch.float32, copy=True))
+        _check(self._vectors[-1], (size,))
+        return self._vectors[-1].data_ptr()
+
+    def _layer_struct(self, layer: Layer) -> abi.Layer:
+        hidden = self._hidden
+        width = self._geometry.width
+        inputs = hidden if layer.beside_norm is None else 2 * hidden
+        queries = self._geometry.heads * width
+        keys = self._geometry.kv_heads * width
+        inner = layer.down.inputs
+        attention_shapes = [(queries, inputs), (keys, inputs), (keys, inputs), (hidden, queries)]
+        mlp_shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+        shapes = [(matrix.outputs, matrix.inputs) for matrix in layer.matrices]
+        if shapes != attention_shapes + mlp_shapes:
+            raise RuntimeError(f"matrices of the shapes {shapes} are no layer of the Llama shape")
+        for sharing in (layer.q, layer.k, layer.v), (layer.gate, layer.up):
+            if len({matrix.quantized for matrix in sharing}) > 1:
+                raise RuntimeError("matrices that share an input must all be quantized, or none")
+        return abi.Layer(
+            *(matrix.struct for matrix in layer.matrices),
+            mlp_norm=self._hold(layer.mlp_norm, hidden),
+            attention_norm=self._hold(layer.attention_norm, hidden),
+            beside_norm=self._hold(layer.beside_norm, hidden),
+            q_norm=self._hold(layer.q_norm, width),
+            k_norm=self._hold(layer.k_norm, width),
+            norm_before_residual=layer.norm_before_residual,
         )
-        self._forward = library().forward  # type: ignore[union-attr]
 
     @property
     def nbytes(self) -> int:
-        return sum(matrix.panels.nbytes for matrix in self._matrices)
+        return sum(matrix.nbytes for layer in self._layers for matrix in layer.matrices)
 
     def __call__(
         self,
         x: Tensor,
-        step: AttentionLayout,
+        layout: AttentionLayout,
         taps: Sequence[int] = (),
+        keep: int | None = None,
         beside: Tensor | None = None,
-        keys_only: bool = False,
+        positions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Takes x [rows, new, hidden] through the layers, in place. Returns it after the final norm, and the taps."""
-        rows, new, scratch = step.visible.shape
-        if step.cache.pinned or step.rows.stop > len(step.cache.lengths):
-            raise RuntimeError("the kernel needs each row's length on the host")
-        for given in (x,) if beside is None else (x, beside):
-            if given.shape != (rows, new, self._hidden) or given.dtype != torch.float32 or not given.is_contiguous():
-                raise RuntimeError(f"states of {given.dtype} {list(given.shape)} do not fit the pass")
-        # One buffer for all layers' keys and values, so that a commit is one copy.
-        cache, visible = step.cache.buffer("all", self._like, self._planes, step.end), step.visible.contiguous()
-        starts = (c_int64 * rows)(*step.cache.lengths[step.rows])
-        first = cache.data_ptr() + step.rows.start * cache.stride(0) * 4
-        where = _Pass(first, ctypes.addressof(starts), _address(visible), cache.shape[2], rows, new, scratch)
-        normed, states = torch.empty_like(x), x.new_empty(rows, new, len(taps) * self._hidden)
-        room = x.new_empty(3 * rows * new * self._side)
-        self._forward(
-            *(byref(self._struct), byref(where), _address(x), _address(beside)),
-            *((c_int64 * len(taps))(*taps), c_int64(len(taps)), _address(states)),
-            *(_address(None if keys_only else normed), _address(room), c_int64(self._side)),
-            c_int(torch.get_num_threads()),
+        """Takes x [batch, new, hidden] through the layers, in place.
+
+        Returns each row's last `keep` tokens after the final norm (all by default), and the taps
+        of all tokens. For the others, the last layer may stop once their keys and values are
+        cached. Without `positions`, a token's position is the number of other tokens that it sees.
+        """
+        batch, new, hidden = x.shape
+        keep = new if keep is None else min(keep, new)
+        needs_all = len(self._layers) in taps or (batch > 1 and keep > 0)
+        output = x.new_empty((batch, new if needs_all else keep, hidden))
+        states = x.new_empty((batch, new, len(taps) * hidden))
+        tap_array = array("q", taps)
+        if taps and not 0 <= min(taps) <= max(taps) <= len(self._layers):
+            raise RuntimeError(f"the taps {taps} do not fit {len(self._layers)} layers")
+        if positions is not None:
+            _check(positions, (batch, new), torch.int64)
+        work = abi.Pass(
+            positions=_address(positions),
+            taps=tap_array.buffer_info()[0],
+            tap_count=len(taps),
+            states=states.data_ptr(),
+            output=output.data_ptr(),
+            kept=output.shape[1],
         )
-        return normed, states
+        self._forward(work, x, beside, layout)
+        return (output if output.shape[1] == keep else output[:, new - keep :]), states
+
+    def cache_context(self, x: Tensor, layout: AttentionLayout) -> None:
+        """Caches every layer's keys and values of x itself, with no norm before them."""
+        self._forward(abi.Pass(is_context=True), x, None, layout)
+
+    def _forward(self, work: abi.Pass, x: Tensor, beside: Tensor | None, layout: AttentionLayout) -> None:
+        mask = layout.visible.contiguous()
+        batch, new, scratch = mask.shape
+        lengths = layout.cache.lengths[layout.rows]
+        if layout.cache.pinned or len(lengths) != batch or new > scratch or mask.dtype != torch.bool:
+            raise RuntimeError("the kernel needs each row's length on the host, and a mask for it")
+        _check(x, (batch, new, self._hidden))
+        if self._reads_beside:
+            if beside is None:
+                raise RuntimeError("these layers read a second input")
+            _check(beside, x.shape)
+        # One buffer for all layers' keys and values, so that a commit is one copy.
+        cache = layout.cache.buffer("all", self._slot, self._planes, layout.end)[layout.rows]
+        slots = cache.shape[2]
+        _check(cache, (batch, self._planes, slots - slots % BLOCK_SIZE, len(self._slot)))
+        starts = array("q", lengths)
+        work.cache = cache.data_ptr()
+        work.starts = starts.buffer_info()[0]
+        work.mask = mask.data_ptr()
+        work.x = x.data_ptr()
+        work.beside = _address(beside)
+        work.slots = slots
+        work.rows = batch
+        work.fresh = new
+        work.scratch = scratch
+        if not self._kernel.forward(self._struct, work, torch.get_num_threads()):
+            raise MemoryError("the CPU kernel cannot allocate its workspace")

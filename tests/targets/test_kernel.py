@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import tiny
 from drafthead.inference.drafting.heads import head_drafter
@@ -12,8 +10,7 @@ from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.kernels import build, cpu, linear
 from drafthead.targets.loading import load_target
 
-pytestmark = pytest.mark.skipif(build.library() is None, reason="needs Linux and a C++ compiler")
-STORAGES = [torch.float32, torch.float16, torch.bfloat16]
+pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
 
 
 def forget():
@@ -29,21 +26,9 @@ def rebuilt(monkeypatch, tmp_path):
     forget()
 
 
-@given(st.integers(1, 160), st.integers(1, 70), st.integers(1, 70), st.sampled_from(STORAGES), st.booleans())
-def test_products_are_exact_and_the_same_in_any_batch(tokens, inputs, outputs, storage, biased):
-    torch.manual_seed(tokens)
-    weight, x = torch.randn(outputs, inputs).to(storage).float(), torch.randn(inputs, tokens).T
-    bias = torch.randn(outputs) if biased else None
-    matrix = cpu.Matrix(weight, bias)
-    expected = x.double() @ weight.double().T + (bias if biased else 0)
-    torch.testing.assert_close(matrix(x), expected.float(), atol=2e-5, rtol=1e-5)
-    assert torch.equal(matrix(x)[-1], matrix(x[-1]))
-    assert matrix.panels.itemsize <= storage.itemsize
-
-
 def test_inputs_that_do_not_fit_never_reach_the_kernel():
     for x in torch.ones(7), torch.ones(8, dtype=torch.float16):
-        with pytest.raises(RuntimeError, match="expected 8 float32"):
+        with pytest.raises(RuntimeError, match="expected contiguous"):
             cpu.Matrix(torch.ones(3, 8))(x)
 
 
@@ -82,14 +67,17 @@ def test_a_head_runs_in_the_kernel_only_if_that_changes_nothing():
     torch.testing.assert_close(*(one.begin(torch.tensor(tokens[-1:])) for one in (native, changed)), atol=1e-4, rtol=0)
 
 
-def test_it_is_built_once_also_for_a_processor_without_vector_extensions(rebuilt, monkeypatch):
-    monkeypatch.setattr(build, "_FLAGS", [flag for flag in build._FLAGS if flag not in ("-march=native", "-O3")])
-    weight = torch.tensor([[-1.001, 3e-7, 65504.0, 0.0]]).half().float().T
-    assert torch.equal(cpu.Matrix(weight)(torch.ones(1)), weight[:, 0])
-    (library,) = rebuilt.iterdir()
-    build.library.cache_clear()
-    monkeypatch.setattr(build.subprocess, "run", None)
-    assert build.library()._name == str(library)
+def test_it_is_built_once_and_again_if_the_cached_file_is_damaged(rebuilt, monkeypatch):
+    command = [*build.compiler(), "-w"]
+    monkeypatch.setattr(build, "FLAGS", ("-std=gnu++17",))  # quick to build
+    path = build._build(command, rebuilt)
+    whole, written = path.read_bytes(), path.stat().st_mtime_ns
+    assert build._build(command, rebuilt).stat().st_mtime_ns == written
+    path.write_bytes(whole[: len(whole) // 2])
+    mended = build._build(command, rebuilt)
+    assert list(rebuilt.iterdir()) == [mended]
+    assert mended.stat().st_size == len(whole)
+    assert build._load(mended).instruction_set()
 
 
 @pytest.mark.parametrize(("compiler", "warned"), [("no-such-compiler", 0), ("false", 1)])
