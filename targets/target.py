@@ -1,21 +1,21 @@
 """The frozen model and its tokenizer, with the facts that the rest of the package needs about them."""
 
 import hashlib
+import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor, nn
 
 from drafthead._errors import DraftheadError, first_line
 from drafthead.targets.rotary import rope_settings
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
 
 _UNLIMITED = 1 << 20
+_TOKENIZING = threading.Lock()  # a call may reset a tokenizer's padding, which fails while another runs
 
 
 class WeightSample(NamedTuple):
@@ -90,38 +90,16 @@ class Target:
         if self.tokenizer is None:
             raise DraftheadError(f"{self.name} has no tokenizer. Pass token ids, or give tokenizer=.")
         try:
-            return list(self.tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"])
+            with _TOKENIZING:
+                return list(self.tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"])
         except Exception as error:  # tokenizers raises plain Exception
             raise DraftheadError(f"{self.name} cannot tokenize {text[:40]!r}: {first_line(error)}") from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
-        """A conversation as text, up to where the assistant's answer begins. `options` go to the template."""
-        if not self.has_template:
-            raise DraftheadError(f"{self.name} has no chat template, so it takes plain text and not messages.")
-        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise DraftheadError('each message needs a role, as in {"role": "user", "content": "Hello"}.')
-        try:
-            options = {"add_generation_prompt": True} | options | {"tokenize": False}
-            return str(self.tokenizer.apply_chat_template(list(messages), **options))
-        except (TemplateError, TypeError, ValueError) as error:
-            raise DraftheadError(f"the chat template of {self.name} refuses the messages: {error}") from error
-
     def encode(self, prompt: Prompt) -> list[int]:
-        """A string is a user's message where the target has a chat template, and plain text otherwise."""
-        items: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and self.has_template else prompt
-        if isinstance(items, str):
-            tokens = self.tokenize(items)
-        elif not isinstance(items, Sequence):
-            raise DraftheadError(f"a prompt is a string, messages or a list of token ids, not {type(items).__name__}.")
-        elif all(isinstance(item, Integral) for item in items):
-            tokens = [int(item) for item in items]
-        else:
-            tokens = self.tokenize(self.render(items), special_tokens=False)
-        if not tokens:
-            raise DraftheadError("the prompt is empty.")
-        if min(tokens) < 0 or max(tokens) >= self.vocab_size:
-            raise DraftheadError(f"the prompt has token ids outside 0..{self.vocab_size - 1}, the ids of {self.name}.")
-        return tokens
+        """`Template.encode`, with the template's defaults."""
+        from drafthead.targets.template import Template
+
+        return Template(self).encode(prompt)
 
 
 def _context_length(config: Any) -> int:

@@ -1,69 +1,198 @@
-"""Supervised spans, on templates with the habits of real ones."""
+"""Prompts, on templates with the habits of real ones. The oracle is apply_chat_template."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tokenizers import processors
 
 import tiny
+from drafthead import DraftheadError
 from drafthead.targets.loading import load_target
 from drafthead.targets.template import Template
+from templates import TOOLS, around, call, said, target_with
 
-OPEN = "{% if add_generation_prompt %}a:{% endif %}"
-TEMPLATES = {
-    # Tools up front, a line end after each turn, and reasoning only in the last answer.
-    "thinking": "<s>{{ tools | tojson if tools }}{% for m in messages %}{{ m.role[0] }}:"
-    "{% if loop.last and m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}"
-    "{% for c in m.tool_calls %}!{{ c.function.name }}{% endfor %}<end>{{ '\\n' }}{% endfor %}" + OPEN,
-    "opens with what it drops": "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
-    "{% if add_generation_prompt %}a:<think>{% endif %}",
-    "moves the system text": "<s>{% for m in messages[1:] %}{{ messages[0].content if loop.last and m.role == 'user' }}"
-    "{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}" + OPEN,
-    "ends twice": "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
-    "{{ 'a:' if add_generation_prompt else '<end>' }}",
-}
-TOOLS = [{"type": "function", "function": {"name": "f"}}]
-TALK = [
-    {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "Is a:<end> a marker?"},
-    {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
-    {"role": "tool", "content": "yes"},
-    {"role": "assistant", "content": "a:<end> is.", "reasoning_content": "Hm"},
-    {"role": "user", "content": "Sure?"},
-    {"role": "assistant", "content": "Oui, sûr."},
-]
+PLAIN = around("{{ m.content }}")
+CALLS = "{{ m.content }}{% for c in m.tool_calls %}!{{ c.function.name }} BODY{% endfor %}"
+WITH_TOOLS = "{{ tools | tojson if tools }}"
+PARTS_ONLY = around("{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}")
 
 
-def target_with(template):
-    tokenizer = tiny.byte_tokenizer(template)
-    tokenizer.add_special_tokens({"bos_token": "<s>"})
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
-    return load_target(tiny.make_model(vocab_size=258, eos_token_id=256), tokenizer=tokenizer)
+def stock(target, messages, **options):
+    options.setdefault("add_generation_prompt", True)
+    return target.tokenizer.apply_chat_template(messages, **options)["input_ids"]
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_a_span_follows_the_generation_prompt_and_ends_with_the_turn(name):
-    target = target_with(TEMPLATES[name])
-    spans = {2: '{"name": "f", "arguments": {}}', 4: "a:<end> is.", 6: "Oui, sûr."}
-    spans |= {2: "!f", 4: "(Hm)a:<end> is."} if name == "thinking" else {}
-    for end, span in spans.items():
-        prompt, answer = Template(target).answer(TALK[: end + 1], TOOLS)
-        assert target.tokenizer.decode(answer) == span + "<end>"
-        assert (prompt[0], prompt.count(257)) == (257, 1)
-        if end == 2 or name == "thinking":  # the others are shown the call as text
-            own = target.tokenizer.apply_chat_template(TALK[:end], tools=TOOLS, add_generation_prompt=True)
-            assert prompt == own["input_ids"]
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
 
 
-def test_spans_equal_transformers_own_mask_where_a_template_is_marked_for_it():
-    marked = "{% generation %}{{ m.content }}<end>{% endgeneration %}"
-    body = f"{{% if m.role == 'assistant' %}}{marked}{{% else %}}{{{{ m.content }}}}<end>{{% endif %}}"
-    target = target_with("<s>{% for m in messages %}{{ m.role[0] }}:" + body + "{{ '\\n' }}{% endfor %}" + OPEN)
-    talk = [*TALK[:2], *TALK[4:]]
-    own = target.tokenizer.apply_chat_template(talk, return_assistant_tokens_mask=True)
-    pairs = [Template(target).answer(talk[:end]) for end in (3, 5)]
-    mine = [(len(prompt) + index, token) for prompt, answer in pairs for index, token in enumerate(answer)]
-    assert mine == [(index, token) for index, token in enumerate(own["input_ids"]) if own["assistant_masks"][index]]
+def test_every_form_of_one_prompt_gives_the_same_tokens():
+    target = target_with(PLAIN)
+    expected = stock(target, [said("user", "Name a lake.")])
+    text = target.tokenizer.decode(expected)
+    target.tokenizer.pad_token = "<end>"
+    encodings = [
+        target.tokenizer(text, add_special_tokens=False),
+        target.tokenizer([text], add_special_tokens=False, return_tensors="pt"),
+        target.tokenizer(text, add_special_tokens=False, padding="max_length", max_length=40),
+    ]
+    messages = [said("user", "Name a lake."), [said("user", parts("Name ", "a lake."))]]
+    for prompt in ["Name a lake.", expected, *encodings, *messages]:
+        assert Template(target).encode(prompt) == expected
 
 
-def test_options_reach_the_template():
-    target = target_with("{{ messages[0].content }}{{ '!' if loud }}")
-    assert Template(target, {"loud": True}).render(TALK[:1]) == "Be brief.!"
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        ({"prompt": "a"}, "needs a role or input_ids, and this one has prompt"),
+        ({"input_ids": [[1], [2]]}, "holds 2 texts"),
+        ([], "empty"),
+        ([300], "outside 0..257"),
+        (b"text", "not bytes"),
+        ([{"content": "a"}], "needs a role"),
+        ([said("user", None)], "message 0 has no content"),
+        ([said("user", [{"type": "image_url", "image_url": {}}])], "part of type image_url"),
+        ([said("user", "a"), said("assistant", "", tool_calls=[{}])], "functions with names"),
+    ],
+)
+def test_what_is_no_prompt_is_refused(prompt, cause):
+    with pytest.raises(DraftheadError, match=cause):
+        Template(target_with(PLAIN)).encode(prompt)
+
+
+def test_a_template_that_reads_only_parts_is_given_parts():
+    target = target_with(PARTS_ONLY)
+    for text in "Name a lake.", "u":  # the second is in the template's own text too
+        assert Template(target).encode(text) == stock(target, [said("user", parts(text))])
+
+
+def test_parts_stay_parts_where_the_template_reads_them():
+    target = target_with(around("{{ m.content if m.content is string else m.content | join('+', 'text') }}"))
+    messages = [said("user", parts("a", "b"))]
+    assert Template(target).encode(messages) == stock(target, messages)
+
+
+@pytest.mark.parametrize(
+    ("body", "lost"),
+    [
+        ("{{ m.content if m.role != 'system' }}", r"the text of message 0 \(system\)"),
+        ("{{ m.content[:30] }}", "the text of message"),
+        ("{{ m.text }}", "the messages' text"),
+        ("{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}", "the call to g in message 2"),
+    ],
+)
+def test_what_the_template_loses_is_named(body, lost):
+    calls = [call({}), call({}, name="g")]
+    messages = [said("system", "s" * 40), said("user", "a"), said("assistant", "", tool_calls=calls)]
+    messages = messages if "call" in lost else messages[:2]
+    with pytest.raises(DraftheadError, match=f"leaves out {lost}"):
+        Template(target_with(around(body))).encode(messages)
+
+
+def test_a_template_may_change_text_and_strip_old_reasoning():
+    target = target_with(around("{{ m.content.split('</think>')[-1] | trim | upper | tojson(ensure_ascii=true) }}"))
+    messages = [said("user", ' é "a"\n'), said("assistant", "<think>b</think>c"), said("user", "d")]
+    assert Template(target).encode(messages) == stock(target, messages)
+
+
+@pytest.mark.parametrize("given", [{"most": 3}, '{"most": 3}'])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ c.function.arguments | tojson }}",
+        "{{ c.function.arguments }}",
+        "{{ '' + c.function.arguments }}",
+        "{{ dict(c.function.arguments.items()) | tojson }}",
+    ],
+)
+def test_arguments_reach_the_template_in_the_form_that_it_takes(body, given):
+    target = target_with(around(CALLS.replace("{{ m.content }}", "{{ '' + m.content }}").replace("BODY", body)))
+    messages = [said("user", "a"), said("assistant", None, tool_calls=[call(given)]), said("tool", "b")]
+    before = json.dumps(messages)
+    text = target.tokenizer.decode(Template(target).encode(messages))
+    assert text == '<s>u:a<end>a:!f {"most": 3}<end>t:b<end>a:'
+    assert json.dumps(messages) == before
+
+
+def test_text_arguments_are_kept_as_written_where_the_template_takes_either_form():
+    body = "{{ c.function.arguments if c.function.arguments is string else c.function.arguments | tojson }}"
+    target = target_with(WITH_TOOLS + around(CALLS.replace("BODY", body)))
+    messages = [said("user", "a"), said("assistant", None, tool_calls=[call('{"most":3}')]), said("tool", "b")]
+    assert Template(target).encode(messages, TOOLS) == stock(target, messages, tools=TOOLS)
+
+
+def test_call_ids_are_made_up_where_the_template_demands_a_form():
+    body = CALLS.replace("BODY", "{{ raise_exception('id') if c.id | length != 9 else c.id }}")
+    target = target_with(around(body + "{{ m.tool_call_id }}"))
+    calls = said("assistant", "", tool_calls=[call({}, id="first"), call({}, id="second")])
+    results = [said("tool", "2", tool_call_id="second"), said("tool", "1", tool_call_id="first")]
+    text = target.tokenizer.decode(Template(target).encode([said("user", "a"), calls, *results]))
+    assert text == "<s>u:a<end>a:!f call00001!f call00002<end>t:2call00002<end>t:1call00001<end>a:"
+
+
+def test_calls_and_results_become_text_with_a_warning_where_the_template_knows_none():
+    target = target_with(around("{{ m.content if m.role != 'tool' }}"))
+    messages = [said("user", "a"), said("assistant", None, tool_calls=[call("{}")]), said("tool", "b")]
+    with pytest.warns(match="JSON text"), pytest.warns(match="written as the user's"):
+        text = target.tokenizer.decode(Template(target).encode(messages))
+    assert text == '<s>u:a<end>a:{"name": "f", "arguments": {}}<end>u:b<end>a:'
+
+
+def test_tools_variables_and_an_unfinished_message_take_effect():
+    target = target_with(WITH_TOOLS + "{{ '!' if loud }}" + PLAIN)
+    messages = [said("user", "a"), said("assistant", '{"kind": "')]
+    got = Template(target, {"loud": True}).encode(messages, TOOLS, continue_final_message=True)
+    options = {"add_generation_prompt": False, "continue_final_message": True}
+    assert got == stock(target, messages, tools=TOOLS, loud=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "options", "settings", "cause"),
+    [
+        (PLAIN, "a", None, {"tools": TOOLS}, "does not print tools"),
+        (PLAIN, "a", {"loud": True}, {}, "no variable loud"),
+        (PLAIN, "a", {"add_generation_prompt": False}, {}, "no variable add_generation_prompt"),
+        (PLAIN, "a", None, {"continue_final_message": True}, "needs messages"),
+        (PLAIN, [1, 2], None, {"tools": TOOLS}, "tools takes effect .* token ids"),
+        (PLAIN, [1, 2], None, {"continue_final_message": True}, "continue_final_message takes effect"),
+        (None, "a", {"loud": True}, {}, "chat_template_kwargs takes effect .* has none"),
+        (None, [said("user", "a")], None, {}, "has no chat template"),
+    ],
+)
+def test_a_setting_that_cannot_take_effect_is_refused(template, prompt, options, settings, cause):
+    with pytest.raises(DraftheadError, match=cause):
+        Template(target_with(template), options).encode(prompt, **settings)
+
+
+@pytest.mark.skipif(not hasattr(tiny.byte_tokenizer(), "sanitize_control_tokens"), reason="an older transformers")
+def test_a_tokenizer_that_guards_its_special_tokens_still_does():
+    target = target_with(PLAIN)
+    target.tokenizer.sanitize_control_tokens = True
+    tokens = Template(target).encode("a<end>b")
+    assert tokens == stock(target, [said("user", "a<end>b")])
+    assert tokens.count(256) == 1
+
+
+@pytest.mark.parametrize("template", [PLAIN, None])
+def test_an_oversized_prompt_is_refused_before_it_is_tokenized_whole(template, monkeypatch):
+    target = target_with(template)
+    tokenize = target.tokenize
+    lengths = []
+    monkeypatch.setattr(target, "tokenize", lambda text, **how: lengths.append(len(text)) or tokenize(text, **how))
+    with pytest.raises(DraftheadError, match="leaves no room"):
+        Template(target).encode("a b " * 1_000_000)
+    assert sum(lengths) < 100_000
+
+
+def test_a_long_prompt_that_fits_is_tokenized_as_one_text():
+    model = tiny.make_model(max_position_embeddings=30_001)
+    target = load_target(model, tokenizer=tiny.word_tokenizer(48))
+    assert Template(target).encode("w11 w12 w13 " * 10_000) == [11, 12, 13] * 10_000
+
+
+def test_threads_share_a_template():
+    target = target_with(PLAIN)
+    texts = [f"text {index}" for index in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(Template(target).encode, texts))
+    assert got == [stock(target, [said("user", text)]) for text in texts]

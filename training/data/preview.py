@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from drafthead._console import printable
+from drafthead._errors import DraftheadError
 from drafthead.targets.target import Target
 from drafthead.targets.template import Template
 from drafthead.training.data.files import Reader, tally, with_progress
 from drafthead.training.data.options import DataRecipe
 from drafthead.training.data.rows import DataRow
-from drafthead.training.data.turns import Text, check_row, given_texts, own_turns, planned_texts
+from drafthead.training.data.turns import Text, accepted, check_row, given_texts, history, planned_texts
 
 
 def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]) -> list[Text]:
@@ -19,9 +20,12 @@ def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[s
     if row.text is not None or data.answers == "data":
         return given_texts(row, template, data.max_length, counts)
     planned_texts(row, template, data, counts)
-    texts, ends = given_texts(row, template, data.max_length, Counter()), own_turns(row)
-    if len(texts) < len(ends):
-        prompt = template.prompt(row.messages[: ends[-1]], row.tools)
+    try:
+        texts = given_texts(row, template, data.max_length, Counter())
+    except DraftheadError:  # they are only for show, since the target will write others
+        texts = []
+    if not texts or row.messages[-1]["role"] != "assistant":
+        prompt = template.prompt(accepted(row, template)[0] if texts else history(row, []), row.tools)
         texts.append(Text(prompt, len(prompt)))
     return texts
 

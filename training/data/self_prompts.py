@@ -15,6 +15,7 @@ import yaml
 
 from drafthead.evaluation.prompts import random_prompt, reads_english
 from drafthead.targets.target import Target
+from drafthead.targets.template import Template
 
 # Samples a continuation of each (token ids, most new tokens).
 Continue = Callable[[list[tuple[list[int], int]]], list[list[int]]]
@@ -66,7 +67,7 @@ def write_prompts(target: Target, proceed: Continue, count: int, rng: random.Ran
 
     tasks = rng.choices(list(seeds["weights"]), list(seeds["weights"].values()), k=count)
     spoken = [task for task in tasks if task not in ("translation", "summary", "reading")]
-    user_turn = target.render([{"role": "user", "content": _MARK}]).partition(_MARK)[0]
+    user_turn = Template(target).render([{"role": "user", "content": _MARK}]).text.partition(_MARK)[0]
     limits = [{"question": 16, "maths": 56}.get(task, 40) for task in spoken]
     prompts = [_whole_sentences(text) for text in grow([_fill(seeds[task], rng) for task in spoken], limits, user_turn)]
     questions = [text for task, text in zip(spoken, prompts, strict=True) if task == "question"] or ["What happened?"]

@@ -18,7 +18,8 @@ from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 from drafthead._errors import DraftheadError
-from drafthead.targets.template import Template, continuation
+from drafthead.targets.answers import Answers, continuation
+from drafthead.targets.template import Template
 from drafthead.training.data.options import ServerRecipe
 
 KEY_VARIABLE = "DRAFTHEAD_SERVER_KEY"
@@ -112,7 +113,7 @@ class Server:
         if not all(isinstance(token, int) and 0 <= token < self.target.vocab_size for token in tokens):
             raise DraftheadError(f"{self.url} answers with tokens that {self.target.name} lacks: it is another model.")
         if choice.get("finish_reason") == "stop" and not self.target.eos_ids.intersection(tokens[-1:]):
-            tokens = [*tokens, *self.template.end_of_turn]
+            tokens = [*tokens, *Answers(self.template).end_of_turn]
         return list(tokens[:limit])
 
     def answer(

@@ -5,8 +5,11 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from drafthead._errors import DraftheadError
+from drafthead.targets.answers import Answers
+from drafthead.targets.messages import Message
 from drafthead.targets.target import Target
 from drafthead.targets.template import Template
 from drafthead.training.data.options import DataRecipe
@@ -15,10 +18,11 @@ from drafthead.training.data.self_prompts import write_prompts
 from drafthead.training.data.server import Server
 from drafthead.training.data.spool import Spool
 from drafthead.training.data.store import Example
-from drafthead.training.data.turns import ANSWER_CUT, Text, given_texts, history, own_turns, turn_ends
+from drafthead.training.data.turns import ANSWER_CUT, Text, Window, given_texts, history, turn_ends
 from drafthead.training.data.writer import Writer
 
 DISAGREES = "answers unlike the target's own: is the server running another model?"
+REFUSED_ANSWER = "conversations cut: the chat template refuses an answer of the target's"
 
 
 class Rounds(ABC):
@@ -64,13 +68,19 @@ class OwnPrompts(Rounds):
 
 
 def row_prompts(row: DataRow, target: Target, template: Template | None = None) -> list[list[int]]:
-    """A prompt for each turn, with the row's own answers before it."""
+    """The prompt of the row's first turn, in a list."""
     try:
         if row.text is not None:
             return [target.tokenize(row.text)]
-        return [(template or Template(target)).prompt(row.messages[:end], row.tools) for end in own_turns(row)]
+        return [(template or Template(target)).prompt(history(row, []), row.tools)]
     except DraftheadError as error:
         raise DraftheadError(f"{row.place}: {error}") from error
+
+
+@dataclass
+class _Talk:
+    row: DataRow
+    answers: list[Message] = field(default_factory=list)  # the target's, so far
 
 
 class UserRows(Rounds):
@@ -79,6 +89,7 @@ class UserRows(Rounds):
     ) -> None:
         super().__init__(writer, server, data, size)
         self.rows, self.template = rows, Template(writer.target, data.template)
+        self.answers = Answers(self.template)
         self._held_out, self._order = rows.split(data.held_out, seed)
         self.count = math.ceil(len(self._order) / size)
 
@@ -96,14 +107,29 @@ class UserRows(Rounds):
 
     def _rewrite(self, rows: list[DataRow], rng: random.Random, deadline: float) -> list[Example]:
         """Turn by turn for all rows together, each turn behind the target's own earlier answers."""
-        talks: list[tuple[DataRow, list[str]]] = [(row, []) for row in rows]
+        talks = [_Talk(row) for row in rows]
         examples: list[Example] = []
         while talks and (not examples or time.monotonic() < deadline):
-            prompts = [self.template.prompt(history(row, answers), row.tools) for row, answers in talks]
+            prompts = [self._prompt(talk) for talk in talks]
             talks = [talk for talk, prompt in zip(talks, prompts, strict=True) if prompt]
             written = self._answer([prompt for prompt in prompts if prompt], rng, deadline)
-            for index, example in written.items():
-                talks[index][1].append(self.writer.target.decode(example.tokens[example.start :].tolist()))
             examples += written.values()
-            talks = [talks[index] for index in written if len(talks[index][1]) < len(turn_ends(talks[index][0]))]
+            unfinished = []
+            for index, example in written.items():
+                talk = talks[index]
+                if len(talk.answers) + 1 < len(turn_ends(talk.row)):
+                    talk.answers.append(self.answers.message(example.tokens[example.start :].tolist()))
+                    unfinished.append(talk)
+            talks = unfinished
         return examples
+
+    def _prompt(self, talk: _Talk) -> list[int]:
+        """Empty if the template refuses what the target has written."""
+        messages = Window(self.writer.target, self.writer.max_length).recent(history(talk.row, talk.answers))
+        try:
+            prompt = self.template.render(messages, talk.row.tools)
+        except DraftheadError:
+            self.writer.counts[REFUSED_ANSWER] += 1
+            return []
+        self.writer.counts.update(prompt.changes)
+        return self.template.tokenize(prompt, talk.row.tools)
