@@ -1,6 +1,7 @@
 """`drafthead export`."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from drafthead._console import note, printable
@@ -12,7 +13,11 @@ _FORMATS = ["vllm", "sglang", "llama.cpp", "speculators", "eagle", "medusa", "tr
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("head", metavar="HEAD", help="a folder, a GGUF file or a hub id, ours or published; or smollm2-135m")
+    add(
+        "head",
+        metavar="HEAD",
+        help="a folder, a GGUF file or owner/name[/folder][@revision], ours or published; or smollm2-135m",
+    )
     add("--format", required=True, choices=_FORMATS, help="eagle and medusa are those papers' own repositories")
     add("--out", required=True, metavar="DIR", help="a new or empty folder, or an earlier export")
     add("--target", metavar="MODEL", help="the model, if not the head's own")
@@ -22,6 +27,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="of the weights (default: whatever keeps them exact)",
     )
     add("--adapt", action="store_true", help="drop a draft vocabulary that the engine lacks; changes some drafts")
+    add("--any-family", action="store_true", help="for a release of the engine that taps more models than we know of")
+    add("--license", metavar="ID", help="for the model card, as the hub spells it: apache-2.0, mit, llama3.1, ...")
     add("--push-to-hub", metavar="REPO", help="then upload it, as user/name")
     add("--private", action="store_true", help="make a new repository private")
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
@@ -29,6 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from drafthead.heads.checkpoint import NATIVE, load_head, native_head
+    from drafthead.heads.formats.card import LLAMA_CPP_CAUTION, license_id
     from drafthead.heads.formats.export import earlier_files, export
     from drafthead.heads.formats.hub import check_repository, push
     from drafthead.heads.formats.llama_cpp import library
@@ -38,6 +46,7 @@ def run(arguments: Namespace) -> None:
     # What can fail at once does so before a model is loaded.
     out, repository, trust = Path(arguments.out), arguments.push_to_hub, arguments.trust_remote_code
     earlier_files(out)
+    licence = None if arguments.license is None else license_id(arguments.license)
     if repository is not None:
         check_repository(repository)
     elif arguments.private:
@@ -50,10 +59,26 @@ def run(arguments: Namespace) -> None:
 
     target = load_target(name, stored_dtype(name, trust), "cpu", trust_remote_code=trust)
     stored = stored or native_head(target, target.vocab_size)
-    commands = export(stored, target, arguments.format, out, DTYPES.get(arguments.dtype), arguments.adapt, repository)
+    if licence:
+        stored = replace(stored, provenance=stored.provenance | {"license": licence})
+    commands = export(
+        stored,
+        target,
+        arguments.format,
+        out,
+        dtype=DTYPES.get(arguments.dtype),
+        adapt=arguments.adapt,
+        repository=repository,
+        any_family=arguments.any_family,
+    )
     note(f"wrote {out}; read back, it drafts as it should. It serves {', '.join(commands)}:")
-    print(printable("\n".join(commands.values())))
+    lines = (line for command in commands.values() for line in command.splitlines())
+    print(printable("\n".join(dict.fromkeys(lines))))  # engines may share a first step
+    if arguments.format == "llama.cpp":
+        note(LLAMA_CPP_CAUTION)
+    if not stored.provenance.get("license"):
+        note("the model card states no licence. Before you publish the head, export it with --license.")
     if repository:
         if Path(target.name).is_dir():
-            note(f"warning: the export names its target as {target.name}, so others will have to give their own.")
+            note("warning: the export is for a local folder, so others will have to give their own --target.")
         note(f"uploaded to {push(out, repository, arguments.private)}")

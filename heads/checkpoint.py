@@ -4,23 +4,24 @@ import hashlib
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
 
-from drafthead._errors import DraftheadError, first_line
+from drafthead._errors import DraftheadError
 from drafthead._files import write_json, write_tensors
+from drafthead._hub import Location, hub_problem
 from drafthead._schema import build
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
-from drafthead.heads.formats.foreign import GGUF, ORIGIN, ForeignHead, Origin, from_folder, from_gguf
-from drafthead.heads.formats.source import Source, read_object, read_tensors
+from drafthead.heads.formats.foreign import ForeignHead, from_folder, from_gguf
+from drafthead.heads.formats.origin import ORIGIN, Origin
+from drafthead.heads.formats.source import GGUF, Source, read_object, read_tensors
 from drafthead.heads.kinds import build_head, new_head
 from drafthead.heads.weights import Weights
 from drafthead.targets.mtp_weights import read_mtp
@@ -54,13 +55,17 @@ class StoredHead:
 
     @property
     def target_name(self) -> str:
-        name = self.content.target_name if isinstance(self.content, ForeignHead) else self.head.config.target.name
-        if not name:
-            raise DraftheadError(
-                f"{self.name} does not say which model it drafts for; its model card should. "
-                "Give that model as --target (in Python, target=)."
-            )
-        return name
+        if not isinstance(self.content, ForeignHead):
+            name: str | None = self.head.config.target.name
+        else:
+            name = self.content.target_name
+        if name:
+            return name
+        if isinstance(self.content, ForeignHead) and (record := self.content.origin.target):
+            cause = f"was exported for a local folder named {record.name}, and does not say where that lies"
+        else:
+            cause = "does not say which model it drafts for; its model card should"
+        raise DraftheadError(f"{self.name} {cause}. Give that model as --target (in Python, target=).")
 
     def bind(self, target: Target) -> Head:
         if not isinstance(self.content, ForeignHead):
@@ -103,39 +108,73 @@ def save_head(head: Head, folder: Path, provenance: dict[str, Any], dtype: torch
     write_json(folder / CONFIG, {**stamp, **asdict(head.config), "provenance": provenance})
 
 
-def _locate(name: str) -> Source:
-    if (Path(name) / CONFIG).exists():
-        return Source(Path(name))
-    if name == SHIPPED:
-        return Source(Path(str(files("drafthead.recipes"))) / SHIPPED)
-    if Path(name).is_dir():
-        return Source(Path(name))
-    if Path(name).is_file():
-        raise DraftheadError(f"{name} is a file. Give the head's folder, or a .gguf file.")
-    missing = f"there is no head {name}. Give a folder from `drafthead train`, a hub id, or {SHIPPED}."
-    if name.count("/") != 1 or Path(name).parent.is_dir():  # a mistyped path is not sent to the hub
-        raise DraftheadError(missing)
+def _no_head(name: str) -> str:
+    return f"there is no head {name}. Give a folder from `drafthead train`, a hub id, or {SHIPPED}."
+
+
+def _locate(name: str) -> tuple[Source, str | None]:
+    """The head's folder, and the GGUF file in it if the name is that of one."""
+    if name == SHIPPED and not (Path(name) / CONFIG).exists():
+        name = str(files("drafthead.recipes") / SHIPPED)
+    location = Location.parse(name)
+    if location.local:
+        # Not resolved, since a file in the hub's cache is a link to one without a name.
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return Source(location), None
+        if not path.is_file():
+            raise DraftheadError(_no_head(name))
+        if path.suffix != ".gguf":
+            raise DraftheadError(f"{name} is a file. Give the head's folder, or a .gguf file.")
+        return Source(Location.parse(path.parent.absolute())), path.name
+    if "/" not in location.repository:  # a mistyped folder is not sent to the hub
+        raise DraftheadError(_no_head(name))
+    location = location.pinned()
+    folder, _, last = location.subfolder.rpartition("/")
+    gguf = last if last.endswith(".gguf") else None
+    source = Source(replace(location, subfolder=folder) if gguf else location)
     try:
-        return Source(Path(snapshot_download(name, allow_patterns=[CONFIG, ORIGIN, GGUF])), name)
-    except (OSError, ValueError) as error:
-        raise DraftheadError(f"{missing}\nThe hub said: {first_line(error)}") from error
+        source.find(gguf or CONFIG)
+    except DraftheadError as error:
+        raise DraftheadError(
+            f"there is no head {name} on this machine, and none came from the hub: {hub_problem(error)}"
+        ) from error
+    return source, gguf
+
+
+def _lone_gguf(source: Source) -> str:
+    if source.optional(GGUF):
+        return GGUF
+    names = source.gguf_names()
+    if not names:
+        raise DraftheadError(f"it has no {CONFIG}, and no .gguf file.")
+    if len(names) > 1:
+        raise DraftheadError(f"it has several GGUF files. Add one to its name, after a slash: {', '.join(names)}.")
+    return names[0]
+
+
+def _read(source: Source, gguf: str | None) -> tuple[Head | ForeignHead, dict[str, Any]]:
+    if gguf is None and (config := source.find(CONFIG)):
+        values = read_object(config)
+        if values.get("format") == FORMAT:
+            return _read_ours(values, source)
+        foreign = from_folder(source, values, Origin.read(source.optional(ORIGIN)))
+    else:
+        gguf = gguf or _lone_gguf(source)
+        origin = Origin.read(source.optional(ORIGIN))
+        foreign = from_gguf(source.need(gguf), origin if gguf in origin.files else Origin())
+    return foreign, foreign.origin.provenance
 
 
 def load_head(name: str | Path) -> StoredHead:
     """Ours, or one in any layout that docs/export.md lists."""
-    lone = Path(name) if Path(name).suffix == ".gguf" and Path(name).is_file() else None
-    source = Source(lone.parent) if lone else _locate(str(name))
+    source, gguf = _locate(str(name))
     with _loading(name):
-        origin = Origin.read(source.folder / ORIGIN)
-        if lone:
-            foreign = from_gguf(lone, origin if lone.name in origin.files else Origin())
-        elif not (source.folder / CONFIG).exists() and len(ggufs := list(source.folder.glob("*.gguf"))) == 1:
-            foreign = from_gguf(ggufs[0], origin)
-        elif (values := read_object(source.need(CONFIG))).get("format") != FORMAT:
-            foreign = from_folder(source, values, origin)
-        else:
-            return StoredHead(str(name), *_read_ours(values, source))
-    return StoredHead(str(name), foreign, foreign.origin.provenance)
+        content, provenance = _read(source, gguf)
+    if not source.location.local:
+        subfolder = "/".join(filter(None, [source.location.subfolder, gguf]))
+        provenance = provenance | {"source": str(replace(source.location, subfolder=subfolder))}
+    return StoredHead(str(name), content, provenance)
 
 
 def native_head(target: Target, draft_vocab_size: int) -> StoredHead:

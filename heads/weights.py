@@ -8,6 +8,10 @@ from drafthead._errors import DraftheadError
 from drafthead.heads.base import Head
 
 
+class TensorMismatch(DraftheadError):
+    """The tensors are not those of the head that the config describes."""
+
+
 class Weights:
     """Hands out each tensor once. `spell` turns the name asked for into the file's."""
 
@@ -28,9 +32,9 @@ class Weights:
     def take(self, name: str, shape: Sequence[int], floating: bool = True) -> Tensor:
         name = self.spell(name)
         if (tensor := self.left.pop(name, None)) is None:
-            raise DraftheadError(f"the tensor {name} is missing.")
+            raise TensorMismatch(f"the tensor {name} is missing.")
         if list(tensor.shape) != list(shape):
-            raise DraftheadError(f"{name} has shape {list(tensor.shape)}, not {list(shape)}.")
+            raise TensorMismatch(f"{name} has shape {list(tensor.shape)}, not {list(shape)}.")
         if tensor.is_floating_point() != floating or (floating and tensor.element_size() < 2):
             wanted = "unquantized weights" if floating else "whole numbers"
             raise DraftheadError(f"{name} holds {str(tensor.dtype).removeprefix('torch.')}, not {wanted}.")
@@ -45,7 +49,7 @@ class Weights:
             if name not in state:
                 state[name] = self.take(rename(name), wanted.shape, wanted.is_floating_point())
         if self.left:
-            raise DraftheadError(f"the tensor {min(self.left)} is unknown.")
+            raise TensorMismatch(f"the tensor {min(self.left)} is unknown.")
         vocab = state["vocab"]
         if vocab[0] < 0 or vocab[-1] >= head.config.target.vocab_size or (vocab.diff() <= 0).any():
             raise DraftheadError("vocab is damaged: it must hold ascending ids of the target.")

@@ -40,7 +40,10 @@ def main(python: str, work: Path) -> bool:
     for name, head in heads.items():
         exported(head, target, "speculators", work / name)
     (work / "job.json").write_text(json.dumps({"load": list(OURS), "make": THEIRS, "text": TEXT}))
-    subprocess.run([python, str(Path(__file__).with_name("speculators_side.py")), str(work)], check=True)
+    # An export names a local target by its folder's name alone.
+    subprocess.run(
+        [python, str(Path(__file__).resolve().with_name("speculators_side.py")), str(work)], check=True, cwd=work
+    )
 
     heads |= {name: load_head(work / name).bind(target) for name in THEIRS}
     reports, logits, results = json.loads((work / "reports.json").read_text()), load_file(work / "logits"), []

@@ -50,7 +50,8 @@ def main(python: str, names: list[str], work: Path) -> bool:
     if found.returncode:
         print(f"SKIPPED vLLM: {python} does not have it. Name one that does: make interop VLLM_PYTHON=...")
         return True
-    if tuple(map(int, found.stdout.split(".")[:2])) > (0, 32) and "medusa" in names:
+    release = tuple(map(int, found.stdout.split(".")[:2]))
+    if release > (0, 32) and "medusa" in names:
         print("SKIPPED vLLM, medusa: releases after 0.32 do not have it.")
         names.remove("medusa")
 
@@ -61,6 +62,8 @@ def main(python: str, names: list[str], work: Path) -> bool:
         share_key_norms(head := noisy_head(target, **{"vocab": 100} | settings))
         heads[name] = head, target
         jobs[name] = vllm_options(head, target, str(exported(head, target, engine, work / name)))
+        if family == "glm4_moe" and release < (0, 35):  # its later steps read the state before the final norm
+            jobs[name]["speculative_config"]["num_speculative_tokens"] = 1
     (work / "job.json").write_text(json.dumps({"prompt": PROMPT, "options": jobs}))
     subprocess.run([python, str(Path(__file__).with_name("vllm_side.py")), str(work)], check=True)
 

@@ -6,6 +6,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
+from drafthead._hub import Location
 from drafthead.targets.loading import DTYPES
 from drafthead.targets.target import Target
 
@@ -24,3 +25,10 @@ def checkpoint_folder(target: Target) -> Path:
     if Path(target.name).is_dir():
         return Path(target.name)
     return Path(snapshot_download(target.name, ignore_patterns=["*.bin", "*.pt", "*.pth", "*.gguf", "*/*"]))
+
+
+def is_adapter(target: Target) -> bool:
+    """Whether the target's name is that of a PEFT adapter, which was merged into another model."""
+    if target.model.name_or_path in ("", target.name):
+        return False
+    return Location.parse(target.name).file("adapter_config.json") is not None

@@ -9,6 +9,7 @@ from drafthead._errors import DraftheadError
 from drafthead._schema import bounded
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
+from drafthead.heads.formats.families import sglang_ids, taps_from_sglang
 from drafthead.heads.formats.llama_config import read_llama, write_llama
 from drafthead.heads.formats.published import (
     OUTPUT,
@@ -27,15 +28,25 @@ from drafthead.heads.kinds import build_head
 from drafthead.heads.weights import Weights
 from drafthead.targets.target import Target
 
+_OLDER_NORMS = {
+    "fc_norm.0.weight": "aux_norm_low.weight",
+    "fc_norm.1.weight": "aux_norm_mid.weight",
+    "fc_norm.2.weight": "aux_norm_high.weight",
+}
+
 
 @dataclass(frozen=True)
 class _Keys:
     draft_vocab_size: int | None = bounded(None)
     target_hidden_size: int | None = bounded(None)
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] = ()
+    target_layer_ids: tuple[int, ...] = ()  # DeepSpec's, which name the layers whose outputs are read
+    layer_ids: tuple[int, ...] = ()
+    num_target_layers: int | None = bounded(None)
     eagle_config: dict[str, Any] = field(default_factory=dict)
     norm_before_fc: bool = False
     fc_norm: bool = False
+    use_aux_norm: bool = False  # SGLang's older word for fc_norm
     norm_output: bool = False
     norm_before_residual: bool = False
 
@@ -59,29 +70,66 @@ def _later_norm(weights: Weights, index: int, width: int) -> torch.Tensor:
     return trained[0]
 
 
+def _taps(keys: _Keys, nested: _Keys, target: Target) -> tuple[int, ...]:
+    if keys.eagle_aux_hidden_state_layer_ids:
+        return keys.eagle_aux_hidden_state_layer_ids
+    if keys.target_layer_ids:
+        return tuple(index + 1 for index in keys.target_layer_ids)
+    if nested.eagle_aux_hidden_state_layer_ids:
+        return taps_from_sglang(nested.eagle_aux_hidden_state_layer_ids, target)
+    return nested.layer_ids or default_taps(target.num_layers)
+
+
+def _weights(published: Published) -> Weights:
+    has_midlayer = any(name.startswith("midlayer.") for name in published.tensors)
+
+    def spell(name: str) -> str:
+        if _OLDER_NORMS.get(name) in published.tensors:
+            return _OLDER_NORMS[name]
+        return published.spell(name.replace("layers.0.", "midlayer.") if has_midlayer else name)
+
+    return Weights(published.tensors, spell)
+
+
+def _num_layers(published: Published, stated: int) -> int:
+    """The EAGLE repository builds one `midlayer`, and some of its configs state the target's depth."""
+    prefixes = {name.partition(".")[0] for name in published.tensors}
+    return 1 if "midlayer" in prefixes and "layers" not in prefixes else stated
+
+
 def read(published: Published, target: Target) -> Head:
-    llama, keys = read_llama(published.config), pick(_Keys, published.config)
+    llama = read_llama(published.config)
+    keys = pick(_Keys, published.config)
     nested = pick(_Keys, keys.eagle_config)
     require(keys.eagle_config, use_aux_hidden_state=True)
-    check_sizes(target, hidden_size=keys.target_hidden_size or llama.hidden_size, vocab_size=llama.vocab_size)
-    # SpecForge's nested ids name the layer whose output is read.
-    taps = keys.eagle_aux_hidden_state_layer_ids or tuple(i + 1 for i in nested.eagle_aux_hidden_state_layer_ids)
+    check_sizes(
+        target,
+        hidden_size=keys.target_hidden_size or llama.hidden_size,
+        vocab_size=llama.vocab_size,
+        num_layers=keys.num_target_layers,
+    )
     joined = keys.norm_before_fc or nested.norm_before_fc
+    tap_norm = "none"
+    if joined:
+        tap_norm = "joined"
+    elif keys.fc_norm or keys.use_aux_norm:
+        tap_norm = "each"
+    num_layers = _num_layers(published, llama.num_hidden_layers)
     options = {
-        "num_layers": llama.num_hidden_layers,
-        "tap_norm": "joined" if joined else "each" if keys.fc_norm else "none",
+        "num_layers": num_layers,
+        "tap_norm": tap_norm,
         "norm_output": keys.norm_output,
         "norm_before_residual": keys.norm_before_residual,
     }
-    first = "midlayer." if any(name.startswith("midlayer.") for name in published.tensors) else "layers.0."
-    weights = Weights(published.tensors, lambda name: published.spell(name.replace("layers.0.", first)))
+    weights = _weights(published)
     layer = llama.shape(*(f"layers.0.self_attn.{name}" in weights for name in ("q_proj.bias", "q_norm.weight")))
-    taps = inner_taps(taps or default_taps(target.num_layers), target)
+    taps = inner_taps(_taps(keys, nested, target), target)
     tables = Tables.take(weights, target, llama.hidden_size, keys.draft_vocab_size)
     config = tables.describe(HeadConfig("eagle3", TargetRecord.of(target), layer, taps, 1, options))
-    later = range(1, llama.num_hidden_layers)
-    norms = {f"layers.{i}.input_layernorm.weight": _later_norm(weights, i, llama.hidden_size) for i in later}
-    return weights.fill(build_head(config), tables.state | norms, lambda name: _their_name(name, joined))
+    known = tables.state
+    for index in range(1, num_layers):
+        known[f"layers.{index}.input_layernorm.weight"] = _later_norm(weights, index, llama.hidden_size)
+    return weights.fill(build_head(config), known, lambda name: _their_name(name, joined))
 
 
 def write(head: Head, target: Target, engine: str) -> Published:
@@ -98,7 +146,10 @@ def write(head: Head, target: Target, engine: str) -> Published:
         "target_hidden_size": target.hidden_size,
         "num_aux_hidden_states": len(taps),
         "eagle_aux_hidden_state_layer_ids": taps,  # for vLLM and llama.cpp
-        "eagle_config": {"use_aux_hidden_state": True, "eagle_aux_hidden_state_layer_ids": [i - 1 for i in taps]},
+        "eagle_config": {
+            "use_aux_hidden_state": True,
+            "eagle_aux_hidden_state_layer_ids": list(sglang_ids(head.config.taps, target)),
+        },
         "norm_before_fc": options.tap_norm == "joined",
         "fc_norm": options.tap_norm == "each",
         "norm_output": options.norm_output,

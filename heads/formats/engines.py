@@ -1,9 +1,11 @@
 """What each engine can run. They load much else without a word, and then merely draft badly."""
 
+import warnings
 from dataclasses import replace
 
 from drafthead._errors import DraftheadError, suggestion
 from drafthead.heads.config import HeadConfig
+from drafthead.heads.formats.families import tap_objection
 from drafthead.heads.formats.mtp_families import family_objection, zeroes_first_embedding
 from drafthead.heads.formats.traits import Trait, options_of, traits
 from drafthead.targets.target import Target
@@ -15,7 +17,7 @@ _EAGLE31 = f"{_EAGLE3} tap_count tap_norms norm_output layers"
 # For each engine and kind, the traits that it honours. The others are refused.
 _HONOURED = {
     "vllm": {
-        "eagle3": f"{_EAGLE31} one_tap normed_residual own_embedding own_width",
+        "eagle3": f"{_EAGLE31} first_tap one_tap normed_residual own_embedding own_width",
         "eagle": f"{_SERVED} own_embedding",
         "medusa": "draft_vocab own_output layers many_heads",
         "mtp": "",
@@ -32,7 +34,7 @@ _HONOURED = {
         "dflash": f"{_SERVED} rope_longrope draft_vocab own_output own_embedding",
     },
     "speculators": {
-        "eagle3": f"{_EAGLE31} one_tap normed_residual own_embedding qk_norm",
+        "eagle3": f"{_EAGLE31} first_tap one_tap normed_residual own_embedding qk_norm",
         "dflash": f"{_SERVED} draft_vocab",
     },
     "eagle": {
@@ -44,16 +46,8 @@ _HONOURED = {
 }
 ENGINES = tuple(_HONOURED)
 
-# Engines that hand a head the states of only some families.
-_FAMILIES = {
-    "llama.cpp": "llama mistral mixtral qwen3 qwen3_moe qwen3_next qwen3_5_text qwen3_5_moe_text gemma4_text gpt_oss "
-    "lfm2 minimax minimax_m2 mimo_v2_flash nemotron_h deepseek_v4",
-    "eagle": "llama mixtral qwen2 qwen3",
-    "medusa": "llama mistral",
-}
 
-
-def _obstacle(config: HeadConfig, engine: str, target: Target) -> str | None:
+def _obstacle(config: HeadConfig, engine: str, target: Target, any_family: bool = False) -> str | None:
     """What no option of the head can mend."""
     if (config.kind, engine) == ("mtp", "llama.cpp"):
         return (
@@ -64,10 +58,7 @@ def _obstacle(config: HeadConfig, engine: str, target: Target) -> str | None:
         return f"it takes only {', '.join(_HONOURED[engine])}"
     if config.kind == "mtp":
         return family_objection(config, engine, target)
-    family = target.config.model_type
-    if family not in _FAMILIES.get(engine, family).split():
-        return f"it cannot hand a head the states of a {family} model, only of {_FAMILIES[engine].replace(' ', ', ')}"
-    return None
+    return None if any_family else tap_objection(engine, config.kind, target)
 
 
 def _ignored(config: HeadConfig, engine: str, target: Target) -> list[Trait]:
@@ -82,7 +73,9 @@ def runs(config: HeadConfig, engine: str, target: Target) -> bool:
 
 def adapted(config: HeadConfig, engine: str, target: Target) -> HeadConfig:
     """The nearest head with the same weights: it drafts from all tokens, or treats position 0 as the engine does."""
-    ignored = [] if _obstacle(config, engine, target) else [trait.name for trait in _ignored(config, engine, target)]
+    ignored = (
+        [] if _obstacle(config, engine, target, True) else [trait.name for trait in _ignored(config, engine, target)]
+    )
     if "draft_vocab" in ignored and not config.own_outputs:
         config = replace(config, draft_vocab_size=target.vocab_size)
     if "zeroed_first" in ignored or "kept_first" in ignored:
@@ -91,18 +84,31 @@ def adapted(config: HeadConfig, engine: str, target: Target) -> HeadConfig:
     return config
 
 
-def check_engine(config: HeadConfig, engine: str, target: Target) -> None:
-    """Raises unless the engine would draft from such a head exactly what we do."""
+def _describe(trait: Trait) -> str:
+    if not trait.key:
+        return f"  {trait.description}"
+    return f"  {trait.description}; train with head.{trait.key}"
+
+
+def check_engine(config: HeadConfig, engine: str, target: Target, any_family: bool = False) -> None:
+    """Raises unless the engine would start, and draft from such a head exactly what we do.
+
+    With `any_family`, the engine is taken to be a release that can tap the target.
+    """
     if engine not in ENGINES:
         raise DraftheadError(f"unknown engine {engine!r}. {suggestion(engine, ENGINES)}")
-    if obstacle := _obstacle(config, engine, target):
+    if obstacle := _obstacle(config, engine, target, any_family):
         lines = [f"{engine} cannot run this {config.kind} head: {obstacle}."]
+        if not _obstacle(config, engine, target, any_family=True):
+            lines.append("For a release of it that can, train without `engine`, and export with --any-family.")
     elif ignored := _ignored(config, engine, target):
         lines = [f"{engine} would ignore or misread what this {config.kind} head has:"]
-        lines += [f"  {trait.description}" + f"; train with head.{trait.key}" * bool(trait.key) for trait in ignored]
+        lines += [_describe(trait) for trait in ignored]
         if runs(adapted(config, engine, target), engine, target):
             lines.append("`drafthead export --adapt` gives a trained head the engine's way, which changes some drafts.")
     else:
+        if (config.kind, engine) == ("medusa", "vllm"):
+            warnings.warn("vLLM dropped Medusa in 0.33, so this head needs 0.32 or older.", stacklevel=2)
         return
     others = [other for other in ENGINES if runs(config, other, target)]
     lines.append(f"As it is, it runs in: {', '.join(['drafthead', *others])}.")

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -12,19 +12,21 @@ from torch import Tensor
 
 from drafthead._errors import DraftheadError
 from drafthead._files import PARTIAL, write_json, write_tensors
+from drafthead._hub import Location
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import StoredHead, load_head
 from drafthead.heads.config import TargetRecord
 from drafthead.heads.formats import eagle, speculators
-from drafthead.heads.formats.card import model_card, public_name
+from drafthead.heads.formats.card import model_card
 from drafthead.heads.formats.compare import check_same
 from drafthead.heads.formats.engines import adapted, check_engine, runs
-from drafthead.heads.formats.foreign import GGUF, LAYOUTS, ORIGIN, ORIGIN_VERSION, TOKEN_MAP, Origin
+from drafthead.heads.formats.foreign import LAYOUTS
 from drafthead.heads.formats.launch import command, draft_tokens
 from drafthead.heads.formats.llama_cpp import write_gguf
 from drafthead.heads.formats.mtp_families import MIMO, family_of
+from drafthead.heads.formats.origin import ORIGIN, Origin
 from drafthead.heads.formats.published import Published
-from drafthead.heads.formats.source import CONFIG, MEDUSA_WEIGHTS, WEIGHTS
+from drafthead.heads.formats.source import CONFIG, GGUF, MEDUSA_WEIGHTS, TOKEN_MAP, WEIGHTS
 from drafthead.heads.formats.whole_model import write_whole_model
 from drafthead.heads.kinds import build_head
 from drafthead.targets.target import Target
@@ -102,12 +104,26 @@ def _write(head: Head, target: Target, engine: str, folder: Path, dtype: torch.d
 def _adapt(head: Head, engine: str, target: Target) -> Head:
     if (config := adapted(head.config, engine, target)) == head.config:
         return head
-    check_engine(config, engine, target)
     changed = build_head(config)
     changed.load_state_dict(
         head.state_dict() | ({} if len(changed.vocab) == len(head.vocab) else {"vocab": changed.vocab})
     )
     return changed.bind(target)
+
+
+def _engines_served(head: Head, engine: str, target: Target) -> list[str]:
+    shared = _SHARED.get(head.config.kind, [])
+    if engine not in shared:
+        return [engine]
+    others = [other for other in shared if other != engine and runs(head.config, other, target)]
+    return [engine, *others]
+
+
+def _read_back(head: Head, target: Target, folder: Path, dtype: torch.dtype | None) -> None:
+    try:
+        check_same(head, load_head(folder).bind(target), target, rounded=dtype not in (None, torch.float32))
+    except DraftheadError as error:
+        raise DraftheadError(f"the export did not read back as its source, so nothing was kept: {error}") from error
 
 
 def export(
@@ -118,27 +134,28 @@ def export(
     dtype: torch.dtype | None = None,
     adapt: bool = False,
     repository: str | None = None,
+    any_family: bool = False,
 ) -> dict[str, str]:
-    """Returns the launch command of each engine that the folder serves. The card's name `repository`, if given."""
+    """Returns the launch commands of each engine that the folder serves. The card's name `repository`, if given."""
     source = stored.bind(target)
     head = _adapt(source, engine, target) if adapt else source
-    head.config = replace(head.config, target=TargetRecord.of(target))
-    check_engine(head.config, engine, target)
-    group = shared if engine in (shared := _SHARED.get(head.config.kind, [])) else []
-    engines = [engine, *(other for other in group if other != engine and runs(head.config, other, target))]
-
-    def commands(model: str, folder: str) -> dict[str, str]:
-        return {name: command(name, head, target, model, folder) for name in engines}
+    check_engine(head.config, engine, target, any_family)
+    record = TargetRecord.of(target)
+    caveats = []
+    if head is not source:
+        caveats.append("The figures are from before the head was adapted to the engine.")
+    if not head.config.target.same_weights(record):
+        caveats.append("The figures are for the model that the head was trained for, which has other weights.")
+    engines = _engines_served(head, engine, target)
+    published = Location(repository) if repository else Location(".", local=True)
 
     with _staging(out) as folder:
         _write(head, target, engine, folder, dtype)
         (folder / ORIGIN).unlink(missing_ok=True)  # the target's, if that is an export too
-        try:
-            check_same(head, load_head(folder).bind(target), target, dtype not in (None, torch.float32))
-        except DraftheadError as error:
-            raise DraftheadError(f"the export did not read back as its source, so nothing was kept: {error}") from error
-        public = commands(public_name(target.name), repository or out.resolve().name)
-        (folder / CARD).write_text(model_card(head, stored.provenance, public, head is not source), encoding="utf-8")
-        origin = Origin(head.config.target, stored.provenance, tuple(sorted(file.name for file in folder.iterdir())))
-        write_json(folder / ORIGIN, {"format_version": ORIGIN_VERSION, **asdict(origin)})
-    return commands(target.name, str(out))
+        _read_back(head, target, folder, dtype)
+        commands = {name: command(name, head, target, published, public=True) for name in engines}
+        card = model_card(head, target, stored.provenance, commands, caveats, hosted=bool(repository))
+        (folder / CARD).write_text(card, encoding="utf-8")
+        Origin.write(folder, record, stored.provenance)
+    here = Location(str(out), local=True)
+    return {name: command(name, head, target, here) for name in engines}

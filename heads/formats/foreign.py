@@ -1,7 +1,7 @@
 """Import: recognises a head in another project's layout, and builds ours from it once the target is known."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,34 +10,20 @@ import torch
 from torch import Tensor
 
 from drafthead._errors import DraftheadError
-from drafthead._files import read_versioned
 from drafthead.heads.base import Head
-from drafthead.heads.config import TargetRecord
 from drafthead.heads.formats import dflash, eagle, eagle3, medusa, mtp, speculators
 from drafthead.heads.formats.llama_cpp import read_gguf
-from drafthead.heads.formats.mtp_families import MIMO
+from drafthead.heads.formats.mtp_families import MIMO, NATIVE
+from drafthead.heads.formats.origin import Origin
 from drafthead.heads.formats.published import Published, pick
-from drafthead.heads.formats.source import Source, unpickle
+from drafthead.heads.formats.source import TOKEN_MAP, Source, unpickle
+from drafthead.heads.formats.variants import names_a_drafter, refuse_variant, unknown_architecture
+from drafthead.heads.weights import TensorMismatch
 from drafthead.targets.target import Target
 
 LAYOUTS: dict[str, ModuleType] = {"eagle3": eagle3, "eagle": eagle, "medusa": medusa, "mtp": mtp, "dflash": dflash}
-GGUF, TOKEN_MAP = "head.gguf", "token_map.pt"
-ORIGIN, ORIGIN_VERSION = "drafthead.json", 1
 _PREFIX = re.compile(r"^(model|medusa_heads?)\.")
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$|^verifier_(norm|lm_head)\.")  # from the config, or the target's
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What our own exports record beside the engine's files."""
-
-    target: TargetRecord | None = None
-    provenance: dict[str, Any] = field(default_factory=dict)
-    files: tuple[str, ...] = ()
-
-    @classmethod
-    def read(cls, path: Path) -> "Origin":
-        return pick(cls, read_versioned(path, ORIGIN_VERSION)) if path.is_file() else cls()
 
 
 @dataclass(frozen=True)
@@ -46,6 +32,7 @@ class _Keys:
     model_type: str = ""
     num_hidden_layers: int | None = None
     base_model_name_or_path: str | None = None
+    target_model_name_or_path: str | None = None  # DeepSpec's
 
 
 @dataclass(frozen=True)
@@ -56,11 +43,19 @@ class ForeignHead:
     target_name: str | None
 
     def build(self, target: Target) -> Head:
-        head: Head = LAYOUTS[self.kind].read(self.published, target)
+        try:
+            head: Head = LAYOUTS[self.kind].read(self.published, target)
+        except TensorMismatch as error:
+            # The config of a whole model names that model's architecture.
+            if self.kind in ("mtp", "medusa"):
+                raise
+            if reason := unknown_architecture(self.published.config):
+                raise DraftheadError(f"{error} {reason}") from error
+            raise
         return head
 
 
-def _kind(config: dict[str, Any]) -> str:
+def _kind(config: dict[str, Any]) -> str | None:
     keys = pick(_Keys, config)
     architecture = " ".join(keys.architectures)
     if keys.model_type == "medusa" or "Medusa" in architecture or "medusa_num_heads" in config:
@@ -69,11 +64,26 @@ def _kind(config: dict[str, Any]) -> str:
         return "dflash"
     if "Eagle3" in architecture or config.keys() >= {"draft_vocab_size", "hidden_size"}:
         return "eagle3"
+    if names_a_drafter(config):
+        return None
     if mtp.stored_family(config):
         return "mtp"
     if "Eagle" in architecture or keys.num_hidden_layers == 1:
         return "eagle"
-    raise DraftheadError(
+    return None
+
+
+def _unrecognised(config: dict[str, Any]) -> DraftheadError:
+    if names_a_drafter(config):
+        refuse_variant(config)
+        return DraftheadError(f"it is a draft head in a layout of its own. {unknown_architecture(config)}")
+    if mtp.declares_module(config):
+        return DraftheadError(
+            f"it is a {config.get('model_type')} model with an MTP module, and drafthead reads that "
+            f"module from the files of {', '.join(NATIVE)} only. transformers may know its layout: "
+            "pass it as the target, with --head target-mtp."
+        )
+    return DraftheadError(
         "config.json is not that of a drafthead head, nor of an EAGLE, EAGLE-3, Medusa, MTP or DFlash head in a "
         "layout that drafthead reads. If this is a model, pass it as the target."
     )
@@ -92,31 +102,53 @@ def _token_map(path: Path) -> Tensor:
 
 def from_gguf(path: Path, origin: Origin) -> ForeignHead:
     published = read_gguf(path)
-    return ForeignHead(_kind(published.config), published, origin, origin.target.name if origin.target else None)
+    kind = _kind(published.config)
+    assert kind
+    return ForeignHead(kind, published, origin, origin.target_name)
+
+
+def _from_model(source: Source, config: dict[str, Any], origin: Origin) -> ForeignHead:
+    """An MTP module, which is all that is read of the model that holds it."""
+    stored = mtp.stored_family(config)
+    assert stored
+    family, prefix = stored
+    mtp.check_quantization(config)  # before any shard is downloaded
+    tensors = source.tensors(lambda name: name.startswith(prefix))
+    if not tensors:
+        raise DraftheadError(f"it is a model with no MTP tensors under {prefix}*. Pass it as the target.")
+    published = Published(config, _without_derived(tensors))
+    if family is MIMO:
+        return ForeignHead("mtp", published, origin, origin.target_name)
+    return ForeignHead("mtp", published, replace(origin, target=None), str(source.location))
+
+
+def _without_derived(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x for name, x in tensors.items() if not _DERIVED.search(name)}
 
 
 def from_folder(source: Source, config: dict[str, Any], origin: Origin) -> ForeignHead:
     if "speculators_model_type" in config:
         config = speculators.flatten(config)
-    kind, keys = _kind(config), pick(_Keys, config)
-    named, itself = keys.base_model_name_or_path, source.repository or str(source.folder)
-    if stored := kind == "mtp" and mtp.stored_family(config):  # a whole model, of which only the module is read
-        tensors = source.tensors(lambda name: name.startswith(stored[1]))
-        if not tensors:
-            raise DraftheadError(
-                f"it is a model with no MTP tensors under {stored[1]}*. AttentionLayout it as the target."
-            )
-        if stored[0] is not MIMO:
-            named, origin = itself, replace(origin, target=None)
-    elif kind == "medusa" and "intermediate_size" in config and (tensors := source.tensors(_in_medusa_head)):
-        named = itself  # Medusa-2 tunes the model too, and stores both together
+    kind = _kind(config)
+    if kind is None:
+        if not any(map(_in_medusa_head, source.tensor_names())):
+            raise _unrecognised(config)
+        kind = "medusa"
+    if kind == "mtp":
+        return _from_model(source, config, origin)
+    keys = pick(_Keys, config)
+    named = keys.base_model_name_or_path or keys.target_model_name_or_path
+    if kind != "medusa":
+        refuse_variant(config)
+    if kind == "dflash" and source.optional("mask_embedding.pt"):
+        raise DraftheadError("it has a mask embedding of its own, in mask_embedding.pt, which drafthead cannot use.")
+    if kind == "medusa" and "intermediate_size" in config and (tensors := source.tensors(_in_medusa_head)):
+        named = str(source.location)  # Medusa-2 tunes the model too, and stores both together
     else:
         tensors = source.tensors()
-    if kind != "mtp":
-        tensors = {_PREFIX.sub("", name): x for name, x in tensors.items()}
-    tensors = {name: x for name, x in tensors.items() if not _DERIVED.search(name)}
-    if kind == "dflash" and source.find("mask_embedding.pt"):
-        raise DraftheadError("it has a mask embedding of its own, in mask_embedding.pt, which drafthead cannot use.")
-    if kind == "eagle" and (path := source.find(TOKEN_MAP)):
+    tensors = _without_derived({_PREFIX.sub("", name): x for name, x in tensors.items()})
+    if kind == "eagle" and (path := source.optional(TOKEN_MAP)):
         tensors[eagle.TOKEN_MAP] = _token_map(path)
-    return ForeignHead(kind, Published(config, tensors), origin, origin.target.name if origin.target else named)
+    if origin.target:
+        named = origin.target_name
+    return ForeignHead(kind, Published(config, tensors), origin, named)

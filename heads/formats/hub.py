@@ -7,7 +7,8 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from drafthead._errors import DraftheadError, first_line
-from drafthead.heads.formats.foreign import ORIGIN, Origin
+from drafthead._hub import hub_problem
+from drafthead.heads.formats.origin import ORIGIN, Origin
 
 
 def check_repository(repository: str) -> None:
@@ -25,7 +26,7 @@ def push(folder: Path, repository: str, private: bool) -> str:
         api.upload_folder(repo_id=address.repo_id, folder_path=folder, allow_patterns=files)
     except Exception as error:  # the hub's client raises its own errors, and those of its HTTP library
         raise DraftheadError(
-            f"the export is complete in {folder}, but the upload to {repository} failed: {first_line(error)}\n"
+            f"the export is complete in {folder}, but the upload to {repository} failed: {hub_problem(error)}\n"
             "Check the name, and that `hf auth login` has a token that may write."
         ) from error
     return str(address)

@@ -9,6 +9,7 @@ import torch
 from drafthead._schema import bounded
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, LayerShape, TargetRecord
+from drafthead.heads.formats.launch import name_in_configs
 from drafthead.heads.formats.published import OUTPUT, Published, Tables, body, check_sizes, output_matrices, pick
 from drafthead.heads.kinds import build_head
 from drafthead.heads.weights import Weights
@@ -73,7 +74,7 @@ def write(head: Head, target: Target, engine: str) -> Published:
     config = {
         "architectures": ["MedusaModel"],
         "model_type": "medusa",
-        "base_model_name_or_path": target.name,
+        "base_model_name_or_path": name_in_configs(target),
         "hidden_size": target.hidden_size,
         "vocab_size": target.vocab_size,
         "medusa_num_heads" if original else "num_heads": heads,

@@ -1,5 +1,6 @@
 """An MTP module under its family's names."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
 from drafthead.heads.formats.llama_config import read_llama, write_llama
 from drafthead.heads.formats.mtp_families import MIMO, NATIVE, Family, family_of
-from drafthead.heads.formats.published import Published, body, check_sizes, require
+from drafthead.heads.formats.published import Published, body, check_sizes
 from drafthead.heads.kinds import build_head, new_head
 from drafthead.heads.weights import Weights
 from drafthead.targets.target import Target
@@ -18,6 +19,7 @@ from drafthead.targets.target import Target
 _PARTS = tuple(f"layers.0.{part}.weight" for part in ("enorm", "hnorm", "eh_proj", "block.model.norm"))
 _LAYER = "layers.0.block.model.layers.0."
 _ZEROED = "mtp_zero_first_embedding"  # a key of ours: engines differ on this for one and the same file
+_SCALES = "_scale_inv"  # follows the name of a tensor in block FP8
 
 
 def stored_family(config: dict[str, Any]) -> tuple[Family, str] | None:
@@ -29,12 +31,54 @@ def stored_family(config: dict[str, Any]) -> tuple[Family, str] | None:
     return (family, family.prefix.format(text.get("num_hidden_layers"))) if family else None
 
 
-def _their_names(name: str, tensor: Tensor, family: Family, target: Target) -> list[str]:
-    """transformers holds all experts in one tensor, with gate and up joined. Files hold each matrix apart."""
+def declares_module(config: dict[str, Any]) -> bool:
+    text = config.get("text_config") or config
+    count_keys = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers"
+    return isinstance(text, dict) and any(text.get(key) for key in count_keys)
+
+
+def check_quantization(config: dict[str, Any]) -> list[int] | None:
+    """The rows and columns of a block for a model in block FP8, and None for one that is not quantized."""
+    settings = config.get("quantization_config")
+    if not settings:
+        return None
+    method = settings.get("quant_method") if isinstance(settings, dict) else settings
+    block = settings.get("weight_block_size") if isinstance(settings, dict) else None
+    sized = isinstance(block, list) and len(block) == 2
+    if method == "fp8" and block and sized and all(type(size) is int and size > 0 for size in block):
+        return list(block)
+    raise DraftheadError(
+        f"it is quantized with {method}, and drafthead reads an MTP module unquantized or in block "
+        "FP8. Give the model's original repository as --head, and this one as --target."
+    )
+
+
+def _dequantized(tensors: dict[str, Tensor], block: list[int]) -> dict[str, Tensor]:
+    """Each block of a matrix has one factor. The last in a row or a column may be cut short."""
+    result = dict(tensors)
+    for name, values in tensors.items():
+        if name + _SCALES not in tensors or values.ndim < 2:
+            continue
+        scales = result.pop(name + _SCALES).float()
+        rows, columns = values.shape[-2:]
+        shape = [*values.shape[:-2], math.ceil(rows / block[0]), math.ceil(columns / block[1])]
+        if list(scales.shape) != shape:
+            raise DraftheadError(f"{name}{_SCALES} has shape {list(scales.shape)}, not {shape}.")
+        scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+        result[name] = values.float() * scales[..., :rows, :columns]
+    return result
+
+
+def _their_name(name: str, family: Family, target: Target) -> str:
     prefix = family.prefix.format(target.num_layers)
     if name in _PARTS:
-        return [f"{prefix}{family.parts[_PARTS.index(name)]}.weight"]
-    name = prefix + family.layer + name.removeprefix(_LAYER)
+        return f"{prefix}{family.parts[_PARTS.index(name)]}.weight"
+    return prefix + family.layer + name.removeprefix(_LAYER)
+
+
+def _their_names(name: str, tensor: Tensor, family: Family, target: Target) -> list[str]:
+    """transformers holds all experts in one tensor, with gate and up joined. Most files hold each matrix apart."""
+    name = _their_name(name, family, target)
     if ".experts." not in name:
         return [name]
     stem, _, last = name.rpartition(".")
@@ -62,8 +106,9 @@ def _mimo_head(config: dict[str, Any], target: Target) -> Head:
 def read(published: Published, target: Target) -> Head:
     text, found = published.config.get("text_config") or published.config, stored_family(published.config)
     assert found
-    family, weights = found[0], Weights(published.tensors)
-    require(published.config, quantization_config=None)
+    family = found[0]
+    block = check_quantization(published.config)
+    weights = Weights(_dequantized(published.tensors, block) if block else published.tensors)
     check_sizes(target, hidden_size=text.get("hidden_size"), num_layers=text.get("num_hidden_layers"))
     if family is MIMO:
         head = _mimo_head(published.config, target)
@@ -75,6 +120,9 @@ def read(published: Published, target: Target) -> Head:
     weights.drop(*(name.format(target.num_layers) for name in family.tables))  # engines put the target's in their place
     state = {}
     for name, wanted in body(head).items():
+        if (whole := _their_name(name, family, target)) in weights:
+            state[name] = weights.take(whole, wanted.shape)
+            continue
         names = _their_names(name, wanted, family, target)
         shape = wanted.shape if wanted.ndim < 3 else [wanted.shape[:2].numel() // len(names), wanted.shape[2]]
         state[name] = torch.cat([weights.take(part, shape) for part in names]).view(wanted.shape)

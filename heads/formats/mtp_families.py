@@ -39,6 +39,7 @@ MIMO = Family(
 NATIVE = {
     "deepseek_v3": DEEPSEEK,
     "glm4_moe": DEEPSEEK,
+    "glm4_moe_lite": DEEPSEEK,
     "qwen3_next": QWEN_NEXT,
     "qwen3_5_text": QWEN,
     "qwen3_5_moe_text": QWEN,
@@ -58,7 +59,7 @@ def family_objection(config: HeadConfig, engine: str, target: Target) -> str | N
     name, block, family = target.config.model_type, config.block, family_of(target)
     if family is MIMO:
         if engine != "vllm" or name not in LLAMA_LIKE:
-            known = ", ".join([*NATIVE, *LLAMA_LIKE * (engine == "vllm")])
+            known = ", ".join([*NATIVE, *LLAMA_LIKE] if engine == "vllm" else NATIVE)
             return f"MTP is a matter of the model's family, and it is written for {known}, not for {name}"
         plain = block.get("head_dim") in (None, target.hidden_size / block["num_attention_heads"])
         if (
@@ -71,7 +72,7 @@ def family_objection(config: HeadConfig, engine: str, target: Target) -> str | N
         return None
     if block["model_type"] != name:
         return f"its layer is of the type {block['model_type']}, and the engine would build one of {name}"
-    if block.get("first_k_dense_replace"):
+    if block.get("first_k_dense_replace") or block.get("mlp_layer_types") == ["dense"]:
         return "its layer is dense like the target's last, and the engine would build one with experts"
     if getattr(target.model.config, "quantization_config", None):
         return "the target is quantized, so the engine would expect a quantized module"

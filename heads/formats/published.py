@@ -50,11 +50,17 @@ def check_sizes(target: Target, **stated: int | None) -> None:
 
 
 def inner_taps(taps: tuple[int, ...], target: Target) -> tuple[int, ...]:
-    # For the last index, engines give the state before the final norm, and transformers the one after it.
-    if max(taps, default=0) >= target.num_layers:
+    last = max(taps, default=0)
+    if last > target.num_layers:
         raise DraftheadError(
-            f"it reads the input of layer {max(taps)}, but {target.name} has only the layers "
+            f"it reads the output of layer {last - 1}, but {target.name} has only the layers "
             f"0..{target.num_layers - 1}. Give its own model as --target."
+        )
+    # For this index, engines give the state before the final norm, and transformers the one after.
+    if last == target.num_layers:
+        raise DraftheadError(
+            "it reads the last layer's output before the final norm. drafthead hands a head that "
+            "state only after the norm, so it cannot run this one."
         )
     return taps
 

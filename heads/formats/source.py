@@ -2,27 +2,32 @@
 
 import json
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import huggingface_hub
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from drafthead._errors import DraftheadError, first_line
+from drafthead._hub import Location, hub_problem
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+GGUF = "head.gguf"
+TOKEN_MAP = "token_map.pt"
 MEDUSA_WEIGHTS = "medusa_lm_head.pt"
+_PICKLED_INDEX = "pytorch_model.bin.index.json"
 _CANDIDATES = (
     INDEX,
     WEIGHTS,
     "medusa_lm_head.safetensors",
     MEDUSA_WEIGHTS,
-    "pytorch_model.bin.index.json",
+    _PICKLED_INDEX,
     "pytorch_model.bin",
 )
 
@@ -46,13 +51,26 @@ def unpickle(path: Path) -> Any:
         raise DraftheadError(f"{path.name} is damaged ({first_line(error)}).") from error
 
 
+def _weight_map(path: Path) -> dict[str, str]:
+    places = read_object(path).get("weight_map")
+    if not isinstance(places, dict) or any(Path(str(shard)).name != shard for shard in places.values()):
+        raise DraftheadError(f"{path.name} is damaged: its weight_map must name a file in the folder for each tensor.")
+    return places
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise DraftheadError(f"{path.name} is damaged ({error}).") from error
+
+
 def read_tensors(path: Path, wanted: Callable[[str], bool] = bool) -> dict[str, Tensor]:
     if path.suffix == ".safetensors":
-        try:
-            with safe_open(path, "pt") as file:
-                return {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
-        except SafetensorError as error:
-            raise DraftheadError(f"{path.name} is damaged ({error}).") from error
+        with _opened(path) as file:
+            return {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
     tensors = unpickle(path)
     if not isinstance(tensors, dict) or not all(
         isinstance(k, str) and isinstance(x, Tensor) for k, x in tensors.items()
@@ -63,36 +81,61 @@ def read_tensors(path: Path, wanted: Callable[[str], bool] = bool) -> dict[str, 
 
 @dataclass(frozen=True)
 class Source:
-    folder: Path
-    repository: str | None = None  # on the hub, if the folder is a snapshot that may lack files
+    location: Location  # of a folder
 
     def find(self, name: str) -> Path | None:
-        if self.repository and not (self.folder / name).exists():
-            try:
-                hf_hub_download(self.repository, name, revision=self.folder.name)
-            except EntryNotFoundError:  # on the hub or, when that is out of reach, in the cache
-                return None
-            except (OSError, ValueError) as error:
-                raise DraftheadError(f"cannot download {name}: {first_line(error)}") from error
-        return self.folder / name if (self.folder / name).is_file() else None
+        try:
+            return self.location.file(name)
+        except (OSError, ValueError) as error:
+            raise DraftheadError(f"cannot download {name}: {hub_problem(error)}") from error
 
     def need(self, name: str) -> Path:
         if (path := self.find(name)) is None:
-            raise self._lacks(name)
+            raise DraftheadError(f"it has no {name}.")
         return path
 
-    def _lacks(self, what: str) -> DraftheadError:
-        return DraftheadError(f"it has no {what}{', or the hub is out of reach' if self.repository else ''}.")
+    def optional(self, name: str) -> Path | None:
+        """With the hub out of reach, a file that is not in the cache counts as absent."""
+        try:
+            return self.find(name)
+        except DraftheadError as error:
+            if isinstance(error.__cause__, LocalEntryNotFoundError):
+                return None
+            raise
+
+    def gguf_names(self) -> list[str]:
+        location = self.location
+        if location.local:
+            return sorted(path.name for path in Path(location.repository).glob("*.gguf"))
+        try:
+            listed = huggingface_hub.list_repo_files(location.repository, revision=location.revision)
+        except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
+            raise DraftheadError(
+                f"it has no {CONFIG}, and its files cannot be listed: {hub_problem(error)}\n"
+                f"Name a GGUF file in full, as {location.repository}/FILE.gguf."
+            ) from error
+        paths = [PurePosixPath(name) for name in listed if name.endswith(".gguf")]
+        folder = PurePosixPath(location.subfolder)
+        return sorted(path.name for path in paths if path.parent == folder)
+
+    def tensor_names(self) -> list[str]:
+        """As far as they can be known without downloading or unpickling weights."""
+        for index in INDEX, _PICKLED_INDEX:
+            if path := self.optional(index):
+                return list(_weight_map(path))
+        if self.location.local and (path := self.find(WEIGHTS)):
+            with _opened(path) as file:
+                return list(file.keys())
+        return []
 
     def tensors(self, wanted: Callable[[str], bool] = bool) -> dict[str, Tensor]:
-        if (path := next(filter(None, map(self.find, _CANDIDATES)), None)) is None:
-            raise self._lacks(f"{WEIGHTS}, nor weights under another usual name")
+        path = next(filter(None, map(self.optional, _CANDIDATES)), None)
+        if path is None:
+            self.find(WEIGHTS)  # raises if the hub is out of reach, which is then the cause
+            raise DraftheadError(f"it has no {WEIGHTS}, nor weights under another usual name.")
         if path.suffix != ".json":
             return read_tensors(path, wanted)
-        places = read_object(path).get("weight_map")
-        if not isinstance(places, dict) or any(Path(str(shard)).name != shard for shard in places.values()):
-            raise DraftheadError(
-                f"{path.name} is damaged: its weight_map must name a file in the folder for each tensor."
-            )
-        shards = sorted({shard for name, shard in places.items() if wanted(name)})
-        return {name: x for shard in shards for name, x in read_tensors(self.need(shard), wanted).items()}
+        tensors: dict[str, Tensor] = {}
+        for shard in sorted({shard for name, shard in _weight_map(path).items() if wanted(name)}):
+            tensors |= read_tensors(self.need(shard), wanted)
+        return tensors

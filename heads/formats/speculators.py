@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from drafthead._errors import DraftheadError
+from drafthead.heads.formats.launch import name_in_configs
 from drafthead.heads.formats.published import EMBEDDING, Published, pick, warn
 from drafthead.targets.target import Target
 
@@ -61,7 +62,7 @@ def nest(published: Published, kind: str, target: Target, draft_tokens: int) -> 
         "algorithm": kind,
         "default_proposal_method": "greedy",
         "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_tokens}],
-        "verifier": {"name_or_path": target.name, "architectures": [type(target.model).__name__]},
+        "verifier": {"name_or_path": name_in_configs(target), "architectures": [type(target.model).__name__]},
     }
     stamp = {"speculators_model_type": kind, "speculators_version": "0.9.0", "dtype": layer["dtype"]}
     return Published(stamp | own | {"speculators_config": settings, "transformer_layer_config": layer}, tensors)

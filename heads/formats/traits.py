@@ -7,6 +7,7 @@ import torch
 
 from drafthead._schema import build
 from drafthead.heads.config import HeadConfig
+from drafthead.heads.formats.families import sglang_ids, taps_from_sglang
 from drafthead.heads.kinds import head_class
 from drafthead.targets.target import Target
 
@@ -56,6 +57,8 @@ def _candidates(config: HeadConfig, target: Target) -> Iterator[tuple[object, Tr
     if kind == "eagle3":
         usual = f"taps={list(default_taps(depth))}".replace(" ", "") if depth > 6 else ""
         yield taps != default_taps(depth), Trait("taps", f"the taps {list(taps)}", usual)
+        misread = taps[0] > 0 and taps_from_sglang(sglang_ids(taps, target), target) != taps
+        yield misread, Trait("first_tap", "a first tap of 1, on a target like DeepSeek", usual)
         yield len(taps) != 3, Trait("tap_count" if len(taps) > 1 else "one_tap", "other than three taps", usual)
         yield options.tap_norm == "joined", Trait("joined_norm", "a norm on the joined taps", "tap_norm=none")
         yield options.tap_norm == "each", Trait("tap_norms", "a norm for each tap", "tap_norm=none")

@@ -65,6 +65,7 @@ def assert_same_drafts(head, copy, target):
         torch.testing.assert_close(theirs.at(root, 3), ours.at(root, 3), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:vLLM dropped Medusa")
 @pytest.mark.parametrize("name", HEADS)
 def test_each_engine_gets_the_same_drafts_or_is_refused_with_the_alternatives(name, target, tmp_path):
     kind, settings, allowed = HEADS[name]
@@ -98,7 +99,14 @@ def test_a_refusal_names_the_key_that_mends_it(target):
     ("family", "kind", "engine", "message"),
     [
         ("qwen2", "eagle3", "llama.cpp", "states of a qwen2 model"),
-        ("gemma3", "dflash", "vllm", "scales its embedding"),
+        ("gemma3", "eagle", "vllm", "scales its embedding"),
+        ("gemma3", "eagle3", "vllm", "states of a gemma3_text model"),
+        ("gemma2", "eagle3", "sglang", "states of a gemma2 model"),
+        ("mixtral", "eagle3", "sglang", "states of a mixtral model"),
+        ("mixtral", "dflash", "speculators", "vllm cannot hand it the hidden states of a mixtral model"),
+        ("granite", "eagle", "sglang", "states of a granite model"),
+        ("gpt2", "eagle", "vllm", "states of a gpt2 model"),
+        ("qwen2", "dflash", "sglang", "states of a qwen2 model"),
         ("qwen3_5", "mtp", "llama.cpp", "convert_hf_to_gguf.py --mtp"),
         ("qwen3", "mtp", "vllm", "not for qwen3"),
         ("deepseek_v3", "mtp", "transformers", r"does not look .* model.layers.4"),
@@ -109,6 +117,34 @@ def test_the_targets_family_matters(family, kind, engine, message):
     target = load_target(tiny.make_model(family))
     with pytest.raises(DraftheadError, match=message):
         check_engine(new_head(kind, target, 48).config, engine, target)
+
+
+def test_a_command_is_printed_only_for_an_engine_that_can_tap_the_target(tmp_path, cli):
+    model = tiny.save(tiny.make_model("gemma3", num_hidden_layers=4), tmp_path / "model")
+    status, _, error = cli("train", "--cpu", "--target", model, "engine=vllm", "--out", tmp_path / "run")
+    assert status == 1 and "gemma3_text" in error and "runs in: drafthead, sglang" in error
+    assert not list(tmp_path.glob("run/**/*.safetensors"))
+    save_head(noisy_head(load_target(model), "eagle3"), tmp_path / "head", {})
+    words = "export", tmp_path / "head", "--out", tmp_path / "out", "--format"
+    assert "vllm" not in cli(*words, "sglang")[1]
+    assert cli(*words, "vllm")[0] == 1
+    assert cli(*words, "vllm", "--any-family")[1].startswith("vllm serve")
+
+
+def test_medusa_for_vllm_comes_with_a_warning(target):
+    with pytest.warns(UserWarning, match="0.32 or older"):
+        check_engine(new_head("medusa", target, 48).config, "vllm", target)
+
+
+def test_sglang_reads_our_taps_from_a_deepseek_target_or_the_head_is_refused(tmp_path):
+    target = load_target(tiny.make_model("deepseek_v3", num_hidden_layers=8))
+    for taps in (2, 4, 5), (3, 5, 7):
+        export(StoredHead("", noisy_head(target, "eagle3", taps=taps), {}), target, "sglang", tmp_path)
+        ids = json.loads((tmp_path / "config.json").read_text())["eagle_config"]["eagle_aux_hidden_state_layer_ids"]
+        captured = [index + 1 for index in ids] if ids[0] == 1 else ids
+        assert tuple(captured) == taps
+    with pytest.raises(DraftheadError, match=r"(?s)first tap of 1.*runs in: drafthead, vllm, speculators"):
+        check_engine(noisy_head(target, "eagle3", taps=(1, 4, 6)).config, "sglang", target)
 
 
 def test_one_folder_spells_taps_and_rope_for_every_reader(target, tmp_path):
@@ -130,11 +166,13 @@ def test_one_folder_spells_taps_and_rope_for_every_reader(target, tmp_path):
     [
         ("deepseek_v3", "vllm", True),
         ("deepseek_v3", "sglang", False),
+        ("glm4_moe_lite", "vllm", True),
         ("qwen3_next", "vllm", False),
         ("qwen2", "vllm", True),
     ],
 )
-def test_mtp_comes_back_from_its_familys_layout(family, engine, zeroed, tmp_path):
+def test_mtp_comes_back_from_its_familys_layout(family, engine, zeroed, tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, "glm4_moe_lite", ("glm4_moe_lite", *tiny.FAMILIES["deepseek_v3"][1:]))
     target = load_target(tiny.save(tiny.make_model(family), tmp_path / "model"), device="cpu")
     export(StoredHead("", noisy_head(target, "mtp", 48), {}), target, engine, tmp_path / "out", adapt=True)
     expected = noisy_head(target, "mtp", 48, zero_first_embedding=zeroed)

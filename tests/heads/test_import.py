@@ -1,184 +1,17 @@
-"""The readers, on checkpoints that none of our code wrote: stock transformers layers under each project's names."""
+"""The readers, on other projects' checkpoints."""
 
-import json
 import os
 
 import pytest
 import torch
 from drafts import Chains
-from huggingface_hub.errors import EntryNotFoundError
-from safetensors.torch import save_file
-from torch import nn
-from transformers import AutoConfig, AutoModel
+from published import MODEL, PUBLISHED, TARGET, TEXT, medusa, publish
 
 import tiny
 from drafthead import DraftheadError
-from drafthead.heads import checkpoint
 from drafthead.heads.checkpoint import load_head, save_head
-from drafthead.heads.formats import source
 from drafthead.inference import Engine
 from drafthead.targets.loading import load_target
-
-MODEL = tiny.make_model(num_hidden_layers=8)
-TARGET, TEXT = load_target(MODEL), [7, 3, 9, 14, 2, 30, 21, 5, 11, 40]
-STATES = MODEL(torch.tensor([TEXT[:-1]]), output_hidden_states=True).hidden_states
-SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_key_value_heads": 2}
-SIZES |= {"num_hidden_layers": 1, "vocab_size": 48, "rms_norm_eps": 1e-3, "rope_theta": 50.0}
-
-
-def stock(model_type, config):
-    torch.manual_seed(3)
-    keys = {key: config[key] for key in (*SIZES, "head_dim", "rope_scaling") if key in config}
-    built = AutoConfig.for_model(model_type, **json.loads(json.dumps(keys)), initializer_range=0.2)
-    return tiny.randomise_norms(AutoModel.from_config(built, attn_implementation="eager")).requires_grad_(False)
-
-
-def norm(x, weight):
-    return weight * x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt()
-
-
-def attention(model, layer, x, causal=True):
-    size = x.shape[1]
-    mask = torch.full((1, 1, size, size), -torch.inf).triu(1) if causal is True else causal
-    return layer.self_attn(x, position_embeddings=model.rotary_emb(x, torch.arange(size)[None]), attention_mask=mask)[0]
-
-
-def feed_forward(layer, x):
-    return x + layer.mlp(layer.post_attention_layernorm(x))
-
-
-def unrolled(step, states, ids):
-    """Three greedy steps, each of which reads all slots again. Gives logits over the target's vocabulary."""
-    tokens, result = TEXT[1:], []
-    for _ in range(3):
-        state, logits = step(torch.tensor([tokens]), states)
-        result.append(torch.zeros(48).index_copy(0, ids, logits[0, -1]))
-        tokens, states = [*tokens, int(ids[logits[0, -1].argmax()])], torch.cat([states, state[:, -1:]], 1)
-    return torch.stack(result)
-
-
-def eagle3(taps=(2, 4, 5), prefix="midlayer.", model_type="llama", own_embedding=False, **keys):
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": model_type, **SIZES, "draft_vocab_size": 20} | keys
-    model, width = stock(model_type, config), config["hidden_size"]
-    (layer,), ids = model.layers, torch.randperm(48)[:20]  # not ascending
-    for name in "q_proj", "k_proj", "v_proj":
-        setattr(layer.self_attn, name, nn.Linear(2 * width, getattr(layer.self_attn, name).out_features, bias=False))
-    table = model.embed_tokens.weight if own_embedding else MODEL.model.embed_tokens.weight
-    t = {prefix + name: x for name, x in layer.state_dict().items()}
-    t |= {prefix + "hidden_norm.weight": torch.rand(width) + 0.5, "norm.weight": model.norm.weight}
-    t |= {
-        "fc.weight": torch.randn(width, 96) / 9,
-        "lm_head.weight": torch.randn(20, width),
-        "embed_tokens.weight": table,
-    }
-    t |= {"d2t": ids - torch.arange(20), "t2d": torch.isin(torch.arange(48), ids)}
-
-    def step(tokens, state):
-        normed = norm(state, t[prefix + "hidden_norm.weight"])
-        mixed = attention(model, layer, torch.cat([layer.input_layernorm(table[tokens]), normed], -1))
-        state = feed_forward(layer, mixed + (normed if keys.get("norm_before_residual") else state))
-        return state, model.norm(state) @ t["lm_head.weight"].T
-
-    return config, t, unrolled(step, torch.cat([STATES[i] for i in taps], -1) @ t["fc.weight"].T, ids)
-
-
-def speculators_eagle3():
-    flat, tensors, logits = eagle3((1, 3, 6), "layers.0.", "qwen3", True, norm_before_residual=True, head_dim=16)
-    config = {"speculators_model_type": "eagle3", "draft_vocab_size": 20, "norm_before_residual": True}
-    config |= {"eagle_aux_hidden_state_layer_ids": [1, 3, 6], "target_hidden_size": None}
-    config["transformer_layer_config"] = {key: flat[key] for key in (*SIZES, "model_type", "head_dim")}
-    config["speculators_config"] = {"verifier": {"name_or_path": "some/model"}}
-    return config, tensors | {"verifier_norm.weight": torch.ones(32)}, logits
-
-
-def eagle(model_type="qwen2"):
-    config = {"architectures": ["Qwen2ForCausalLM"], "model_type": model_type, **SIZES}
-    model, fc = stock(model_type, config), nn.Linear(64, 32).requires_grad_(False)
-    (layer,) = model.layers
-    t = {f"layers.0.{name}": x for name, x in layer.state_dict().items() if not name.startswith("input_layernorm")}
-    t |= {"fc.weight": fc.weight, "fc.bias": fc.bias, "embed_tokens.weight": MODEL.model.embed_tokens.weight.half()}
-
-    def step(tokens, state):
-        x = fc(torch.cat([MODEL.model.embed_tokens(tokens), state], -1))
-        state = feed_forward(layer, x + attention(model, layer, x))
-        return state, MODEL.lm_head(state)
-
-    t["layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4)
-    return config, t, unrolled(step, STATES[8], torch.arange(48))
-
-
-def medusa(own_outputs=True):
-    torch.manual_seed(3)
-    t, logits, state = {}, [], STATES[8][0, -1]
-    for h in range(3):
-        weight, bias, rows = torch.randn(32, 32) / 6, torch.randn(32), torch.randn(48, 32)
-        t |= {f"{h}.0.linear.weight": weight, f"{h}.0.linear.bias": bias} | (
-            {f"{h}.1.weight": rows} if own_outputs else {}
-        )
-        logits.append(
-            (rows if own_outputs else MODEL.lm_head.weight) @ (state + nn.functional.silu(weight @ state + bias))
-        )
-    config = {"base_model_name_or_path": "some/model", "medusa_num_heads": 2, "medusa_num_layers": 1}
-    return config, t, torch.stack(logits)
-
-
-def dflash():
-    config = {
-        "architectures": ["DFlashDraftModel"],
-        "model_type": "qwen3",
-        **SIZES,
-        "num_hidden_layers": 2,
-        "head_dim": 8,
-    }
-    config |= {
-        "block_size": 4,
-        "num_target_layers": 8,
-        "dflash_config": {"mask_token_id": 6, "target_layer_ids": [0, 5]},
-    }
-    config["auto_map"] = {"AutoModel": "dflash.DFlashDraftModel"}
-    model = stock("qwen3", config)
-    t = {name: x for name, x in model.state_dict().items() if name != "embed_tokens.weight"}
-    t |= {"fc.weight": torch.randn(32, 64) / 8, "hidden_norm.weight": torch.rand(32) + 0.5}
-    context = norm(torch.cat([STATES[1], STATES[6]], -1) @ t["fc.weight"].T, t["hidden_norm.weight"])
-    x = MODEL.model.embed_tokens(torch.tensor([[TEXT[-1], 6, 6, 6]]))
-    for layer in model.layers:
-        x = feed_forward(
-            layer, x + attention(model, layer, torch.cat([context, layer.input_layernorm(x)], 1), None)[:, -4:]
-        )
-    return config, t, MODEL.lm_head(model.norm(x))[0, 1:]
-
-
-SPECFORGE = {
-    "architectures": ["LlamaForCausalLMEagle3"],
-    "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 6]},
-}
-PUBLISHED = {
-    "EAGLE-3": (eagle3, "pytorch_model.bin"),
-    "narrow EAGLE-3": (lambda: eagle3(own_embedding=True, hidden_size=16, target_hidden_size=32), "pytorch_model.bin"),
-    "SpecForge": (
-        lambda: eagle3((1, 3, 7), rope_scaling={"type": "linear", "factor": 4.0}, **SPECFORGE),
-        "model.safetensors",
-    ),
-    "speculators": (speculators_eagle3, "model.safetensors"),
-    "EAGLE": (eagle, "pytorch_model.bin"),
-    "Medusa": (medusa, "medusa_lm_head.pt"),
-    "Medusa on the target's rows": (lambda: medusa(False), "medusa_lm_head.safetensors"),
-    "DFlash": (dflash, "model.safetensors"),
-}
-
-
-def publish(folder, name, change=lambda config, tensors: None):
-    """Returns the logits that the head should give."""
-    build, file = PUBLISHED[name]
-    with torch.no_grad():
-        config, tensors, logits = json.loads(json.dumps((made := build())[0])), *made[1:]
-    tensors = {key: x.clone() for key, x in tensors.items()}
-    change(config, tensors)
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "dflash.py").write_text("raise SystemExit('the code of a checkpoint was run')")
-    (save_file if file.endswith("safetensors") else torch.save)(tensors, folder / file)
-    return logits
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -214,16 +47,32 @@ def test_the_target_is_the_one_named_or_is_asked_for(tmp_path, cli):
         load_head(tmp_path / "DFlash").bind(load_target(tiny.make_model()))
 
 
-def test_a_model_that_holds_medusa_heads_is_its_own_target(tmp_path):
+@pytest.mark.parametrize("keys", [{"medusa_num_heads": 3, "medusa_num_layers": 1}, {}])
+@pytest.mark.parametrize("shard_size", ["100KB", "1GB"])
+def test_a_model_that_holds_medusa_heads_is_its_own_target(keys, shard_size, tmp_path):
     _, tensors, expected = medusa()
-    model = tiny.make_model(num_hidden_layers=8, medusa_num_heads=3, medusa_num_layers=1)
+    model = tiny.make_model(num_hidden_layers=8, **keys)
     state = model.state_dict() | {f"medusa_head.{name}": x for name, x in tensors.items()}
-    model.save_pretrained(tmp_path, state_dict=state, max_shard_size="100KB")
+    model.save_pretrained(tmp_path, state_dict=state, max_shard_size=shard_size)
     stored = load_head(tmp_path)
     assert stored.target_name == str(tmp_path)
     torch.testing.assert_close(
         Chains(stored.bind(TARGET), TARGET, TEXT).at(len(TEXT) - 1, 3)[1], expected, atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "ids", "taps"),
+    [
+        ("llama", [2, 4, 6], (3, 5, 7)),
+        ("deepseek_v3", [1, 4, 6], (2, 5, 7)),
+        ("deepseek_v3", [2, 4, 6], (2, 4, 6)),
+    ],
+)
+def test_nested_layer_ids_are_read_as_sglang_reads_them_for_the_family(family, ids, taps, tmp_path):
+    publish(tmp_path, "SpecForge", setting(eagle_config={"eagle_aux_hidden_state_layer_ids": ids}))
+    target = load_target(tiny.make_model(family, num_hidden_layers=8))
+    assert load_head(tmp_path).bind(target).config.taps == taps
 
 
 def setting(**values):
@@ -255,7 +104,17 @@ class Hostile:
         ("EAGLE-3", setting(hidden_size="32"), "hidden_size must be a whole number"),
         ("EAGLE-3", setting(hidden_act="gelu"), "hidden_act"),
         ("EAGLE-3", setting(rope_scaling={"type": "spiral"}), "RoPE"),
-        ("EAGLE-3", setting(eagle_aux_hidden_state_layer_ids=[1, 2, 8]), "layer 8"),
+        ("EAGLE-3", setting(eagle_aux_hidden_state_layer_ids=[1, 2, 9]), "output of layer 8.* --target"),
+        ("EAGLE-3", setting(eagle_aux_hidden_state_layer_ids=[1, 2, 8]), "before the final norm"),
+        ("EAGLE-3", setting(eagle_config={"eagle_aux_hidden_state_layer_ids": [4, 6, 8]}), "before the final norm"),
+        ("EAGLE-3", setting(kv_lora_rank=8), "latent attention"),
+        ("EAGLE-3", setting(parallel_drafting=True), "P-EAGLE"),
+        ("EAGLE-3", setting(architectures=["Eagle3NovelModel"], fc_norm=True), "missing. .* is Eagle3NovelModel"),
+        ("DeepSpec's EAGLE-3", setting(architectures=["Gemma4Eagle3Model"]), "Gemma4Eagle3Model"),
+        ("DeepSpec's EAGLE-3", setting(num_hidden_layers=2), "several layers"),
+        ("EAGLE", setting(architectures=["NovelDraftModel"]), "NovelDraftModel"),
+        ("EAGLE", setting(num_hidden_layers=8, num_nextn_predict_layers=1), "qwen2 model with an MTP module"),
+        ("DFlash", setting(projector_type="domino"), "domino projector"),
         ("narrow EAGLE-3", tensor("embed_tokens.weight"), "embed_tokens.weight is missing"),
         ("speculators", setting(speculators_model_type="peagle"), "type peagle"),
         ("EAGLE", tensor("layers.0.mlp.up_proj.weight"), "up_proj.weight is missing"),
@@ -278,29 +137,3 @@ def test_a_model_or_a_cut_gguf_is_no_head(tmp_path):
     (tmp_path / "head.gguf").write_bytes(b"GGUF\x03\0\0\0\x01")
     with pytest.raises(DraftheadError, match=r"head\.gguf is damaged"):
         load_head(tmp_path / "head.gguf")
-
-
-def test_from_the_hub_only_the_config_and_one_set_of_weights_are_fetched(tmp_path, monkeypatch):
-    expected = publish(hub := tmp_path / "hub", "DFlash")
-    (hub / "pytorch_model.bin").write_text("a second copy")
-    (snapshot := tmp_path / "snapshot").mkdir()
-
-    def download_file(name, file, revision):
-        assert (name, revision) == ("some-lab/head", "snapshot")
-        if not (hub / file).exists():
-            raise EntryNotFoundError(file)
-        (snapshot / file).write_bytes((hub / file).read_bytes())
-
-    def download_snapshot(name, allow_patterns):
-        for file in (file for pattern in allow_patterns for file in hub.glob(pattern)):
-            download_file(name, file.name, "snapshot")
-        return str(snapshot)
-
-    monkeypatch.setattr(checkpoint, "snapshot_download", download_snapshot)
-    monkeypatch.setattr(source, "hf_hub_download", download_file)
-    logits = Chains(load_head("some-lab/head").bind(TARGET), TARGET, TEXT).at(len(TEXT) - 1, 3)[1]
-    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
-    assert sorted(file.name for file in snapshot.iterdir()) == ["config.json", "model.safetensors"]
-    (hub / "mask_embedding.pt").touch()
-    with pytest.raises(DraftheadError, match="mask embedding of its own"):
-        load_head("some-lab/head")

@@ -1,5 +1,8 @@
 """The mtp kind against transformers' own MTP layers, and on every family."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -108,6 +111,58 @@ def test_weights_that_ship_with_the_target_are_used_as_they_are_or_fine_tuned(sh
     assert cli("train", "--cpu", "--target", folder, "--out", tmp_path / "head", *keys.split())[0] == 0
     moved = (load_head(tmp_path / "head").head.layers[0].eh_proj.weight - layer.eh_proj.weight).abs().max()
     assert 0 < moved < 0.02
+
+
+def in_block_fp8(tensors, rows, columns):
+    """Quantized block by block. Also returns the values that the file stands for."""
+    stored, rounded = dict(tensors), dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        matrix = tensors[name]
+        stored[name] = torch.empty_like(matrix, dtype=torch.float8_e4m3fn)
+        rounded[name] = torch.empty_like(matrix)
+        scales = torch.empty(-(-len(matrix) // rows), -(-matrix.shape[1] // columns))
+        for i, j in torch.cartesian_prod(*map(torch.arange, scales.shape)).tolist():
+            block = slice(i * rows, (i + 1) * rows), slice(j * columns, (j + 1) * columns)
+            scales[i, j] = matrix[block].abs().max() / 448
+            stored[name][block] = (matrix[block] / scales[i, j]).to(torch.float8_e4m3fn)
+            rounded[name][block] = stored[name][block].float() * scales[i, j]
+        stored[name + "_scale_inv"] = scales
+    return stored, rounded
+
+
+def test_a_module_in_block_fp8_is_read_and_other_quantization_is_refused_before_any_weights(shipping):
+    folder, model, _ = shipping
+    target, weights, config = load_target(model), Path(folder, "model.safetensors"), Path(folder, "config.json")
+    tensors = {name: x.clone() for name, x in load_file(weights).items() if "mtp." in name or ".61." in name}
+    stored, rounded = in_block_fp8(tensors, 12, 20)
+    save_file(rounded, weights)
+    expected = load_head(folder).bind(target).state_dict()
+
+    def quantized(**settings):
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": settings}))
+
+    save_file(stored, weights)
+    quantized(quant_method="fp8", weight_block_size=[12, 20])
+    torch.testing.assert_close(load_head(folder).bind(target).state_dict(), expected, atol=0, rtol=0)
+    weights.unlink()
+    quantized(quant_method="awq")
+    with pytest.raises(DraftheadError, match="quantized with awq"):
+        load_head(folder)
+
+
+@torch.no_grad()
+def test_experts_that_are_stored_stacked_are_read(tmp_path):
+    model = tiny.make_model("qwen3_next")
+    layer = oracle_layer(model)
+    tensors = {f"mtp.layers.0.{name}": x for name, x in layer.mtp_block.state_dict().items()}
+    parts = layer.enorm, layer.hnorm, layer.eh_proj, layer.post_norm
+    tensors |= {f"mtp.{name}.weight": part.weight for name, part in zip(OWN_NAMES["qwen3_5"][2:], parts, strict=True)}
+    assert tensors["mtp.layers.0.mlp.experts.gate_up_proj"].ndim == 3
+    model.config.save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    target = load_target(model)
+    ours = our_logits(load_head(tmp_path).bind(target), target, 1)
+    torch.testing.assert_close(ours, oracle_logits(model, [layer]), atol=1e-3, rtol=1e-3)
 
 
 def test_a_target_without_mtp_weights_says_so(toy_model):

@@ -1,0 +1,87 @@
+"""drafthead.json: what our exports record beside the engine's files. It never holds a local path."""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from drafthead._errors import DraftheadError
+from drafthead._files import read_versioned, write_json
+from drafthead.heads.config import TargetRecord
+from drafthead.heads.formats.published import pick
+from drafthead.targets.kernels.build import cache_folder
+
+ORIGIN = "drafthead.json"
+_VERSION = 1
+
+
+def is_local(name: str) -> bool:
+    """Whether a text is a path, of this machine or another. Prompts such as /no_think are none."""
+    path = PureWindowsPath(name)  # which takes both kinds of separator
+    rooted = bool(path.root) and len(path.parts) > 2
+    return rooted or name.startswith(("./", "../", "~/")) or os.path.exists(name)
+
+
+def public_name(name: str) -> str:
+    """A hub id as it is, and a file or folder without the place where it lies."""
+    return PureWindowsPath(name).name if is_local(name) else name
+
+
+def without_paths(value: Any) -> Any:
+    """For any value of JSON."""
+    if isinstance(value, dict):
+        return {key: without_paths(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_paths(item) for item in value]
+    return public_name(value) if isinstance(value, str) else value
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
+def _note_path(key: str) -> Path:
+    return cache_folder() / "targets" / f"{_digest(key)}.json"
+
+
+@dataclass(frozen=True)
+class Origin:
+    target: TargetRecord | None = None
+    provenance: dict[str, Any] = field(default_factory=dict)
+    files: tuple[str, ...] = ()
+    # Set if the target is a local folder. It names a note in the cache, which holds the path.
+    target_key: str | None = None
+
+    @classmethod
+    def read(cls, path: Path | None) -> "Origin":
+        if path is None or not path.is_file():
+            return cls()
+        return pick(cls, read_versioned(path, _VERSION))
+
+    @classmethod
+    def write(cls, folder: Path, target: TargetRecord, provenance: dict[str, Any]) -> None:
+        """Records the files that are in the folder by now."""
+        key = None
+        if is_local(target.name):
+            key = _digest(target.name)
+            with suppress(OSError):  # without the note, the export asks for --target
+                write_json(_note_path(key), {"format_version": _VERSION, "path": target.name})
+        origin = cls(
+            target=replace(target, name=public_name(target.name)),
+            provenance=without_paths(provenance),
+            files=tuple(sorted(file.name for file in folder.iterdir())),
+            target_key=key,
+        )
+        write_json(folder / ORIGIN, {"format_version": _VERSION, **asdict(origin)})
+
+    @property
+    def target_name(self) -> str | None:
+        """The name that loads the target. A folder is known only on the machine that exported."""
+        if self.target_key is None:
+            return self.target.name if self.target else None
+        try:
+            return str(read_versioned(_note_path(self.target_key), _VERSION)["path"])
+        except (OSError, KeyError, DraftheadError):
+            return None
