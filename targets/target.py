@@ -58,6 +58,11 @@ class Target:
         return WeightSample([value for row in rows for value in row[:4].tolist()], 0)
 
     @property
+    def nbytes(self) -> int:
+        """Of the weights, once."""
+        return sum(weight.nbytes for weight in self.model.parameters())
+
+    @property
     def precision(self) -> str:
         """In words, for a summary."""
         return self.quantization or str(self.dtype).removeprefix("torch.")

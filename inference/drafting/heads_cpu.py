@@ -39,7 +39,7 @@ class CpuHeadDrafter(Drafter):
         layers[0] = replace(layers[0], beside_norm=head.embedding_norm.weight)
         self._stack = cpu.Stack(layers, _geometry(head), head.norm.weight)
         self._fc, self._output = cpu.Matrix(head.fc.weight), cpu.Matrix(head.output_rows)
-        self._table, self._epsilon = target.embedding.get_parameter("weight").detach(), head.config.layer.norm_epsilon
+        self._embed, self._epsilon = target.embed, head.config.layer.norm_epsilon
         self._tap_norm = head.tap_norms[0].weight if len(head.tap_norms) == 1 else None
         self._last_norm = None if head.options.norm_output else head.norm.weight
         self._newest: dict[int, Tensor] = {}  # by row, the state of its last slot
@@ -55,7 +55,7 @@ class CpuHeadDrafter(Drafter):
             AttentionLayout(self.cache, visible, row),
             (),
             0 if keys_only else None,
-            torch.embedding(self._table, tokens),
+            self._embed(tokens),
         )
         return normed if self._last_norm is None else state
 

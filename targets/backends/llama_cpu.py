@@ -1,12 +1,13 @@
 """The common Llama shape as one call of cpu.cpp. It is used only if the probe passes it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from drafthead.targets.backends.hf import TargetOutput
 from drafthead.targets.cache.dense import AttentionLayout
 from drafthead.targets.kernels import cpu
+from drafthead.targets.mapped.matrices import StoredModule
 from drafthead.targets.target import Target
 
 
@@ -21,17 +22,30 @@ def fits(target: Target) -> bool:
     return cpu.takes(_geometry(target), target.decoder.layers[0].self_attn.head_dim)
 
 
+def _pack(module: nn.Module) -> cpu.Matrix:
+    bias = getattr(module, "bias", None)
+    if isinstance(module, StoredModule):
+        return cpu.Matrix(module.matrix.read(), bias)
+    return cpu.Matrix(module.get_parameter("weight"), bias)
+
+
 class CpuLlamaForward:
     label = "lean forward, native kernel"
 
     def __init__(self, target: Target) -> None:
-        output = target.model.get_output_embeddings()
-        self.target, self.output = target, cpu.Matrix(output.weight, output.bias)
-        layers = [cpu.Layer.from_module(layer, lambda m: cpu.Matrix(m.weight, m.bias)) for layer in target.layers]
+        self.target = target
+        lm_head = target.model.get_output_embeddings()
+        # The largest matrices go first, while there is the most room for their temporary copies.
+        self.output = _pack(lm_head)
+        self._embed: Callable[[Tensor], Tensor] = target.embed
+        if target.quantization:
+            tied = lm_head.weight is target.embedding.weight
+            self._embed = self.output.rows if tied else _pack(target.embedding).rows
+        layers = [cpu.Layer.from_module(layer, _pack) for layer in target.layers]
         self.stack = cpu.Stack(layers, _geometry(target), target.decoder.norm.weight)
 
     def __call__(
         self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
     ) -> TargetOutput:
-        normed, states = self.stack(self.target.embedding(tokens).detach(), step, taps, keep)
+        normed, states = self.stack(self._embed(tokens), step, taps, keep)
         return TargetOutput(self.output(normed), states)

@@ -1,6 +1,5 @@
 """int8 and int4 weights with a scale for each block of 32 inputs: GGUF's Q8_0 and Q4_0, bit for bit."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +11,7 @@ from drafthead._errors import DraftheadError
 Format = Literal["int8", "int4"]
 FORMATS: tuple[Format, ...] = ("int8", "int4")
 BLOCK_SIZE = 32
+BLOCK_BYTES = {"int8": 34, "int4": 18}  # with the scale
 
 # Few enough that the float32 temporaries stay in the processor's cache.
 _BLOCKS_AT_ONCE = 4096
@@ -53,14 +53,6 @@ def quantize(weight: Tensor, format: Format) -> Quantized:
     if not scales.isfinite().all():
         raise DraftheadError(f"a weight is NaN, infinite or too large for {format}.")
     return Quantized(format, values.view(outputs, inputs), scales.view(outputs, inputs // BLOCK_SIZE))
-
-
-def concatenate(parts: Sequence[Quantized]) -> Quantized:
-    """Along the outputs. An int4 block is also an int8 block, so a mixture is int8."""
-    all_int4 = all(part.format == "int4" for part in parts)
-    values = torch.cat([part.values for part in parts])
-    scales = torch.cat([part.scales for part in parts])
-    return Quantized("int4" if all_int4 else "int8", values, scales)
 
 
 def _inverse(scales: Tensor) -> Tensor:

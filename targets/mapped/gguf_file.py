@@ -20,6 +20,7 @@ from transformers import (
 from drafthead._errors import DraftheadError, first_line
 from drafthead.targets.kernels.quantize import BLOCK_SIZE, Format
 from drafthead.targets.mapped.gguf_tensors import GgufMatrix, fill_model
+from drafthead.targets.mapped.matrices import StoredModule
 from drafthead.targets.mapped.target import MappedTarget
 from drafthead.targets.target import WeightSample
 
@@ -37,17 +38,16 @@ _QUANTIZATION_ERROR = {"int8": 1 / 127, "int4": 1.01 / 8}
 class GgufTarget(MappedTarget):
     @property
     def precision(self) -> str:
-        matrices = [getattr(module, "matrix", None) for module in self.model.modules()]
-        converted = {matrix.type.name for matrix in matrices if matrix and matrix.converted}
+        matrices = [matrix for matrix in self.matrices if isinstance(matrix, GgufMatrix)]
+        converted = {matrix.type.name for matrix in matrices if matrix.converted}
         if not converted:
             return super().precision
         return f"{super().precision} (with its {' and '.join(sorted(converted))} tensors as int8)"
 
     def sample_weights(self) -> WeightSample:
-        modules = [module for module in self.layers[-1].modules() if hasattr(module, "matrix")]
-        matrices: list[GgufMatrix] = [module.matrix for module in modules[:3]]  # type: ignore[misc]
+        modules = [module for module in self.layers[-1].modules() if isinstance(module, StoredModule)]
         rows = [self.output_rows(torch.tensor([self.vocab_size // 2]))]
-        rows += [matrix.original(slice(1)) for matrix in matrices]
+        rows += [module.matrix.original(slice(1)) for module in modules[:3]]
         blocks = torch.cat([row[:, :BLOCK_SIZE] for row in rows])
         assert self.quantization
         error = float(blocks.abs().max()) * _QUANTIZATION_ERROR[self.quantization]

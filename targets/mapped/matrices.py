@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from drafthead.targets.kernels.quantize import Format, Quantized, quantize
+from drafthead.targets.kernels.quantize import BLOCK_BYTES, BLOCK_SIZE, Format, Quantized, quantize
 
 Rows = Tensor | slice
 ALL_ROWS = slice(None)
@@ -20,6 +20,13 @@ class StoredMatrix(ABC):
         self.outputs = len(data)
         self.inputs = inputs
         self.format = format  # that the target computes with; None for the stored floats
+
+    @property
+    def nbytes(self) -> int:
+        """Of the kernel's copy."""
+        if self.format is None:
+            return self.data.nbytes
+        return self.outputs * self.inputs // BLOCK_SIZE * BLOCK_BYTES[self.format]
 
     @abstractmethod
     def original(self, rows: Rows) -> Tensor:

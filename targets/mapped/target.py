@@ -39,6 +39,14 @@ class MappedTarget(Target):
         self._embedding: StoredMatrix = model.get_input_embeddings().matrix
         self._lm_head: StoredMatrix = model.get_output_embeddings().matrix
 
+    @property
+    def matrices(self) -> set[StoredMatrix]:
+        return {module.matrix for module in self.model.modules() if isinstance(module, StoredModule)}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self.matrices)
+
     def embed(self, tokens: Tensor) -> Tensor:
         # Heads read the rows that they were trained on, which also spares quantizing them at each step.
         return self._embedding.original(tokens.flatten()).view(*tokens.shape, self._embedding.inputs)

@@ -13,7 +13,12 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.targets.backends.loading import open_target
+from drafthead.targets.backends.probe import choose_backend, logit_error
+from drafthead.targets.backends.reading import read_pieces
+from drafthead.targets.kernels.build import library
 from drafthead.targets.loading import load_target
+
+pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 260, "head_dim": 16}
 TEXT = torch.tensor([[5, 9, 200, 17, 3, 64, 64, 1]])
@@ -95,6 +100,8 @@ def vocabulary(pre):
 def assert_same_logits(target, expected):
     for model in target.model, target.stock().model:
         torch.testing.assert_close(model(TEXT).logits, expected(TEXT).logits, atol=1e-4, rtol=1e-4)
+    (piece,) = read_pieces(choose_backend(target), [*TEXT[0].tolist(), 0], 1, ())
+    assert logit_error(piece.logits, expected(TEXT).logits) < 0.05
 
 
 @pytest.mark.parametrize(

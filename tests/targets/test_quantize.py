@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from drafthead import DraftheadError
-from drafthead.targets.kernels.quantize import FORMATS, concatenate, quantize
+from drafthead.targets.kernels.quantize import FORMATS, quantize
 
 GGUF_TYPES = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
 
@@ -39,13 +39,6 @@ def test_blocks_equal_those_of_the_gguf_package(format, dtype):
     assert np.array_equal(as_gguf_bytes(quantized), expected)
     assert np.array_equal(quantized.dequantize(), gguf.dequantize(expected, GGUF_TYPES[format]))
     assert torch.equal(weight, awkward_weight().to(dtype))
-
-
-def test_a_mixture_of_formats_is_joined_exactly():
-    parts = [quantize(awkward_weight(), format) for format in FORMATS]
-    joined = concatenate(parts)
-    assert joined.format == "int8"
-    assert torch.equal(joined.dequantize(), torch.cat([part.dequantize() for part in parts]))
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,0 +1,140 @@
+"""Plain decoding, prefill, load time and memory against llama.cpp, in each format of the weights.
+
+`make -C interop llama-tools gguf` builds what it needs. Each engine has a process of its own, and they take turns on
+the same random prompts. Memory is the peak of the resident memory less mapped files, read from Linux 50 times a second.
+"""
+
+import multiprocessing
+import random
+import statistics
+import threading
+import time
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+import torch
+from llama_server import LlamaServer, gguf_file
+
+from drafthead import Engine
+from drafthead.evaluation.report import table
+
+# llama.cpp's type, and our `quantize`.
+FORMATS = {"f16": None, "q8_0": "int8", "q4_0": "int4"}
+WARM_UP = [1000] * 16
+
+
+@dataclass
+class Measures:
+    load_seconds: float = 0
+    peak_bytes: int = 0
+    prefill_rates: list[float] = field(default_factory=list)
+    decode_rates: list[float] = field(default_factory=list)
+
+    def watch_memory(self, stack: ExitStack, pid: int) -> None:
+        process = psutil.Process(pid)
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(0.02):
+                memory = process.memory_info()
+                self.peak_bytes = max(self.peak_bytes, memory.rss - memory.shared)
+
+        thread = threading.Thread(target=watch)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(done.set)
+
+    def cells(self) -> list[str]:
+        return [
+            f"{statistics.median(self.decode_rates):.1f}",
+            f"{statistics.median(self.prefill_rates):.0f}",
+            f"{self.load_seconds:.1f}",
+            f"{self.peak_bytes / 1e9:.2f}",
+        ]
+
+
+def serve(connection: Connection, target: str, quantize: str | None) -> None:
+    """Sends the seconds that loading took, and then those of prefill and decoding for each request."""
+    started = time.perf_counter()
+    engine = Engine.from_pretrained(None, target, device="cpu", quantize=quantize)
+    connection.send(time.perf_counter() - started)
+    while True:
+        prompt, count = connection.recv()
+        started = time.perf_counter()
+        times = [time.perf_counter() for _ in engine.stream([prompt], count, 0, eos_token_id=[])]
+        assert len(times) == count
+        connection.send((times[0] - started, times[-1] - times[0]))
+
+
+def start_ours(stack: ExitStack, arguments: Namespace, kind: str, measures: Measures) -> Connection:
+    context = multiprocessing.get_context("spawn")
+    connection, theirs = context.Pipe()
+    process = context.Process(target=serve, args=(theirs, arguments.target, FORMATS[kind]))
+    process.start()
+    theirs.close()
+    stack.callback(process.join)
+    stack.callback(process.terminate)
+    measures.watch_memory(stack, process.pid)
+    measures.load_seconds = connection.recv()
+    connection.send((WARM_UP, 2))
+    connection.recv()
+    return connection
+
+
+def start_llama(stack: ExitStack, arguments: Namespace, kind: str, measures: Measures) -> LlamaServer:
+    model = gguf_file(arguments.work, arguments.work / arguments.gguf, kind)
+    started = time.perf_counter()
+    server = LlamaServer(stack, arguments.work, model, torch.get_num_threads())
+    measures.watch_memory(stack, server.process.pid)
+    server.wait_until_ready()
+    measures.load_seconds = time.perf_counter() - started
+    server.complete(WARM_UP, 2)
+    return server
+
+
+def race(arguments: Namespace, kind: str) -> tuple[Measures, Measures]:
+    ours = Measures()
+    llama = Measures()
+    rng = random.Random(0)
+    decoded = arguments.new_tokens - 1  # the prefill gives the first
+    with ExitStack() as stack:
+        connection = start_ours(stack, arguments, kind, ours)
+        server = start_llama(stack, arguments, kind, llama)
+        for _ in range(arguments.rounds):
+            prompt = rng.choices(range(1000, 10000), k=arguments.prompt_tokens)
+            connection.send((prompt, arguments.new_tokens))
+            prefill_seconds, decode_seconds = connection.recv()
+            ours.prefill_rates.append(len(prompt) / prefill_seconds)
+            ours.decode_rates.append(decoded / decode_seconds)
+
+            timings = server.complete(prompt, arguments.new_tokens, ignore_eos=True)["timings"]
+            assert (timings["prompt_n"], timings["predicted_n"]) == (len(prompt), arguments.new_tokens)
+            llama.prefill_rates.append(1000 * len(prompt) / timings["prompt_ms"])
+            llama.decode_rates.append(1000 * decoded / timings["predicted_ms"])
+    return ours, llama
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile")
+    parser.add_argument("--gguf", default="smollm2-135m-f16.gguf", help="the target in f16, under --work")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--prompt-tokens", type=int, default=512)
+    parser.add_argument("--new-tokens", type=int, default=33)
+    parser.add_argument("--rounds", type=int, default=2, help="the median is shown")
+    arguments = parser.parse_args()
+    rows = [["engine", "decoding, tokens/s", "prefill, tokens/s", "load, s", "peak memory, GB"]]
+    for kind in arguments.formats:
+        ours, llama = race(arguments, kind)
+        rows.append([f"drafthead {FORMATS[kind] or 'unquantized'}", *ours.cells()])
+        rows.append([f"llama.cpp {kind}", *llama.cells()])
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()
