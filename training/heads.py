@@ -1,47 +1,83 @@
 """The head that a run starts from."""
 
 import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from drafthead._errors import DraftheadError
+from drafthead._files import checksum
 from drafthead.heads.base import Head
-from drafthead.heads.checkpoint import NATIVE, load_head, native_head
+from drafthead.heads.checkpoint import NATIVE, StoredHead, load_head, native_head
+from drafthead.heads.config import TargetRecord
 from drafthead.heads.formats import check_engine
 from drafthead.heads.kinds import new_head
 from drafthead.targets.target import Target
 from drafthead.training.data.corpus import Corpus
 from drafthead.training.lora import add_adapter
-from drafthead.training.recipe import Recipe, complete
+from drafthead.training.recipe import Recipe, complete, shareable_name
+
+_NOT_IN_LINEAGE = ("lineage", "acceptance_by_rank", "reference")  # these are long, and serve only the head itself
 
 
-def _starting_head(recipe: Recipe, target: Target, bind: bool) -> Head:
+class Start(NamedTuple):
+    head: Head
+    recipe: Recipe  # completed for the head
+    lineage: list[dict[str, Any]]  # the heads that it comes from, oldest first
+    init_checksum: int | None  # of the weights of `head.init`, if that is local
+
+
+def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
+    """Only a target that has its weights can be bound."""
     wanted = recipe.head
     size = wanted.draft_vocab_size or (8192 if target.device.type == "cpu" else 32000)
+    lineage = []
+    init_checksum = None
     if wanted.init is None:
         head = new_head(wanted.kind or "eagle3", target, size, wanted.taps, wanted.options, recipe.seed)
-        return head.bind(target) if bind else head
-    stored = native_head(target, size) if wanted.init == NATIVE else load_head(wanted.init)
-    if bind:
-        head = stored.bind(target)
+        head = head.bind(target) if bind else head
     else:
-        head = stored.content if isinstance(stored.content, Head) else stored.content.build(target)
-    asked = {"kind": wanted.kind, "taps": wanted.taps, "draft_vocab_size": wanted.draft_vocab_size, **wanted.options}
-    for key, value in asked.items():
-        if value not in (None, has := {**vars(head.config), **head.config.options}.get(key)):
-            raise DraftheadError(f"head.{key} is {value}, but {wanted.init} has {has}. Leave the key out.")
-    return head
-
-
-def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> tuple[Head, Recipe]:
-    """With the recipe completed for it. Only a target that has its weights can be bound."""
-    head = _starting_head(recipe, target, bind)
+        stored = native_head(target, size) if wanted.init == NATIVE else load_head(wanted.init)
+        head = _continued(stored, recipe, target, bind)
+        lineage = _lineage(stored, head)
+        if Path(wanted.init).exists():  # any other may be updated, and a run must still resume
+            init_checksum = sum(checksum(tensor) for tensor in head.state_dict().values())
+        # From here on it learns from this target, which may be a fine-tune of the one that it had.
+        head.config = replace(head.config, target=TargetRecord.of(target))
     if recipe.engine:
         check_engine(head.config, recipe.engine, target)
     full = complete(recipe, head, target)
     if full.lora.rank:
         add_adapter(head, full.lora, full.seed)
-    return head, full
+    return Start(head, full, lineage, init_checksum)
+
+
+def _continued(stored: StoredHead, recipe: Recipe, target: Target, bind: bool) -> Head:
+    if bind:
+        head = stored.bind(target)
+    else:
+        head = stored.content if isinstance(stored.content, Head) else stored.content.build(target)
+    wanted = recipe.head
+    asked = {"kind": wanted.kind, "taps": wanted.taps, "draft_vocab_size": wanted.draft_vocab_size, **wanted.options}
+    has = {**vars(head.config), **head.config.options}
+    for key, value in asked.items():
+        if value not in (None, has.get(key)):
+            raise DraftheadError(f"head.{key} is {value}, but {wanted.init} has {has.get(key)}. Leave the key out.")
+    return head
+
+
+def _lineage(stored: StoredHead, head: Head) -> list[dict[str, Any]]:
+    summary = {key: value for key, value in stored.provenance.items() if key not in _NOT_IN_LINEAGE}
+    summary["name"] = shareable_name(stored.name)
+    # A head in another project's layout takes its record from the target at hand, so that proves nothing.
+    target = head.config.target.name if isinstance(stored.content, Head) else stored.content.target_name
+    summary["target"] = shareable_name(target)
+    if isinstance(recipe := summary.get("recipe"), dict):  # release 0.1.0 kept the target's whole path
+        summary["recipe"] = recipe | {"target": shareable_name(recipe.get("target"))}
+    earlier = stored.provenance.get("lineage")
+    return [*earlier, summary] if isinstance(earlier, list) else [summary]
 
 
 @torch.no_grad()

@@ -25,6 +25,9 @@ class Metrics:
             options = {"id": run_id, "resume": "allow", "dir": str(folder), **given}
             try:
                 accelerator.init_trackers(wandb.project, recipe.shareable(), {"wandb": options})
+                # wandb drops a step below one that it has, and a resumed run repeats some. So its own
+                # step only counts the lines, and the charts go by ours.
+                accelerator.get_tracker("wandb", unwrap=True).define_metric("*", step_metric="step")
             except Exception as error:  # wandb has many kinds, for logins, names and the network
                 raise DraftheadError(
                     f"cannot start Weights & Biases: {first_line(error)}\nLog in, or set wandb.mode=offline."
@@ -42,4 +45,4 @@ class Metrics:
         finite = {name: value for name, value in figures.items() if math.isfinite(value)}
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **finite}) + "\n")
-        self.accelerator.log(finite, step=step)
+        self.accelerator.log({"step": step, **finite})

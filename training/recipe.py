@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from drafthead._errors import DraftheadError, suggestion
+from drafthead._hub import Location
 from drafthead._schema import MOST_BYTES, assign, bounded, build, parse_pairs, parse_yaml
 from drafthead.heads.base import Head
 from drafthead.heads.kinds import head_class
@@ -115,16 +116,22 @@ class Recipe:
 
     def shareable(self) -> dict[str, Any]:
         """The same, without the folders that things lie in on this machine."""
-
-        def name(path: str | None) -> str | None:
-            return Path(path).name if path and (Path(path).exists() or path.count("/") != 1) else path
-
         values = self.portable()
-        mix = [source | {"path": name(source["path"])} for source in values["data.mix"]]
-        return values | {"data.source": name(self.data.source), "data.mix": mix, "head.init": name(self.head.init)}
+        for key in "target", "head.init", "data.source":
+            values[key] = shareable_name(values[key])
+        for source in values["data.mix"]:
+            source["path"] = shareable_name(source["path"])
+        return values
 
     def with_values(self, values: Mapping[str, Any]) -> "Recipe":
         return replace(_build(assign({}, self.flat() | dict(values))), stated=self.stated)
+
+
+def shareable_name(name: str | None) -> str | None:
+    """A hub id as it is, and a path without the folders that it lies in."""
+    if not name:
+        return name
+    return Path(name).name if Location.parse(name).local else name
 
 
 def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 import math
 import os
+import shlex
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,25 +18,29 @@ from drafthead.evaluation.prompts import reads_english
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
 from drafthead.targets.backends.probe import choose_backend
+from drafthead.targets.backends.tree import Backend
 from drafthead.targets.loading import load_outline, load_target, resolve_device, resolve_dtype
 from drafthead.targets.sharding import ShardedTarget, held_bytes, in_step, too_large
 from drafthead.targets.target import Target
 from drafthead.targets.template import Template
 from drafthead.training import processes
+from drafthead.training.checkpoint import RunState
 from drafthead.training.data.corpus import Corpus
 from drafthead.training.data.files import Reader, tally
-from drafthead.training.data.filling import Filler, open_store
+from drafthead.training.data.filling import Filler, data_origin, open_store
 from drafthead.training.data.server import Server
 from drafthead.training.data.spool import Spool
+from drafthead.training.data.store import MANIFEST, claim_store
 from drafthead.training.data.turns import check_row
 from drafthead.training.folder import RunFolder
-from drafthead.training.heads import fit_to_data, prepare_head
+from drafthead.training.heads import Start, fit_to_data, prepare_head
 from drafthead.training.metrics import Metrics
 from drafthead.training.plan import Plan, size
 from drafthead.training.processes import on_main, say
 from drafthead.training.recipe import Recipe
 from drafthead.training.trainer import Trainer
 from drafthead.training.unroll import CHUNK_LOGITS
+from drafthead.training.verdict import next_command, verdict
 
 
 def _folder(recipe: Recipe) -> RunFolder:
@@ -46,12 +52,12 @@ def _store_path(recipe: Recipe, folder: RunFolder) -> Path:
     return Path(recipe.data.store or folder.checkpoints / "data")
 
 
-def _read_rows(recipe: Recipe, outline: Target, path: Path) -> Spool | None:
+def _read_rows(recipe: Recipe, outline: Target, path: Path, revisions: Mapping[str, str] | None = None) -> Spool | None:
     data = recipe.data
     if not data.sources:
         return None
     check = partial(check_row, template=Template(outline, data.template), rewritten=data.answers == "target")
-    rows = Spool(path, data.sources, Reader(data.skip_broken, check))
+    rows = Spool(path, data.sources, Reader(data.skip_broken, check, revisions))
     say("; ".join(filter(None, [f"read {len(rows):,} rows", tally(rows.counts)])))
     return rows
 
@@ -85,7 +91,7 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
     with ExitStack() as stack:
         if not recipe.head.init:
             stack.enter_context(init_empty_weights())
-        head, full = prepare_head(recipe, outline, bind=False)
+        head, full, *_ = prepare_head(recipe, outline, bind=False)
     with tempfile.TemporaryDirectory() as scratch:
         plan = Plan.of(full, head, outline, _read_rows(recipe, outline, Path(scratch) / "rows"), world, shards)
     keys = [f"  {key}={json_line(value)}" for key, value in full.portable().items() if value not in (None, [], {})]
@@ -106,72 +112,140 @@ def _load(recipe: Recipe, outline: Target, shards: int, trust_remote_code: bool)
     return target
 
 
-def _run(
-    given: Recipe, folder: RunFolder, accelerator: Accelerator, fsdp: bool, trust_remote_code: bool, began: float
-) -> bool:
-    """True if the run is finished, and False if a signal ended it."""
-    recipe, world, main = folder.resume(given), accelerator.num_processes, accelerator.is_main_process
-    assert recipe.target
-    dtype = resolve_dtype(recipe.dtype, accelerator.device)
-    outline = load_outline(recipe.target, dtype, accelerator.device, trust_remote_code)
-    rows = on_main(accelerator, lambda: _read_rows(recipe, outline, folder.rows))
-    template, remote = Template(outline, recipe.data.template), recipe.data.server
-    server = Server(remote, template, recipe.target, world) if remote.url and not folder.has_state else None
+class _Run:
+    """One attempt, on a folder that has been claimed."""
 
-    shards = _shards(recipe, outline, processes.on_this_machine(), fsdp)
-    target = _load(recipe, outline, shards, trust_remote_code)
-    head, full = prepare_head(recipe, target)
-    processes.keep_freed_memory(chunked=(full.train.batch_tokens or 0) * len(head.vocab) > CHUNK_LOGITS)
-    with in_step(target):
-        backend = choose_backend(target)
-    say(f"{target.name} on {target.device}, processes: {world}; verifies {backend.summary}\n{_describe(head, full)}")
-    if rows is None and not reads_english(target):
-        say("warning: the target has no tokenizer that reads English, so it is prompted with random tokens")
-    store = open_store(_store_path(full, folder), target, full, rows)
-    if not store.rounds:
-        on_main(accelerator, lambda: Plan.of(full, head, target, rows, world, shards).check_disk(full, store.folder))
+    def __init__(self, given: Recipe, folder: RunFolder, accelerator: Accelerator, began: float) -> None:
+        self.given = given
+        self.recipe = folder.resume(given)
+        self.folder = folder
+        self.accelerator = accelerator
+        self.began = began  # moves back by the time that earlier attempts took
+        self.rows: Spool | None = None
+        self.server: Server | None = None
+        self.shards = 1
 
-    state, run_id = folder.state(), on_main(accelerator, lambda: folder.record(given, full))
-    metrics = Metrics(accelerator, folder.path, full, run_id, state.step) if main else None
-    if folder.has_state:
-        began -= state.seconds
-        say(f"resuming at step {state.step}")
-    elif not full.data.store:
-        began -= store.seconds_spent(world)
-    seconds = 60 * (full.train.minutes or math.inf) * full.data.time_share
-    corpus = Corpus(store, Filler(store, backend, full, rows, server).fill(accelerator, seconds), backend, full)
-    written = f"data: {len(corpus.anchors):,} examples, {sum(corpus.anchors):,} tokens to learn from"
-    say("; ".join(filter(None, [written, tally(corpus.counts)])))
+    def load(self, fsdp: bool, trust_remote_code: bool) -> Target:
+        """Checks the rows and the server first, since the weights take longest."""
+        recipe = self.recipe
+        folder = self.folder
+        assert recipe.target
+        device = self.accelerator.device
+        outline = load_outline(recipe.target, resolve_dtype(recipe.dtype, device), device, trust_remote_code)
+        # A run that resumes reads the commits that it began with. A finished one is compared with the newest.
+        revisions = {} if folder.finished else folder.provenance.get("data_revisions")
+        self.rows = on_main(self.accelerator, lambda: _read_rows(recipe, outline, folder.rows, revisions))
+        if recipe.data.server.url and not folder.checkpoint.exists() and not folder.finished:
+            template = Template(outline, recipe.data.template)
+            self.server = Server(recipe.data.server, template, recipe.target, self.accelerator.num_processes)
+        self.shards = _shards(recipe, outline, processes.on_this_machine(), fsdp)
+        return _load(recipe, outline, self.shards, trust_remote_code)
 
-    if folder.has_state:
-        head.load_state_dict(folder.tensors("head/"))
-    else:
+    def origin(self, target: Target, start: Start) -> dict[str, object]:
+        return data_origin(target, start.recipe, self.rows) | {"head.init": start.init_checksum}
+
+    def compare(self, target: Target, start: Start) -> None:
+        """With what the folder's run was trained on."""
+        if self.folder.compare(self.origin(target, start)) or not self.folder.finished:
+            return
+        # Release 0.1.0 recorded that only with the examples.
+        store_path = _store_path(start.recipe, self.folder)
+        if (store_path / MANIFEST).exists():
+            open_store(store_path, target, start.recipe, self.rows)
+        else:
+            say(f"warning: {store_path} is gone, so the data and the target cannot be compared with the run's")
+
+    def generate_data(self, backend: Backend, start: Start) -> tuple[Corpus, Metrics | None]:
+        """Records the run, and adds the examples that the store lacks."""
+        accelerator = self.accelerator
+        folder = self.folder
+        recipe = start.recipe
+        target = backend.target
+        store_path = _store_path(recipe, folder)
+        with ExitStack() as stack:
+            on_main(accelerator, lambda: stack.enter_context(claim_store(store_path)))
+            store = open_store(store_path, target, recipe, self.rows)
+            if not store.rounds:
+                plan = partial(Plan.of, recipe, start.head, target, self.rows, accelerator.num_processes, self.shards)
+                on_main(accelerator, lambda: plan().check_disk(recipe, store_path))
+            provenance = {"lineage": start.lineage, "data_revisions": self.rows.revisions if self.rows else {}}
+            origin = self.origin(target, start)
+            accelerator.wait_for_everyone()  # all have read the folder before it changes
+            run_id = on_main(accelerator, lambda: folder.begin(self.given, recipe, origin, provenance))
+
+            state = folder.checkpoint.state()
+            metrics = None
+            if accelerator.is_main_process:
+                metrics = Metrics(accelerator, folder.path, recipe, run_id, state.step)
+            if folder.checkpoint.exists():
+                self.began -= state.seconds
+                say(f"resuming at step {state.step}")
+            elif not recipe.data.store:
+                self.began -= store.seconds_spent(accelerator.num_processes)
+            seconds = 60 * (recipe.train.minutes or math.inf) * recipe.data.time_share
+            shards = Filler(store, backend, recipe, self.rows, self.server).fill(accelerator, seconds)
+        corpus = Corpus(store, shards, backend, recipe)
+        written = f"data: {len(corpus.anchors):,} examples, {sum(corpus.anchors):,} tokens to learn from"
+        say("; ".join(filter(None, [written, tally(corpus.counts)])))
+        return corpus, metrics
+
+    def train(self, target: Target, start: Start) -> RunState:
+        """The state is unfinished if a signal ended the run."""
+        head = start.head
+        recipe = start.recipe
+        processes.keep_freed_memory(chunked=(recipe.train.batch_tokens or 0) * len(head.vocab) > CHUNK_LOGITS)
         with in_step(target):
-            fit_to_data(head, corpus, recipe.head.init)
-    trainer = Trainer(accelerator, head.bind(target), corpus, full, folder)
-    trainer.run(began, metrics)
-    if trainer.validator and trainer.state.finished:
-        say(f"saved {folder.path}: held-out τ {trainer.validator.best:.2f} with 8 nodes")
-        say(f"measure it with: drafthead bench --head {folder.path}")
-    return trainer.state.finished
+            backend = choose_backend(target)
+        world = self.accelerator.num_processes
+        say(f"{target.name} on {target.device}, processes: {world}; verifies {backend.summary}")
+        say(_describe(head, recipe))
+        if self.rows is None and not reads_english(target):
+            say("warning: the target has no tokenizer that reads English, so it is prompted with random tokens")
+        corpus, metrics = self.generate_data(backend, start)
+
+        if self.folder.checkpoint.exists():
+            self.folder.checkpoint.restore_head(head)
+        else:
+            with in_step(target):
+                fit_to_data(head, corpus, recipe.head.init)
+        trainer = Trainer(self.accelerator, head.bind(target), corpus, recipe, self.folder)
+        trainer.run(self.began, metrics)
+        if trainer.validator and trainer.state.finished:
+            self.folder.mark("finished")
+            say("\n".join(verdict(self.folder.path, trainer.validator.best, trainer.state, recipe)))
+            if self.rows and min(map(len, self.rows.spans)) == 1:
+                say("warning: the only row of a source is both held out and trained on, so τ is too high.")
+        return trainer.state
 
 
 def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, began: float | None = None) -> Path:
     """Returns the head's folder. `began` is when the time budget started, on `time.monotonic`."""
-    began, folder = time.monotonic() if began is None else began, _folder(recipe)
-    folder.resume(recipe)
-    if folder.state().finished:
-        load_head(folder.path)  # an error, if it has since been lost or damaged
-        say(f"{folder.path} is already trained.")
-        return folder.path
+    began = time.monotonic() if began is None else began
+    folder = _folder(recipe)
+    folder.resume(recipe)  # refuses before anything is made there
     fsdp = processes.take_fsdp_request()
     accelerator = processes.start(cpu, wandb=bool(recipe.wandb.project))
+    state = None
     with ExitStack() as stack:
         on_main(accelerator, lambda: stack.enter_context(folder.claim()))
-        finished = _run(recipe, folder, accelerator, fsdp, trust_remote_code, began)
+        run = _Run(recipe, folder, accelerator, began)
+        target = run.load(fsdp, trust_remote_code)
+        start = prepare_head(run.recipe, target)
+        run.compare(target, start)
+        if folder.finished:
+            load_head(folder.path)  # an error, if it has since been lost or damaged
+            say(f"{folder.path} is already trained.")
+        else:
+            state = run.train(target, start)
         # DDP must go first: as the last owner of a gloo group, it would wait for threads that need the GIL it holds.
+        del target, start
         accelerator.free_memory()
         accelerator.end_training()
-    if not finished:
+    if state and not state.finished:
         raise KeyboardInterrupt
+    if state:
+        flags = [flag for flag, is_set in {"--cpu": cpu, "--trust-remote-code": trust_remote_code}.items() if is_set]
+        launcher = "accelerate launch -m drafthead.training" if "WORLD_SIZE" in os.environ else "drafthead train"
+        say(f"measure it with: drafthead bench --head {shlex.quote(str(folder.path))}")
+        say(f"train it further with: {next_command(folder.path, recipe, state.step, flags, launcher)}")
     return folder.path

@@ -20,9 +20,9 @@ from drafthead.training.folder import RunFolder
 from drafthead.training.losses import Objective
 from drafthead.training.metrics import Metrics
 from drafthead.training.optimizer import make_optimizers, rate_factor
-from drafthead.training.processes import agree, progress_bar, say
+from drafthead.training.processes import agree, on_main, progress_bar, say
 from drafthead.training.recipe import Recipe
-from drafthead.training.validation import Validator
+from drafthead.training.validation import Diverged, Validator
 
 _MOST_SKIPS = 20
 
@@ -44,15 +44,15 @@ class Trainer:
     def __init__(self, accelerator: Accelerator, head: Head, corpus: Corpus, recipe: Recipe, folder: RunFolder) -> None:
         self.accelerator, self.head, self.corpus, self.folder = accelerator, head, corpus, folder
         self.recipe, self.seed = recipe.train, recipe.seed
-        self.state = folder.state()
+        self.state = folder.checkpoint.state()
         self.optimizers = make_optimizers(head, recipe.train)
-        if folder.has_state:
-            folder.restore(self.optimizers)
+        if folder.checkpoint.exists():
+            folder.checkpoint.restore_optimizers(self.optimizers)
         self.objective, *self.optimizers = accelerator.prepare(Objective(head, recipe.train), *self.optimizers)
         self.validator: Validator | None = None
         with in_step(corpus.backend.target):
             if accelerator.is_main_process:
-                self.validator = Validator(corpus, recipe, folder.path, folder.has_state)
+                self.validator = Validator(corpus, recipe, folder)
         self._adapting, self._skips = bool(recipe.head.init), 0
         self._figures: dict[str, float] = {}  # of the last step
 
@@ -84,8 +84,7 @@ class Trainer:
         norm = float(accelerator.clip_grad_norm_(self.head.parameters(), 1.0))
         self._skips = 0 if math.isfinite(norm) else self._skips + 1
         if self._skips == _MOST_SKIPS:
-            cause = f"{_MOST_SKIPS} steps in a row were not finite."
-            raise DraftheadError(f"{cause} Lower train.learning_rate, or widen dtype.")
+            raise self._diverged(f"{_MOST_SKIPS} steps in a row were not finite")
         for optimizer in () if self._skips else self.optimizers:
             optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
@@ -94,6 +93,28 @@ class Trainer:
         self.state.skipped += bool(self._skips)
         self._figures = {"learning_rate": rate, "gradient_norm": norm}
         return float(accelerator.reduce(loss, "sum"))
+
+    def _validate(self) -> float:
+        assert self.validator
+        try:
+            return self.validator(self.head, self.state)
+        except Diverged as error:
+            raise self._diverged(str(error)) from None
+
+    def _diverged(self, cause: str) -> DraftheadError:
+        """Also marks the folder, so that the advice can be followed there."""
+        if self.accelerator.is_main_process:
+            self.folder.mark("diverged")
+        message = (
+            f"training diverged at step {self.state.step}: {cause}.\n"
+            f"Lower train.learning_rate from {self.recipe.learning_rate:g} and run the command again. "
+            "It then starts from step 0, on the same examples."
+        )
+        if self.folder.has_head:
+            message += f" The best head so far stays in {self.folder.path} until it is beaten."
+        if self.corpus.backend.target.dtype == torch.float16:
+            message += "\nIf the target overflows float16, set dtype=bfloat16 and choose another --out."
+        return DraftheadError(message)
 
     def _last_step(self) -> float:
         recipe = self.recipe
@@ -109,8 +130,9 @@ class Trainer:
         deadline, last = began + 60 * recipe.minutes if recipe.minutes else math.inf, self._last_step()
         closing, tau = 0.0, ""  # the time to keep for the last validation
         if metrics and self.validator and self._adapting and not state.step:
-            metrics.log(0, held_out_tau=(before := self.validator.measure(self.head)))
-            say(f"held-out τ before training: {before:.2f}")
+            state.tau_before = self.validator.measure(self.head)
+            metrics.log(0, held_out_tau=state.tau_before["held_out"])
+            say(f"held-out τ before training: {state.tau_before['held_out']:.2f}")
         with _stop_requests() as asked, progress_bar("training", self.accelerator, state.progress) as bar:
             while not state.finished:
                 started = time.monotonic()
@@ -123,15 +145,20 @@ class Trainer:
                 stop, state.finished = (bool(flag) for flag in agree(self.accelerator, asked.is_set(), progress >= 1))
                 state.progress = progress if not recipe.minutes else agree(self.accelerator, progress)[0]
 
+                if state.finished and 2 * state.skipped > state.step:
+                    raise self._diverged(f"{state.skipped} of {state.step} steps were not finite")
                 due = int(state.progress * recipe.evaluations + 1e-9)
-                if self.validator and (due > state.evaluations or state.finished):
-                    state.evaluations, figures["held_out_tau"] = due, self.validator(self.head, state)
-                    closing, tau = 1.5 * (time.monotonic() - now), f", held-out τ {figures['held_out_tau']:.2f}"
+                if due > state.evaluations or state.finished:
+                    state.evaluations = due
+                    state.taus.append(on_main(self.accelerator, self._validate))
+                    figures["held_out_tau"] = state.taus[-1]
+                    closing = 1.5 * (time.monotonic() - now)
+                    tau = f", held-out τ {state.taus[-1]:.2f}"
                 if metrics and ("held_out_tau" in figures or state.step % recipe.log_every == 0):
                     counted = {"seconds": round(state.seconds, 1), "tokens": state.tokens, "skipped": state.skipped}
                     metrics.log(state.step, **counted, **figures)
                 if main and (stop or state.finished or state.step % recipe.save_every == 0):
-                    self.folder.save(state, self.head, self.optimizers)
+                    self.folder.checkpoint.save(state, self.head, self.optimizers)
                 bar.set_postfix_str(f"step {state.step}, loss {figures['loss']:.2f}{tau}", refresh=False)
                 bar.update(min(state.progress, 1) - bar.n)
                 if stop and not state.finished:

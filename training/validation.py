@@ -2,24 +2,25 @@
 
 import datetime
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
-import torch
-
+from drafthead._errors import DraftheadError
 from drafthead.evaluation.replay import NODES, Answer, replay
 from drafthead.heads.base import Head
-from drafthead.heads.checkpoint import CONFIG, load_head, save_head
+from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.targets.loading import DTYPES
-from drafthead.training.data.batches import collate
+from drafthead.training.acceptance import acceptance_by_rank, chain_tau, true_token_ranks
+from drafthead.training.checkpoint import RunState
 from drafthead.training.data.corpus import Corpus
-from drafthead.training.folder import RunState
+from drafthead.training.data.store import Example
+from drafthead.training.folder import RunFolder
 from drafthead.training.lora import merged_copy
 from drafthead.training.recipe import Recipe
-from drafthead.training.unroll import unroll
 
-_DEPTHS, _RANKS, _FOLLOWED = 3, 10, 2
+
+class Diverged(DraftheadError):
+    """Its message is only the cause."""
 
 
 def _version(package: str) -> str:
@@ -30,56 +31,54 @@ def _version(package: str) -> str:
 
 
 class Validator:
-    def __init__(self, corpus: Corpus, recipe: Recipe, folder: Path, resumed: bool) -> None:
-        self.corpus, self.recipe, self.folder, self.target = corpus, recipe, folder, corpus.backend.target
-        self._saved, self._examples = DTYPES[recipe.train.save_dtype], corpus.aside("held-out")
-        self.held_out, self.reference = (
-            [Answer(e.tokens, e.start, e.states.to(self.target.dtype)) for e in examples if e.states is not None]
-            for examples in (self._examples, corpus.aside("reference"))
-        )
-        self.best = load_head(folder).provenance["held_out_tau"] if resumed and (folder / CONFIG).exists() else 0.0
+    def __init__(self, corpus: Corpus, recipe: Recipe, folder: RunFolder) -> None:
+        self.corpus = corpus
+        self.recipe = recipe
+        self.folder = folder
+        self.target = corpus.backend.target
+        self._saved = DTYPES[recipe.train.save_dtype]
+        self._examples = corpus.aside("held-out")
+        self.held_out = self._answers(self._examples)
+        self.reference = self._answers(corpus.aside("reference"))
+        # The provenance of the head in the folder. One from an earlier attempt stays until it is beaten.
+        self.best: dict[str, Any] = load_head(folder.path).provenance if folder.has_head else {}
+
+    def _answers(self, examples: list[Example]) -> list[Answer]:
+        dtype = self.target.dtype
+        return [Answer(e.tokens, e.start, e.states.to(dtype)) for e in examples if e.states is not None]
 
     def _frozen(self, head: Head) -> Head:
         """As it will be loaded: rounded to the saved precision."""
         frozen = merged_copy(head)
         for weight in frozen.parameters():
             weight.data = weight.data.to(self._saved)
+            if not weight.isfinite().all():
+                raise Diverged(f"the head's weights are not finite in {self.recipe.train.save_dtype}")
         return frozen.freeze(self.target.dtype)
 
     def _tau(self, frozen: Head, answers: list[Answer]) -> float:
         return replay(head_drafter(frozen, self.target), self.target, answers, self.corpus.backend.trees)
 
-    def measure(self, head: Head) -> float:
-        return self._tau(self._frozen(head), self.held_out)
+    def measure(self, head: Head) -> dict[str, float]:
+        frozen = self._frozen(head)
+        return {"held_out": self._tau(frozen, self.held_out), "reference": self._tau(frozen, self.reference)}
 
     def __call__(self, head: Head, state: RunState) -> float:
         frozen = self._frozen(head)
         tau = self._tau(frozen, self.held_out)
-        if tau >= self.best:
-            self.best = tau
-            provenance = self._provenance(head, state, self._tau(frozen, self.reference))
-            save_head(merged_copy(head) if self.recipe.lora.rank else head, self.folder, provenance, self._saved)
+        if tau >= self.best.get("held_out_tau", 0):
+            provenance = self._provenance(head, state, tau, self._tau(frozen, self.reference))
+            del frozen  # makes room for the copy that is loaded back
+            save_head(merged_copy(head) if self.recipe.lora.rank else head, self.folder.path, provenance, self._saved)
+            self.best = load_head(self.folder.path).provenance
         return tau
 
-    @torch.no_grad()
-    def _acceptance_by_rank(self, head: Head) -> list[list[float]]:
-        """[depth, rank]: how often the true token has that rank, where the draft up to it could be in a tree."""
-        hits, tries = torch.zeros(_DEPTHS, _RANKS), torch.zeros(_DEPTHS, 1)
-        for example in (example for example in self._examples if example.anchors):
-            batch = collate([example], self.target)
-            reached = torch.ones_like(batch.anchors, dtype=torch.bool)
-            for level in unroll(head, batch, _DEPTHS, _FOLLOWED):
-                depth, anchors = level.depth, level.anchors
-                ranked = head.vocab[level.logits.topk(min(_RANKS, len(head.vocab))).indices]
-                found = (ranked == batch.tokens[batch.anchors[anchors] + depth + 1, None]) & reached[anchors, None]
-                hits[depth, : found.shape[1]] += found.sum(0).cpu()
-                tries[depth] += reached[anchors].sum().cpu()
-                reached[anchors] = found[:, :_FOLLOWED].any(-1)
-        return [[round(share, 4) for share in row] for row in (hits / tries)[tries[:, 0] > 0].tolist()]
-
-    def _provenance(self, head: Head, state: RunState, reference_tau: float) -> dict[str, Any]:
+    def _provenance(self, head: Head, state: RunState, tau: float, reference_tau: float) -> dict[str, Any]:
+        ranks = [true_token_ranks(head, example, self.target) for example in self._examples if example.anchors]
         return {
-            "held_out_tau": self.best,
+            "held_out_tau": tau,
+            "chain_tau": chain_tau(ranks),
+            "held_out_prompts": len(self._examples),
             "step": state.step,
             "minutes": round(state.seconds / 60, 1),
             "examples": len(self.corpus.anchors),
@@ -88,7 +87,8 @@ class Validator:
             "date": datetime.date.today().isoformat(),
             "versions": {package: _version(package) for package in ("drafthead", "torch", "transformers")},
             "recipe": self.recipe.shareable(),
-            "acceptance_by_rank": self._acceptance_by_rank(head),
+            **self.folder.provenance,
+            "acceptance_by_rank": acceptance_by_rank(ranks),
             # For `audit`. These are the built-in prompts, so nothing of the user's data is in a head's folder.
             "reference": {
                 "tau": reference_tau,

@@ -1,6 +1,10 @@
 import json
+import os
+import signal
 
 import pytest
+
+from drafthead.training import trainer
 
 SHORT = "--cpu data.max_new_tokens=10 data.held_out=4 data.tokens=300 train.batch_tokens=60 train.evaluations=2"
 
@@ -18,6 +22,25 @@ def train(cli, toy_model, tmp_path):
         code, _, run.errors = cli("train", "--target", toy_model, "--out", tmp_path / name, *SHORT.split(), *keys)
         assert code == status, run.errors
         return run.errors if status else tmp_path / name
+
+    return run
+
+
+@pytest.fixture
+def stopped(train, monkeypatch):
+    """A run that gets SIGTERM in its second step."""
+
+    def run(*words):
+        step = trainer.Trainer._step
+
+        def signalled(self, indices):
+            if self.state.step == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return step(self, indices)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(trainer.Trainer, "_step", signalled)
+            assert "saved step 2" in train(*words, status=130)
 
     return run
 

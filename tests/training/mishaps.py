@@ -68,7 +68,7 @@ def alone(*words):
             with mishap:
                 os._exit(main(["train", *words]))
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        print(status, RunFolder(Path(words[words.index("--out") + 1])).state().step, flush=True)
+        print(status, RunFolder(Path(words[words.index("--out") + 1])).checkpoint.state().step, flush=True)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -12,13 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate.commands import launch as launcher
 from accelerate.commands.config.config_args import load_config_from_file
 from safetensors.torch import load_file
 
 import drafthead.recipes
 import tiny
-from drafthead.training import trainer
 from drafthead.training.folder import RunFolder
+from drafthead.training.processes import take_fsdp_request
 
 CONFIGS = Path(drafthead.recipes.__file__).parent / "accelerate"
 MISHAPS = Path(__file__).with_name("mishaps.py")
@@ -46,25 +46,6 @@ def launch(config, *words):
         port = str(unused.getsockname()[1])
     options = ["--config_file", CONFIGS / config, "--num_processes", "2", "--main_process_port", port]
     return python("-m", "accelerate.commands.launch", *options, *words)
-
-
-@pytest.fixture
-def stopped(train, monkeypatch):
-    """A run that gets SIGTERM in its second step."""
-
-    def run(*words):
-        step = trainer.Trainer._step
-
-        def signalled(self, indices):
-            if self.state.step == 1:
-                os.kill(os.getpid(), signal.SIGTERM)
-            return step(self, indices)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(trainer.Trainer, "_step", signalled)
-            assert "saved step 2" in train(*words, status=130)
-
-    return run
 
 
 def test_after_kills_signals_and_a_full_disk_the_same_command_ends_bit_equal(train, short, toy_model, tmp_path):
@@ -104,7 +85,7 @@ def test_two_processes_match_one_shard_the_target_and_lose_nothing(train, short,
     assert metrics(tmp_path / "skipped")[-1]["skipped"] == 1
     assert_equal(*(load_file(tmp_path / f"head-{rank}.safetensors") for rank in (0, 1)))
 
-    assert RunFolder(tmp_path / "cut").state().step == 1  # by SIGTERM; the next save was cut off by kill -9
+    assert RunFolder(tmp_path / "cut").checkpoint.state().step == 1  # by SIGTERM; the next save was cut off by kill -9
     shutil.copytree(tmp_path / "cut", tmp_path / "fewer")
     close(state(train("fewer", *keys)), state(tmp_path / "whole"))
     result = launch("two-cpu.yaml", "-m", "drafthead.training", *words, "--out", tmp_path / "cut")
@@ -112,9 +93,41 @@ def test_two_processes_match_one_shard_the_target_and_lose_nothing(train, short,
     assert_equal(state(tmp_path / "cut"), state(tmp_path / "whole"))
 
 
-@pytest.mark.parametrize(("name", "processes"), [("ddp", 8), ("fsdp", 8), ("multi-node", 16)])
-def test_accelerate_reads_the_configs(name, processes):
-    assert load_config_from_file(str(CONFIGS / f"{name}.yaml")).num_processes == processes
+@pytest.mark.parametrize(
+    ("name", "kind", "processes", "machines"),
+    [("ddp", "MULTI_GPU", 8, 1), ("fsdp", "FSDP", 8, 1), ("multi-node", "MULTI_GPU", 16, 2)],
+)
+def test_accelerate_launches_the_configs_as_they_say(name, kind, processes, machines, monkeypatch):
+    config = load_config_from_file(str(CONFIGS / f"{name}.yaml"))
+    assert (config.distributed_type, config.num_processes, config.num_machines) == (kind, processes, machines)
+    assert (config.mixed_precision, config.use_cpu) == ("no", False)
+    assert config.fsdp_config == ({"fsdp_version": 2} if kind == "FSDP" else {})
+
+    launched = []
+    monkeypatch.setattr(launcher, "multi_gpu_launcher", launched.append)
+    monkeypatch.setattr("accelerate.utils.launch.is_port_in_use", lambda port: False)
+    words = [
+        "--config_file",
+        str(CONFIGS / f"{name}.yaml"),
+        "--main_process_ip",
+        "127.0.0.1",
+        "-m",
+        "drafthead.training",
+    ]
+    launcher.launch_command(launcher.launch_command_parser().parse_args(words))
+    (arguments,) = launched
+    monkeypatch.setattr(os, "environ", launcher.prepare_multi_gpu_env(arguments))
+    assert int(arguments.nproc_per_node) == 8
+    if machines > 1:
+        assert (arguments.rdzv_backend, arguments.rdzv_endpoint) == ("static", "127.0.0.1:29500")
+    assert take_fsdp_request() == (kind == "FSDP")
+    assert "ACCELERATE_USE_FSDP" not in os.environ
+
+
+@pytest.mark.parametrize("name", ["DeepSpeed", "Megatron_LM"])
+def test_a_launcher_that_would_take_over_the_backward_is_refused(name, train, monkeypatch):
+    monkeypatch.setenv(f"ACCELERATE_USE_{name.upper()}", "true")
+    assert f"turns on {name}" in train("out", status=1)
 
 
 def test_only_the_users_own_changes_stop_a_run_from_resuming(train, stopped, tmp_path):
@@ -160,4 +173,5 @@ def test_weights_and_biases_continues_one_run_and_is_off_unless_asked_for(train,
         ("heads", json.loads((out / "checkpoints/run.json").read_text())["id"])
     }
     rows = [{i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item} for r in records]
-    assert [(row["_step"], row["loss"]) for row in rows if row] == [(row["step"], row["loss"]) for row in metrics(out)]
+    assert {(r.metric.glob_name, r.metric.step_metric) for r in records if r.metric.glob_name} == {("*", "step")}
+    assert [(row["step"], row["loss"]) for row in rows if row] == [(row["step"], row["loss"]) for row in metrics(out)]

@@ -30,7 +30,7 @@ _REFERENCE_TOKENS = 48
 _GB = 1e9
 
 
-def _origin(target: Target, recipe: Recipe, rows: Spool | None) -> dict[str, Any]:
+def data_origin(target: Target, recipe: Recipe, rows: Spool | None) -> dict[str, Any]:
     """Everything that decides what the examples are."""
 
     def digest(value: Any) -> str:
@@ -61,7 +61,7 @@ def open_store(folder: Path, target: Target, recipe: Recipe, rows: Spool | None)
     assert data.batch_size and data.max_new_tokens
     needed = math.ceil((data.tokens or 1e18) / data.max_new_tokens)
     round_rows = min(4 * data.batch_size, max(needed, 8))
-    return Store(folder, _origin(target, recipe, rows), stored_taps(target, recipe), round_rows)
+    return Store(folder, data_origin(target, recipe, rows), stored_taps(target, recipe), round_rows)
 
 
 class Filler:

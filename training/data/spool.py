@@ -22,6 +22,7 @@ class Spool:
 
     def __init__(self, path: Path, sources: Sequence[Source], reader: Reader) -> None:
         self.path, self.sources, self.counts = path, sources, reader.counts
+        self.revisions = reader.revisions  # of the sources on the hub, once they are read
         self.spans: list[range] = []  # the rows of each source
         self._offsets = array("q")
         digest = hashlib.sha256(b"[")  # of all rows as one JSON list

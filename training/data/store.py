@@ -1,22 +1,35 @@
 """Examples on disk, a safetensors shard for each round of writing. docs/formats.md describes the layout."""
 
 import json
-import zlib
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 
+from drafthead._console import note
 from drafthead._errors import DraftheadError
-from drafthead._files import PARTIAL, open_versioned, read_versioned, write_json, write_tensors
+from drafthead._files import (
+    checksum,
+    is_scratch,
+    open_versioned,
+    read_versioned,
+    remove_scratch,
+    write_json,
+    write_tensors,
+)
 
 VERSION = 1
+MANIFEST = "data.json"
+LOCK = "data.lock"
+_SHARD = re.compile(r"(round-\d{5,}|held-out|reference)\.safetensors")
 _REMEDY = "Delete it, and it will be written again."
 _ALWAYS = ("tokens", "top_ids", "top_log_probs")
 _ADDED_LATER = ("weights",)  # parts of an origin that early stores do not record
@@ -36,16 +49,12 @@ class Example:
         return len(self.tokens) - self.start - 1
 
 
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().data)
-
-
 def write_shard(
     path: Path, examples: Sequence[Example], seconds: float, with_states: bool, counts: Mapping[str, int] | None = None
 ) -> None:
     names = [*_ALWAYS, *["states"] * with_states] if examples else []
     tensors = {name: torch.cat([getattr(example, name) for example in examples]) for name in names}
-    tensors |= {f"crc32/{name}": torch.tensor([_checksum(getattr(e, name)) for e in examples]) for name in names}
+    tensors |= {f"crc32/{name}": torch.tensor([checksum(getattr(e, name)) for e in examples]) for name in names}
     info = {"lengths": [len(e.tokens) for e in examples], "starts": [e.start for e in examples], "seconds": seconds}
     metadata = {"format_version": str(VERSION), "info": json.dumps(info), "counts": json.dumps(counts or {})}
     write_tensors(path, tensors, metadata)
@@ -84,7 +93,7 @@ class Shard:
             for name, rows in sizes.items():
                 first = int(rows[:index].sum())
                 parts[name] = file.get_slice(name)[first : first + int(rows[index])].clone()
-                if self._checked and _checksum(parts[name]) != int(file.get_tensor(f"crc32/{name}")[index]):
+                if self._checked and checksum(parts[name]) != int(file.get_tensor(f"crc32/{name}")[index]):
                     raise DraftheadError(f"{self.path} is damaged (the checksum of its {name} is wrong). {_REMEDY}")
         return Example(start=int(self.starts[index]), states=parts.pop("states", None), **parts)
 
@@ -94,17 +103,15 @@ class Store:
 
     def __init__(self, folder: Path, origin: dict[str, Any], taps: Sequence[int], round_rows: int) -> None:
         """A folder that has examples already keeps its own taps, and its own rows to a round."""
-        self.folder, self._path = folder, folder / "data.json"
+        self.folder, self._path = folder, folder / MANIFEST
         self._manifest: dict[str, Any] = {"format_version": VERSION, "taps": list(taps), "origin": origin}
         self._manifest |= {"rounds": None, "round_rows": round_rows}
         if self._path.exists():
-            self._manifest = read_versioned(self._path, VERSION)
+            self._manifest = _read_manifest(folder)
             found = {key: origin[key] for key in _ADDED_LATER} | self._manifest["origin"]
             for key in origin | found:
                 if found.get(key) != origin.get(key):
                     raise DraftheadError(f"{folder} holds examples for another {key}. Choose another folder.")
-        elif folder.exists() and any(path.suffix != PARTIAL for path in folder.iterdir()):
-            raise DraftheadError(f"{folder} holds something other than examples. Choose another data.store.")
         self.taps: tuple[int, ...] = tuple(self._manifest["taps"])
         self.round_rows: int = self._manifest["round_rows"]
         self.rounds: int | None = self._manifest["rounds"]  # known once writing is done
@@ -113,15 +120,52 @@ class Store:
         write_json(self._path, self._manifest | {"rounds": rounds})
 
     def forget(self) -> None:
-        for path in [*self.folder.glob("*.safetensors"), self._path]:
+        for path in [*_shard_paths(self.folder), self._path]:
             path.unlink()
 
     def path(self, name: int | str) -> Path:
         return self.folder / (f"{name}.safetensors" if isinstance(name, str) else f"round-{name:05}.safetensors")
 
     def seconds_spent(self, world: int) -> float:
-        return sum(Shard(path).seconds for path in self.folder.glob("*.safetensors")) / world
+        return sum(Shard(path).seconds for path in _shard_paths(self.folder)) / world
 
 
 def stored_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    return sum(path.stat().st_size for path in _shard_paths(folder))
+
+
+def _shard_paths(folder: Path) -> list[Path]:
+    """Not any other file that has been put there."""
+    return [path for path in folder.glob("*.safetensors") if _SHARD.fullmatch(path.name)]
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / MANIFEST, VERSION, required=("taps", "origin", "rounds", "round_rows"))
+
+
+@contextmanager
+def claim_store(folder: Path) -> Iterator[None]:
+    """Holds off other runs from reading the manifest to the last shard. Leaves no empty store behind."""
+    found = list(folder.iterdir()) if folder.exists() else []
+    if folder / MANIFEST in found:
+        _read_manifest(folder)
+    elif any(path.name != LOCK and not is_scratch(path) for path in found):
+        raise DraftheadError(f"{folder} holds something other than examples. Choose another data.store.")
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        note(f"waiting for another run to finish its examples in {folder}")
+        held = lock.acquire()
+    with held:
+        remove_scratch(folder)
+        try:
+            yield
+        finally:
+            if not (folder / MANIFEST).exists():
+                with suppress(OSError):
+                    (folder / LOCK).unlink()
+                    for path in made:
+                        path.rmdir()

@@ -1,0 +1,98 @@
+"""What a finished run says of its head, and the command that trains it further."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from drafthead._schema import parse_yaml
+from drafthead.evaluation.replay import NODES
+from drafthead.training.checkpoint import RunState
+from drafthead.training.recipe import Recipe
+
+_CLIMB = 1.01  # a smaller rise between validations is taken for noise
+_FEW_PROMPTS = 20
+# Under these, a head is far from its best: see "τ against training" in docs/benchmarks.md.
+_FEW_STEPS = 200
+_FEW_TOKENS = 200_000
+_BUDGETS = ("train.max_steps", "train.minutes", "train.epochs")
+
+
+def verdict(folder: Path, provenance: Mapping[str, Any], state: RunState, recipe: Recipe) -> list[str]:
+    """`provenance` is that of the head in `folder`, which is the run's best and may not be its last."""
+    best = provenance["held_out_tau"]
+    when = f"step {provenance['step']:,}"
+    if provenance["recipe"]["train.learning_rate"] != recipe.train.learning_rate:
+        when += " of an earlier attempt"
+    lines = [f"saved {folder}: held-out τ {best:.2f} with {NODES} nodes, at {when}"]
+    if chains := provenance.get("chain_tau"):
+        shown = [f"{tau:.2f} with {length}" for length, tau in chains.items() if length in ("1", "3", "5")]
+        lines.append(f"  as a chain of draft tokens, as serving engines run it: τ {', '.join(shown)}")
+    lines.append(
+        f"  trained for {state.step:,} steps on {provenance['tokens']:,} tokens in {provenance['examples']:,} "
+        f"examples, each seen about {state.tokens / provenance['tokens']:.1f} times"
+    )
+    if (prompts := provenance.get("held_out_prompts")) is not None:
+        caution = ", so τ is a rough figure" if prompts < _FEW_PROMPTS else ""
+        lines.append(f"  prompts held out: {prompts:,}{caution}")
+    lines.append(f"  {_trend(state.taus)}")
+    if before := state.tau_before:
+        general = provenance["reference"]["tau"]
+        lines.append(f"  τ on the held-out prompts: {before['held_out']:.2f} before, {best:.2f} after")
+        lines.append(f"  τ on the built-in general prompts: {before['reference']:.2f} before, {general:.2f} after")
+    return lines + [f"warning: {text}" for text in _warnings(provenance, state, recipe)]
+
+
+def _trend(taus: Sequence[float]) -> str:
+    if len(taus) < 2:
+        return "τ was measured only once, which does not show whether it was still climbing"
+    figures = ", ".join(f"{tau:.2f}" for tau in taus[-5:])
+    if taus[-1] > max(taus[:-1]) * _CLIMB:
+        return f"τ was still climbing ({figures}), so more training should help"
+    return f"τ had stopped climbing ({figures})"
+
+
+def _warnings(provenance: Mapping[str, Any], state: RunState, recipe: Recipe) -> list[str]:
+    best = provenance["held_out_tau"]
+    warnings = []
+    if state.skipped:
+        warnings.append(f"{state.skipped:,} steps were not finite, and were skipped.")
+    if best < state.tau_before.get("held_out", 0):
+        warnings.append(f"{recipe.head.init} drafts better than this head. Try a lower train.learning_rate.")
+    elif best <= _CLIMB:
+        warnings.append("hardly any draft is accepted, so this head will not make decoding faster.")
+    if not recipe.head.init and (state.step < _FEW_STEPS or provenance["tokens"] < _FEW_TOKENS):
+        warnings.append(
+            f"this was a short run. A new head needs {_FEW_STEPS} steps and {_FEW_TOKENS:,} tokens or more."
+        )
+    return warnings
+
+
+def next_command(folder: Path, given: Recipe, steps: int, flags: Sequence[str], launcher: str) -> str:
+    """Continues the head for twice as long. The seed stays, so the same prompts stay held out."""
+    defaults = Recipe().flat()
+    keys = {key: value for key, value in given.flat().items() if value != defaults.get(key)}
+    # The head's shape comes with it, and a store has no more examples than it had.
+    dropped = ("target", "out", "head.", "data.store", "wandb.name")
+    keys = {key: value for key, value in keys.items() if not key.startswith(dropped)}
+    if not keys.keys() & _BUDGETS:
+        keys["train.max_steps"] = steps
+    for key in keys.keys() & {*_BUDGETS, "data.tokens"}:
+        keys[key] *= 2
+    words = ["--target", str(given.target)]
+    if source := keys.pop("data.source", None):
+        words += ["--data", source]
+    named = folder if folder.name not in ("", "..") else folder.resolve()
+    words += ["--out", f"{named}-more", *flags]
+    for key, value in ({"head.init": str(folder)} | keys).items():
+        words.append(f"{key}={_as_yaml(value)}")
+    return f"{launcher} {shlex.join(words)}"
+
+
+def _as_yaml(value: object) -> str:
+    """Plain text goes without quotes, if it reads back as itself."""
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z./][\w./-]*", value) and parse_yaml(value, "a key") == value:
+        return value
+    return json.dumps(value, ensure_ascii=False)
