@@ -34,16 +34,14 @@ struct Query {
     float* result;
 };
 
-// The floats that `attend` needs, for queries that see `slots` slots.
-static Int attention_room(Int width, Int slots) {
-    Int padded = divide_up(width, BLOCK) * BLOCK;
-    return (2 * MAX_QUERIES + 2 * BLOCK) * padded + MAX_QUERIES * divide_up(slots, BLOCK) * BLOCK;
-}
-
-// [BLOCK, width] -> [width, BLOCK], which makes 32 keys a panel of weights.
-static void transpose_keys(const float* keys, Int width, float* panel) {
+// [BLOCK, width] -> [width, BLOCK], which makes 32 keys a panel of weights. It prefetches half as
+// many bytes as it reads.
+static void transpose_keys(const float* keys, Int width, float* panel, const float* ahead) {
     for (Int slot = 0; slot < BLOCK; slot += LANES)
         for (Int i = 0; i < width; i += 4) {
+            prefetch(ahead);
+            if (LANES == 16) prefetch(ahead + LANES);
+            ahead += 2 * LANES;
             Floats rows[4];
             UNROLL for (int r = 0; r < 4; r++)
                 rows[r] = load_quads(keys + (slot + r) * width + i, 4 * width);
@@ -96,77 +94,93 @@ static float softmax(float* scores, Int stride, Int blocks, const View& view) {
     return block_sum<float>(totals);
 }
 
-// For queries that share keys and values [slots, width]. The cache holds whole blocks of slots.
+// Queries that share keys and values [slots, width]. The cache holds whole blocks of slots. While a
+// block is multiplied, the next one is prefetched.
+struct SharedHead {
+    const float* keys;
+    const float* values;
+    Int width;
+    Int count;  // of queries
+    Int end;    // no query sees a slot from this one on
+
+    Int padded_width() const { return divide_up(width, BLOCK) * BLOCK; }
+
+    // Where a query's channel or slot lies in [blocks, count, BLOCK], the layout of a product's input.
+    Int place(Int query, Int index) const { return index / BLOCK * BLOCK * count + query * BLOCK + index % BLOCK; }
+
+    void score(const float* queries, float* panel, float* scores) const {
+        Int half_block = BLOCK / 2 * width;
+        for (Int first = 0; first < end; first += BLOCK) {
+            const float* next = first + BLOCK < end ? keys + (first + BLOCK) * width : values;
+            transpose_keys(keys + first * width, width, panel, next);
+            for (Int strip = 0; strip < BLOCK; strip += STRIP)
+                multiply_strip<FLOAT32>({
+                    .weights = (const char*)(panel + strip),
+                    .weight_stride = BLOCK * FLOAT_BYTES,
+                    .x = queries,
+                    .tokens = count,
+                    .inputs = width,
+                    .sums = scores + place(0, first + strip),
+                    .accumulate = false,
+                    .ahead = (const char*)(next + half_block + strip / 2 * width),
+                    .ahead_bytes = STRIP / 2 * width * FLOAT_BYTES,
+                });
+        }
+    }
+
+    void mix(const float* weights, float* panel, float* mixed) const {
+        Int stride = padded_width();
+        for (Int first = 0; first < end; first += BLOCK) {
+            Int slots = smaller(BLOCK, end - first);
+            Int next_slots = smaller(BLOCK, end - first - slots);
+            const float* block = values + first * width;
+            if (stride != width) {
+                memset(panel, 0, slots * stride * FLOAT_BYTES);
+                for (Int slot = 0; slot < slots; slot++)
+                    memcpy(panel + slot * stride, block + slot * width, width * FLOAT_BYTES);
+                block = panel;
+            }
+            for (Int strip = 0; strip < width; strip += STRIP)
+                multiply_strip<FLOAT32>({
+                    .weights = (const char*)(block + strip),
+                    .weight_stride = stride * FLOAT_BYTES,
+                    .x = weights + place(0, first),
+                    .tokens = count,
+                    .inputs = slots,
+                    .sums = mixed + place(0, strip),
+                    .accumulate = first > 0,
+                    .ahead = (const char*)(values + (first + BLOCK) * width + strip * next_slots),
+                    .ahead_bytes = STRIP * next_slots * FLOAT_BYTES,
+                });
+        }
+    }
+};
+
+// The floats that `attend` needs, for queries that see `slots` slots.
+static Int attention_room(Int width, Int slots) {
+    Int channels = divide_up(width, BLOCK) * BLOCK;
+    return (2 * MAX_QUERIES + BLOCK) * channels + MAX_QUERIES * divide_up(slots, BLOCK) * BLOCK;
+}
+
 static void attend(const Query* queries, Int count, const float* keys, const float* values, Int width,
                    float* room) {
-    constexpr Int RUN = 2 * BLOCK;  // slots whose values stay in the first-level cache
-    Int padded = divide_up(width, BLOCK) * BLOCK;
-    float* packed = room;                    // [padded / BLOCK, count, BLOCK]
-    float* mixed = packed + count * padded;  // the same
-    float* panel = mixed + count * padded;   // [width, BLOCK] of keys, or [RUN, padded] of values
-    float* scores = panel + RUN * padded;    // [blocks, count, BLOCK]
-    auto channels = [&](float* buffer, Int query, Int first) { return buffer + first * count + query * BLOCK; };
+    SharedHead head{keys, values, width, count, 1};
+    for (Int q = 0; q < count; q++) head.end = larger(head.end, queries[q].view->end);
+    float* scaled = room;
+    float* mixed = scaled + count * head.padded_width();
+    float* panel = mixed + count * head.padded_width();
+    float* scores = panel + BLOCK * head.padded_width();
 
-    Int end = 1;
     float scale = 1 / __builtin_sqrtf(width);
-    for (Int q = 0; q < count; q++) {
-        end = larger(end, queries[q].view->end);
-        for (Int first = 0; first < width; first += BLOCK) {
-            float* to = channels(packed, q, first);
-            for (Int i = 0; i < smaller(BLOCK, width - first); i++) to[i] = queries[q].vector[first + i] * scale;
-        }
-    }
-
-    for (Int first = 0; first < end; first += BLOCK) {
-        transpose_keys(keys + first * width, width, panel);
-        const float* next = first + BLOCK < end ? keys + (first + BLOCK) * width : values;
-        for (Int strip = 0; strip < BLOCK; strip += STRIP)
-            multiply_strip<FLOAT32>({
-                .weights = (const char*)(panel + strip),
-                .weight_stride = BLOCK * sizeof(float),
-                .x = packed,
-                .tokens = count,
-                .inputs = width,
-                .sums = scores + first * count + strip,
-                .accumulate = false,
-                .ahead = (const char*)(next + strip * width),
-                .ahead_bytes = Int(STRIP * width * sizeof(float)),
-            });
-    }
-
+    for (Int q = 0; q < count; q++)
+        for (Int i = 0; i < width; i += BLOCK)
+            scale_block(queries[q].vector + i, scale, width - i, scaled + head.place(q, i));
+    head.score(scaled, panel, scores);
     float totals[MAX_QUERIES];
     for (Int q = 0; q < count; q++)
-        totals[q] = softmax(scores + q * BLOCK, count * BLOCK, divide_up(end, BLOCK), *queries[q].view);
-
-    for (Int first = 0; first < end; first += RUN) {
-        Int slots = smaller(RUN, end - first);
-        Int next_slots = larger(0, smaller(RUN, end - first - RUN));
-        const float* run = values + first * width;
-        if (width != padded) {
-            memset(panel, 0, slots * padded * sizeof(float));
-            for (Int slot = 0; slot < slots; slot++)
-                memcpy(panel + slot * padded, run + slot * width, width * sizeof(float));
-            run = panel;
-        }
-        for (Int strip = 0; strip < width; strip += STRIP)
-            multiply_strip<FLOAT32>({
-                .weights = (const char*)(run + strip),
-                .weight_stride = Int(padded * sizeof(float)),
-                .x = scores + first * count,
-                .tokens = count,
-                .inputs = slots,
-                .sums = channels(mixed, 0, strip / BLOCK * BLOCK) + strip % BLOCK,
-                .accumulate = first > 0,
-                .ahead = (const char*)(values + (first + RUN) * width + strip * next_slots),
-                .ahead_bytes = Int(STRIP * next_slots * sizeof(float)),
-            });
-    }
-
-    for (Int q = 0; q < count; q++) {
-        float factor = 1 / totals[q];
-        for (Int first = 0; first < width; first += BLOCK) {
-            const float* from = channels(mixed, q, first);
-            for (Int i = 0; i < smaller(BLOCK, width - first); i++) queries[q].result[first + i] = from[i] * factor;
-        }
-    }
+        totals[q] = softmax(scores + q * BLOCK, count * BLOCK, divide_up(head.end, BLOCK), *queries[q].view);
+    head.mix(scores, panel, mixed);
+    for (Int q = 0; q < count; q++)
+        for (Int i = 0; i < width; i += BLOCK)
+            scale_block(mixed + head.place(q, i), 1 / totals[q], width - i, queries[q].result + i);
 }

@@ -5,6 +5,7 @@
 
 constexpr Int BLOCK = 32;
 constexpr int BLOCK_VECTORS = BLOCK / LANES;
+constexpr Int FLOAT_BYTES = sizeof(float);
 
 // Adding this to a float of modest size rounds it to a whole number, which lands in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
@@ -44,6 +45,15 @@ INLINE Floats exponential(Floats x) {
     UNROLL for (float term : TERMS) series = multiply_add(series, r, splat(term));
     Floats power = (Floats)(((Bits)rounded + 127) << 23);
     return x < -60 ? Floats{} : series * power;
+}
+
+// y = x * factor, for a block or the `left` floats that are left.
+INLINE void scale_block(const float* x, float factor, Int left, float* y) {
+    if (left < BLOCK) {
+        for (Int i = 0; i < left; i++) y[i] = x[i] * factor;
+        return;
+    }
+    UNROLL for (Int i = 0; i < BLOCK; i += LANES) store(y + i, load(x + i) * factor);
 }
 
 // `y` may be `x`.

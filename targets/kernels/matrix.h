@@ -1,8 +1,9 @@
 // How weights are stored: in panels of 32 outputs, each in the order in which a product reads it.
 //
 // A panel of floats is [strip, input, output of the strip], where a strip is two vectors wide.
-// A quantized panel is a tile for each block of 32 inputs: [step, output, 4 inputs] as bytes, and
-// then the outputs' scales in float16. In int4, a byte's high half holds the input 16 further on.
+// A quantized panel is a tile for each block of 32 inputs: the outputs' scales in float16, and then
+// [slice, step, output of the slice, 4 inputs] as bytes, where a slice fills half the registers.
+// In int4, a byte's high half holds the input 16 further on.
 #pragma once
 
 #include "blocks.h"
@@ -11,10 +12,19 @@ enum Storage : Int { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 };
 
 constexpr Int PANEL = BLOCK;  // so that a panel of one product gives a block of the next one's input
 constexpr Int STRIP = 2 * LANES;
+constexpr int STEPS = BLOCK / 4;
+constexpr int SLICE_VECTORS = REGISTERS / 2 / STEPS;
+constexpr Int SLICE = SLICE_VECTORS * LANES;
 
 constexpr Int float_bytes(Int storage) { return storage == FLOAT32 ? 4 : 2; }
-constexpr Int tile_value_bytes(Int storage) { return PANEL * BLOCK / (storage == INT4 ? 2 : 1); }
-constexpr Int tile_bytes(Int storage) { return tile_value_bytes(storage) + PANEL * 2; }
+constexpr int stored_steps(Int storage) { return storage == INT4 ? STEPS / 2 : STEPS; }
+constexpr Int tile_bytes(Int storage) { return PANEL * (2 + 4 * stored_steps(storage)); }
+
+// Where in a tile the four bytes of an output lie, for one step.
+constexpr Int quad_offset(Int storage, Int output, Int step) {
+    Int row = output / SLICE * stored_steps(storage) + step;
+    return PANEL * 2 + (row * SLICE + output % SLICE) * 4;
+}
 
 struct Matrix {
     char* data;         // zeros where outputs are missing from the last panel
@@ -43,14 +53,11 @@ struct Matrix {
         return panel(output / PANEL) + block * tile_bytes(storage);
     }
 
-    // The four bytes of an output in a step of a tile.
     char* quad(Int output, Int block, Int step) const {
-        return tile(output, block) + (step * PANEL + output % PANEL) * 4;
+        return tile(output, block) + quad_offset(storage, output % PANEL, step);
     }
 
-    char* scale(Int output, Int block) const {
-        return tile(output, block) + tile_value_bytes(storage) + output % PANEL * 2;
-    }
+    char* scale(Int output, Int block) const { return tile(output, block) + output % PANEL * 2; }
 };
 
 template <class Weight>
@@ -65,7 +72,7 @@ static void pack_quantized(const Matrix& matrix, Int output, Int block, const in
                            const uint16_t* scales) {
     constexpr uint32_t EACH_BYTE = 0x01010101;
     const int8_t* from = values + output * matrix.inputs + block * BLOCK;
-    for (Int step = 0; step < (matrix.storage == INT8 ? STEPS : STEPS / 2); step++) {
+    for (Int step = 0; step < stored_steps(matrix.storage); step++) {
         uint32_t quad = load<uint32_t>(from + 4 * step);
         // Flipping the sign bit adds the bias.
         if (matrix.storage == INT8) {

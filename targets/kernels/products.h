@@ -8,17 +8,12 @@
 #include "matrix.h"
 #include "threads.h"
 
-#ifndef HINT
-#define HINT 3
-#endif
-#ifndef RUN_
-#define RUN_ 128
-#endif
-#ifndef AHEAD_
-#define AHEAD_ 4096
-#endif
 constexpr Int CACHE_LINE = 64;
 constexpr int TILE_TOKENS = REGISTERS == 32 ? 12 : 6;  // with two registers of sums for each
+constexpr Int PREFETCH_DISTANCE = 8192;  // in bytes
+
+// Into the second-level cache, which takes more requests at once than the first.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // A strip of float weights times some tokens. Attention's products have this form too.
 struct StripProduct {
@@ -56,8 +51,8 @@ static void multiply_tile(const StripProduct& p, Int first, const char* ahead, I
         const float* x = p.x + done * p.tokens + first * BLOCK;
         const float* end = x + smaller(BLOCK, p.inputs - done);
         do {
-            __builtin_prefetch(ahead, 0, HINT);
-            if (STRIP * float_bytes(STORAGE) > CACHE_LINE) __builtin_prefetch(ahead + CACHE_LINE, 0, HINT);
+            prefetch(ahead);
+            if (STRIP * float_bytes(STORAGE) > CACHE_LINE) prefetch(ahead + CACHE_LINE);
             Floats low = widen<STORAGE>(weights, 0);
             Floats high = widen<STORAGE>(weights, 1);
             UNROLL for (int t = 0; t < TOKENS; t++) {
@@ -96,7 +91,7 @@ __attribute__((noinline)) static void multiply_strip(const StripProduct& p) {
 
 template <Int STORAGE>
 static void multiply_floats(const char* weights, const float* x, Int tokens, Int inputs, float* sums) {
-    constexpr Int RUN = RUN_;  // inputs whose weights stay in the first-level cache for all tiles
+    constexpr Int RUN = 128;  // inputs whose weights stay in the first-level cache for all tiles
     constexpr Int STRIDE = STRIP * float_bytes(STORAGE);
     for (Int strip = 0; strip < PANEL; strip += STRIP)
         for (Int done = 0; done < inputs; done += RUN) {
@@ -109,49 +104,80 @@ static void multiply_floats(const char* weights, const float* x, Int tokens, Int
                 .inputs = count,
                 .sums = sums + strip,
                 .accumulate = done > 0,
-                .ahead = weights + (tokens > TILE_TOKENS ? RUN * STRIDE : AHEAD_),
+                .ahead = weights + (tokens > TILE_TOKENS ? RUN * STRIDE : 0) + PREFETCH_DISTANCE,
                 .ahead_bytes = count * STRIDE,
             });
             weights += count * STRIDE;
         }
 }
 
-// Here the weights of a block stay in registers while the tokens go by.
+// A slice of a quantized tile stays in registers while the tokens go by.
+template <Int STORAGE>
+struct Slice {
+    Floats scales[SLICE_VECTORS];
+    Ints values[STEPS][SLICE_VECTORS];
+};
+
+// The loads are volatile to keep their order: the hardware prefetches only what is read in order.
+template <Int STORAGE>
+INLINE void load_slice(Slice<STORAGE>& slice, const char* tile, Int first_output) {
+    UNROLL for (int v = 0; v < SLICE_VECTORS; v++)
+        slice.scales[v] = load_float16(tile + (first_output + v * LANES) * 2);
+    constexpr int STORED_STEPS = stored_steps(STORAGE);
+    auto* stored = (const volatile Ints*)(tile + quad_offset(STORAGE, first_output, 0));
+    UNROLL for (int step = 0; step < STORED_STEPS; step++)
+        UNROLL for (int v = 0; v < SLICE_VECTORS; v++) {
+            Ints bytes = *stored++;
+            if constexpr (STORAGE == INT8) {
+                slice.values[step][v] = bytes;
+            } else {
+                slice.values[step][v] = bytes & 0x0f0f0f0f;
+                slice.values[step + STORED_STEPS][v] = (bytes >> 4) & 0x0f0f0f0f;
+            }
+        }
+}
+
+// Adds one token's products to its sums. Those within a block are exact integers.
+template <Int STORAGE>
+INLINE void multiply_slice(const Slice<STORAGE>& slice, const QuantizedBlock& x, float* sums) {
+    Ints dots[SLICE_VECTORS] = {};
+    UNROLL for (int step = 0; step < STEPS; step++) {
+        Ints inputs = load<int32_t>(x.values + 4 * step) + Ints{};
+        UNROLL for (int v = 0; v < SLICE_VECTORS; v++) {
+            if (STORAGE == INT8) dots[v] = int8_step(dots[v], slice.values[step][v], inputs);
+            else dots[v] = int4_step(dots[v], slice.values[step][v], inputs);
+        }
+    }
+    UNROLL for (int v = 0; v < SLICE_VECTORS; v++) {
+        if (STORAGE == INT4) dots[v] = int4_total(dots[v]) + x.int4_start;
+        else if (INT8_BIAS) dots[v] += x.int8_start;
+    }
+    float scale = x.scale;
+    UNROLL for (int v = 0; v < SLICE_VECTORS; v++) {
+        Floats products = __builtin_convertvector(dots[v], Floats);
+        float* out = sums + v * LANES;
+        store(out, multiply_add(products, slice.scales[v] * scale, load(out)));
+    }
+}
+
 template <Int STORAGE>
 static void multiply_quantized(const char* tile, const QuantizedBlock* x, Int tokens, Int blocks,
                                float* sums) {
-    constexpr int VECTORS = REGISTERS / 16;
-    constexpr Int AHEAD = AHEAD_;
     constexpr Int TILE_BYTES = tile_bytes(STORAGE);
+    // Prefetches are spread over the tokens, since the processor drops those of a long burst.
+    Int lines = divide_up(TILE_BYTES / CACHE_LINE, PANEL / SLICE * tokens);
+    // With few tokens the loads come fast enough for the hardware's prefetcher, which does better.
+    Int prefetched = tokens > 4 ? TILE_BYTES : 0;
     memset(sums, 0, tokens * PANEL * sizeof(float));
     for (Int block = 0; block < blocks; block++, tile += TILE_BYTES, x += tokens) {
-        UNROLL for (Int line = 0; line < TILE_BYTES; line += CACHE_LINE)
-            __builtin_prefetch(tile + AHEAD + line, 0, HINT);
-        for (Int first = 0; first < PANEL; first += VECTORS * LANES) {
-            Ints weights[VECTORS][STEPS];
-            Floats scales[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) {
-                Int output = first + v * LANES;
-                scales[v] = load_float16(tile + tile_value_bytes(STORAGE) + output * 2);
-                UNROLL for (int step = 0; step < STEPS; step++) {
-                    int stored_step = STORAGE == INT8 ? step : step % (STEPS / 2);
-                    Ints bytes = load<Ints>(tile + (stored_step * PANEL + output) * 4);
-                    if (STORAGE == INT4) bytes = (step == stored_step ? bytes : bytes >> 4) & 0x0f0f0f0f;
-                    weights[v][step] = bytes;
-                }
-            }
+        const char* ahead = tile + PREFETCH_DISTANCE;
+        const char* end = ahead + prefetched;
+        for (Int first = 0; first < PANEL; first += SLICE) {
+            Slice<STORAGE> slice;
+            load_slice(slice, tile, first);
             for (Int t = 0; t < tokens; t++) {
-                const QuantizedBlock& input = x[t];
-                Floats results[VECTORS];
-                float* out = sums + t * PANEL + first;
-                UNROLL for (int v = 0; v < VECTORS; v++) {
-                    Ints dots = STORAGE == INT8
-                        ? dot_int8((INT8_BIAS ? input.int8_start : 0) + Ints{}, weights[v], input.values)
-                        : dot_int4(input.int4_start + Ints{}, weights[v], input.values);
-                    Floats products = __builtin_convertvector(dots, Floats);
-                    results[v] = multiply_add(products, scales[v] * input.scale, load(out + v * LANES));
-                }
-                UNROLL for (int v = 0; v < VECTORS; v++) store(out + v * LANES, results[v]);
+                for (Int line = 0; line < lines && ahead < end; line++, ahead += CACHE_LINE) prefetch(ahead);
+                multiply_slice(slice, x[t], sums + t * PANEL + first);
             }
         }
     }

@@ -15,15 +15,15 @@ struct Runtime {
 static Runtime runtime;  // without one, the calling thread does all the work
 
 constexpr int MAX_THREADS = 256;
-constexpr int SPINS_BEFORE_YIELD = 2000;
+constexpr int SPINS_BEFORE_YIELD = 20000;  // some tenths of a millisecond
 
 struct alignas(64) Counter {
     Int value;
 };
 
 struct Team {
-    Counter arrivals;
-    Counter taken[2][MAX_THREADS];  // of each thread's items, in even and odd phases
+    Counter finished;             // items, over all phases
+    Counter claims[MAX_THREADS];  // for each thread's range: (phase << 32) + the items taken in it
 };
 
 // One thread of a team. All of them make the same calls of `share`, in the same order.
@@ -32,33 +32,41 @@ struct Worker {
     int index;
     int count;
     Int phase = 0;
+    Int items_so_far = 0;
 
     // Returns once the team has called `body` for every item. A thread goes through a range of its
-    // own, so that it reads weights in one stream, and then helps the others.
+    // own, so that it reads weights in one stream, and then helps the others. It waits for items
+    // and not for threads, so one that is slow to wake holds nobody up.
     template <class Body>
     void share(Int items, Body body) {
-        for (int turn = 0; turn < count; turn++) {
-            int owner = (index + turn) % count;
-            Int first = items * owner / count;
-            Int size = items * (owner + 1) / count - first;
-            Int* taken = &team.taken[phase % 2][owner].value;
-            if (turn > 0 && size < 2) continue;
-            while (__atomic_load_n(taken, __ATOMIC_RELAXED) < size) {
-                Int item = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED);
-                if (item < size) body(first + item);
-            }
-        }
-        finish_phase();
-    }
-
-    void finish_phase() {
         phase++;
-        __atomic_store_n(&team.taken[phase % 2][index].value, 0, __ATOMIC_RELAXED);
-        Int* arrivals = &team.arrivals.value;
-        __atomic_fetch_add(arrivals, 1, __ATOMIC_RELEASE);
-        for (Int spins = 0; __atomic_load_n(arrivals, __ATOMIC_ACQUIRE) < phase * count; spins++) {
+        items_so_far += items;
+        for (int turn = 0; turn < count && !done(); turn++) {
+            int owner = (index + turn) % count;
+            Int first = divide_up(items * owner, count);
+            Int size = divide_up(items * (owner + 1), count) - first;
+            Int finished = 0;
+            for (Int item; (item = claim(owner, size)) < size; finished++) body(first + item);
+            if (finished) __atomic_fetch_add(&team.finished.value, finished, __ATOMIC_RELEASE);
+        }
+        for (Int spins = 0; !done(); spins++) {
             if (spins < SPINS_BEFORE_YIELD) relax();
             else sched_yield();
+        }
+    }
+
+    bool done() const { return __atomic_load_n(&team.finished.value, __ATOMIC_ACQUIRE) >= items_so_far; }
+
+    // The next item of a thread's range. It is `size` or more if none is left, or the phase is over.
+    Int claim(int owner, Int size) {
+        Int* claims = &team.claims[owner].value;
+        Int seen = __atomic_load_n(claims, __ATOMIC_RELAXED);
+        while (true) {
+            Int item = larger(0, seen - (phase << 32));
+            if (item >= size) return item;
+            Int next = (phase << 32) + item + 1;
+            if (__atomic_compare_exchange_n(claims, &seen, next, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+                return item;
         }
     }
 };
@@ -68,8 +76,8 @@ template <class Body>
 static void in_parallel(Int threads, Body body) {
     threads = smaller(threads, MAX_THREADS);
     Team team;
-    team.arrivals.value = 0;
-    for (int index = 0; index < threads; index++) team.taken[0][index].value = 0;
+    team.finished.value = 0;
+    for (int index = 0; index < threads; index++) team.claims[index].value = 0;
     bool alone = threads == 1 || !runtime.parallel;
     auto run = [&] {
         Worker worker{team, alone ? 0 : runtime.thread_number(), alone ? 1 : runtime.thread_count()};

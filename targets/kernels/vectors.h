@@ -62,15 +62,7 @@ INLINE Int divide_up(Int a, Int b) { return (a + b - 1) / b; }
 //   load_quads(from, stride)   four floats from each of LANES / 4 places
 //   zip_low, zip_high          interleave two vectors, within each quad
 //   store_int8(to, values)     narrows values that fit
-//   dot_int8, dot_int4         In each lane, `start` plus eight steps' products of four weights
-//                              with four inputs. The weights of dot_int4 are 0..15, and those of
-//                              dot_int8 are signed values plus INT8_BIAS.
 //   relax()                    a hint inside a spin loop
-
-constexpr int STEPS = 8;
-
-// The four inputs of a step, in every lane.
-INLINE Ints inputs_of(const int8_t* x, int step) { return load<int32_t>(x + 4 * step) + Ints{}; }
 
 #if defined(USE_AVX512)
 
@@ -205,36 +197,27 @@ constexpr int INT8_BIAS = 128;  // VNNI multiplies unsigned bytes with signed on
 constexpr int INT8_BIAS = 0;
 #endif
 
+// A step adds, in each lane, the products of four weights with four inputs. In int8 the weights are
+// signed values plus INT8_BIAS. In int4 they are 0..15, and `int4_total` follows eight steps.
 #if (defined(USE_AVX512) || defined(USE_AVX2)) && !defined(USE_VNNI)
 
 // Pairs of products are summed in 16 bits, which unsigned weights up to 255 would overflow.
-INLINE Ints dot_int8(Ints start, const Ints* weights, const int8_t* x) {
-    UNROLL for (int step = 0; step < STEPS; step++) {
-        Ints inputs = times_sign(inputs_of(x, step), weights[step]);
-        start += add_pairs(byte_pairs(magnitudes(weights[step]), inputs));
-    }
-    return start;
+INLINE Ints int8_step(Ints sum, Ints weights, Ints inputs) {
+    return sum + add_pairs(byte_pairs(magnitudes(weights), times_sign(inputs, weights)));
 }
 
 // 16 products of at most 15 * 127 fit in 16 bits.
-INLINE Ints dot_int4(Ints start, const Ints* weights, const int8_t* x) {
+INLINE Ints int4_step(Ints sum, Ints weights, Ints inputs) {
     typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-    Shorts pairs = {};
-    UNROLL for (int step = 0; step < STEPS; step++)
-        pairs += (Shorts)byte_pairs(weights[step], inputs_of(x, step));
-    return start + add_pairs((Ints)pairs);
+    return (Ints)((Shorts)sum + (Shorts)byte_pairs(weights, inputs));
 }
+
+INLINE Ints int4_total(Ints sum) { return add_pairs(sum); }
 
 #else
 
-INLINE Ints dot_int8(Ints start, const Ints* weights, const int8_t* x) {
-    UNROLL for (int step = 0; step < STEPS; step++)
-        start = byte_quads(start, weights[step], inputs_of(x, step));
-    return start;
-}
-
-INLINE Ints dot_int4(Ints start, const Ints* weights, const int8_t* x) {
-    return dot_int8(start, weights, x);
-}
+INLINE Ints int8_step(Ints sum, Ints weights, Ints inputs) { return byte_quads(sum, weights, inputs); }
+INLINE Ints int4_step(Ints sum, Ints weights, Ints inputs) { return byte_quads(sum, weights, inputs); }
+INLINE Ints int4_total(Ints sum) { return sum; }
 
 #endif
