@@ -1,4 +1,4 @@
-"""llama.cpp's server as a baseline. It listens on loopback and its own clock gives its times, so HTTP costs it nothing."""
+"""llama.cpp's server as a baseline, on loopback. Its own clock gives its times, so HTTP costs it nothing."""
 
 import json
 import socket

@@ -120,7 +120,7 @@ def _stored_dtype(source: str | os.PathLike[str]) -> torch.dtype:
         location = Location.parse(source).pinned()
         config = location.file("config.json")
         # An adapter is merged in float32.
-        if config is None or location.file("adapter_config.json"):
+        if config is None or _optional_file(location, "adapter_config.json"):
             return torch.float32
         if json.loads(config.read_bytes())["model_type"] not in llama.FAMILIES:
             return torch.float32
@@ -135,8 +135,15 @@ def _stored_dtype(source: str | os.PathLike[str]) -> torch.dtype:
     return torch.float32
 
 
+def _optional_file(location: Location, name: str) -> Path | None:
+    """Offline or behind a mirror, a file that does not exist looks like one that is out of reach."""
+    with suppress(OSError):
+        return location.file(name)
+    return None
+
+
 def _safetensors_files(location: Location) -> list[Path]:
-    if single := location.file("model.safetensors"):
+    if single := _optional_file(location, "model.safetensors"):
         return [single]
     index = location.file("model.safetensors.index.json")
     if index is None:

@@ -28,16 +28,24 @@ class _Candidate(NamedTuple):
 
 
 def tolerance(target: Target) -> float:
-    """The `logit_error` that rounding alone explains. With quantized weights, activations are rounded to int8."""
-    in_float32 = target.dtype == torch.float32 and not target.quantization
-    exact = in_float32 and torch.get_float32_matmul_precision() == "highest"
+    """The `logit_error` that rounding alone explains."""
+    if target.quantization:
+        return 0.2  # the kernel rounds activations to int8, which gives about 0.05
+    exact = target.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
     return 3e-4 if exact else 0.1
 
 
 def logit_error(got: Tensor, expected: Tensor) -> float:
     """Root mean square difference, relative to the spread of the logits."""
-    got, expected = got.float(), expected.float()
-    return float((got - expected).norm() / (expected - expected.mean(-1, keepdim=True)).norm().clamp(min=1e-12))
+    got = _centered(got)
+    expected = _centered(expected)
+    return float((got - expected).norm() / expected.norm().clamp(min=1e-12))
+
+
+def _centered(logits: Tensor) -> Tensor:
+    """A shift of all of a token's logits changes no probability."""
+    logits = logits.float()
+    return logits - logits.mean(-1, keepdim=True)
 
 
 def plain_logits(target: Target, tokens: list[int]) -> Tensor:
@@ -53,7 +61,9 @@ def _probe(backend: Backend, text: list[int], decoy: int) -> Tensor:
     a, b, c, d = text[_PROMPT:]
     if backend.trees:
         # Unused slots before the nodes expose models that go by slot and not by position, such as ALiBi's.
-        gap = min(1024, backend.target.context - 2 * _TEXT) if backend.target.context > 2 * _TEXT else 0
+        # Our own forwards need few, and a large model's KV cache for them is hundreds of megabytes.
+        wanted = 1024 if isinstance(getattr(backend, "forward", None), HFForward) else 64
+        gap = min(wanted, backend.target.context - 2 * _TEXT) if backend.target.context > 2 * _TEXT else 0
         nodes, path = [a, decoy, b, decoy], [0, 2]
         tree = torch.tensor([[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]], device=device).bool()
         visible = torch.nn.functional.pad(tree, (gap, 0))

@@ -15,7 +15,7 @@ _FORMATS: dict[gguf.GGMLQuantizationType, Format] = {
     gguf.GGMLQuantizationType.Q4_0: "int4",
 }
 _SCALE_BYTES = 2
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 64
 
 
 class GgufMatrix(StoredMatrix):
@@ -30,7 +30,8 @@ class GgufMatrix(StoredMatrix):
         self._order = order
 
     def _bytes(self, rows: Rows) -> Tensor:
-        return self.data[rows if self._order is None else self._order[rows]]
+        ids = torch.arange(self.outputs)[rows] if isinstance(rows, slice) else rows
+        return self.data.index_select(0, ids if self._order is None else self._order[ids])
 
     def original(self, rows: Rows) -> Tensor:
         if self.converted:
@@ -38,7 +39,16 @@ class GgufMatrix(StoredMatrix):
         return self._unpack(rows).dequantize()
 
     def read(self, rows: Rows = ALL_ROWS) -> Quantized:
-        return self._convert(rows) if self.converted else self._unpack(rows)
+        assert self.format
+        ids = torch.arange(self.outputs)[rows]
+        values = torch.empty(len(ids), self.inputs, dtype=torch.int8)
+        scales = torch.empty(len(ids), self.inputs // BLOCK_SIZE, dtype=torch.float16)
+        for start in range(0, len(ids), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            some = quantize(self.original(ids[part]), "int8") if self.converted else self._unpack(ids[part])
+            values[part] = some.values
+            scales[part] = some.scales
+        return Quantized(self.format, values, scales)
 
     def _unpack(self, rows: Rows) -> Quantized:
         """A block is a float16 scale and then its values."""
@@ -51,17 +61,6 @@ class GgufMatrix(StoredMatrix):
             # Byte i holds value i in its low half and value i + 16 in its high half, each plus 8.
             values = torch.cat([values & 15, values >> 4], -1).sub_(8)
         return Quantized(self.format, values.flatten(1).view(torch.int8), scales)
-
-    def _convert(self, rows: Rows) -> Quantized:
-        ids = torch.arange(self.outputs)[rows]
-        values = torch.empty(len(ids), self.inputs, dtype=torch.int8)
-        scales = torch.empty(len(ids), self.inputs // BLOCK_SIZE, dtype=torch.float16)
-        for start in range(0, len(ids), _ROWS_AT_ONCE):
-            part = slice(start, start + _ROWS_AT_ONCE)
-            quantized = quantize(self.original(ids[part]), "int8")
-            values[part] = quantized.values
-            scales[part] = quantized.scales
-        return Quantized("int8", values, scales)
 
 
 def fill_model(model: PreTrainedModel, architecture: str, tensors: dict[str, gguf.ReaderTensor]) -> None:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 
-import torch
 from torch import Tensor, nn
 
 from drafthead.targets.kernels.quantize import BLOCK_BYTES, BLOCK_SIZE, Format, Quantized, quantize
@@ -75,9 +74,9 @@ class StoredLinear(StoredModule):
 
     def forward(self, x: Tensor) -> Tensor:
         step = max(1, _WEIGHTS_AT_ONCE // self.in_features)
-        parts = []
+        # Allocated first: small results between the large temporaries would fragment the heap.
+        product = x.new_empty(*x.shape[:-1], self.out_features)
         for start in range(0, self.out_features, step):
-            weight = self.matrix.dequantized(slice(start, start + step))
-            parts.append(nn.functional.linear(x, weight))
-        product = torch.cat(parts, -1)
+            rows = slice(start, start + step)
+            product[..., rows] = nn.functional.linear(x, self.matrix.dequantized(rows))
         return product if self.bias is None else product + self.bias
