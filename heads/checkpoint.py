@@ -86,7 +86,7 @@ class StoredHead:
                     f"has {label} {getattr(given, size)}.\nLeave out --target to use the head's own, "
                     f"or train one: drafthead train --target {given.name}"
                 )
-        if not trained.same_weights(given, target.sample_weights().error):
+        if trained.signature and not trained.same_weights(given, target.sample_weights().error):
             warnings.warn(
                 f"{self.name} was trained for {trained.name}, and {given.name} has other weights. "
                 "The output stays exact, but may come no faster; `drafthead audit` tells.",
@@ -194,10 +194,25 @@ def _read_ours(values: dict[str, Any], source: Source) -> tuple[Head, dict[str, 
         raise DraftheadError(f"it has format version {version}, and this release reads {VERSION}. Upgrade drafthead.")
     if not isinstance(provenance := values.pop("provenance", {}), dict):
         raise DraftheadError(f"{CONFIG} is damaged: provenance must hold keys and values.")
-    config, path = build(HeadConfig, values), source.need(WEIGHTS)
+    config = _with_true_target(build(HeadConfig, values), provenance)
+    path = source.need(WEIGHTS)
     tensors = read_tensors(path)
     head = Weights(tensors).fill(build_head(config))
     with safe_open(path, "pt") as file:
         if (file.metadata() or {}).get("sha256") not in (None, _digest(tensors)):
             raise DraftheadError(f"{WEIGHTS} is damaged: its checksum does not match.")
     return head, provenance
+
+
+def _with_true_target(config: HeadConfig, provenance: dict[str, Any]) -> HeadConfig:
+    """Release 0.1.0 left a continued head with the target of the head that it started from.
+
+    Its recipe names the true one, of whose weights it has no sample. Later releases record a lineage.
+    """
+    recipe = provenance.get("recipe")
+    if "lineage" in provenance or not isinstance(recipe, dict) or not recipe.get("head.init"):
+        return config
+    name = recipe.get("target")
+    if not isinstance(name, str) or name == config.target.name:
+        return config
+    return replace(config, target=replace(config.target, name=name, signature=()))

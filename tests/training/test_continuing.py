@@ -1,5 +1,6 @@
 """What a head records of its training, what a run says of it, and training it further."""
 
+import json
 import shlex
 import shutil
 import warnings
@@ -33,10 +34,18 @@ def test_a_head_continued_for_a_fine_tune_records_it_as_its_target(kind, train, 
 
     lora = ["lora.rank=2"] if kind == "adapter" else []
     out = train("out", "--target", tuned, f"head.init={toy_head}", "train.max_steps=1", *lora)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*other weights")
-        (done,) = Engine.from_pretrained(out, device="cpu").generate([[1, 2]], 20)
-    assert done.token_ids == expected
+    # Release 0.1.0 recorded the base model there, and the fine-tune only in the recipe.
+    early = shutil.copytree(out, tmp_path / "early")
+    values = json.loads((out / "config.json").read_text())
+    values["target"] = json.loads((toy_head / "config.json").read_text())["target"]
+    values["provenance"]["recipe"]["target"] = str(tuned)
+    del values["provenance"]["lineage"]
+    (early / "config.json").write_text(json.dumps(values))
+    for folder in out, early:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*other weights")
+            (done,) = Engine.from_pretrained(folder, device="cpu").generate([[1, 2]], 20)
+        assert done.token_ids == expected
     provenance = load_head(out).provenance
     assert provenance["recipe"]["target"] == "tuned"
     assert str(tmp_path.parent) not in str(provenance)
