@@ -57,11 +57,12 @@ def run(arguments: Namespace) -> None:
     if not target:
         raise DraftheadError("give --target MODEL to count tokens with, or --json for the rows alone.")
 
-    from drafthead.targets.loading import default_dtype, load_outline, resolve_device
+    from drafthead.targets.backends.loading import open_outline
+    from drafthead.targets.loading import default_dtype, resolve_device
     from drafthead.training.data.preview import preview
 
-    device = resolve_device(None)
-    outline = load_outline(target, default_dtype(device), device, arguments.trust_remote_code)
+    device = resolve_device("cpu")  # only the tokenizer is used
+    outline = open_outline(target, default_dtype(device), device, arguments.trust_remote_code)
     color = coloured(arguments.color)
     for text in preview(outline, data, 3 if arguments.rows is None else arguments.rows, color):
         print(text)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from drafthead._errors import DraftheadError
 from drafthead.heads.base import Head
+from drafthead.targets.mapped.target import MappedTarget
 from drafthead.targets.sharding import sharded_layers, weight_bytes
 from drafthead.targets.target import Target
 from drafthead.targets.template import Template
@@ -93,8 +94,9 @@ class Plan:
         anchors = train.batch_tokens / world / train.accumulation + row.answer_tokens / max(row.examples, 1)
         slots, length = anchors * row.tokens / max(row.answer_tokens, 1), row.tokens / max(row.examples, 1)
         packed = 1.5 if target.device.type == "cpu" and target.dtype.itemsize == 4 and shards == 1 else 1
+        held = target.nbytes if isinstance(target, MappedTarget) else packed * weight_bytes(target.model)
         memory = {
-            "target": packed * weight_bytes(target.model) - sum(layers) * (1 - 1 / shards) + 2 * max(layers),
+            "target": held - sum(layers) * (1 - 1 / shards) + 2 * max(layers),
             "head and optimiser": checkpoint + 4 * (trained + len(head.vocab) * head.hidden_size),
             "a step, or validation": max(step_bytes(head, train, slots, anchors, length), 6 * weights),
         }

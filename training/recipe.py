@@ -83,6 +83,7 @@ class Recipe:
     target: str | None = None
     out: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    quantize: Literal["int8", "int4"] | None = None
     shard_target: bool | None = None
     engine: Literal["vllm", "sglang", "llama.cpp", "speculators", "eagle", "medusa"] | None = None
     seed: int = bounded(0, low=0, high=2**32)

@@ -14,12 +14,14 @@ import torch
 from accelerate import Accelerator, init_empty_weights
 
 from drafthead._console import json_line, printable
+from drafthead._errors import DraftheadError
 from drafthead.evaluation.prompts import reads_english
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
+from drafthead.targets.backends.loading import open_outline, open_target
 from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.backends.tree import Backend
-from drafthead.targets.loading import load_outline, load_target, resolve_device, resolve_dtype
+from drafthead.targets.loading import is_gguf, load_target, resolve_device, resolve_dtype
 from drafthead.targets.sharding import ShardedTarget, held_bytes, in_step, too_large
 from drafthead.targets.target import Target
 from drafthead.targets.template import Template
@@ -62,9 +64,17 @@ def _read_rows(recipe: Recipe, outline: Target, path: Path, revisions: Mapping[s
     return rows
 
 
+def _outline(recipe: Recipe, device: torch.device, trust_remote_code: bool) -> Target:
+    assert recipe.target
+    dtype = resolve_dtype(recipe.dtype, device)
+    return open_outline(recipe.target, dtype, device, trust_remote_code, recipe.quantize)
+
+
 def _shards(recipe: Recipe, outline: Target, local: int, asked: bool = False) -> int:
     """Over how many of a machine's `local` processes the target is spread."""
     wanted = (asked or too_large(outline)) if recipe.shard_target is None else recipe.shard_target
+    if wanted and outline.quantization:
+        raise DraftheadError("a quantized target cannot be sharded. Set shard_target=false, or use the original.")
     if wanted and local == 1:
         say("warning: the target is not sharded, since that takes several processes under accelerate launch")
     return local if wanted else 1
@@ -83,9 +93,8 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
     """Checks all that needs no weights, and prints the plan. It leaves nothing on disk."""
     folder = _folder(recipe)
     recipe = folder.resume(recipe)
-    assert recipe.target
     device = torch.device("cuda") if gpus else resolve_device("cpu" if cpu else None)
-    outline = load_outline(recipe.target, resolve_dtype(recipe.dtype, device), device, trust_remote_code)
+    outline = _outline(recipe, device, trust_remote_code)
     world = gpus or int(os.environ.get("WORLD_SIZE", 1))
     shards = _shards(recipe, outline, gpus or processes.on_this_machine(), processes.take_fsdp_request())
     with ExitStack() as stack:
@@ -96,7 +105,7 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
         plan = Plan.of(full, head, outline, _read_rows(recipe, outline, Path(scratch) / "rows"), world, shards)
     keys = [f"  {key}={json_line(value)}" for key, value in full.portable().items() if value not in (None, [], {})]
     spread = f", each with a shard of {shards}" if shards > 1 else ""
-    where = f"{outline.name} in {str(outline.dtype).removeprefix('torch.')} on {device}, processes: {world}{spread}"
+    where = f"{outline.name} in {outline.precision} on {device}, processes: {world}{spread}"
     if os.environ.get("RANK", "0") == "0":
         lines = ["recipe:", *keys, where, _describe(head, full), *plan.lines(_store_path(full, folder))]
         print(printable("\n".join(lines)))
@@ -104,11 +113,15 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
 
 
 def _load(recipe: Recipe, outline: Target, shards: int, trust_remote_code: bool) -> Target:
-    device = torch.device("cpu") if shards > 1 else outline.device
-    target = load_target(recipe.target, outline.dtype, device, outline.tokenizer, trust_remote_code)
-    if shards > 1:
-        target = ShardedTarget(target, outline.device, shards, processes.PATIENCE)
-        say(f"the target is sharded: each process holds {size(held_bytes(target.model))} of it")
+    name = recipe.target
+    assert name
+    if is_gguf(name):
+        return outline  # which has mapped the file
+    if shards == 1:
+        return open_target(name, outline.dtype, outline.device, outline.tokenizer, trust_remote_code, recipe.quantize)
+    whole = load_target(name, outline.dtype, "cpu", outline.tokenizer, trust_remote_code)
+    target = ShardedTarget(whole, outline.device, shards, processes.PATIENCE)
+    say(f"the target is sharded: each process holds {size(held_bytes(target.model))} of it")
     return target
 
 
@@ -130,8 +143,7 @@ class _Run:
         recipe = self.recipe
         folder = self.folder
         assert recipe.target
-        device = self.accelerator.device
-        outline = load_outline(recipe.target, resolve_dtype(recipe.dtype, device), device, trust_remote_code)
+        outline = _outline(recipe, self.accelerator.device, trust_remote_code)
         # A run that resumes reads the commits that it began with. A finished one is compared with the newest.
         revisions = {} if folder.finished else folder.provenance.get("data_revisions")
         self.rows = on_main(self.accelerator, lambda: _read_rows(recipe, outline, folder.rows, revisions))
@@ -197,7 +209,7 @@ class _Run:
         with in_step(target):
             backend = choose_backend(target)
         world = self.accelerator.num_processes
-        say(f"{target.name} on {target.device}, processes: {world}; verifies {backend.summary}")
+        say(f"{target.name} in {target.precision} on {target.device}, processes: {world}; verifies {backend.summary}")
         say(_describe(head, recipe))
         if self.rows is None and not reads_english(target):
             say("warning: the target has no tokenizer that reads English, so it is prompted with random tokens")

@@ -29,6 +29,8 @@ def options_of(config: HeadConfig) -> Any:
 
 
 def _scales_embedding(target: Target) -> bool:
+    if target.quantization:  # only the Llama shape is quantized, and its table may not hold floats
+        return False
     ids = torch.arange(min(8, target.vocab_size), device=target.device)
     return not torch.equal(target.embed(ids), target.embedding.get_parameter("weight")[ids])
 

@@ -134,7 +134,7 @@ def test_a_broken_row_stops_the_run_before_the_weights_load(row, cause, train, j
     model = tiny.save(tiny.make_model(vocab_size=257), tmp_path / "model", tiny.byte_tokenizer(strict))
     words = ["--target", model, "--data", jsonl([{"prompt": "a"}, row]), "train.max_steps=1"]
     with monkeypatch.context() as patch:
-        patch.delattr(run, "load_target")
+        patch.delattr(run, "open_target")
         assert re.search(f"rows.jsonl, line 2: .*{cause}", train("deep/out", *words, status=1))
     assert not (tmp_path / "deep").exists()
     train("out", *words, "data.skip_broken=true")

@@ -48,6 +48,7 @@ def data_origin(target: Target, recipe: Recipe, rows: Spool | None) -> dict[str,
         # None at their defaults, which is how a store from before these keys reads.
         "data.answers": None if data.answers == "target" else data.answers,
         "data.template": data.template or None,
+        "quantize": target.quantization,
     }
 
 

@@ -1,0 +1,65 @@
+"""Training on a target whose only copy is in the CPU kernel."""
+
+import json
+
+import pytest
+import torch
+
+import tiny
+from drafthead.heads.checkpoint import load_head
+from drafthead.targets.kernels.build import library
+from drafthead.targets.loading import load_target
+from drafthead.targets.mapped.target import MappedTarget
+from drafthead.training import run
+from drafthead.training.data.store import Shard
+from gguf_files import write_gguf
+
+pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")
+
+SIZES = {"vocab_size": 12, "intermediate_size": 64, "head_dim": 8, "max_position_embeddings": 48}
+
+
+@pytest.fixture
+def toy_model(tmp_path):
+    return tiny.save(tiny.make_model(**SIZES).bfloat16(), tmp_path / "model", tiny.word_tokenizer(12))
+
+
+@pytest.fixture(autouse=True)
+def no_full_copy(monkeypatch):
+    monkeypatch.setattr(MappedTarget, "stock", None)
+
+
+def origin(store):
+    return json.loads((store / "data.json").read_text())["origin"]
+
+
+def log_probs(store):
+    return Shard(store / "held-out.safetensors").read(0).top_log_probs
+
+
+def test_a_store_from_float32_weights_serves_the_mapped_target(train, tmp_path, monkeypatch):
+    keys = "train.max_steps=2", f"data.store={tmp_path / 'store'}"
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "open_target", lambda name, *_: load_target(name, device="cpu"))
+        plain = train("plain", *keys)
+    mapped = train("mapped", *keys)
+    assert load_head(mapped).head.config == load_head(plain).head.config
+    torch.testing.assert_close(load_head(mapped).head.state_dict(), load_head(plain).head.state_dict())
+
+
+def test_data_from_a_quantized_target_is_its_own_and_its_store_says_so(train, tmp_path):
+    stores = {format: tmp_path / f"store-{format}" for format in ("null", "int4")}
+    for format, store in stores.items():
+        train(format, "train.max_steps=2", f"quantize={format}", f"data.store={store}")
+    assert " in int4 on cpu" in train.errors
+    assert origin(stores["int4"]) == origin(stores["null"]) | {"quantize": "int4"}
+    assert not torch.equal(log_probs(stores["int4"]), log_probs(stores["null"]))
+    assert "for another quantize" in train("mixed", "quantize=int8", f"data.store={stores['int4']}", status=1)
+    assert "cannot be sharded" in train("sharded", "quantize=int8", "shard_target=true", status=1)
+
+
+def test_a_head_trains_on_a_gguf_file(train, tmp_path):
+    write_gguf(tmp_path / "m.gguf", tiny.make_model(**SIZES))
+    out = train("head", "train.max_steps=2", "data.states=online", "--target", tmp_path / "m.gguf")
+    assert load_head(out).target_name == str(tmp_path / "m.gguf")
+    assert origin(out / "checkpoints/data")["quantize"] == "int8"
