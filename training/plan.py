@@ -70,6 +70,15 @@ def step_bytes(head: Head, recipe: TrainRecipe, slots: float, anchors: float, le
     return float(4 * (anchors * levels * config.options.get("num_layers", 1) + slots * inputs + masks + logits))
 
 
+def _steps(recipe: TrainRecipe, amount: Amount | None) -> int | None:
+    assert recipe.batch_tokens
+    limits = [recipe.max_steps] if recipe.max_steps else []
+    if recipe.epochs and amount:
+        batches = max((amount.answer_tokens - amount.examples) / recipe.batch_tokens, 1)
+        limits.append(math.ceil(recipe.epochs * batches))
+    return min(limits, default=None)
+
+
 @dataclass(frozen=True)
 class Plan:
     amount: Amount | None  # None where only the clock ends the writing
@@ -77,6 +86,7 @@ class Plan:
     writing: float  # more bytes there, before training starts
     disk: dict[str, float]
     cache: float | None  # bytes that all states would take
+    steps: int | None  # None where only the clock ends the training
 
     @classmethod
     def of(cls, recipe: Recipe, head: Head, target: Target, rows: Spool | None, world: int, shards: int) -> "Plan":
@@ -109,7 +119,7 @@ class Plan:
         if amount and cache is not None:
             disk["examples"] = 8 * amount.tokens + 6 * min(TEACHER_TOP, target.vocab_size) * amount.answer_tokens
             disk["states"] = {"online": 0, "auto": min(cache, data.disk_gb * 1e9), "cache": cache}[data.states]
-        return cls(amount, memory, 1.25 * batch * data.max_length * slot, disk, cache)
+        return cls(amount, memory, 1.25 * batch * data.max_length * slot, disk, cache, _steps(train, amount))
 
     def check_disk(self, recipe: Recipe, store: Path) -> None:
         """States that are kept only where there is room do not count."""
@@ -132,8 +142,9 @@ class Plan:
         )
         return [
             f"data: {data}",
+            f"steps: at most about {self.steps:,}" if self.steps else "steps: as many as train.minutes allows",
             f"memory of each process: {size(sum(self.memory.values()))} ({_listed(self.memory)})",
-            f"memory while writing: {size(self.memory['target'])} and up to {size(self.writing)} of keys and values",
+            f"memory while generating: {size(self.memory['target'])} and up to {size(self.writing)} of KV cache",
             f"disk: {size(sum(self.disk.values()))} ({_listed(self.disk)}) of {size(free_bytes(store))} free{unused}",
         ]
 

@@ -28,8 +28,9 @@ def verdict(folder: Path, provenance: Mapping[str, Any], state: RunState, recipe
         when += " of an earlier attempt"
     lines = [f"saved {folder}: held-out τ {best:.2f} with {NODES} nodes, at {when}"]
     if chains := provenance.get("chain_tau"):
-        shown = [f"{tau:.2f} with {length}" for length, tau in chains.items() if length in ("1", "3", "5")]
-        lines.append(f"  as a chain of draft tokens, as serving engines run it: τ {', '.join(shown)}")
+        lengths = [length for length in ("1", "3", "5") if length in chains]
+        taus = ", ".join(f"{chains[length]:.2f}" for length in lengths)
+        lines.append(f"  as a chain of {', '.join(lengths)} draft tokens, as serving engines run it: τ {taus}")
     lines.append(
         f"  trained for {state.step:,} steps on {provenance['tokens']:,} tokens in {provenance['examples']:,} "
         f"examples, each seen about {state.tokens / provenance['tokens']:.1f} times"

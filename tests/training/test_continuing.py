@@ -115,3 +115,13 @@ def test_chain_tau_is_what_the_engine_gets_with_such_a_chain(keys, depth, train)
         tau = sum(len(one.token_ids) - 1 for one in done) / sum(one.steps for one in done)
         assert recorded[str(length)] == pytest.approx(tau, abs=1e-3)
     assert recorded["3"] > 1.1
+
+
+def test_a_dry_run_foresees_the_number_of_steps(train, cli, short, toy_model, jsonl):
+    rows = jsonl([{"text": "w1 w2 w3 w4 w5 w6 w7"}] * 20)
+    keys = ["--data", rows, "train.epochs=2", "train.batch_tokens=45"]
+    out = train("out", *keys)
+    assert "trained for 4 steps" in train.errors
+    assert (
+        "steps: at most about 4\n" in cli("train", "--dry-run", "--target", toy_model, "--out", out, *short, *keys)[1]
+    )

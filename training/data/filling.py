@@ -87,7 +87,7 @@ class Filler:
         if main:
             store.save(store.rounds)
         accelerator.wait_for_everyone()  # for the folder to be there
-        with progress_bar("writing data", accelerator, hidden=bool(store.rounds)) as bar:
+        with progress_bar("generating data", accelerator, hidden=bool(store.rounds)) as bar:
             tokens = 0
 
             def show(count: int, done: float = 0) -> None:

@@ -71,7 +71,7 @@ class DataRecipe:
         if len({source.weight is None for source in self.sources}) > 1:
             raise DraftheadError("only some sources of data.mix have a weight. Give one to each, or to none.")
         if self.answers == "data" and self.server.url:
-            raise DraftheadError("data.answers=data keeps the data's answers, so data.server.url has none to write.")
+            raise DraftheadError("data.answers=data keeps the data's answers, so data.server.url has none to generate.")
 
     @property
     def sources(self) -> list[Source]:
