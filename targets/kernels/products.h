@@ -10,6 +10,7 @@
 
 constexpr Int CACHE_LINE = 64;
 constexpr int TILE_TOKENS = REGISTERS == 32 ? 12 : 6;  // with two registers of sums for each
+constexpr Int MANY_TOKENS = 16;           // beyond these, the inputs need prefetching too
 constexpr Int PREFETCH_DISTANCE = 8192;  // in bytes
 
 // Into the second-level cache, which takes more requests at once than the first.
@@ -50,6 +51,10 @@ static void multiply_tile(const StripProduct& p, Int first, const char* ahead, I
     for (Int done = 0; done < p.inputs; done += BLOCK) {
         const float* x = p.x + done * p.tokens + first * BLOCK;
         const float* end = x + smaller(BLOCK, p.inputs - done);
+        if (p.tokens > MANY_TOKENS && done + BLOCK < p.inputs) {
+            UNROLL for (Int i = 0; i < TOKENS * BLOCK; i += CACHE_LINE / FLOAT_BYTES)
+                __builtin_prefetch(x + BLOCK * p.tokens + i);
+        }
         do {
             prefetch(ahead);
             if (STRIP * float_bytes(STORAGE) > CACHE_LINE) prefetch(ahead + CACHE_LINE);
@@ -91,11 +96,12 @@ __attribute__((noinline)) static void multiply_strip(const StripProduct& p) {
 
 template <Int STORAGE>
 static void multiply_floats(const char* weights, const float* x, Int tokens, Int inputs, float* sums) {
-    constexpr Int RUN = 128;  // inputs whose weights stay in the first-level cache for all tiles
+    constexpr Int RUN = 1024;  // inputs whose weights stay in the cache for all tiles
     constexpr Int STRIDE = STRIP * float_bytes(STORAGE);
     for (Int strip = 0; strip < PANEL; strip += STRIP)
         for (Int done = 0; done < inputs; done += RUN) {
             Int count = smaller(RUN, inputs - done);
+            Int lead = tokens > TILE_TOKENS ? count * STRIDE : 0;  // the first tile reads the whole run
             multiply_strip<STORAGE>({
                 .weights = weights,
                 .weight_stride = STRIDE,
@@ -104,7 +110,7 @@ static void multiply_floats(const char* weights, const float* x, Int tokens, Int
                 .inputs = count,
                 .sums = sums + strip,
                 .accumulate = done > 0,
-                .ahead = weights + (tokens > TILE_TOKENS ? RUN * STRIDE : 0) + PREFETCH_DISTANCE,
+                .ahead = weights + lead + PREFETCH_DISTANCE,
                 .ahead_bytes = count * STRIDE,
             });
             weights += count * STRIDE;

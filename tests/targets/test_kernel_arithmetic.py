@@ -62,7 +62,7 @@ def rounded_to_int8(x):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_products_equal_float64_and_have_the_same_bits_in_any_batch(format):
-    shapes = [(70, 32), (33, 416)] if "int" in format else [(1, 1), (70, 37), (33, 416)]
+    shapes = [(70, 32), (33, 1056)] if "int" in format else [(1, 1), (70, 37), (33, 1056)]
     for (outputs, inputs), biased in itertools.product(shapes, (False, True)):
         weight = random_weight(outputs, inputs, format)
         bias = torch.randn(outputs) if biased else None
