@@ -40,8 +40,8 @@ class CpuHeadDrafter(Drafter):
         self._stack = cpu.Stack(layers, _geometry(head), head.norm.weight)
         self._fc, self._output = cpu.Matrix(head.fc.weight), cpu.Matrix(head.output_rows)
         self._embed, self._epsilon = target.embed, head.config.layer.norm_epsilon
-        self._tap_norm = head.tap_norms[0].weight if len(head.tap_norms) == 1 else None
-        self._last_norm = None if head.options.norm_output else head.norm.weight
+        self._tap_norm = head.tap_norms[0].weight[None] if len(head.tap_norms) == 1 else None
+        self._last_norm = None if head.options.norm_output else head.norm.weight[None]
         self._newest: dict[int, Tensor] = {}  # by row, the state of its last slot
         self._state = torch.empty(0)  # of the draft under way
 

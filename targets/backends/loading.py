@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from drafthead._errors import DraftheadError, suggestion
 from drafthead._hub import Location, hub_problem
 from drafthead.targets.backends import llama, llama_cpu
-from drafthead.targets.kernels.build import library
+from drafthead.targets.kernels import cpu
 from drafthead.targets.kernels.quantize import FORMATS, Format
 from drafthead.targets.loading import is_gguf, load_outline, load_target, resolve_device, resolve_dtype
 from drafthead.targets.mapped.target import map_target
@@ -88,7 +88,7 @@ def _check_placement(dtype: str | torch.dtype | None, device: str | torch.device
         raise DraftheadError(f"quantized weights run only on a CPU, not on {device}.")
     if resolve_dtype(dtype, torch.device("cpu")) != torch.float32:
         raise DraftheadError(f"a quantized target computes in float32, not {dtype}. Leave out dtype.")
-    if library() is None:
+    if not cpu.available():
         raise DraftheadError(
             "quantized weights run only in the CPU kernel, which is not available. "
             "It needs a C++ compiler, and DRAFTHEAD_NATIVE must not be 0."

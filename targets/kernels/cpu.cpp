@@ -49,9 +49,9 @@ bool unpack_rows(const Matrix* w, const Int* ids, Int count, float* rows, Int th
     return true;
 }
 
-// y = x W' + bias. With `norm`, x first goes through an RMS norm with those weights.
-bool linear(const Matrix* w, const float* norm, double epsilon, const float* x, Int tokens, float* y,
-            Int threads) {
+// y = x W' + bias. With `norm`, each `norm_width` inputs first go through an RMS norm.
+bool linear(const Matrix* w, const float* norm, Int norm_width, double epsilon, const float* x,
+            Int tokens, float* y, Int threads) {
     Int input_bytes = Activations::bytes(tokens, w->inputs);
     char* memory = workspace.reserve(input_bytes + threads * w->inputs * sizeof(float));
     if (!memory) return false;
@@ -60,7 +60,8 @@ bool linear(const Matrix* w, const float* norm, double epsilon, const float* x, 
         float* normed = (float*)(memory + input_bytes) + worker.index * w->inputs;
         worker.share(tokens, [&](Int token) {
             const float* row = x + token * w->inputs;
-            if (norm) rms_norm(row, norm, w->inputs, epsilon, normed);
+            for (Int i = 0; norm && i < w->inputs; i += norm_width)
+                rms_norm(row + i, norm + i, norm_width, epsilon, normed + i);
             input.put_row(token, norm ? normed : row);
         });
         product(worker, w, 1, input, y, OVERWRITE);

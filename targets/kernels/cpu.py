@@ -4,10 +4,13 @@ The kernel trusts the addresses that it is given, so every shape and type is che
 """
 
 import ctypes
+import logging
 import math
+import timeit
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -39,7 +42,7 @@ def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _check(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> None:
+def _check(tensor: Tensor, shape: Sequence[float], dtype: torch.dtype = torch.float32) -> None:
     if tensor.shape != shape or tensor.dtype != dtype or not (tensor.is_cpu and tensor.is_contiguous()):
         found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         raise RuntimeError(f"expected contiguous {dtype} {list(shape)} on the CPU, not {found}")
@@ -107,18 +110,46 @@ class Matrix:
         return rows
 
     def __call__(self, x: Tensor, norm: Tensor | None = None, epsilon: float = 0) -> Tensor:
-        """With the weights of a `norm`, x first goes through that RMS norm."""
+        """With the weights [parts, width] of a `norm`, each part of x first goes through an RMS norm."""
         x = x.contiguous()
         batch = x.shape[:-1]
         _check(x, (*batch, self.inputs))
+        norm_width = 0
         if norm is not None:
-            _check(norm, (self.inputs,))
+            norm_width = norm.shape[-1]
+            _check(norm, (self.inputs / norm_width, norm_width))
         y = x.new_empty((*batch, self.outputs))
         threads = torch.get_num_threads()
-        arguments = (_address(norm), epsilon, x.data_ptr(), batch.numel(), y.data_ptr(), threads)
+        arguments = (_address(norm), norm_width, epsilon, x.data_ptr(), batch.numel(), y.data_ptr(), threads)
         if not self._kernel.linear(self.struct, *arguments):
             raise MemoryError("the CPU kernel cannot allocate its workspace")
         return y
+
+
+def _best_seconds(product: Callable[[Tensor], Tensor], x: Tensor) -> float:
+    return min(timeit.repeat(lambda: product(x), number=1, repeat=10))
+
+
+def _keeps_up_with_torch() -> bool:
+    """On a small tree, and on weights that are too many for the processor's nearer caches."""
+    weight = torch.ones(4096, 2048, dtype=torch.float32)
+    x = torch.ones(4, 2048, dtype=torch.float32)
+    own = _best_seconds(Matrix(weight.bfloat16()), x)
+    return own <= _best_seconds(lambda x: torch.nn.functional.linear(x, weight), x)
+
+
+@cache
+def available() -> bool:
+    """Whether the kernel is built, and is faster here than torch's operators.
+
+    With AVX2 or AVX-512 it is known to be, so there a busy moment cannot rule it out.
+    """
+    if library() is None:
+        return False
+    if instruction_set().startswith("avx") or _keeps_up_with_torch():
+        return True
+    logging.getLogger("drafthead").info("the CPU kernel is off: torch's operators are faster here")
+    return False
 
 
 class Geometry(NamedTuple):
@@ -128,6 +159,18 @@ class Geometry(NamedTuple):
     frequencies: Tensor  # of RoPE, [width / 2]
     rotary_scale: float
 
+    @classmethod
+    def from_decoder(cls, decoder: Any) -> Self:
+        """From a transformers model of the Llama shape, without its lm_head."""
+        config = decoder.config
+        return cls(
+            heads=config.num_attention_heads,
+            kv_heads=config.num_key_value_heads,
+            epsilon=config.rms_norm_eps,
+            frequencies=decoder.rotary_emb.inv_freq,
+            rotary_scale=decoder.rotary_emb.attention_scaling,
+        )
+
     @property
     def width(self) -> int:
         return 2 * len(self.frequencies)
@@ -135,7 +178,7 @@ class Geometry(NamedTuple):
 
 def takes(geometry: Geometry, head_dim: int) -> bool:
     """Whether a `Stack` can have such heads. RoPE must turn every channel."""
-    return head_dim == geometry.width and head_dim % 4 == 0 and library() is not None
+    return head_dim == geometry.width and head_dim % 4 == 0 and available()
 
 
 def _norm_weight(module: torch.nn.Module, name: str) -> Tensor | None:
@@ -195,7 +238,7 @@ class Stack:
         self._reads_beside = any(layer.beside_norm is not None for layer in layers)
         self._planes = 2 * len(layers) * geometry.kv_heads
         self._slot = torch.empty(geometry.width, dtype=torch.float32)
-        if not takes(geometry, geometry.width) or geometry.heads % geometry.kv_heads:
+        if geometry.width % 4 or geometry.heads % geometry.kv_heads:
             raise RuntimeError("the CPU kernel does not take heads of this shape")
         self._struct = abi.Stack(
             layers=(abi.Layer * len(layers))(*map(self._layer_struct, layers)),

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from drafthead.targets.kernels.build import library
-from drafthead.targets.kernels.cpu import Matrix, storage_dtype, survives_float16
+from drafthead.targets.kernels.cpu import Matrix, available, storage_dtype, survives_float16
 
 Linear = Callable[[Tensor], Tensor]
 Packer = Callable[[Tensor, Tensor | None], Linear]
@@ -34,8 +33,8 @@ def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Linear:
 @cache
 def _works(packer: Packer) -> bool:
     """Our kernel needs a compiler, and torch's two operators are neither a stable API nor built for every processor."""
-    if packer is Matrix and library() is None:
-        return False
+    if packer is Matrix:
+        return available()
     weight, x = torch.arange(-96.0, 96.0).view(12, 16) / 64, torch.arange(48.0).view(1, 3, 16) / 7
     try:
         return torch.allclose(packer(weight, weight[:, 0].clone())(x), x @ weight.T + weight[:, 0], atol=1e-4)

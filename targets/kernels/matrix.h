@@ -27,7 +27,7 @@ constexpr Int quad_offset(Int storage, Int output, Int step) {
 }
 
 struct Matrix {
-    char* data;         // zeros where outputs are missing from the last panel
+    char* data;         // starts on a cache line; zeros where outputs are missing from the last panel
     const float* bias;  // padded to whole panels; may be null
     Int outputs;
     Int inputs;

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ co
 
 def forget():
     build.library.cache_clear()
+    cpu.available.cache_clear()
     linear._works.cache_clear()
 
 
@@ -78,6 +79,15 @@ def test_it_is_built_once_and_again_if_the_cached_file_is_damaged(rebuilt, monke
     assert list(rebuilt.iterdir()) == [mended]
     assert mended.stat().st_size == len(whole)
     assert build._load(mended).instruction_set()
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_on_other_processors_the_kernel_is_chosen_only_if_it_is_faster_than_torch(monkeypatch, request, slow):
+    monkeypatch.setattr(cpu, "instruction_set", lambda: "portable")
+    monkeypatch.setattr(cpu, "_best_seconds", lambda product, x: 1 if isinstance(product, cpu.Matrix) != slow else 2)
+    forget()
+    request.addfinalizer(forget)
+    assert isinstance(linear.pack(torch.ones(4, 4)), cpu.Matrix) != slow
 
 
 @pytest.mark.parametrize(("compiler", "warned"), [("no-such-compiler", 0), ("false", 1)])

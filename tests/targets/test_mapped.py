@@ -152,6 +152,6 @@ def test_what_cannot_be_quantized_is_refused_before_its_weights_are_read(tmp_pat
 
 
 def test_quantizing_without_the_kernel_is_an_error(monkeypatch):
-    monkeypatch.setattr(loading, "library", lambda: None)
+    monkeypatch.setattr(loading.cpu, "available", lambda: False)
     with pytest.raises(DraftheadError, match="needs a C"):
         open_target(tiny.make_model(**SIZES), quantize="int8")

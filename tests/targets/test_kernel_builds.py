@@ -1,0 +1,53 @@
+"""Other compilers and instruction sets give the bits of this machine's build, which is tested against torch.
+
+On Debian: apt-get install clang g++-aarch64-linux-gnu qemu-user
+"""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from drafthead.targets.kernels import build
+
+PROGRAM = Path(__file__).with_name("kernel_outputs.cpp")
+ARM = ["aarch64-linux-gnu-g++", "-static"]
+
+pytestmark = pytest.mark.skipif(
+    build.compiler() is None or "avx2" not in build.processor().split(), reason="needs a C++ compiler and AVX2"
+)
+
+
+def outputs(folder, command, emulator=()):
+    for tool in command[0], *emulator:
+        if not shutil.which(tool):
+            pytest.skip(f"needs {tool}")
+    program = folder / "program"
+    subprocess.run([*command, *build.FLAGS, PROGRAM, "-o", program], check=True)
+    result = subprocess.run([*emulator, program], check=True, capture_output=True)
+    return result.stderr.decode(), np.frombuffer(result.stdout, np.float32)
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    _, values = outputs(tmp_path_factory.mktemp("native"), [*build.compiler(), "-march=native"])
+    assert np.isfinite(values).all()
+    assert values.std() > 0.1
+    return values
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "emulator"),
+    [
+        ("neon", [*ARM, "-march=armv8-a"], ["qemu-aarch64"]),
+        ("neon-dotprod", [*ARM, "-march=armv8.2-a+dotprod"], ["qemu-aarch64"]),
+        ("avx2", ["clang++", "-march=haswell"], []),
+    ],
+    ids=["neon", "neon-dotprod", "clang"],
+)
+def test_another_build_gives_the_same_bits(name, command, emulator, expected, tmp_path):
+    instruction_set, values = outputs(tmp_path, command, emulator)
+    assert instruction_set == name
+    np.testing.assert_array_equal(values, expected)
