@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig
 
 from drafthead._hub import Location
+from drafthead.targets.checkpoint import load_config
 from drafthead.targets.loading import DTYPES
 from drafthead.targets.target import Target
 
@@ -14,7 +14,7 @@ from drafthead.targets.target import Target
 def stored_dtype(name: str, trust_remote_code: bool = False) -> torch.dtype:
     """What engines compute in by default."""
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        config = load_config(Location.parse(name), trust_remote_code)
     except Exception:  # an adapter has no config, and any real fault is for `load_target` to report
         return torch.float32
     stated = config.dtype or config.get_text_config(decoder=True).dtype
@@ -22,9 +22,15 @@ def stored_dtype(name: str, trust_remote_code: bool = False) -> torch.dtype:
 
 
 def checkpoint_folder(target: Target) -> Path:
-    if Path(target.name).is_dir():
-        return Path(target.name)
-    return Path(snapshot_download(target.name, ignore_patterns=["*.bin", "*.pt", "*.pth", "*.gguf", "*/*"]))
+    location = Location.parse(target.name)
+    if location.local:
+        return Path(location.repository)
+    inside = f"{location.subfolder}/*".lstrip("/")
+    skipped = ["*.bin", "*.pt", "*.pth", "*.gguf", f"{inside}/*"]
+    snapshot = snapshot_download(
+        location.repository, revision=target.revision, allow_patterns=[inside], ignore_patterns=skipped
+    )
+    return Path(snapshot, location.subfolder)
 
 
 def is_adapter(target: Target) -> bool:

@@ -1,23 +1,23 @@
 """From a name, a folder or a model object to a `Target`."""
 
-import json
-import warnings
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HFValidationError
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
-from transformers.utils import find_adapter_config_file
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from drafthead._errors import DraftheadError, first_line, suggestion
+from drafthead._hub import Location, hub_problem
+from drafthead.targets import checkpoint
+from drafthead.targets.adapters import Adapter, unwrapped
 from drafthead.targets.target import Target
+from drafthead.targets.watch import ModelWatch
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_LOAD_ERRORS = (OSError, ValueError, KeyError, RuntimeError, SafetensorError, HFValidationError)
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
@@ -67,101 +67,90 @@ def load_target(
         raise DraftheadError(f"this needs the original model, not {source}. Name it with --target.")
     place = resolve_device(device)
     precision = resolve_dtype(dtype, place)
-    with _loading(source) as (name, base):
-        model = _load_model(base or name, precision, trust_remote_code)
-        if base:
-            from peft import PeftModel
-
-            model = PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
-    if tokenizer is None:
-        tokenizer = _load_tokenizer([name, base] if base else [name], trust_remote_code)
-    return Target(model.to(place).eval().requires_grad_(False), tokenizer, name)
+    with _loading(source) as files:
+        model = checkpoint.load_model(files.model, precision, trust_remote_code)
+        if files.adapter:
+            model = files.adapter.merged_into(model)
+        if tokenizer is None:
+            tokenizer = files.tokenizer(trust_remote_code)
+    target = Target(model.to(place).eval().requires_grad_(False), tokenizer, files.name)
+    target.revision = files.location.revision
+    return target
 
 
 def load_outline(source: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False) -> Target:
     """The target's shapes and tokenizer, as they would be on `device`. It reads no weights, and cannot be run."""
-    with _loading(source) as (name, base):
-        auto, config = _model_class(base or name, trust_remote_code)
+    with _loading(source) as files:
+        config = checkpoint.load_config(files.model, trust_remote_code)
         with torch.device("meta"):
-            model = auto.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
-    with suppress(OSError):  # a model need not have one
-        model.generation_config = GenerationConfig.from_pretrained(base or name)
+            model = checkpoint.model_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+            if files.adapter:
+                files.adapter.resize(model)
+        with suppress(OSError):  # a model need not have one
+            options = checkpoint.hub_options(files.model)
+            model.generation_config = GenerationConfig.from_pretrained(files.model.repository, **options)
+        tokenizer = files.tokenizer(trust_remote_code)
     # Every weight is one zero, repeated. Tied weights stay tied.
     zeros = {w: torch.nn.Parameter(torch.zeros((), dtype=w.dtype).expand(w.shape), False) for w in model.parameters()}
     for module in model.modules():
         for key, weight in list(module.named_parameters(recurse=False)):
             setattr(module, key, zeros[weight])
-    target = Target(model, _load_tokenizer([name, base] if base else [name], trust_remote_code), name)
+    target = Target(model, tokenizer, files.name)
     target.device = device
+    target.revision = files.location.revision
     return target
 
 
+@dataclass(frozen=True)
+class _Files:
+    name: str  # loads the same model again: a revision that was asked for is given as its commit
+    location: Location
+    adapter: Adapter | None
+
+    @property
+    def model(self) -> Location:
+        return self.adapter.base if self.adapter else self.location
+
+    def tokenizer(self, trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
+        locations = [self.location, self.adapter.base] if self.adapter else [self.location]
+        return checkpoint.load_tokenizer(locations, trust_remote_code)
+
+
 @contextmanager
-def _loading(source: Any) -> Iterator[tuple[str, str | None]]:
-    """Yields the model's full name, and that of its base if it is an adapter."""
-    name = str(Path(source).resolve()) if Path(source).is_dir() else str(source)
+def _loading(source: str | os.PathLike[str]) -> Iterator[_Files]:
+    asked = Location.parse(source)
+    hint = "\nGive a folder or the hub id of a causal language model."
+    if asked.local and not Path(asked.repository).is_dir():
+        raise DraftheadError(f"cannot load the model {source}: there is no such folder.{hint}")
     try:
-        yield name, _adapter_base(name)
+        with checkpoint.warnings_shown():
+            location = asked.pinned()
+            adapter = Adapter.find(location)
+            if adapter and adapter.base.local and not Path(adapter.base.repository).is_dir():
+                raise DraftheadError(f"the adapter {source} is for {adapter.base}, and there is no such folder.")
+            yield _Files(str(location if asked.revision else asked), location, adapter)
     except DraftheadError:
         raise
-    except _LOAD_ERRORS as error:
-        hint = "" if Path(name).is_dir() else "\nGive a folder or the hub id of a causal language model."
-        raise DraftheadError(f"cannot load the model {source}: {first_line(error)}{hint}") from error
-
-
-def _adapter_base(name: str) -> str | None:
-    path = find_adapter_config_file(name)
-    return str(json.loads(Path(path).read_text(encoding="utf-8"))["base_model_name_or_path"]) if path else None
-
-
-def _model_class(name: str, trust_remote_code: bool) -> tuple[Any, Any]:
-    """With the model's config."""
-    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    if config.is_encoder_decoder:
-        raise DraftheadError(f"{name} is an encoder-decoder model; only decoder-only models can be drafted for.")
-    wrapper = type(config) not in AutoModelForCausalLM._model_mapping and hasattr(config, "text_config")
-    return AutoModelForImageTextToText if wrapper else AutoModelForCausalLM, config
-
-
-def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    model, report = _model_class(name, trust_remote_code)[0].from_pretrained(
-        name, dtype=dtype, trust_remote_code=trust_remote_code, weights_only=True, output_loading_info=True
-    )
-    if report["missing_keys"]:  # transformers fills these with random numbers
-        raise DraftheadError(f"{name} is not a whole causal language model: it lacks {min(report['missing_keys'])}.")
-    return model
-
-
-def _load_tokenizer(names: list[str], trust_remote_code: bool) -> Any:
-    """The first that loads. A model without one still takes token ids."""
-    failure = None
-    for name in filter(None, names):
-        if Path(name).is_dir() and not any(
-            file.name.startswith(("tokenizer", "vocab")) for file in Path(name).iterdir()
-        ):
-            continue
-        try:
-            return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        except (*_LOAD_ERRORS, TypeError, ImportError) as error:
-            failure = f"cannot load the tokenizer of {name}, so only token ids will work: {first_line(error)}"
-    if failure:
-        warnings.warn(failure, stacklevel=2)
-    return None
+    except checkpoint.LOAD_ERRORS as error:
+        cause = hub_problem(error)
+        raise DraftheadError(f"cannot load the model {source}: {cause}{'' if asked.local else hint}") from error
 
 
 def _adopt(model: Any, dtype: Any, device: Any, tokenizer: Any, trust_remote_code: bool) -> Target:
     """The caller's model is used as it is: never cast, moved or rewritten."""
-    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
-        if model.active_peft_config.is_prompt_learning:
-            raise DraftheadError("adapters that add virtual tokens are not supported; LoRA and its kin are.")
-        model = model.get_base_model()  # with the adapter's layers in place
     if not hasattr(model, "generate") or model.get_output_embeddings() is None:
         raise DraftheadError(f"{type(model).__name__} is not a causal language model; use AutoModelForCausalLM.")
+    model = unwrapped(model)
     if dtype is not None and resolve_dtype(dtype, model.device) != model.dtype:
         raise DraftheadError(f"the model given is in {model.dtype}, not {dtype}. Cast it first, or leave out dtype.")
     if device is not None and resolve_device(device) != model.device:
         raise DraftheadError(f"the model given is on {model.device}, not {device}. Move it, or leave out device.")
     name = model.name_or_path
-    if tokenizer is None:
-        tokenizer = _load_tokenizer([name], trust_remote_code)
-    return Target(model.eval(), tokenizer, name or type(model).__name__)
+    if tokenizer is None and name:
+        location = Location.parse(name)
+        if not location.local:
+            location = replace(location, revision=getattr(model.config, "_commit_hash", None)).pinned()
+        tokenizer = checkpoint.load_tokenizer([location], trust_remote_code)
+    target = Target(model.eval(), tokenizer, name or type(model).__name__)
+    target.watch = ModelWatch(model)
+    return target

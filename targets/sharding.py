@@ -43,6 +43,7 @@ class ShardedTarget(Target):
         # A root that holds no weights of its own: it lets the layers share their streams and buffers.
         fully_shard(whole.decoder, mesh=mesh, ignored_params={*whole.decoder.parameters()})
         super().__init__(whole.model.to(device), whole.tokenizer, whole.name)
+        self.revision = whole.revision
         self._idle = False
         self.model.register_forward_pre_hook(self._announce)
 

@@ -2,20 +2,25 @@
 
 import hashlib
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from drafthead._errors import DraftheadError, first_line
 from drafthead.targets.rotary import rope_settings
+from drafthead.targets.watch import ModelWatch
+from drafthead.targets.windows import usable_context
 
 Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
 
 _UNLIMITED = 1 << 20
 _TOKENIZING = threading.Lock()  # a call may reset a tokenizer's padding, which fails while another runs
+_MODEL_LOCKS: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
 
 class WeightSample(NamedTuple):
@@ -25,6 +30,8 @@ class WeightSample(NamedTuple):
 
 class Target:
     quantization: str | None = None  # "int8" or "int4"
+    revision: str | None = None  # the commit that its files came from, for a model from the hub
+    watch: ModelWatch | None = None  # of a model that the caller still holds
 
     def __init__(self, model: Any, tokenizer: Any, name: str) -> None:
         self.model, self.tokenizer, self.name = model, tokenizer, name
@@ -34,10 +41,23 @@ class Target:
         self.dtype: torch.dtype = model.dtype
         self.device: torch.device = model.device
         self.hidden_size: int = self.config.hidden_size
-        self.num_layers: int = self.config.num_hidden_layers
         self.vocab_size = self.output_weight.shape[0]  # may be padded past the tokenizer's
-        self.context = _context_length(self.config)
-        self.decoder, self.layers = _find_layers(model, self.num_layers, name)
+        self.decoder, self.layers = _find_layers(model, self.config.num_hidden_layers, name)
+        self.num_layers = len(self.layers)
+        self.context = usable_context(self.decoder, self.config, _context_length(self.config), name)
+
+    def made_from(self, source: "Target") -> Self:
+        """For another form of the same model, which keeps what is known of where it came from."""
+        self.revision = source.revision
+        self.watch = source.watch
+        return self
+
+    def check_unchanged(self) -> None:
+        """Packed weights and cached prompts are copies, made from the model as it was."""
+        if self.watch and self.watch.changed():
+            raise DraftheadError(
+                f"the weights or adapters of {self.name} have changed since the engine was made. Make a new engine."
+            )
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -107,6 +127,11 @@ class Target:
         return Template(self).encode(prompt)
 
 
+def model_lock(model: nn.Module) -> AbstractContextManager[bool]:
+    """Held for each forward. Hooks and settings are put on a model for one call, and engines may share a model."""
+    return _MODEL_LOCKS.setdefault(model, threading.RLock())
+
+
 def _context_length(config: Any) -> int:
     """Prompt and answer together. Scaled RoPE may reach further than `max_position_embeddings` says."""
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or _UNLIMITED
@@ -120,8 +145,19 @@ def _context_length(config: Any) -> int:
 
 def _find_layers(model: Any, count: int, name: str) -> tuple[Any, list[nn.Module]]:
     """The text decoder and its stack of layers, whatever the family calls them."""
-    for parent in model.get_decoder().modules():
-        for child in parent.children():
-            if isinstance(child, nn.ModuleList) and len(child) == count:
-                return parent, list(child)
-    raise DraftheadError(f"{name} is not a stack of {count} decoder layers, so a head has no states to read.")
+    stacks = list(_outermost_lists(model.get_decoder()))
+    if not stacks:
+        raise DraftheadError(f"{name} is not a stack of decoder layers, so a head has no states to read.")
+    # A config may count attention blocks, of which a layer can have several.
+    largest = max(stacks, key=lambda stack: sum(weight.numel() for weight in stack[1].parameters()))
+    parent, layers = next((stack for stack in stacks if len(stack[1]) == count), largest)
+    return parent, list(layers)
+
+
+def _outermost_lists(module: nn.Module) -> Iterator[tuple[nn.Module, nn.ModuleList]]:
+    """Each with the module that holds it."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList):
+            yield module, child
+        else:
+            yield from _outermost_lists(child)

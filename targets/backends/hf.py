@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from drafthead._errors import DraftheadError
 from drafthead.targets.attention import tree_attention
 from drafthead.targets.cache.dense import AttentionLayout
 from drafthead.targets.kernels.linear import pack_layers
 from drafthead.targets.rotary import at_lengths, length_threshold
-from drafthead.targets.target import Target
+from drafthead.targets.target import Target, model_lock
 
 
 class TargetOutput(NamedTuple):
@@ -72,11 +73,30 @@ class HFModel:
         if "logits_to_keep" in self.accepts and not (taps and skips_tokens):
             inputs["logits_to_keep"] = keep
         with ExitStack() as stack:
+            stack.enter_context(model_lock(self.target.model))
             stack.enter_context(_lent(self.packed))
             for tap in taps:
                 stack.callback(self._hook(tap, found).remove)
             logits = self.target.model(input_ids=tokens, use_cache=True, return_dict=True, **inputs).logits
-        return TargetOutput(logits[:, -keep:].to(tokens.device), join_taps([found[tap] for tap in taps], tokens))
+        states = [self._checked(tap, found.get(tap), tokens) for tap in taps]
+        return TargetOutput(logits[:, -keep:].to(tokens.device), join_taps(states, tokens))
+
+    def _checked(self, tap: int, state: Tensor | None, tokens: Tensor) -> Tensor:
+        """One hidden state for each token. Some families pass several residual streams from layer to layer."""
+        target = self.target
+        active_stream = getattr(target.config, "altup_active_idx", None)  # Gemma 3n's, which attention reads
+        if state is not None and state.ndim == 4 and active_stream is not None:
+            state = state[active_stream]
+        if state is None:
+            raise DraftheadError(f"{target.name} does not run layer {tap}, so a head cannot read its hidden state.")
+        # The final state may be projected to the embedding's width, as in OPT.
+        width = state.shape[-1] if tap == target.num_layers else target.hidden_size
+        if state.shape == (*tokens.shape, width):
+            return state
+        raise DraftheadError(
+            f"hidden state {tap} of {target.name} has shape {list(state.shape)}, not {[*tokens.shape, width]}: "
+            "a head reads one residual stream. Try a kind that reads only the final state, such as eagle or medusa."
+        )
 
     def _hook(self, tap: int, found: dict[int, Tensor]) -> Any:
         # Hooks, because what `output_hidden_states=[i]` means differs between releases of transformers.
@@ -129,18 +149,20 @@ class HFForward:
     ) -> TargetOutput:
         target, config = self.target, self.target.decoder.config
         masks = {kind: step.mask(target.dtype, **window) for kind, window in self._windows.items()}
-        cache = Cache(layers=[_SlotLayer(step, index, self.reported_length) for index in range(target.num_layers)])
+        attention_blocks = range(max(target.num_layers, target.config.num_hidden_layers))
+        cache = Cache(layers=[_SlotLayer(step, index, self.reported_length) for index in attention_blocks])
         # Nodes past the end of the context are never emitted, but must not index past a table of positions.
         positions = step.positions.clamp(max=target.context - 1)
-        rotaries: dict[nn.Module, Callable[..., Any]] = {}
-        if self._threshold:  # `generate` passes a prompt whole, and then each token alone
-            lengths = (positions + 1).clamp(min=prompt_length)
-            rotaries = {module: at_lengths(module.forward, lengths, self._threshold) for module in self._rotaries}
-        attention = config._attn_implementation
-        try:
-            config._attn_implementation = tree_attention(target.model, attention)
-            with _lent(rotaries):
-                mask = masks if len(masks) > 1 else next(iter(masks.values()))
-                return self.stock(tokens, cache, taps, keep, attention_mask=mask, position_ids=positions)
-        finally:
-            config._attn_implementation = attention
+        mask = masks if len(masks) > 1 else next(iter(masks.values()))
+        with model_lock(target.model):
+            rotaries: dict[nn.Module, Callable[..., Any]] = {}
+            if self._threshold:  # `generate` passes a prompt whole, and then each token alone
+                lengths = (positions + 1).clamp(min=prompt_length)
+                rotaries = {module: at_lengths(module.forward, lengths, self._threshold) for module in self._rotaries}
+            attention = config._attn_implementation
+            try:
+                config._attn_implementation = tree_attention(target.model, attention)
+                with _lent(rotaries):
+                    return self.stock(tokens, cache, taps, keep, attention_mask=mask, position_ids=positions)
+            finally:
+                config._attn_implementation = attention

@@ -16,7 +16,7 @@ from drafthead.targets.backends.tree import Backend, ChainBackend, TreeBackend
 from drafthead.targets.cache.dense import causal
 from drafthead.targets.kernels.linear import can_pack
 from drafthead.targets.mapped.target import MappedTarget
-from drafthead.targets.target import Target
+from drafthead.targets.target import Target, model_lock
 
 _PROMPT, _TEXT = 4, 8
 
@@ -50,7 +50,9 @@ def _centered(logits: Tensor) -> Tensor:
 
 def plain_logits(target: Target, tokens: list[int]) -> Tensor:
     """[tokens, vocabulary] from the model's own forward, with no cache and nothing of ours in it."""
-    logits: Tensor = target.model(input_ids=torch.tensor([tokens], device=target.device), use_cache=False).logits
+    input_ids = torch.tensor([tokens], device=target.device)
+    with model_lock(target.model):
+        logits: Tensor = target.model(input_ids=input_ids, use_cache=False).logits
     return logits[0].to(target.device)
 
 
@@ -137,4 +139,6 @@ def choose_backend(target: Target) -> Backend:
             raise DraftheadError(f"{candidate.name} cannot run {target.name} in {target.quantization} ({failure}).")
         level = logging.WARNING if candidate.expected_to_pass else logging.INFO
         logging.getLogger("drafthead").log(level, "%s is not used for %s (%s)", candidate.name, target.name, failure)
+    if getattr(target.model, "is_loaded_in_8bit", False):
+        failure += "; 8-bit bitsandbytes rounds a token by the others in its forward, so use 4 bits or the original"
     raise DraftheadError(f"{target.name} cannot verify drafts exactly, neither as trees nor as chains ({failure}).")

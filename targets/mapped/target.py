@@ -72,7 +72,7 @@ class MappedTarget(Target):
                 plain = nn.Embedding(matrix.outputs, matrix.inputs, device="meta")
             plain.weight = dequantized(matrix)
             replacements[module] = plain
-        return Target(copy_with(self.model, replacements), self.tokenizer, self.name)
+        return Target(copy_with(self.model, replacements), self.tokenizer, self.name).made_from(self)
 
 
 def copy_with(model: PreTrainedModel, replacements: Mapping[nn.Module, nn.Module]) -> PreTrainedModel:
@@ -113,4 +113,4 @@ def map_target(target: Target, quantization: Format | None) -> MappedTarget:
     for weight in mapped.parameters():
         if weight.ndim == 1:
             weight.data = weight.data.float()
-    return MappedTarget(mapped.requires_grad_(False), target.tokenizer, target.name, quantization)
+    return MappedTarget(mapped.requires_grad_(False), target.tokenizer, target.name, quantization).made_from(target)

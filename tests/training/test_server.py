@@ -8,6 +8,7 @@ import socket
 import subprocess
 import threading
 import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -18,7 +19,7 @@ from drafthead.targets.loading import load_target
 from drafthead.targets.template import Template
 from drafthead.training.data import server as client
 from drafthead.training.data.options import ServerRecipe
-from drafthead.training.data.sources import DISAGREES
+from drafthead.training.data.sources import DISAGREES, NOT_SERVED
 from drafthead.training.data.store import Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*trying again")
@@ -46,6 +47,10 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, b"<html>")
         elif fault == "cut":
             self.reply(200, b'{"choi', **{"Content-Length": 99})
+        elif isinstance(fault, dict):
+            self.reply(200, fault)
+        elif fault == "later":
+            self.reply(503, {}, Retry_After=formatdate(time.time() + 40, usegmt=True))
         elif isinstance(fault, int):
             self.reply(fault, {"error": "said the server"}, **{"Retry_After": 7} if fault == 429 else {})
         elif fault != "drop":
@@ -145,10 +150,52 @@ def test_requests_in_flight_reach_the_limit_and_never_pass_it(mock):
     assert max(counts) == 3
 
 
-def test_a_server_that_takes_only_text_gets_text_and_a_stop_ends_the_turn(mock):
+def test_every_sampling_setting_that_a_server_could_take_from_the_model_is_sent_neutral(mock):
+    ask(connect(mock), [1])
+    neutral = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    assert mock.seen[-1][2].items() >= (neutral | {"frequency_penalty": 0, "presence_penalty": 0}).items()
+
+
+def test_what_the_server_refuses_or_withholds_is_written_by_the_target(mock, train, chat_model, jsonl):
+    rows = jsonl({"prompt": f"q{index}"} for index in range(5))
+    words = ["--target", chat_model, "--data", rows, "train.max_steps=1", "data.max_new_tokens=4"]
+    local = examples(train("local", *words))
+    mock.faults = [None, 400, {"choices": [{"text": "fr", "finish_reason": "content_filter"}]}]
+    assert examples(train("remote", *words, f"data.server.url={mock.url}")) == local
+    assert f"{NOT_SERVED} (2)" in train.errors
+
+
+def test_an_aborted_answer_is_asked_for_again_and_retry_after_may_be_a_date(mock, pauses):
+    server = connect(mock)
+    mock.faults = ["later", {"choices": [{"text": "fr", "finish_reason": "abort"}]}, {"error": {"code": 503}}]
+    assert ask(server, [1, 2]) == {0: tiny.reference(mock.target.model, [1, 2], 5)}
+    assert len(pauses) == 3
+    assert 10 < pauses[0] <= 40
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [({"error": {"message": "out of credit"}}, "out of credit"), ({"choices": [{"text": None}]}, "has no text")],
+)
+def test_a_failure_inside_a_200_is_reported_at_once(mock, pauses, reply, cause):
+    server = connect(mock)
+    mock.faults = [reply]
+    with pytest.raises(DraftheadError, match=cause):
+        ask(server, [1])
+    assert pauses == []
+
+
+def test_a_query_stays_behind_the_path(mock):
+    client.Server(ServerRecipe(f"{mock.url}/openai/v1/?api-version=1"), Template(mock.target), "")
+    assert mock.seen[-1][0] == "/openai/v1/completions?api-version=1"
+
+
+@pytest.mark.parametrize("status", [422, 500])
+@pytest.mark.parametrize("unknown", ["return_token_ids", "presence_penalty"])
+def test_a_server_that_takes_only_text_gets_text_and_a_stop_ends_the_turn(mock, status, unknown):
     def answer(body):
-        standard = isinstance(body["prompt"], str) and "return_token_ids" not in body
-        return (200, {"choices": [{"text": "né", "finish_reason": "stop"}]}) if standard else (422, {})
+        standard = isinstance(body["prompt"], str) and unknown not in body
+        return (200, {"choices": [{"text": "né", "finish_reason": "stop"}]}) if standard else (status, {})
 
     mock.answer = answer
     assert ask(connect(mock), mock.target.encode("q")) == {0: mock.target.tokenize("né<end>")}

@@ -22,6 +22,7 @@ from drafthead.training.data.turns import ANSWER_CUT, Text, Window, given_texts,
 from drafthead.training.data.writer import Writer
 
 DISAGREES = "answers unlike the target's own: is the server running another model?"
+NOT_SERVED = "answers written in the trainer: the server refused them or cut them off"
 REFUSED_ANSWER = "conversations cut: the chat template refuses an answer of the target's"
 
 
@@ -40,19 +41,36 @@ class Rounds(ABC):
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]: ...
 
     def _answer(self, prompts: Sequence[list[int]], rng: random.Random, deadline: float) -> dict[int, Example]:
-        writer, temperature = self.writer, self.data.temperature
         if self.server is None:
-            examples = writer.answer(prompts, self.limit, temperature, rng, deadline)
+            examples = self.writer.answer(prompts, self.limit, self.data.temperature, rng, deadline)
         else:
-            prompts = [writer.fit(prompt, self.limit) for prompt in prompts]
-            answers = self.server.answer(prompts, self.limit, temperature, rng, deadline)
-            texts = {i: Text(prompts[i] + answer, len(prompts[i])) for i, answer in answers.items() if answer}
-            examples = dict(zip(texts, writer.read(list(texts.values()), math.inf), strict=True))
-            for e in examples.values() if not temperature else ():
-                writer.counts[DISAGREES] += bool((e.top_ids[:, 0] == e.tokens[e.start :]).float().mean() < 0.75)
-        ended = writer.target.eos_ids
-        writer.counts[ANSWER_CUT] += sum(int(example.tokens[-1]) not in ended for example in examples.values())
+            examples = self._served(self.server, prompts, rng, deadline)
+        ended = self.writer.target.eos_ids
+        self.writer.counts[ANSWER_CUT] += sum(int(example.tokens[-1]) not in ended for example in examples.values())
         return examples
+
+    def _served(
+        self, server: Server, prompts: Sequence[list[int]], rng: random.Random, deadline: float
+    ) -> dict[int, Example]:
+        writer = self.writer
+        temperature = self.data.temperature
+        prompts = [writer.fit(prompt, self.limit) for prompt in prompts]
+        answers = server.answer(prompts, self.limit, temperature, rng, deadline)
+        texts = {
+            index: Text(prompts[index] + answer, len(prompts[index])) for index, answer in answers.items() if answer
+        }
+        examples = dict(zip(texts, writer.read(list(texts.values()), math.inf), strict=True))
+        if not temperature:
+            for example in examples.values():
+                agreeing = example.top_ids[:, 0] == example.tokens[example.start :]
+                writer.counts[DISAGREES] += bool(agreeing.float().mean() < 0.75)
+
+        refused = [index for index, answer in answers.items() if answer is None]
+        if refused:
+            writer.counts[NOT_SERVED] += len(refused)
+            own = writer.answer([prompts[index] for index in refused], self.limit, temperature, rng, deadline)
+            examples |= {refused[place]: example for place, example in own.items()}
+        return dict(sorted(examples.items()))
 
 
 class OwnPrompts(Rounds):
