@@ -65,7 +65,7 @@ class RunFolder:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """What was known as the run began: `lineage` and `data_revisions`."""
+        """What was known as the run began: the lineage, and the commits of the target and the data."""
         return dict(self._record().get("provenance", {}))
 
     def resume(self, recipe: Recipe) -> Recipe:

@@ -180,7 +180,11 @@ class _Run:
             if not store.rounds:
                 plan = partial(Plan.of, recipe, start.head, target, self.rows, accelerator.num_processes, self.shards)
                 on_main(accelerator, lambda: plan().check_disk(recipe, store_path))
-            provenance = {"lineage": start.lineage, "data_revisions": self.rows.revisions if self.rows else {}}
+            provenance = {
+                "lineage": start.lineage,
+                "target_revision": target.revision,
+                "data_revisions": self.rows.revisions if self.rows else {},
+            }
             origin = self.origin(target, start)
             accelerator.wait_for_everyone()  # all have read the folder before it changes
             run_id = on_main(accelerator, lambda: folder.begin(self.given, recipe, origin, provenance))

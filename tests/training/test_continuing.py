@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import tiny
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
-from drafthead.training import validation
+from drafthead.training import run, validation
 from drafthead.training.data.store import Shard
 
 
@@ -74,6 +74,18 @@ def test_the_command_that_a_run_ends_with_continues_it_and_the_lineage_grows(tra
     )
     general = [provenance["reference"]["tau"] for provenance in (second.provenance, third)]
     assert f"general prompts: {general[0]:.2f} before, {general[1]:.2f} after" in errors
+
+
+def test_a_head_records_the_commit_of_its_target(train, monkeypatch):
+    open_target = run.open_target
+
+    def from_the_hub(*arguments, **options):
+        target = open_target(*arguments, **options)
+        target.revision = "abc123"
+        return target
+
+    monkeypatch.setattr(run, "open_target", from_the_hub)
+    assert load_head(train("out", "train.max_steps=1")).provenance["target_revision"] == "abc123"
 
 
 def test_the_verdict_survives_a_stop(train, stopped, toy_head):
