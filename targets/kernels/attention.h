@@ -12,9 +12,9 @@ constexpr Int MAX_QUERIES = 72;  // that share one read of a head's keys and val
 
 // What one token sees.
 struct View {
-    Int dense;         // every slot before this one,
-    Int end;           // none from this one on,
-    Int start;         // and in between, those for which mask[slot - start] is set
+    Int dense;  // every slot before this one,
+    Int end;    // none from this one on,
+    Int start;  // and in between, those for which mask[slot - start] is set
     const bool* mask;
 
     bool sees(Int slot) const { return slot < dense || (slot < end && mask[slot - start]); }
@@ -57,9 +57,11 @@ static void transpose_keys(const float* keys, Int width, float* panel, const flo
         }
 }
 
-// Turns one query's scores, whose blocks lie `stride` floats apart, into weights. Returns their sum.
+// Turns a query's scores, whose blocks lie `stride` floats apart, into weights. Returns their sum.
 static float softmax(float* scores, Int stride, Int blocks, const View& view) {
-    auto score = [&](Int slot) -> float& { return scores[size_t(slot) / BLOCK * stride + size_t(slot) % BLOCK]; };
+    auto score = [&](Int slot) -> float& {
+        return scores[size_t(slot) / BLOCK * stride + size_t(slot) % BLOCK];
+    };
     Ints lane_numbers;
     for (int lane = 0; lane < LANES; lane++) lane_numbers[lane] = lane;
     for (Int slot = view.dense; slot < view.end; slot++)
@@ -105,8 +107,10 @@ struct SharedHead {
 
     Int padded_width() const { return divide_up(width, BLOCK) * BLOCK; }
 
-    // Where a query's channel or slot lies in [blocks, count, BLOCK], the layout of a product's input.
-    Int place(Int query, Int index) const { return index / BLOCK * BLOCK * count + query * BLOCK + index % BLOCK; }
+    // Where a query's channel or slot lies in [blocks, count, BLOCK], as a product reads it.
+    Int place(Int query, Int index) const {
+        return index / BLOCK * BLOCK * count + query * BLOCK + index % BLOCK;
+    }
 
     void score(const float* queries, float* panel, float* scores) const {
         Int half_block = BLOCK / 2 * width;
@@ -162,8 +166,8 @@ static Int attention_room(Int width, Int slots) {
     return (2 * MAX_QUERIES + BLOCK) * channels + MAX_QUERIES * divide_up(slots, BLOCK) * BLOCK;
 }
 
-static void attend(const Query* queries, Int count, const float* keys, const float* values, Int width,
-                   float* room) {
+static void attend(const Query* queries, Int count, const float* keys, const float* values,
+                   Int width, float* room) {
     SharedHead head{keys, values, width, count, 1};
     for (Int q = 0; q < count; q++) head.end = larger(head.end, queries[q].view->end);
     float* scaled = room;
@@ -178,7 +182,8 @@ static void attend(const Query* queries, Int count, const float* keys, const flo
     head.score(scaled, panel, scores);
     float totals[MAX_QUERIES];
     for (Int q = 0; q < count; q++)
-        totals[q] = softmax(scores + q * BLOCK, count * BLOCK, divide_up(head.end, BLOCK), *queries[q].view);
+        totals[q] = softmax(scores + q * BLOCK, count * BLOCK, divide_up(head.end, BLOCK),
+                            *queries[q].view);
     head.mix(scores, panel, mixed);
     for (Int q = 0; q < count; q++)
         for (Int i = 0; i < width; i += BLOCK)

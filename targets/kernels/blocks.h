@@ -19,7 +19,8 @@ INLINE Value fold(const void* block, Combine combine) {
     UNROLL for (int half = BLOCK / 8; half > 0; half /= 2)
         UNROLL for (int i = 0; i < half; i++) quads[i] = combine(quads[i], quads[i + half]);
     Quad quad = quads[0];
-    return combine(combine(Value(quad[0]), Value(quad[2])), combine(Value(quad[1]), Value(quad[3])));
+    return combine(combine(Value(quad[0]), Value(quad[2])),
+                   combine(Value(quad[1]), Value(quad[3])));
 }
 
 template <class Value>
@@ -137,6 +138,7 @@ struct Activations {
     void put_row(Int token, const float* row) const {
         Int whole = width / BLOCK;
         for (Int block = 0; block < whole; block++) put_block(token, block, row + block * BLOCK);
-        if (width % BLOCK) memcpy(at(token, whole), row + whole * BLOCK, width % BLOCK * sizeof(float));
+        if (width % BLOCK)
+            memcpy(at(token, whole), row + whole * BLOCK, width % BLOCK * sizeof(float));
     }
 };

@@ -29,7 +29,8 @@ extern "C" {
 
 const char* instruction_set() { return INSTRUCTION_SET; }
 
-void use_runtime(decltype(Runtime::parallel) parallel, int (*thread_number)(), int (*thread_count)()) {
+void use_runtime(decltype(Runtime::parallel) parallel, int (*thread_number)(),
+                 int (*thread_count)()) {
     runtime = {parallel, thread_number, thread_count};
 }
 

@@ -77,13 +77,16 @@ struct Forward {
         Int longest = 0;
         for (Int row = 0; row < p.rows; row++) longest = larger(longest, p.starts[row] + p.scratch);
         Int inner_width = 0;
-        for (Int i = 0; i < s.layer_count; i++) inner_width = larger(inner_width, s.layers[i].down.inputs);
-        room_size = larger(attention_room(s.width, longest), divide_up(2 * s.hidden, BLOCK) * BLOCK);
+        for (Int i = 0; i < s.layer_count; i++)
+            inner_width = larger(inner_width, s.layers[i].down.inputs);
+        room_size =
+            larger(attention_room(s.width, longest), divide_up(2 * s.hidden, BLOCK) * BLOCK);
         views = allocator.take<View>(tokens);
         rotations = allocator.take<float>(tokens * s.width);
         qkv = allocator.take<float>(tokens * qkv_width);
         mixed = allocator.take<float>(tokens * s.heads * s.width);
-        input = allocator.take<char>(Activations::bytes(tokens, larger(2 * s.hidden, s.heads * s.width)));
+        input = allocator.take<char>(
+            Activations::bytes(tokens, larger(2 * s.hidden, s.heads * s.width)));
         inner = allocator.take<char>(Activations::bytes(tokens, inner_width));
         rooms = allocator.take<float>(threads * room_size);
     }
@@ -92,7 +95,8 @@ struct Forward {
 
     // Plane 0 to kv_heads - 1 are a layer's keys, and the next as many its values.
     float* plane(Int row, Int layer, Int index) const {
-        return p.cache + ((row * s.layer_count + layer) * 2 * s.kv_heads + index) * p.slots * s.width;
+        return p.cache +
+               ((row * s.layer_count + layer) * 2 * s.kv_heads + index) * p.slots * s.width;
     }
 
     void norm_or_copy(const float* x, const float* weight, float* y) const {
@@ -103,7 +107,8 @@ struct Forward {
     void tap(Int layer, Int token, const float* state) const {
         for (Int i = 0; i < p.tap_count; i++)
             if (p.taps[i] == layer)
-                memcpy(p.states + (token * p.tap_count + i) * s.hidden, state, s.hidden * sizeof(float));
+                memcpy(p.states + (token * p.tap_count + i) * s.hidden, state,
+                       s.hidden * sizeof(float));
     }
 
     void locate(Int token) const {
@@ -143,7 +148,8 @@ struct Forward {
             float* joined = room(worker);
             float* own = joined + layer.q.inputs - s.hidden;
             tap(index, token, x);
-            if (layer.beside_norm) norm_or_copy(p.beside + token * s.hidden, layer.beside_norm, joined);
+            if (layer.beside_norm)
+                norm_or_copy(p.beside + token * s.hidden, layer.beside_norm, joined);
             norm_or_copy(x, p.is_context ? nullptr : layer.attention_norm, own);
             if (layer.norm_before_residual) memcpy(x, own, s.hidden * sizeof(float));
             normed.put_row(token, joined);
@@ -153,7 +159,8 @@ struct Forward {
             Int row = token / p.fresh;
             Int slot = p.starts[row] + p.scratch - p.fresh + token % p.fresh;
             float* head = qkv + token * qkv_width;
-            for (Int i = 0; i < s.heads; i++, head += s.width) norm_and_rotate(head, layer.q_norm, token);
+            for (Int i = 0; i < s.heads; i++, head += s.width)
+                norm_and_rotate(head, layer.q_norm, token);
             for (Int i = 0; i < 2 * s.kv_heads; i++, head += s.width) {
                 if (i < s.kv_heads) norm_and_rotate(head, layer.k_norm, token);
                 memcpy(plane(row, index, i) + slot * s.width, head, s.width * sizeof(float));
@@ -196,7 +203,8 @@ struct Forward {
         Int count = tokens - first;
         float* x = p.x + first * s.hidden;
         Activations attended{input, count, layer.out.inputs, layer.out.quantized()};
-        worker.share(count, [&](Int t) { attended.put_row(t, mixed + (first + t) * attended.width); });
+        worker.share(count,
+                     [&](Int t) { attended.put_row(t, mixed + (first + t) * attended.width); });
         product(worker, &layer.out, 1, attended, x, ADD);
 
         Activations normed{input, count, s.hidden, layer.gate.quantized()};

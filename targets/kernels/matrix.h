@@ -10,7 +10,7 @@
 
 enum Storage : Int { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 };
 
-constexpr Int PANEL = BLOCK;  // so that a panel of one product gives a block of the next one's input
+constexpr Int PANEL = BLOCK;  // one product's panel is a block of the next one's input
 constexpr Int STRIP = 2 * LANES;
 constexpr int STEPS = BLOCK / 4;
 constexpr int SLICE_VECTORS = REGISTERS / 2 / STEPS;
@@ -27,7 +27,7 @@ constexpr Int quad_offset(Int storage, Int output, Int step) {
 }
 
 struct Matrix {
-    char* data;         // starts on a cache line; zeros where outputs are missing from the last panel
+    char* data;         // starts on a cache line; the last panel is padded with zeros
     const float* bias;  // padded to whole panels; may be null
     Int outputs;
     Int inputs;
@@ -92,8 +92,10 @@ static void pack_panel(Matrix matrix, Int panel, const void* weights, const uint
     Int end = smaller((panel + 1) * PANEL, matrix.outputs);
     for (Int block = 0; block < divide_up(matrix.inputs, BLOCK); block++)
         for (Int output = panel * PANEL; output < end; output++) {
-            if (matrix.quantized()) pack_quantized(matrix, output, block, (const int8_t*)weights, scales);
-            else if (matrix.storage == FLOAT32) pack_floats(matrix, output, block, (const uint32_t*)weights);
+            if (matrix.quantized())
+                pack_quantized(matrix, output, block, (const int8_t*)weights, scales);
+            else if (matrix.storage == FLOAT32)
+                pack_floats(matrix, output, block, (const uint32_t*)weights);
             else pack_floats(matrix, output, block, (const uint16_t*)weights);
         }
 }

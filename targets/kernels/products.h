@@ -10,7 +10,7 @@
 
 constexpr Int CACHE_LINE = 64;
 constexpr int TILE_TOKENS = REGISTERS == 32 ? 12 : 6;  // with two registers of sums for each
-constexpr Int MANY_TOKENS = 16;           // beyond these, the inputs need prefetching too
+constexpr Int MANY_TOKENS = 16;          // beyond these, the inputs need prefetching too
 constexpr Int PREFETCH_DISTANCE = 8192;  // in bytes
 
 // Into the second-level cache, which takes more requests at once than the first.
@@ -23,9 +23,9 @@ struct StripProduct {
     const float* x;       // [block, tokens, BLOCK]
     Int tokens;
     Int inputs;
-    float* sums;          // [tokens, PANEL], of which STRIP are written
-    bool accumulate;      // whether the sums go on from what they hold
-    const char* ahead;    // what to prefetch meanwhile
+    float* sums;        // [tokens, PANEL], of which STRIP are written
+    bool accumulate;    // whether the sums go on from what they hold
+    const char* ahead;  // what to prefetch meanwhile
     Int ahead_bytes;
 };
 
@@ -76,9 +76,11 @@ static void multiply_tile(const StripProduct& p, Int first, const char* ahead, I
 }
 
 template <Int STORAGE, int TOKENS = TILE_TOKENS>
-INLINE void multiply_tile_of(Int tokens, const StripProduct& p, Int first, const char* ahead, Int pace) {
+INLINE void multiply_tile_of(Int tokens, const StripProduct& p, Int first, const char* ahead,
+                             Int pace) {
     if (tokens == TOKENS) multiply_tile<STORAGE, TOKENS>(p, first, ahead, pace);
-    else if constexpr (TOKENS > 1) multiply_tile_of<STORAGE, TOKENS - 1>(tokens, p, first, ahead, pace);
+    else if constexpr (TOKENS > 1)
+        multiply_tile_of<STORAGE, TOKENS - 1>(tokens, p, first, ahead, pace);
 }
 
 // The tokens go in tiles of nearly equal size, which share the prefetching.
@@ -95,13 +97,15 @@ __attribute__((noinline)) static void multiply_strip(const StripProduct& p) {
 }
 
 template <Int STORAGE>
-static void multiply_floats(const char* weights, const float* x, Int tokens, Int inputs, float* sums) {
+static void multiply_floats(const char* weights, const float* x, Int tokens, Int inputs,
+                            float* sums) {
     constexpr Int RUN = 1024;  // inputs whose weights stay in the cache for all tiles
     constexpr Int STRIDE = STRIP * float_bytes(STORAGE);
     for (Int strip = 0; strip < PANEL; strip += STRIP)
         for (Int done = 0; done < inputs; done += RUN) {
             Int count = smaller(RUN, inputs - done);
-            Int lead = tokens > TILE_TOKENS ? count * STRIDE : 0;  // the first tile reads the whole run
+            // The first of several tiles reads the whole run, so prefetching leads by a run.
+            Int lead = tokens > TILE_TOKENS ? count * STRIDE : 0;
             multiply_strip<STORAGE>({
                 .weights = weights,
                 .weight_stride = STRIDE,
@@ -182,7 +186,8 @@ static void multiply_quantized(const char* tile, const QuantizedBlock* x, Int to
             Slice<STORAGE> slice;
             load_slice(slice, tile, first);
             for (Int t = 0; t < tokens; t++) {
-                for (Int line = 0; line < lines && ahead < end; line++, ahead += CACHE_LINE) prefetch(ahead);
+                for (Int line = 0; line < lines && ahead < end; line++, ahead += CACHE_LINE)
+                    prefetch(ahead);
                 multiply_slice(slice, x[t], sums + t * PANEL + first);
             }
         }
@@ -190,17 +195,28 @@ static void multiply_quantized(const char* tile, const QuantizedBlock* x, Int to
 }
 
 // sums [tokens of the group, PANEL] = x W' + bias, for one panel of W.
-static void multiply_panel(const Matrix& w, Int panel, const Activations& x, Int group, float* sums) {
+static void multiply_panel(const Matrix& w, Int panel, const Activations& x, Int group,
+                           float* sums) {
     const char* weights = w.panel(panel);
     const float* floats = (const float*)x.at(group * GROUP, 0);
     const QuantizedBlock* blocks = (const QuantizedBlock*)floats;
     Int tokens = x.group_size(group);
     switch (w.storage) {
-        case FLOAT32: multiply_floats<FLOAT32>(weights, floats, tokens, w.inputs, sums); break;
-        case FLOAT16: multiply_floats<FLOAT16>(weights, floats, tokens, w.inputs, sums); break;
-        case BFLOAT16: multiply_floats<BFLOAT16>(weights, floats, tokens, w.inputs, sums); break;
-        case INT8: multiply_quantized<INT8>(weights, blocks, tokens, w.inputs / BLOCK, sums); break;
-        case INT4: multiply_quantized<INT4>(weights, blocks, tokens, w.inputs / BLOCK, sums); break;
+        case FLOAT32:
+            multiply_floats<FLOAT32>(weights, floats, tokens, w.inputs, sums);
+            break;
+        case FLOAT16:
+            multiply_floats<FLOAT16>(weights, floats, tokens, w.inputs, sums);
+            break;
+        case BFLOAT16:
+            multiply_floats<BFLOAT16>(weights, floats, tokens, w.inputs, sums);
+            break;
+        case INT8:
+            multiply_quantized<INT8>(weights, blocks, tokens, w.inputs / BLOCK, sums);
+            break;
+        case INT4:
+            multiply_quantized<INT4>(weights, blocks, tokens, w.inputs / BLOCK, sums);
+            break;
     }
     if (!w.bias) return;
     for (Int t = 0; t < tokens; t++)
@@ -229,8 +245,8 @@ static void write_panel(const Matrix& w, Int panel, const Activations& x, Int gr
 }
 
 // The outputs of `count` matrices, side by side in y.
-static void product(Worker& worker, const Matrix* matrices, int count, const Activations& x, float* y,
-                    Writing writing) {
+static void product(Worker& worker, const Matrix* matrices, int count, const Activations& x,
+                    float* y, Writing writing) {
     Int panels = 0;
     Int stride = 0;
     for (int i = 0; i < count; i++) {
@@ -250,8 +266,8 @@ static void product(Worker& worker, const Matrix* matrices, int count, const Act
 }
 
 // y = silu(x gate') * (x up'), written as the input of the next product.
-static void gated_product(Worker& worker, const Matrix& gate, const Matrix& up, const Activations& x,
-                          const Activations& y) {
+static void gated_product(Worker& worker, const Matrix& gate, const Matrix& up,
+                          const Activations& x, const Activations& y) {
     worker.share(x.groups() * gate.panels(), [&](Int item) {
         Int group = item / gate.panels();
         Int panel = item % gate.panels();

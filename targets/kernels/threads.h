@@ -55,9 +55,11 @@ struct Worker {
         }
     }
 
-    bool done() const { return __atomic_load_n(&team.finished.value, __ATOMIC_ACQUIRE) >= items_so_far; }
+    bool done() const {
+        return __atomic_load_n(&team.finished.value, __ATOMIC_ACQUIRE) >= items_so_far;
+    }
 
-    // The next item of a thread's range. It is `size` or more if none is left, or the phase is over.
+    // The next item of a thread's range: `size` or more if none is left, or the phase is over.
     Int claim(int owner, Int size) {
         Int* claims = &team.claims[owner].value;
         Int seen = __atomic_load_n(claims, __ATOMIC_RELAXED);
@@ -65,7 +67,8 @@ struct Worker {
             Int item = larger(0, seen - (phase << 32));
             if (item >= size) return item;
             Int next = (phase << 32) + item + 1;
-            if (__atomic_compare_exchange_n(claims, &seen, next, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+            if (__atomic_compare_exchange_n(claims, &seen, next, true, __ATOMIC_RELAXED,
+                                            __ATOMIC_RELAXED))
                 return item;
         }
     }
@@ -80,7 +83,8 @@ static void in_parallel(Int threads, Body body) {
     for (int index = 0; index < threads; index++) team.claims[index].value = 0;
     bool alone = threads == 1 || !runtime.parallel;
     auto run = [&] {
-        Worker worker{team, alone ? 0 : runtime.thread_number(), alone ? 1 : runtime.thread_count()};
+        Worker worker{team, alone ? 0 : runtime.thread_number(),
+                      alone ? 1 : runtime.thread_count()};
         body(worker);
     };
     if (alone) run();

@@ -83,7 +83,9 @@ INLINE void store_int8(int8_t* to, Ints values) {
     _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((__m512i)values));
 }
 
-INLINE Ints byte_pairs(Ints a, Ints b) { return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE Ints byte_pairs(Ints a, Ints b) {
+    return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
 INLINE Ints add_pairs(Ints a) { return (Ints)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
 INLINE Ints magnitudes(Ints a) { return (Ints)_mm512_abs_epi8((__m512i)a); }
 
@@ -121,7 +123,9 @@ INLINE void store_int8(int8_t* to, Ints values) {
     _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(shorts, shorts));
 }
 
-INLINE Ints byte_pairs(Ints a, Ints b) { return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints byte_pairs(Ints a, Ints b) {
+    return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
 INLINE Ints add_pairs(Ints a) { return (Ints)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
 INLINE Ints magnitudes(Ints a) { return (Ints)_mm256_abs_epi8((__m256i)a); }
 INLINE Ints times_sign(Ints a, Ints b) { return (Ints)_mm256_sign_epi8((__m256i)a, (__m256i)b); }
@@ -175,7 +179,7 @@ INLINE void relax() {}
 // A float32 with the same exponent and mantissa bits is 2^112 times too small.
 INLINE Floats load_float16(const void* from) {
     typedef int16_t Halves __attribute__((vector_size(2 * LANES)));
-    Bits bits = (Bits)__builtin_convertvector(load<Halves>(from), Ints);
+    Bits bits = (Bits) __builtin_convertvector(load<Halves>(from), Ints);
     return (Floats)((bits << 13) & 0x8fffe000) * 0x1p112f;
 }
 
@@ -216,8 +220,12 @@ INLINE Ints int4_total(Ints sum) { return add_pairs(sum); }
 
 #else
 
-INLINE Ints int8_step(Ints sum, Ints weights, Ints inputs) { return byte_quads(sum, weights, inputs); }
-INLINE Ints int4_step(Ints sum, Ints weights, Ints inputs) { return byte_quads(sum, weights, inputs); }
+INLINE Ints int8_step(Ints sum, Ints weights, Ints inputs) {
+    return byte_quads(sum, weights, inputs);
+}
+INLINE Ints int4_step(Ints sum, Ints weights, Ints inputs) {
+    return byte_quads(sum, weights, inputs);
+}
 INLINE Ints int4_total(Ints sum) { return sum; }
 
 #endif

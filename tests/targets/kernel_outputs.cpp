@@ -42,7 +42,8 @@ static void run(const Stack& stack, float* cache, Int start, Int tokens, bool tr
     bool* mask = new bool[tokens * tokens]();
     for (Int token = 0; token < tokens; token++) {
         Int parent = tree ? (token - 1) / 2 : token - 1;
-        for (Int seen = 0; seen < token; seen++) mask[token * tokens + seen] = mask[parent * tokens + seen];
+        for (Int seen = 0; seen < token; seen++)
+            mask[token * tokens + seen] = mask[parent * tokens + seen];
         mask[token * tokens + token] = true;
     }
     std::vector<float> output(tokens * HIDDEN);
@@ -72,7 +73,10 @@ int main() {
         layer.down = random_matrix(HIDDEN, INNER, storage);
         layer.attention_norm = layer.mlp_norm = random_floats(HIDDEN);
         layer.q_norm = layer.k_norm = random_floats(WIDTH);
-        Stack stack = {&layer, layer.mlp_norm, random_floats(WIDTH / 2), 1, HIDDEN, HEADS, KV_HEADS, WIDTH, 1e-5, 1};
+        Stack stack = {&layer,   layer.mlp_norm, random_floats(WIDTH / 2),
+                       1,        HIDDEN,         HEADS,
+                       KV_HEADS, WIDTH,          1e-5,
+                       1};
         std::vector<float> cache(2 * KV_HEADS * SLOTS * WIDTH);
         run(stack, cache.data(), 0, 101, false);
         for (Int nodes = 1; nodes <= 13; nodes++) run(stack, cache.data(), 101, nodes, true);
