@@ -126,8 +126,8 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         if value not in arguments:
             raise DraftheadError(f"{key} cannot be {value!r}. {suggestion(str(value), arguments)}")
         return value
-    if origin is tuple and isinstance(value, list | tuple):
-        return tuple(_convert(arguments[0], item, key) for item in value)
+    if origin in (list, tuple) and isinstance(value, list | tuple):
+        return origin(_convert(arguments[0], item, key) for item in value)
     if origin is dict and isinstance(value, Mapping):
         return dict(value)
     if hint is float and type(value) in (int, float, str):  # YAML reads 1e-3 as text
@@ -138,5 +138,5 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
             pass
     elif type(value) is hint:
         return value
-    wanted = _NAMES.get(hint, "a list" if origin is tuple else "keys and values")
+    wanted = _NAMES.get(hint, "a list" if origin in (list, tuple) else "keys and values")
     raise DraftheadError(f"{key} must be {wanted}, not {value!r}.")

@@ -1,4 +1,4 @@
-"""Fits the constants of inference/lookup.py on a run's held-out answers, and shows how well the present ones hold."""
+"""Fits prompt lookup's constants on a run's held-out answers, and shows how well the present ones hold."""
 
 from argparse import ArgumentParser
 from pathlib import Path
@@ -37,15 +37,15 @@ def main() -> None:
     cases = []  # (guess, the head's chance for it, whether it was right)
     for example in (shard.read(index) for index in range(len(shard))):
         tokens, text = example.tokens.tolist(), NgramIndex()
-        states = backend.prefill(0, tokens[:-1], 0, drafter.taps).states
+        states = backend.prefill(0, tokens[:-1], 0, drafter.taps).hidden_states
         drafter.prefill(0, tokens[: example.start + 1], states[:, : example.start])
         for root in range(example.start, len(tokens) - 1):
             text.extend(tokens[text.size : root + 1])
             if guess := text.guess():
-                chances = (drafter.begin(example.tokens[root, None])[0, 0] / SHARPNESS).softmax(0)
+                chances = (drafter.begin([0], example.tokens[root, None])[0, 0] / SHARPNESS).softmax(0)
                 chance = float(chances[places[guess.token]]) if guess.token in places else None
                 cases.append((guess, chance, guess.token == tokens[root + 1]))
-            drafter.observe(example.tokens[None, root + 1, None], states[:, root, None], [1])
+            drafter.commit([0], example.tokens[None, root + 1, None], states[:, root, None], [1])
 
     alone = fit([guess.features for guess, _, _ in cases], [right for *_, right in cases])
     odds = [(alone[0] + alone[1] * g.features[0] + alone[2] * g.features[1], q, right) for g, q, right in cases]
@@ -53,7 +53,7 @@ def main() -> None:
     print(f"{len(cases)} guesses\nALONE = {alone}")
     print("WITH_HEAD =", fit([(z, log_odds(q)) for z, q, _ in inside], [right for *_, right in inside]))
     print("OUTSIDE_HEAD =", fit([(z,) for z, *_ in outside], [right for *_, right in outside]))
-    for name, chance_of in ("alone", lambda g, q: sigmoid(g.odds)), ("with the head", lambda g, q: g.chance(q)):
+    for name, chance_of in ("alone", lambda g, q: sigmoid(g.odds)), ("with the head", lambda g, q: g.probability(q)):
         said, came = torch.tensor([(chance_of(guess, q), right) for guess, q, right in cases]).T
         fifths = [(said * 5).long().clamp(max=4) == fifth for fifth in range(5)]
         print(f"{name}, said → came true:", *(f"{said[i].mean():.2f} → {came[i].mean():.2f} " for i in fifths))

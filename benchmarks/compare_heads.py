@@ -6,11 +6,12 @@ import torch
 
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation import bench
-from drafthead.evaluation.report import table
+from drafthead.evaluation.contenders import core_contender, race
+from drafthead.evaluation.report import ratio, table
 from drafthead.heads.checkpoint import load_head
+from drafthead.inference.batch import EngineConfig
+from drafthead.inference.core import EngineCore
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.loop import Loop
-from drafthead.inference.settings import Settings
 from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.loading import load_target
 
@@ -23,14 +24,12 @@ def main() -> None:
     arguments = parser.parse_args()
     stored = {name: load_head(name) for name in arguments.heads}
     target = load_target(stored[arguments.heads[0]].target_name, device="cpu")
-    backend, settings = choose_backend(target), Settings(eos_ids=target.eos_ids)
+    backend = choose_backend(target)
     _, requests = Workload(arguments).requests(target, 128)
     heads = {name: one.bind(target).freeze(target.dtype) for name, one in stored.items()}
-
-    contenders = {"plain": bench.loop_contender(Loop(backend.fresh()), settings)}
-    loops = {name: Loop(backend.fresh(), head_drafter(head, target)) for name, head in heads.items()}
-    contenders |= {name: bench.loop_contender(loop, settings) for name, loop in loops.items()}
-    runs = bench.race(contenders, requests)
+    cores = {name: EngineCore(backend, head_drafter(head, target), EngineConfig()) for name, head in heads.items()}
+    cores["plain"] = EngineCore(backend, None, EngineConfig())
+    runs = race({name: core_contender(core) for name, core in cores.items()}, requests)
 
     rows = [["head", "weights", "τ, tuned trees", "drafting, ms a step", "speed-up", "equal"]]
     for name, head in heads.items():
@@ -40,8 +39,8 @@ def main() -> None:
                 name.rpartition("/")[2],
                 f"{sum(weight.numel() for weight in head.parameters()) / 1e6:.1f}M",
                 f"{bench.measure(runs[name])['tau']:.2f}",
-                f"{1000 * loops[name].seconds['draft'] / sum(len(run.counts) for run in runs[name]):.1f}",
-                f"{against['speed_up']:.2f}×",
+                f"{1000 * cores[name].runner.seconds['draft'] / sum(len(run.counts) for run in runs[name]):.1f}",
+                ratio(against["speed_up"], against["interval"]),
                 f"{against['equal']} of {len(requests)}",
             ]
         )

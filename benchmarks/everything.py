@@ -20,21 +20,21 @@ import torch
 from drafthead._files import write_json
 from drafthead.cli import main as drafthead
 from drafthead.cli.options import Workload, add_prompt_options
-from drafthead.evaluation import bench
+from drafthead.evaluation.contenders import Contender, Run, core_contender
 from drafthead.evaluation.page import bench_page
 from drafthead.evaluation.report import bench_report
 from drafthead.evaluation.suite import run_suite
 from drafthead.heads.kinds import new_head
-from drafthead.inference import Engine
+from drafthead.inference.core import EngineCore
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.rows import Request
-from drafthead.inference.settings import Settings
+from drafthead.inference.loading import load_core
+from drafthead.inference.request import Request
 
 AGAINST = ["plain", "transformers", "head-only", "lookup-only", "transformers-lookup"]
 OPENER = build_opener(ProxyHandler({}))
 
 
-def llama_contender(stack: ExitStack, *command: Any) -> bench.Contender:
+def llama_contender(stack: ExitStack, *command: Any) -> Contender:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -51,8 +51,8 @@ def llama_contender(stack: ExitStack, *command: Any) -> bench.Contender:
             break
         time.sleep(0.2)
 
-    def run(request: Request) -> bench.Run:
-        body = {"prompt": request.prompt, "n_predict": request.max_new_tokens, "temperature": 0, "top_k": 1}
+    def run(request: Request) -> Run:
+        body = {"prompt": request.prompt, "n_predict": request.params.max_new_tokens, "temperature": 0, "top_k": 1}
         body |= {"samplers": ["top_k"], "cache_prompt": False, "return_tokens": True}
         with OPENER.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as response:
             reply = json.load(response)
@@ -60,7 +60,7 @@ def llama_contender(stack: ExitStack, *command: Any) -> bench.Contender:
         # It reports how many drafts were accepted in all, which gives τ, but not in which passes.
         passes = max(later - timings.get("draft_n_accepted", 0), 1)
         counts = [1] * (passes - 1) + [later - passes + 1] if later else []
-        return bench.Run(reply["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000, counts)
+        return Run(reply["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000, counts)
 
     return run
 
@@ -74,12 +74,14 @@ def main() -> None:
     parser.add_argument("--against", nargs="*", default=AGAINST)
     parser.add_argument("--out", type=Path, default=Path("runs/everything"))
     arguments = parser.parse_args()
-    engine = Engine.from_pretrained(arguments.head, device="cpu")
-    target, settings = engine._target, Settings(eos_ids=engine._target.eos_ids)
+    core = load_core(arguments.head, device="cpu")
+    target = core.target
     tasks, requests = Workload(arguments).requests(target, 128)
     useless = head_drafter(new_head("eagle3", target, 8192).bind(target).freeze(target.dtype), target)
     others = {
-        "random head, no lookup": bench.loop_contender(engine._loop.like(drafter=useless, lookup=False), settings)
+        "random head, no lookup": core_contender(
+            EngineCore(core.backend, useless, core.config).with_config(lookup=False)
+        )
     }
 
     with ExitStack() as stack:
@@ -93,7 +95,7 @@ def main() -> None:
         ways = {"f16": [f16], "q8_0": [q8]} | {f"f16, {n} drafts": [f16, *drafting, n] for n in arguments.drafts}
         for name, words in ways.items():
             others[f"llama.cpp {name}"] = llama_contender(stack, tools / "llama-server", "-m", *words)
-        result = run_suite(engine, settings, tasks, requests, arguments.against, others=others)
+        result = run_suite(core, tasks, requests, arguments.against, others=others)
     print(bench_report(result))
     write_json(arguments.out / "result.json", result)
     (arguments.out / "report.html").write_text(bench_page(result), encoding="utf-8")

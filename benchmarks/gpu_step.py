@@ -12,13 +12,13 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from drafthead.evaluation.report import table
+from drafthead.evaluation.timing import seconds
 from drafthead.heads.kinds import new_head
+from drafthead.inference.batch import EngineConfig
+from drafthead.inference.core import EngineCore
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.graphs import cuda_capture
-from drafthead.inference.loop import Loop
-from drafthead.inference.rows import Request
-from drafthead.inference.settings import Settings
-from drafthead.inference.tuning.costs import seconds
+from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.loading import load_target, resolve_dtype
 
@@ -32,11 +32,11 @@ def bandwidth(device: torch.device, size: int) -> float:
     return 2 * size / min(seconds(lambda: copy.copy_(source), device) for _ in range(5))
 
 
-def step_seconds(loop: Loop, batch: int, context: int) -> float:
+def step_seconds(core: EngineCore, batch: int, context: int) -> float:
     """The median from one step's tokens to the next's, with all that the host does between them."""
-    prompts = torch.randint(loop.target.vocab_size, (batch, context), generator=torch.Generator().manual_seed(0))
-    requests = [Request(index, prompt, 1024) for index, prompt in enumerate(prompts.tolist())]
-    firsts = (step for step in loop.run(requests, Settings(), batch) if step.batch and step.row.request.index == 0)
+    prompts = torch.randint(core.target.vocab_size, (batch, context), generator=torch.Generator().manual_seed(0))
+    requests = [Request(index, tuple(prompt), SamplingParams(1024)) for index, prompt in enumerate(prompts.tolist())]
+    firsts = (output for output in core.run(requests) if output.phase == "decode" and output.request_id == 0)
     times = [time.perf_counter() for _ in islice(firsts, WARM_UP + STEPS)]
     return statistics.median(torch.tensor(times[WARM_UP:], dtype=torch.float64).diff().tolist())
 
@@ -71,10 +71,11 @@ def main() -> None:
     for batch in arguments.batches:
         floor, costs = (weights + batch * arguments.context * slot) / rate, []
         for nodes in arguments.nodes:
-            loop = Loop(backend.fresh(), drafter if nodes > 1 else None, nodes, lookup=nodes > 1, capture=capture)
-            costs.append(step_seconds(loop, batch, arguments.context))
+            settings = EngineConfig(nodes, lookup=nodes > 1, max_batch_size=batch, capture=capture)
+            core = EngineCore(backend, drafter if nodes > 1 else None, settings)
+            costs.append(step_seconds(core, batch, arguments.context))
             figures = [1000 * costs[-1], 1000 * floor, costs[-1] / floor, costs[-1] / costs[0]]
-            captured = "yes" if loop.graphs and loop.graphs.works else "no"
+            captured = "yes" if core.runner.captured else "no"
             rows.append([str(batch), str(nodes), *(f"{figure:.2f}" for figure in figures), captured])
     print(table(rows))
 

@@ -4,11 +4,11 @@ from argparse import ArgumentParser
 
 import psutil
 
-from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine
+from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine_core
 from drafthead.evaluation import bench
+from drafthead.evaluation.contenders import core_contender, race
 from drafthead.evaluation.report import table
-from drafthead.inference.rows import Request
-from drafthead.inference.settings import Settings
+from drafthead.inference.request import Request, SamplingParams
 
 parser = ArgumentParser(description=__doc__)
 add_engine_options(parser, max_new_tokens=128)
@@ -16,8 +16,9 @@ add_prompt_options(parser)
 parser.add_argument("--lengths", nargs="+", type=int, default=[400, 4000])
 parser.add_argument("--count", type=int, default=3, help="prompts of each length")
 arguments = parser.parse_args()
-engine = load_engine(arguments)
-target, workload = engine._target, Workload(arguments)
+core = load_engine_core(arguments)
+target = core.target
+workload = Workload(arguments)
 passages = sorted((one.prompt for one in workload.requests(target, 1)[1]), key=len, reverse=True)
 text = [token for passage in passages for token in target.tokenize(target.decode(passage))]
 text *= 1 + arguments.count * max(arguments.lengths) // len(text)
@@ -28,14 +29,14 @@ rows = [
 for length in arguments.lengths:
     starts = [index * max(arguments.lengths) for index in range(arguments.count)]
     prompts = [target.encode(f"Summarize: {target.decode(text[at : at + length - 35])}") for at in starts]
-    loops = {"drafted": engine._loop.like(), "plain": engine._loop.like(drafter=None, lookup=False)}
-    contenders = {name: bench.loop_contender(loop, Settings(eos_ids=target.eos_ids)) for name, loop in loops.items()}
-    runs = bench.race(contenders, [Request(0, prompt, arguments.max_new_tokens) for prompt in prompts])
+    contenders = {"drafted": core_contender(core), "plain": core_contender(core.without_drafter())}
+    params = SamplingParams(arguments.max_new_tokens, eos_ids=target.eos_ids)
+    runs = race(contenders, [Request(0, tuple(prompt), params) for prompt in prompts])
     drafted, plain = bench.measure(runs["drafted"]), bench.measure(runs["plain"])
     against = bench.compare(runs["drafted"], runs["plain"], comparable=True)
-    cache = loops["drafted"].backend.cache.nbytes
-    del loops["plain"], contenders
-    sizes = [cache, engine._loop.drafter.memory(), psutil.Process().memory_info().rss]
+    cache = core.backend.cache.nbytes
+    del contenders
+    sizes = [cache, core.drafter.memory(), psutil.Process().memory_info().rss]
     rows.append(
         [
             str(sum(map(len, prompts)) // len(prompts)),

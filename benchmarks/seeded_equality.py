@@ -5,6 +5,7 @@ from argparse import ArgumentParser
 
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.inference import Engine
+from drafthead.inference.loading import load_core
 
 
 def main() -> int:
@@ -12,9 +13,10 @@ def main() -> int:
     add_prompt_options(parser)
     arguments = parser.parse_args()
     # A fixed size, since the engine would not draft for eight rows on a CPU.
-    drafted = Engine.from_pretrained("smollm2-135m", dtype="float32", tree_nodes=4)
-    plain = Engine.from_pretrained(None, drafted._target.model)
-    _, requests = Workload(arguments).requests(plain._target, 128)
+    core = load_core("smollm2-135m", dtype="float32", tree_nodes=4)
+    drafted = Engine(core)
+    plain = Engine(core.without_drafter())
+    _, requests = Workload(arguments).requests(core.target, 128)
     outputs = []
     for name, engine, batch in (
         ("plain", plain, 1),

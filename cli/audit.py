@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from drafthead._console import printable
-from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine
+from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine_core
 
 HELP = "check that drafting changes nothing, on your own model, head, dtype and device"
 
@@ -16,15 +16,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from drafthead.evaluation.audit import audit
-    from drafthead.inference.settings import check_number, resolve
+    from drafthead.inference.arguments import check_number
 
     check_number("--samples", arguments.samples, 50, whole=True)
-    workload, engine = Workload(arguments), load_engine(arguments)
-    settings = resolve(engine.generation_config, engine._target.vocab_size, temperature=0)
-    _, requests = workload.requests(engine._target, arguments.max_new_tokens)
-    print(printable(engine.summary))
+    workload = Workload(arguments)
+    core = load_engine_core(arguments)
+    _, requests = workload.requests(core.target, arguments.max_new_tokens)
+    print(printable(core.summary))
     failed = False
-    for finding in audit(engine._loop, settings, requests, engine._provenance.get("reference"), arguments.samples):
+    for finding in audit(core, requests, arguments.samples):
         failed |= finding.passed is False
         mark = {True: "ok", False: "FAILED", None: "skipped"}[finding.passed]
         print(f"{mark:8}{finding.check}: {finding.detail}", flush=True)

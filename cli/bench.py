@@ -5,9 +5,9 @@ from pathlib import Path
 
 from drafthead._console import printable
 from drafthead._errors import DraftheadError
-from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine
+from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine_core
 
-HELP = "time drafted decoding against plain decoding and transformers"
+HELP = "time drafted decoding against plain decoding, prompt lookup and transformers"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,8 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--against",
         nargs="*",
         choices=["plain", "transformers", "head-only", "lookup-only", "transformers-lookup"],
-        default=["plain", "transformers"],
-        help="default: plain and transformers",
+        help="default: plain, lookup-only and transformers",
     )
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[], metavar="N", help="also sweep full batches")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures")
@@ -33,7 +32,8 @@ def _check_outputs(arguments: Namespace) -> None:
         if path and (path.is_dir() or path.resolve() in taken):
             what = "a folder" if path.is_dir() else taken[path.resolve()]
             raise DraftheadError(f"{flag} {path} is {what}. Name a new file.")
-        taken |= {path.resolve(): f"also the {flag} file"} if path else {}
+        if path:
+            taken[path.resolve()] = f"also the {flag} file"
 
 
 def run(arguments: Namespace) -> None:
@@ -41,17 +41,21 @@ def run(arguments: Namespace) -> None:
     from drafthead.evaluation.page import bench_page
     from drafthead.evaluation.report import bench_report
     from drafthead.evaluation.suite import run_suite
-    from drafthead.inference.settings import check_number, resolve
+    from drafthead.evaluation.sweep import MAX_BATCH_SIZE
+    from drafthead.inference.arguments import check_number
 
     _check_outputs(arguments)
     for size in arguments.batch_sizes:
-        check_number("--batch-sizes", size, 1, whole=True)
-    workload, engine = Workload(arguments), load_engine(arguments)
-    if engine._loop.drafter is None:
+        check_number("--batch-sizes", size, 1, MAX_BATCH_SIZE, whole=True)
+    workload = Workload(arguments)
+    core = load_engine_core(arguments)
+    if core.drafter is None and not core.config.lookup:
         raise DraftheadError("there is nothing to draft with. Give --head or --draft-model.")
-    settings = resolve(engine.generation_config, engine._target.vocab_size, temperature=arguments.temperature)
-    tasks, requests = workload.requests(engine._target, arguments.max_new_tokens, arguments.seed)
-    result = run_suite(engine, settings, tasks, requests, arguments.against, arguments.batch_sizes)
+    against = arguments.against
+    if against is None:
+        against = ["plain", "lookup-only", "transformers"] if core.drafter else ["plain", "transformers"]
+    tasks, requests = workload.requests(core.target, arguments.max_new_tokens, arguments.temperature, arguments.seed)
+    result = run_suite(core, tasks, requests, against, arguments.batch_sizes)
     print(printable(bench_report(result)))
     if arguments.json:
         write_json(arguments.json, result)

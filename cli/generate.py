@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from drafthead._console import coloured, note, printable
 from drafthead._errors import DraftheadError
-from drafthead.cli.options import add_engine_options, load_engine
+from drafthead.cli.options import add_engine_options, load_engine_core
 
 if TYPE_CHECKING:
     from drafthead.inference import Engine
@@ -43,18 +43,24 @@ def _answer(engine: Engine, prompt: Any, arguments: Namespace) -> str:
     options = {name: getattr(arguments, name) for name in (*_NUMBERS, "top_k", "seed", "stop", "max_new_tokens")}
     first = None
     for chunk in engine.stream([prompt], logit_bias=arguments.logit_bias and dict(arguments.logit_bias), **options):
-        first, text = first or time.perf_counter(), printable(chunk.text)
+        first = first or time.perf_counter()
+        text = printable(chunk.text)
         print(_GREEN.format(text) if color and chunk.drafted else text, end="", flush=True)
     print(flush=True)
     done = chunk.completion
     assert done and first
-    speed = f", {(len(done.token_ids) - 1) / (time.perf_counter() - first):.1f} tokens/s" if done.steps else ""
-    remarks = ", cut at the length limit" * (done.finish_reason == "length") + ", LOSSY" * done.lossy
-    note(f"[{len(done.token_ids)} tokens, τ {done.tau:.2f}{speed}{remarks}]")
+    remarks = [f"{len(done.token_ids)} tokens", f"τ {done.tau:.2f}"]
+    if done.steps:
+        remarks.append(f"{(len(done.token_ids) - 1) / (time.perf_counter() - first):.1f} tokens/s")
+    if done.finish_reason == "length":
+        remarks.append("cut at the length limit")
+    if done.lossy:
+        remarks.append("LOSSY")
+    note(f"[{', '.join(remarks)}]")
     return done.text
 
 
-def _chat(engine: Engine, messages: list[dict[str, str]], arguments: Namespace) -> None:
+def _chat(engine: Engine, messages: list[dict[str, str]], templated: bool, arguments: Namespace) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")
@@ -68,7 +74,7 @@ def _chat(engine: Engine, messages: list[dict[str, str]], arguments: Namespace) 
         asked = [*messages, {"role": "user", "content": line}]
         try:
             # A model without a chat template continues each line on its own.
-            answer = _answer(engine, asked if engine._target.has_template else line, arguments)
+            answer = _answer(engine, asked if templated else line, arguments)
             messages = [*asked, {"role": "assistant", "content": answer}]
         except (KeyboardInterrupt, DraftheadError) as error:
             if not interactive:
@@ -77,12 +83,15 @@ def _chat(engine: Engine, messages: list[dict[str, str]], arguments: Namespace) 
 
 
 def run(arguments: Namespace) -> None:
-    engine = load_engine(arguments)
+    from drafthead.inference import Engine
+
+    core = load_engine_core(arguments)
+    engine = Engine(core)
     note(engine.summary)
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
     if arguments.prompt is None:
-        _chat(engine, system, arguments)
+        _chat(engine, system, core.target.has_template, arguments)
+    elif system:
+        _answer(engine, [*system, {"role": "user", "content": arguments.prompt}], arguments)
     else:
-        _answer(
-            engine, [*system, {"role": "user", "content": arguments.prompt}] if system else arguments.prompt, arguments
-        )
+        _answer(engine, arguments.prompt, arguments)

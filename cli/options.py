@@ -9,20 +9,20 @@ from drafthead._console import note
 from drafthead._errors import DraftheadError
 
 if TYPE_CHECKING:
-    from drafthead.inference import Engine
-    from drafthead.inference.rows import Request
+    from drafthead.inference.core import EngineCore
+    from drafthead.inference.request import Request
     from drafthead.targets.target import Target
 
 
 def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument
-    add("--head", help="a folder, a hub id, or smollm2-135m (the default unless --target is given)")
+    add("--head", help="a folder, a hub id, lookup, or smollm2-135m (the default unless --target is given)")
     add("--target", metavar="MODEL", help="the model, if not the head's own")
     add("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
     add("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, half precision elsewhere)")
     add("--device", help="such as cpu or cuda:1 (default: the best there is)")
     add("--tree-nodes", type=int, metavar="N", help="size of the draft tree, root included (default: tuned)")
-    add("--no-lookup", dest="lookup", action="store_false", help="draft with the head alone, without text lookup")
+    add("--no-lookup", dest="lookup", action="store_false", help="draft with the head alone, without prompt lookup")
     add("--fixed-tree", action="store_true", help="draft one calibrated shape, not a tree grown at each step")
     add(
         "--acceptance", choices=["match", "ratio", "typical"], default="match", help="typical is LOSSY (default: match)"
@@ -31,11 +31,11 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
 
 
-def load_engine(arguments: Namespace) -> Engine:
+def load_engine_core(arguments: Namespace) -> EngineCore:
     from drafthead.heads.checkpoint import SHIPPED
-    from drafthead.inference import Engine
+    from drafthead.inference.loading import load_core
 
-    return Engine.from_pretrained(
+    return load_core(
         arguments.head or (None if arguments.target or arguments.draft_model else SHIPPED),
         arguments.target,
         arguments.dtype,
@@ -72,18 +72,40 @@ class Workload:
             raise DraftheadError("--column takes a field and the column that holds it, as in prompt=body.")
         columns = dict(pair.split("=", 1) for pair in arguments.column)
         source = arguments.prompts and Source(arguments.prompts, columns=columns, encoding=arguments.encoding)
-        self.rows, self.every = read_rows(source) if source else [], arguments.every
+        self.rows = read_rows(source) if source else []
+        self.every = arguments.every
 
-    def requests(self, target: Target, max_new_tokens: int, seed: int = 0) -> tuple[list[str], list[Request]]:
+    def _tasks(self) -> list[str]:
+        """Of each row. Names that differ only in case or spacing are one, spelt as it first came."""
+        names = [" ".join((row.task or "").split()) or "all" for row in self.rows]
+        spellings = {name.casefold(): name for name in reversed(names)} | {"all": "all"}
+        if spellings.keys() >= set(self._MT_BENCH):
+            spellings |= dict.fromkeys(self._MT_BENCH, "mt_bench")
+        return [spellings[name.casefold()] for name in names]
+
+    def requests(
+        self, target: Target, max_new_tokens: int, temperature: float = 0, seed: int = 0
+    ) -> tuple[list[str], list[Request]]:
         """With the task of each."""
         from drafthead.evaluation.prompts import builtin_prompts
-        from drafthead.inference.rows import make_requests
+        from drafthead.inference.arguments import fit_context, sampling_params
+        from drafthead.inference.request import Request
         from drafthead.training.data.sources import row_prompts
 
-        merged = self._MT_BENCH if {row.task for row in self.rows}.issuperset(self._MT_BENCH) else ()
-        prompts = [] if self.rows else builtin_prompts(target)[:: self.every]
-        for row in self.rows[:: self.every]:
-            task = "mt_bench" if row.task in merged else row.task or "all"
-            prompts.append((task, row_prompts(row, target)[0]))
+        if self.rows:
+            rows = self.rows[:: self.every]
+            tasks = self._tasks()[:: self.every]
+            prompts = [row_prompts(row, target)[0] for row in rows]
+            labels = [f"{row.place}: the prompt" for row in rows]
+        else:
+            builtin = builtin_prompts(target)[:: self.every]
+            tasks = [task for task, _ in builtin]
+            prompts = [prompt for _, prompt in builtin]
+            labels = ["a built-in prompt"] * len(builtin)
         note(f"{len(prompts)} prompts on {target.name}")
-        return [task for task, _ in prompts], make_requests(target, [ids for _, ids in prompts], max_new_tokens, seed)
+        all_params = sampling_params(target, len(prompts), max_new_tokens, seed, temperature=temperature)
+        requests = []
+        for id, prompt in enumerate(prompts):
+            params = fit_context(target, len(prompt), all_params[id], labels[id])
+            requests.append(Request(id, tuple(target.encode(prompt)), params))
+        return tasks, requests

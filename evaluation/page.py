@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from drafthead._console import printable
-from drafthead.evaluation.report import contender_rows, setting, sweep_rows
+from drafthead.evaluation.report import contender_rows, setting, sweep_rows, verdict
 
 _PHASES = {"score": "target's pass", "graph": "captured graph"}
 
@@ -20,9 +20,11 @@ def _bars(values: Mapping[Any, float | None], form: str, full: float = 0) -> lis
 
 def bench_page(result: dict[str, Any]) -> str:
     tasks = {task: figures["drafted"] for task, figures in result["tasks"].items()}
-    overall, baseline = tasks["all"], next(iter(tasks["all"]["against"]), None)
-    if baseline:
-        ratios = {task: figures["against"][baseline]["speed_up"] for task, figures in tasks.items()}
+    overall = tasks["all"]
+    baseline = next(iter(overall["against"]), None)
+    if baseline and overall["against"][baseline]["interval"]:
+        compared = {task: figures["against"][baseline] for task, figures in tasks.items()}
+        ratios = {task: other["speed_up"] for task, other in compared.items() if other["interval"]}
         first = f"Speed-up by task, against {baseline}", _bars(ratios, "{:.2f}×")
     else:
         first = "τ by task", _bars({task: figures["tau"] for task, figures in tasks.items()}, "{:.2f}")
@@ -40,4 +42,6 @@ def bench_page(result: dict[str, Any]) -> str:
     template = environment.from_string((files("drafthead.evaluation") / "page.html").read_text(encoding="utf-8"))
     tables = {"Ways of decoding": contender_rows(result)}
     tables |= {"Full batches": sweep_rows(result["sweep"])} if result["sweep"] else {}
-    return template.render(result=result, overall=overall, setting=setting(result), charts=charts, tables=tables)
+    return template.render(
+        result=result, overall=overall, setting=setting(result), verdict=verdict(result), charts=charts, tables=tables
+    )

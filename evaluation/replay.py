@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from drafthead.heads.layers import select
+from drafthead.inference.batch import Builder, DraftPlan, EngineConfig
 from drafthead.inference.drafting.drafter import Drafter
-from drafthead.inference.drafting.search import search_tree
-from drafthead.inference.drafting.topk import Shape, grow_tree
-from drafthead.inference.sampling.acceptance import longest_path
+from drafthead.inference.drafting.search import TreeSearch
+from drafthead.inference.drafting.topk import top_k_tree
+from drafthead.inference.sampling.acceptance import Decisions, longest_paths
 from drafthead.inference.sampling.sampler import Sampler
-from drafthead.inference.settings import Settings
-from drafthead.inference.tuning.planner import fixed_depth
+from drafthead.inference.tuning.planner import choose_builder, fixed_depth, needs_static_shapes
 from drafthead.targets.target import Target
 
 NODES = 8
@@ -33,34 +33,40 @@ def tau(tokens: int, steps: int) -> float:
 
 @torch.inference_mode()
 def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branching: bool) -> float:
-    device, shape = target.device, Shape.of(NODES, branching, fixed_depth(target.device, branching))
     answers = [answer for answer in answers if len(answer.tokens) > answer.start + 1]
     if not answers:
         return 1.0
+    device = target.device
+    builder = choose_builder(EngineConfig(), sampling=False, static_shapes=needs_static_shapes(device))
+    plan = DraftPlan.of(builder, NODES, branching, fixed_depth(device, branching))
+    greedy = Sampler([], target.vocab_size, device)
     tokens = pad_sequence([answer.tokens for answer in answers], batch_first=True).to(device)
     states = pad_sequence([answer.states for answer in answers], batch_first=True).to(device)
-    for row, answer in enumerate(answers):
-        drafter.prefill(row, answer.tokens[: answer.start + 1].tolist(), states[row : row + 1, : answer.start])
-    sampler = Sampler(Settings(), [], target.vocab_size, device)
-    live, roots, steps = list(range(len(answers))), [answer.start for answer in answers], 0
-    while live:
-        rows, at = torch.tensor([[index, roots[index]] for index in live], device=device).T[..., None]
-        newest = tokens[rows, at][:, 0]
-        if newest.is_cpu:
-            tree, _ = search_tree(drafter, newest.tolist(), None, shape, sampler)
+    for id, answer in enumerate(answers):
+        drafter.prefill(id, answer.tokens[: answer.start + 1].tolist(), states[id : id + 1, : answer.start])
+
+    ids = list(range(len(answers)))
+    root_positions = [answer.start for answer in answers]
+    steps = 0
+    while ids:
+        rows = torch.tensor(ids, device=device)[:, None]
+        starts = torch.tensor([root_positions[id] for id in ids], device=device)[:, None]
+        roots = tokens[rows, starts][:, 0]
+        if builder is Builder.SEARCH:
+            tree = TreeSearch(drafter, ids, roots.tolist(), plan, greedy).tree
         else:
-            tree = grow_tree(drafter, newest, shape, sampler)
-        positions = (at + tree.depths).clamp(max=states.shape[1] - 1)
-        follows = tokens[rows, positions + 1]
-        path, emitted, lengths = longest_path(tree, follows.gather(1, tree.parents) == tree.tokens, follows).unbind(1)
-        left = [len(answers[index].tokens) - 1 - roots[index] for index in live]
-        counts = list(map(min, lengths[:, 0].tolist(), left))
-        drafter.observe(emitted, states[rows, select(positions, path)], counts)
-        steps += len(live)
-        for row in reversed(range(len(live))):
-            roots[live[row]] += counts[row]
-            if counts[row] == left[row]:
-                drafter.move(len(live) - 1, row)
-                live[row] = live[-1]
-                live.pop()
+            tree = top_k_tree(drafter, ids, roots, plan, greedy)
+        positions = (starts + tree.depths).clamp(max=states.shape[1] - 1)
+        next_token = tokens[rows, positions + 1]
+        paths = longest_paths(tree, Decisions(next_token.gather(1, tree.parents) == tree.tokens, next_token))
+        remaining = [len(answers[id].tokens) - 1 - root_positions[id] for id in ids]
+        counts = list(map(min, paths.lengths.tolist(), remaining))
+        drafter.commit(ids, paths.tokens, states[rows, select(positions, paths.nodes)], counts)
+        steps += len(ids)
+        for place in reversed(range(len(ids))):
+            root_positions[ids[place]] += counts[place]
+            if counts[place] == remaining[place]:  # the last one takes its place, so that no other moves
+                drafter.free(ids[place])
+                ids[place] = ids[-1]
+                ids.pop()
     return tau(sum(len(answer.tokens) - 1 - answer.start for answer in answers), steps)

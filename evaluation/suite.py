@@ -2,77 +2,68 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from drafthead.evaluation import bench
+from drafthead.evaluation.contenders import Contender, Run, baselines, core_contender, race
 from drafthead.evaluation.sweep import sweep_point
-from drafthead.inference import Engine
-from drafthead.inference.loop import Loop
-from drafthead.inference.rows import Request
-from drafthead.inference.sampling.acceptance import match
-from drafthead.inference.settings import Settings
+from drafthead.evaluation.timing import pass_seconds
+from drafthead.inference.core import EngineCore
+from drafthead.inference.request import Request
 
-
-@torch.inference_mode()
-def _pass_seconds(loop: Loop, settings: Settings, requests: Sequence[Request]) -> dict[int, float]:
-    """Measured afresh, behind the prompt of median length."""
-    middle = sorted(requests, key=lambda request: len(request.prompt))[len(requests) // 2]
-    loop = loop.like(drafter=None, lookup=False)
-    (step,) = loop.run([replace(middle, max_new_tokens=1)], settings, 1)
-    return loop.planner.measure([step.row]).passes
+_OWN_BASELINES = ("plain", "head-only", "lookup-only")
 
 
 def run_suite(
-    engine: Engine,
-    settings: Settings,
+    core: EngineCore,
     tasks: Sequence[str],
     requests: Sequence[Request],
     against: Sequence[str],
     batch_sizes: Sequence[int] = (),
-    others: Mapping[str, bench.Contender] | None = None,
+    others: Mapping[str, Contender] | None = None,
 ) -> dict[str, Any]:
     """`against` names built-in baselines, and `others` brings more."""
-    loop, greedy = engine._loop, settings.temperature == 0
-    assert loop.drafter
-    available, drafted = bench.contenders(loop, settings), bench.loop_contender(loop, settings)
+    drafted = core_contender(core)
     phases: list[dict[str, float]] = []
 
-    def profiled(request: Request) -> bench.Run:
-        loop.seconds.clear()
+    def profiled(request: Request) -> Run:
+        core.runner.seconds.clear()
         run = drafted(request)
-        phases.append(dict(loop.seconds))
+        phases.append(dict(core.runner.seconds))
         return run
 
-    baselines = {name: available[name]() for name in against} | dict(others or {})
-    runs = bench.race({"drafted": profiled, **baselines}, requests)
+    rivals = baselines(core, against) | dict(others or {})
+    runs = race({"drafted": profiled, **rivals}, requests)
     spent: Counter[str] = Counter()
     for seconds in phases[-len(requests) :]:  # without the warm-up
         spent.update(seconds)
     steps = sum(len(run.counts) for run in runs["drafted"])
-    # Only our own loops draw the same samples from a seed.
-    ours = {"plain", "head-only", "lookup-only"} if loop.rule is match else set()
+
+    temperature = requests[0].params.temperature
+    # Only our own engine draws the same samples from a seed.
+    same_samples = _OWN_BASELINES if core.config.acceptance == "match" else ()
+    comparable = {name: temperature == 0 or name in same_samples for name in rivals}
+    median = sorted(requests, key=lambda request: len(request.prompt))[len(requests) // 2]
     firsts = {task: tasks.index(task) for task in tasks}
-    result = {
+    return {
         "format_version": 1,
-        "engine": engine.summary,
-        "lossy": engine._lossy,
-        "tree_nodes": loop.tree_nodes,
-        "temperature": settings.temperature,
-        "max_new_tokens": max(request.max_new_tokens for request in requests),
+        "engine": core.summary,
+        "drafter": core.drafter.name if core.drafter else "prompt lookup",
+        "lossy": core.lossy,
+        "tree_nodes": core.config.tree_nodes,
+        "temperature": temperature,
+        "max_new_tokens": max(request.params.max_new_tokens for request in requests),
         "threads": torch.get_num_threads(),
-        "added_bytes": loop.drafter.memory(),
-        "target_bytes": loop.target.model.get_memory_footprint(),
-        "tasks": bench.by_task(runs, tasks, {name: greedy or name in ours for name in baselines}),
+        "added_bytes": core.drafter.memory() if core.drafter else 0,
+        "target_bytes": core.target.nbytes,
+        "tasks": bench.by_task(runs, tasks, comparable),
         "step_phases": {phase: seconds / steps for phase, seconds in spent.items()},
-        "pass_seconds": _pass_seconds(loop, settings, requests),
+        "pass_seconds": pass_seconds(core.backend, median.prompt),
         "samples": [
-            {"task": task, "prompt": loop.target.decode(requests[i].prompt), "answer": runs["drafted"][i].pieces}
+            {"task": task, "prompt": core.target.decode(requests[i].prompt), "answer": runs["drafted"][i].pieces}
             for task, i in firsts.items()
         ],
-        "sweep": [sweep_point(loop, settings, requests, size) for size in batch_sizes],
+        "sweep": [sweep_point(core, requests, size) for size in batch_sizes],
     }
-    loop.forget()  # other loops have written to its drafter's cache
-    return result

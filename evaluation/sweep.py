@@ -1,61 +1,61 @@
 """Drafted against plain decoding with the batch kept full, to show where the gain ends."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
-from drafthead.inference.loop import Loop, Progress
-from drafthead.inference.rows import Request
-from drafthead.inference.settings import Settings
+from drafthead.inference.core import EngineCore
+from drafthead.inference.request import Request
 
+MAX_BATCH_SIZE = 1024
 _TURN = 0.25  # seconds
 
 
-@dataclass
 class _Tally:
-    steps: Iterator[Progress]
-    size: int
-    seen: int = 0  # rows of full passes
-    tokens: int = 0
-    positions: int = 0
-    seconds: float = 0
-    done: bool = False
+    """Of one core's decode steps with a full batch."""
+
+    def __init__(self, core: EngineCore, requests: Sequence[Request], size: int) -> None:
+        self._core = core.with_config(max_batch_size=size)
+        self._size = size
+        for id, request in enumerate(islice(cycle(requests), max(len(requests), 2 * size))):
+            self._core.add(replace(request, id=id))
+        self.steps = 0
+        self.tokens = 0
+        self.positions = 0
+        self.seconds = 0.0
+        self.done = False
 
     def take_turn(self) -> None:
-        began = before = time.perf_counter()
-        for step in self.steps:
-            now = time.perf_counter()
-            self.seen += step.batch == self.size
-            # Prompts' passes do not count, nor does the first full one, in which costs may be measured.
-            if step.batch == self.size < self.seen:
-                self.tokens, self.positions = self.tokens + len(step.tokens), self.positions + step.nodes
-                self.seconds += now - before
-            elif 0 < step.batch < self.size:  # no prompt is left to fill it
-                break
-            if (before := now) > began + _TURN:
-                return
-        self.done = True
+        deadline = time.perf_counter() + _TURN
+        while not self.done and (started := time.perf_counter()) < deadline:
+            outputs = self._core.step()
+            if outputs and outputs[0].phase == "prefill":
+                continue
+            self.done = len(outputs) < self._size  # no prompt is left to fill it
+            if not self.done:
+                self.seconds += time.perf_counter() - started
+                self.steps += 1
+                self.tokens += sum(len(output.tokens) for output in outputs)
+                self.positions += sum(output.num_nodes for output in outputs)
 
     @property
     def speed(self) -> float | None:
         return self.tokens / self.seconds if self.tokens else None
 
 
-def sweep_point(loop: Loop, settings: Settings, requests: Sequence[Request], size: int) -> dict[str, Any]:
-    count = max(len(requests), 2 * size)
-    queue = [replace(request, index=index) for index, request in enumerate(islice(cycle(requests), count))]
-    loops = loop.like(), loop.like(drafter=None, lookup=False)
-    drafted, plain = tallies = [_Tally(one.run(queue, settings, size), size) for one in loops]
-    while running := [tally for tally in tallies if not tally.done]:
-        for tally in running:
-            tally.take_turn()
+def sweep_point(core: EngineCore, requests: Sequence[Request], size: int) -> dict[str, Any]:
+    drafted = _Tally(core, requests, size)
+    plain = _Tally(core.without_drafter(), requests, size)
+    while not (drafted.done and plain.done):
+        drafted.take_turn()
+        plain.take_turn()
     return {
         "batch": size,
         "drafted": drafted.speed,
         "plain": plain.speed,
         "speed_up": drafted.speed / plain.speed if drafted.speed and plain.speed else None,
-        "tau": drafted.tokens / (drafted.seen - size) if drafted.tokens else None,
+        "tau": drafted.tokens / (drafted.steps * size) if drafted.tokens else None,
         "positions_per_token": drafted.positions / drafted.tokens if drafted.tokens else None,
     }

@@ -1,41 +1,91 @@
 """Turns tokens into text as they come, giving out only what can no longer change."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 
+Decode = Callable[[Sequence[int]], str]  # leaves special tokens out
 _INCOMPLETE = "\ufffd"
+_LONGEST_CHARACTER = 4  # bytes, and so tokens
+
+
+def _context(prompt: Sequence[int], decode: Decode, special: Mapping[int, str]) -> list[int]:
+    """The prompt's last whole character, as tokens. Some decoders drop the space that begins a text."""
+    if prompt and prompt[-1] not in special:
+        for length in range(1, _LONGEST_CHARACTER + 1):
+            if _INCOMPLETE not in decode(prompt[-length:]):
+                return list(prompt[-length:])
+    return []
 
 
 class Detokenizer:
-    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
-        self._decode, self._stops = decode, stops
-        # A token's text can depend on its neighbours, so new tokens are decoded behind the last finished ones.
-        self._window: list[int] = []
-        self._finished = 0  # tokens of the window that are wholly read
-        self._read = 0  # characters of the window's text that are read
-        self._held = ""  # read, but possibly the start of a stop string
+    """`special` has the text of each special token: it is never shown, but may be part of a stop string."""
+
+    def __init__(self, decode: Decode, special: Mapping[int, str], prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.text = ""
         self.stopped = False
+        self._decode = decode
+        self._special = special
+        self._stops = stops
+        # A token's text can depend on its neighbours, so new tokens are decoded behind the last finished.
+        self._window = _context(prompt, decode, special)
+        self._num_finished = len(self._window)  # tokens of the window that are wholly read
+        self._num_read = len(decode(self._window))  # characters of its text that are read
+        self._unsettled: deque[str] = deque(maxlen=_LONGEST_CHARACTER)  # its last texts that ended in U+FFFD
+        # Characters that may begin a stop string, each with whether it is shown.
+        self._held: list[tuple[str, bool]] = []
 
     def push(self, token: int | None, last: bool) -> str:
         """Adds a token (None for one without text), and returns the text that has become final."""
-        if token is not None:
+        final = self._read(token, last)
+        if self._stops:
+            self._held += [(character, True) for character in final]
+            if token is not None and token in self._special:
+                self._held += [(character, False) for character in self._special[token]]
+            final = self._release(last)
+        self.text += final
+        return final
+
+    def _read(self, token: int | None, last: bool) -> str:
+        """The whole characters that a token adds."""
+        if token is not None and token not in self._special:
             self._window.append(token)
+        elif not last:
+            return ""
         decoded = self._decode(self._window)
-        whole = decoded if last else decoded.rstrip(_INCOMPLETE)
-        fresh = whole[self._read :]
-        self._read += len(fresh)
-        if fresh and whole == decoded:
-            self._window = self._window[self._finished :]
-            self._finished, self._read = len(self._window), len(self._decode(self._window))
+        if last or not decoded.endswith(_INCOMPLETE):
+            fresh = decoded[self._num_read :]
+            self._unsettled.clear()
+            if fresh:
+                self._window = self._window[self._num_finished :]
+                self._num_finished = len(self._window)
+                self._num_read = len(self._decode(self._window))
+            return fresh
 
-        pending = self._held + fresh
-        hits = [pending.index(stop) for stop in self._stops if stop in pending]
+        settled = decoded.rstrip(_INCOMPLETE)
+        self._unsettled.append(decoded)
+        if len(self._unsettled) == _LONGEST_CHARACTER:
+            # A character has ended within these tokens, so the text itself holds U+FFFD. An unfinished
+            # character adds one or more of them, so the shortest text is right up to its last.
+            settled = max(settled, min(self._unsettled, key=len)[:-1], key=len)
+        fresh = settled[self._num_read :]
+        self._num_read += len(fresh)
+        return fresh
+
+    def _release(self, last: bool) -> str:
+        """The held text before any stop string, or before what may still become one."""
+        everything = list(range(len(self._held)))
+        shown = [place for place in everything if self._held[place][1]]
+        hits = []
+        beginnings = []
+        for places in (shown, everything) if shown != everything else (shown,):
+            text = "".join(self._held[place][0] for place in places)
+            hits += [places[text.index(stop)] for stop in self._stops if stop in text]
+            for index, place in enumerate(places):
+                if not last and any(stop.startswith(text[index:]) for stop in self._stops):
+                    beginnings.append(place)
+                    break
         self.stopped = bool(hits)
-        end = min(hits) if hits else len(pending) if last else self._safe_length(pending)
-        self._held = pending[end:]
-        self.text += pending[:end]
-        return pending[:end]
-
-    def _safe_length(self, pending: str) -> int:
-        starts = range(len(pending)) if self._stops else ()
-        return next((i for i in starts if any(stop.startswith(pending[i:]) for stop in self._stops)), len(pending))
+        end = min(hits or beginnings, default=len(self._held))
+        released = "".join(character for character, is_shown in self._held[:end] if is_shown)
+        del self._held[:end]
+        return released

@@ -1,37 +1,40 @@
-"""Whole steps as CUDA graphs: the host fills fixed buffers, replays draft, score, accept and commit, and reads once."""
+"""Whole steps as CUDA graphs: the host fills fixed buffers, replays the step, and reads once."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from drafthead._errors import first_line
+from drafthead.inference.batch import Capture, EngineConfig
 from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.heads import HeadDrafter
-from drafthead.inference.rows import Row
-from drafthead.inference.sampling.acceptance import Rule
+from drafthead.inference.drafting.ngram import Continuation
+from drafthead.inference.drafting.topk import LookupChains
 from drafthead.inference.sampling.sampler import Sampler
-from drafthead.inference.settings import Settings
-from drafthead.inference.step import Design, Verdict, accept, draft
-from drafthead.inference.tuning.costs import SIZES, Costs, measure
+from drafthead.inference.state import RequestState
+from drafthead.inference.step import Accepted, StepSpec, accept, draft
+from drafthead.targets.backends.base import Backend, select_taps
 from drafthead.targets.backends.hf import in_one_piece
-from drafthead.targets.backends.tree import Backend, TreeBackend
-from drafthead.targets.cache.dense import DenseKVCache, StaticLayout
+from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.cache.base import StaticLayout
+from drafthead.targets.cache.dense import DenseKVCache
 
 T = TypeVar("T")
-# Takes work whose inputs and outputs are fixed tensors, and which can be repeated. Gives what replays it.
-Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
 _MOST_GRAPHS = 64
+_FEWEST_SLOTS = 256
 
 
 def bucket(size: int, least: int = 1) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, …, so that at most a third is padding."""
-    power = 1 << (max(size, least) - 1).bit_length()
-    return power * 3 // 4 if power * 3 // 4 >= max(size, least) and power > 2 else power
+    size = max(size, least)
+    power = 1 << (size - 1).bit_length()
+    between = power * 3 // 4
+    return between if power > 2 and between >= size else power
 
 
 def cuda_capture(device: torch.device) -> Capture:
@@ -48,7 +51,8 @@ def cuda_capture(device: torch.device) -> Capture:
             torch.cuda.current_stream().wait_stream(stream)
             with torch.cuda.graph(graph, pool=first[0].pool() if first else None, stream=stream):
                 result = work()
-        first[:] = first or [graph]
+        if not first:
+            first.append(graph)
 
         def replay() -> T:
             graph.replay()
@@ -66,101 +70,114 @@ def capturable(backend: Backend, drafter: Drafter | None) -> bool:
 
 @dataclass
 class _Graph:
-    numbers: Tensor  # [rows, 2 + lookup length]: each row's length, its root, and what lookup found
-    scores: Tensor  # [rows, lookup length]
+    numbers: Tensor  # [batch, 2 + lookup length]: each request's length, its root, and lookup's tokens
+    scores: Tensor  # [batch, lookup length]
     sampler: Sampler
-    replay: Callable[[], Verdict] | None = None
+    replay: Callable[[], Accepted] | None = None
 
 
 class Graphs:
-    """A graph for each bucket of rows and of slots, kind of tree and settings. After a failure, `works` is off."""
+    """A graph for each bucket of batch size and of slots, `StepSpec` and set of sampling stages."""
 
-    def __init__(self, backend: Backend, drafter: Drafter | None, rule: Rule, capture: Capture) -> None:
-        assert isinstance(backend, TreeBackend) and (drafter is None or isinstance(drafter, HeadDrafter))
-        self.backend, self.drafter, self.rule, self.capture = backend, drafter, rule, capture
-        self.works = True
+    def __init__(self, backend: Backend, drafter: Drafter | None, config: EngineConfig) -> None:
+        assert isinstance(backend, TreeBackend)
+        assert drafter is None or isinstance(drafter, HeadDrafter)
+        self.backend = backend
+        self.drafter = drafter
+        self.config = config
+        self.works = True  # until a capture fails
         self._graphs: dict[Hashable, _Graph] = {}
         self._buffers: list[Tensor] = []  # of the caches, as the graphs know them
 
-    @property
-    def _caches(self) -> list[DenseKVCache]:
-        return [self.backend.cache, *([self.drafter.cache] if self.drafter else [])]
+    def _caches(self, drafting: bool = True) -> list[DenseKVCache]:
+        return [self.backend.cache, self.drafter.cache] if self.drafter and drafting else [self.backend.cache]
 
     @contextmanager
-    def _pinned(self, starts: Tensor, end: int) -> Iterator[None]:
-        """A failure inside turns graphs off. No committed slot has changed by then, so the step can run eagerly."""
+    def _static(self, layout: StaticLayout) -> Iterator[None]:
+        """A failure inside turns graphs off. No committed slot has changed, so the step can run eagerly."""
         try:
-            for cache in self._caches:
-                cache.pinned = StaticLayout(starts, end)
-                for name, buffer in cache.buffers.items():
-                    cache.buffer(name, buffer, buffer.shape[1], end)
+            for cache in self._caches():
+                cache.static = layout
+                cache.reserve(layout.end)
             yield
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # a family's forward may read a value, or use what cannot be captured
             self.works = False
             self._graphs.clear()
             warnings.warn(f"steps run without CUDA graphs, and so slower: {first_line(error)}", stacklevel=2)
         finally:
-            for cache in self._caches:
-                cache.pinned = None
+            for cache in self._caches():
+                cache.static = None
 
-    def _step(self, graph: _Graph, design: Design) -> Verdict:
-        tree = draft(self.drafter, graph.numbers[:, 1], (graph.numbers[:, 2:], graph.scores), design, graph.sampler)
-        scored = self.backend.score(tree.tokens, tree.mask, self.drafter.taps if self.drafter else ())
-        verdict = accept(tree, scored, self.rule, graph.sampler)
-        longest = 1 + max(design.shape.depth, design.lookup_length)
-        path, emitted, lengths = verdict.summary[..., :longest].unbind(1)
-        if longest > 1:
-            self.backend.cache.keep(path)
-        if self.drafter and design.shape.depth:
-            self.drafter.absorb(emitted, verdict.states[:, :longest], lengths[:, 0])
-        return verdict._replace(logits=verdict.logits.new_empty(0))  # a graph holds on to what it returns
+    def _step(self, graph: _Graph, spec: StepSpec) -> Accepted:
+        """A static layout stands for the requests, so it needs no ids."""
+        plan = spec.plan
+        chains = LookupChains(graph.numbers[:, 2:], graph.scores) if plan.lookup else None
+        tree = draft(self.drafter, [], graph.numbers[:, 1], chains, plan, graph.sampler, self.config)
+        output = self.backend.verify([], tree.tokens, tree.mask, spec.taps)
+        accepted = accept(tree, output, spec, graph.sampler, self.config)
+        if plan.nodes > 1:
+            self.backend.cache.compact(accepted.paths.nodes)
+        if self.drafter and plan.depth:
+            hidden_states = select_taps(accepted.hidden_states, spec.taps, self.drafter.taps)
+            self.drafter.absorb([], accepted.paths.tokens, hidden_states, accepted.paths.lengths)
+        return accepted
 
-    def _slots(self, rows: Sequence[Row], scratch: int) -> int:
-        """The bucket for the longest row and its scratch space, which must also hold a parallel head's block."""
+    def _num_slots(self, states: list[RequestState], spec: StepSpec) -> int:
+        """The bucket for the longest text and its scratch space, which may hold a parallel head's block."""
         block = ((self.drafter and self.drafter.max_depth) or 0) + 1
-        return bucket(max(len(row.tokens) for row in rows) + max(scratch, block), 256)
+        scratch = max(spec.plan.nodes, spec.plan.width * spec.plan.depth, block)
+        return bucket(max(len(state.tokens) for state in states) + scratch, _FEWEST_SLOTS)
 
     def _drop_stale(self) -> None:
         """A cache that has grown lies elsewhere."""
-        buffers = [buffer for cache in self._caches for buffer in cache.buffers.values()]
-        if [id(buffer) for buffer in buffers] != [id(buffer) for buffer in self._buffers]:
+        buffers = [buffer for cache in self._caches() for buffer in cache.buffers.values()]
+        if list(map(id, buffers)) != list(map(id, self._buffers)):
             self._buffers = buffers
             for graph in self._graphs.values():
                 graph.replay = None
 
-    def run(self, rows: Sequence[Row], settings: Settings, design: Design) -> Verdict | None:
-        """Leaves the caches' lengths to the caller, and spoils the spare rows of the bucket. None if capture fails."""
-        target, shape, size = self.backend.target, design.shape, bucket(len(rows))
-        end = self._slots(rows, max(shape.nodes, shape.width * shape.depth))
-        padded = [*rows, *[rows[0]] * (size - len(rows))]
-        found = [row.suffixes().chain(design.lookup_length) if design.lookup else ([], []) for row in padded]
-        numbers = [[len(row.tokens) - 1, row.tokens[-1], *chain] for row, (chain, _) in zip(padded, found, strict=True)]
-        inputs = torch.tensor(numbers), torch.tensor([scores for _, scores in found])
-        sampler = Sampler(settings, padded, target.vocab_size, target.device)
+    def _filled(self, states: list[RequestState], spec: StepSpec, num_slots: int) -> _Graph:
+        """The graph for this step, with its inputs in place."""
+        target = self.backend.target
+        length = spec.plan.lookup_length
+        chains = [state.lookup().ngrams.continuation(length) if length else Continuation([], []) for state in states]
+        numbers = torch.tensor(
+            [
+                [len(state.tokens) - 1, state.tokens[-1], *chain.tokens]
+                for state, chain in zip(states, chains, strict=True)
+            ]
+        )
+        scores = torch.tensor([chain.scores for chain in chains])
+        sampler = Sampler([state.sampling for state in states], target.vocab_size, target.device)
 
-        key = (size, end, shape.nodes, shape.depth, shape.width, *design[1:], repr(settings))
-        graph = self._graphs.pop(key, None) or _Graph(inputs[0].to(target.device), inputs[1].to(target.device), sampler)
+        key = (len(states), num_slots, spec, sampler.stages)
+        graph = self._graphs.pop(key, None) or _Graph(numbers.to(target.device), scores.to(target.device), sampler)
         self._graphs[key] = graph  # last, as the most recently used
         if len(self._graphs) > _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
-        graph.numbers.copy_(inputs[0])
-        graph.scores.copy_(inputs[1])
+        graph.numbers.copy_(numbers)
+        graph.scores.copy_(scores)
         graph.sampler.refill(sampler)
+        return graph
+
+    def run(self, states: list[RequestState], spec: StepSpec) -> Accepted | None:
+        """None if the capture fails. The caches' lengths change only in `commit`."""
+        assert self.config.capture
+        padding = bucket(len(states)) - len(states)
+        for cache in self._caches(drafting=spec.plan.depth > 0):
+            cache.arrange([state.request.id for state in states], padding)
+        num_slots = self._num_slots(states, spec)
+        graph = self._filled(states + [states[0]] * padding, spec, num_slots)
         self._drop_stale()
         if graph.replay is None:
-            with self._pinned(graph.numbers[:, :1], end):
-                self._step(graph, design)  # allocates and compiles
+            with self._static(StaticLayout(graph.numbers[:, :1], num_slots)):
+                self._step(graph, spec)  # allocates and compiles
                 self._drop_stale()
-                graph.replay = self.capture(lambda: self._step(graph, design))
-        return graph.replay() if graph.replay else None
+                graph.replay = self.config.capture(lambda: self._step(graph, spec))
+        return graph.replay() if self.works else None
 
-    def advance(self, counts: list[int], drafted: bool) -> None:
-        for cache in self._caches[: 1 + drafted]:
-            cache.advance(counts)
-
-    def costs(self, rows: Sequence[Row]) -> Costs | None:
-        """Of captured passes, since launching their kernels one by one would hide what the nodes cost."""
-        starts = torch.tensor([[len(row.tokens) - 1] for row in rows], device=self.backend.target.device)
-        with self._pinned(starts, self._slots(rows, SIZES[-1])):
-            return measure(self.backend, self.drafter, len(rows), self.capture)
-        return None
+    def commit(self, ids: list[int], counts: list[int], drafting: bool) -> None:
+        for cache in self._caches(drafting):
+            cache.advance(ids, counts)

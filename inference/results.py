@@ -1,6 +1,6 @@
 """What the engine returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -10,13 +10,18 @@ FinishReason = Literal["stop", "length"]
 class Completion:
     text: str  # without special tokens, and cut before a stop string
     token_ids: list[int]  # the new tokens, EOS included
-    finish_reason: FinishReason  # "stop": EOS or a stop string; "length": the token cap or the end of the context
-    steps: int  # target passes after the prompt's
-    lossy: bool = field(default=False, kw_only=True)  # relaxed acceptance was on
+    finish_reason: FinishReason  # "stop": EOS or a stop string; "length": the cap or the context's end
+    steps: int  # target passes after the prefill
+    _: KW_ONLY
+    lossy: bool = False  # relaxed acceptance was on
+    prompt_tokens: int = 0
+    # With `logprobs=k`, from the target's raw logits: of each token, and of the k likeliest in its place.
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
 
     @property
     def tau(self) -> float:
-        """Tokens for each target pass. The first token comes from the prompt's pass and counts in neither."""
+        """The acceptance length: tokens for each target pass. The prefill and its token count in neither."""
         return (len(self.token_ids) - 1) / self.steps if self.steps else 1.0
 
 

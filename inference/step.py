@@ -1,50 +1,67 @@
-"""The parts of a step that work on tensors alone, which run eagerly or inside a captured graph."""
+"""The parts of a decode step that work on tensors alone, and so run eagerly or inside a graph."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from drafthead.heads.layers import select
+from drafthead.inference.batch import Builder, DraftPlan, EngineConfig
 from drafthead.inference.drafting.drafter import Drafter
-from drafthead.inference.drafting.topk import Shape, grow_tree, sample_chain
-from drafthead.inference.sampling.acceptance import Rule, longest_path
+from drafthead.inference.drafting.topk import LookupChains, sampled_chain, top_k_tree
+from drafthead.inference.sampling.acceptance import RULES, AcceptedPaths, longest_paths
+from drafthead.inference.sampling.logprobs import Logprobs
 from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.tree import Tree
-from drafthead.targets.backends.hf import TargetOutput
-
-LOOKUP_LENGTH = 8
+from drafthead.targets.backends.base import TargetOutput
 
 
-class Design(NamedTuple):
-    """What kind of tree a step drafts."""
+@dataclass(frozen=True)
+class StepSpec:
+    """What a step is to do."""
 
-    shape: Shape
-    lookup: bool
-    sampled: bool  # a chain drawn from the drafter, for the ratio rule
-
-    @property
-    def lookup_length(self) -> int:
-        return min(LOOKUP_LENGTH, self.shape.nodes - 1) * self.lookup
+    plan: DraftPlan
+    taps: tuple[int, ...]  # all that the drafter or any request wants
+    num_logprobs: int | None  # the most that any request wants
 
 
-class Verdict(NamedTuple):
-    summary: Tensor  # from `longest_path`
-    states: Tensor  # along the accepted path
-    logits: Tensor  # of all nodes
+class Accepted(NamedTuple):
+    """A step's results, still on the device."""
+
+    paths: AcceptedPaths
+    hidden_states: Tensor  # along the paths
+    logprobs: Logprobs | None
+    num_nodes: int
 
 
 def draft(
-    drafter: Drafter | None, roots: Tensor, found: tuple[Tensor, Tensor], design: Design, sampler: Sampler
+    drafter: Drafter | None,
+    ids: list[int],
+    roots: Tensor,
+    chains: LookupChains | None,
+    plan: DraftPlan,
+    sampler: Sampler,
+    config: EngineConfig,
 ) -> Tree:
-    if design.shape.nodes == 1:
+    """With a builder of fixed shapes."""
+    if plan.nodes == 1:
         return Tree.chain(roots[:, None])
-    if design.sampled:
+    if plan.builder is Builder.SAMPLED_CHAIN:
         assert drafter
-        return sample_chain(drafter, roots, design.shape.depth + 1, sampler)
-    return grow_tree(drafter, roots, design.shape, sampler, found if design.lookup else None)
+        return sampled_chain(drafter, ids, roots, plan, sampler)
+    return top_k_tree(drafter, ids, roots, plan, sampler, chains, config.rank_scores)
 
 
-def accept(tree: Tree, scored: TargetOutput, rule: Rule, sampler: Sampler) -> Verdict:
-    summary = longest_path(tree, *rule(tree, sampler.process(scored.logits, tree), sampler))
-    states = scored.states if summary.shape[2] == 1 else select(scored.states, summary[:, 0])
-    return Verdict(summary, states, scored.logits)
+def accept(tree: Tree, output: TargetOutput, spec: StepSpec, sampler: Sampler, config: EngineConfig) -> Accepted:
+    decisions = RULES[config.acceptance](tree, sampler.process(output.logits, tree), sampler)
+    max_length = None if spec.plan.builder is Builder.SEARCH else spec.plan.longest_path
+    paths = longest_paths(tree, decisions, max_length)
+    num_nodes = tree.tokens.shape[1]
+
+    def along_paths(x: Tensor) -> Tensor:
+        return x if num_nodes == 1 else select(x, paths.nodes)
+
+    logprobs = None
+    if spec.num_logprobs is not None:
+        logprobs = Logprobs.of(along_paths(output.logits), paths.tokens, spec.num_logprobs)
+    return Accepted(paths, along_paths(output.hidden_states), logprobs, num_nodes)

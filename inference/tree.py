@@ -10,7 +10,8 @@ class Tree:
     ) -> None:
         self.tokens = tokens  # [batch, nodes]
         self.parents = parents  # [batch, nodes]; parents precede their children, and the root is its own
-        self.proposal = proposal  # of a sampled chain: [batch, nodes - 1, vocabulary], the law of each node's child
+        # Of a sampled chain: [batch, nodes - 1, vocabulary], the distribution of each node's child.
+        self.proposal = proposal
         self.mask = ancestor_mask(parents) if mask is None else mask
         self.depths = self.mask.sum(-1) - 1
 
@@ -20,12 +21,14 @@ class Tree:
         return cls(tokens, parents.expand_as(tokens), proposal)
 
 
-def ancestor_mask(parents: Tensor, depth: int | None = None) -> Tensor:
+def ancestor_mask(parents: Tensor, max_depth: int | None = None) -> Tensor:
     """[batch, nodes] -> [batch, nodes, nodes]; true where the column lies on the row's path."""
     batch, nodes = parents.shape
+    if max_depth is None:
+        max_depth = nodes - 1
     mask = torch.eye(nodes, dtype=torch.bool, device=parents.device).expand(batch, -1, -1)
     # Each round doubles the number of generations covered.
-    for _ in range((nodes - 1 if depth is None else depth).bit_length()):
+    for _ in range(max_depth.bit_length()):
         mask = mask | mask.gather(1, parents[..., None].expand(-1, -1, nodes))
         parents = parents.gather(1, parents)
     return mask

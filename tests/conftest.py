@@ -12,7 +12,7 @@ torch.set_num_threads(1)  # tiny models only lose time to threads
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """Step costs that tests measure stay out of the user's cache."""
+    """Kernels that tests build stay out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DRAFTHEAD_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield

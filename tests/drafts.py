@@ -6,7 +6,7 @@ import torch
 
 from drafthead.heads.kinds import build_head, new_head
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.targets.cache.dense import causal
+from drafthead.targets.cache.base import causal
 
 
 class Chains:
@@ -21,7 +21,7 @@ class Chains:
         """The ids drafted behind `text[root]`, and their logits. Roots must ascend."""
         self.drafter.prefill(0, self.text[: root + 1], self.states[:, self.read : root])
         self.read = root
-        logits = [self.drafter.begin(torch.tensor([self.text[root]]))[0, 0]]
+        logits = [self.drafter.begin([0], torch.tensor([self.text[root]]))[0, 0]]
         for level in range(1, depth):
             token = self.head.vocab[logits[-1].argmax()].view(1, 1)
             logits.append(self.drafter.extend(token, token * 0, causal(1, level, token.device)[:, -1:])[0, 0])

@@ -8,34 +8,37 @@ import torch
 
 import tiny
 from drafthead.inference import Engine
+from drafthead.inference.loading import load_core
 
 PROMPTS = ["Write a Python function that reverses a string.", "Name three rivers, and say where each one ends."]
 
 
 @pytest.fixture(scope="module")
-def engine():
-    return Engine.from_pretrained("smollm2-135m", device="cpu", tree_nodes=8)
+def core():
+    return load_core("smollm2-135m", device="cpu", tree_nodes=8)
 
 
-def test_the_shipped_head_drafts_well_and_changes_nothing(engine):
-    completions, target = engine.generate(PROMPTS, 40), engine._target
+def test_the_shipped_head_drafts_well_and_changes_nothing(core):
+    completions, target = Engine(core).generate(PROMPTS, 40), core.target.stock()
     assert tiny.ids(completions) == [tiny.reference(target.model, target.encode(prompt), 40) for prompt in PROMPTS]
     assert [done.text for done in completions] == [target.decode(done.token_ids) for done in completions]
     assert min(done.tau for done in completions) > 1.5
 
 
-def test_seeded_samples_equal_plain_decoding(engine):
-    plain, settings = Engine.from_pretrained(None, engine._target.model), {"temperature": 0.8, "top_p": 0.9, "seed": 1}
+def test_seeded_samples_equal_plain_decoding(core):
+    engine, plain, settings = (
+        Engine(core),
+        Engine(core.without_drafter()),
+        {"temperature": 0.8, "top_p": 0.9, "seed": 1},
+    )
     assert tiny.ids(engine.generate(PROMPTS, 24, **settings)) == tiny.ids(plain.generate(PROMPTS, 24, **settings))
 
 
 def test_gpt2_a_base_model_without_a_template():
     gpt2 = "openai-community/gpt2"
-    engine = Engine.from_pretrained(None, gpt2, device="cpu", tree_nodes=4, draft_model=gpt2)
-    (done,) = engine.generate(["The old lighthouse"], 16)
-    assert done.token_ids == tiny.reference(
-        engine._target.model, engine._target.tokenizer.encode("The old lighthouse"), 16
-    )
+    core = load_core(None, gpt2, device="cpu", tree_nodes=4, draft_model=gpt2)
+    (done,) = Engine(core).generate(["The old lighthouse"], 16)
+    assert done.token_ids == tiny.reference(core.target.model, core.target.tokenizer.encode("The old lighthouse"), 16)
     assert done.tau > 1.5
 
 

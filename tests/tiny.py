@@ -1,6 +1,7 @@
 """Tiny random targets, and drafters whose hits and misses are scripted."""
 
 import random
+from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -8,7 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from drafthead.heads.kinds import new_head
 from drafthead.inference import Engine
+from drafthead.inference.core import EngineCore
 from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.loading import load_core
 from drafthead.targets.loading import load_target
 
 COMMON = {
@@ -180,12 +183,16 @@ class Scripted(Drafter):
     """Knows the true texts. `ranks[position % len(ranks)]` is where it puts the true token; None is nowhere."""
 
     def __init__(self, texts, vocab_size, ranks=(0,), sureness=1):
-        self.texts, self.size, self.ranks, self.rows, self.sureness = texts, vocab_size, ranks, {}, sureness
+        self.texts, self.size, self.ranks, self.sureness = texts, vocab_size, ranks, sureness
+        self.clear()
 
-    def _logits(self, rows, width):
-        logits = torch.zeros(rows, width, self.size)
-        for row in range(rows):
-            known = self.rows[row]
+    def clear(self):
+        self.known = {}
+
+    def _logits(self, width):
+        logits = torch.zeros(len(self.ids), width, self.size)
+        for row, id in enumerate(self.ids):
+            known = self.known[id]
             text = next((text for text in self.texts if text[: len(known)] == known), [])
             position = len(known) + self.depth
             true, rank = text[position] if position < len(text) else 0, self.ranks[position % len(self.ranks)]
@@ -193,31 +200,38 @@ class Scripted(Drafter):
             logits[row, :, (true + 1) % self.size] = 0 if rank == 0 else 20
         return logits * self.sureness
 
-    def prefill(self, row, tokens, states):
-        self.rows[row] = list(tokens)
+    def prefill(self, id, tokens, hidden_states):
+        self.known[id] = list(tokens)
 
-    def begin(self, roots):
-        self.depth = 0
-        return self._logits(len(roots), 1)
+    def begin(self, ids, roots):
+        self.ids, self.depth = ids, 0
+        return self._logits(1)
 
-    def extend(self, tokens, parents, visible):
+    def extend(self, tokens, parents, mask):
         self.depth += 1
-        return self._logits(*tokens.shape)
+        return self._logits(tokens.shape[1])
 
-    def observe(self, emitted, states, counts):
-        for row, count in enumerate(counts):
-            self.rows[row] = self.rows[row] + emitted[row, :count].tolist()
+    def commit(self, ids, tokens, hidden_states, counts):
+        for row, id in enumerate(ids):
+            self.known[id] = self.known[id] + tokens[row, : counts[row]].tolist()
 
-    def move(self, source, row):
-        self.rows[row] = self.rows[source]
+    def transfer(self, source, id):
+        self.free(source)
+
+    def free(self, id):
+        self.known.pop(id, None)
 
     def memory(self):
         return 0
 
 
-def engine_with(model, drafter, nodes=6, lookup=False, **options):
-    plain = Engine.from_pretrained(None, model, tree_nodes=nodes, **options)
-    return Engine(plain._loop.like(drafter=drafter, lookup=lookup), "a test")
+def core_with(model, drafter, nodes=6, lookup=False, **options):
+    plain = load_core(None, model, tree_nodes=nodes, **options)
+    return EngineCore(plain.backend, drafter, replace(plain.config, lookup=lookup))
+
+
+def engine_with(*arguments, **options):
+    return Engine(core_with(*arguments, **options))
 
 
 def ids(completions):

@@ -18,9 +18,9 @@ from drafthead._errors import DraftheadError
 from drafthead.evaluation.prompts import reads_english
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
+from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.loading import open_outline, open_target
 from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.backends.tree import Backend
 from drafthead.targets.loading import is_gguf, load_target, resolve_device, resolve_dtype
 from drafthead.targets.sharding import ShardedTarget, held_bytes, in_step, too_large
 from drafthead.targets.target import Target

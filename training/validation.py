@@ -57,7 +57,7 @@ class Validator:
         return frozen.freeze(self.target.dtype)
 
     def _tau(self, frozen: Head, answers: list[Answer]) -> float:
-        return replay(head_drafter(frozen, self.target), self.target, answers, self.corpus.backend.trees)
+        return replay(head_drafter(frozen, self.target), self.target, answers, self.corpus.backend.supports_trees)
 
     def measure(self, head: Head) -> dict[str, float]:
         frozen = self._frozen(head)

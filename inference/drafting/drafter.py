@@ -1,47 +1,73 @@
-"""Drafters: what proposes tokens. Their rows mirror the target's, and the loop knows no more of them than this."""
+"""Drafters: what proposes tokens. The runner knows no more of them than this."""
 
+import copy
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.cache.dense import causal
+from drafthead.targets.cache.base import causal
 from drafthead.targets.kernels.linear import memory
 
 
 class Drafter(ABC):
-    taps: tuple[int, ...] = ()  # the target's states that it reads
+    name = "a drafter"  # for the engine's summary
+    provenance: Mapping[str, Any] = {}  # of a stored head
+    taps: tuple[int, ...] = ()  # the target's hidden states that it reads
     vocab: Tensor | None = None  # the target's id for each of its logits; None if they are the same
     max_depth: int | None = None
-    description = ""  # all that its speed depends on
 
     @cached_property
     def vocab_ids(self) -> list[int] | None:
         return None if self.vocab is None else self.vocab.tolist()
 
-    @abstractmethod
-    def prefill(self, row: int, tokens: list[int], states: Tensor) -> None:
-        """Starts a row on `tokens`. `states` [1, n, width] are the target's for the n tokens before the last;
-        the tokens up to the first of those n are what the row began with before."""
+    def fresh(self) -> Self:
+        """One with the same weights and an empty cache of its own."""
+        twin = copy.copy(self)
+        twin.clear()
+        return twin
 
     @abstractmethod
-    def begin(self, roots: Tensor) -> Tensor:
-        """Logits [batch, 1, draft vocabulary] for the children of each row's newest token."""
+    def clear(self) -> None:
+        """Replaces all that it holds of requests with new, empty containers."""
 
     @abstractmethod
-    def extend(self, tokens: Tensor, parents: Tensor, visible: Tensor) -> Tensor:
-        """Logits for the children of one more level of nodes [batch, width]. `parents` index the level before;
-        `visible` [batch, width, nodes] marks each one's path among all the nodes extended since `begin`."""
+    def prefill(self, id: int, tokens: list[int], hidden_states: Tensor) -> None:
+        """Makes `tokens` a request's text.
+
+        `hidden_states` [1, n, width] are the target's for the n tokens before the last. It has already
+        read the tokens up to the first of those.
+        """
 
     @abstractmethod
-    def observe(self, emitted: Tensor, states: Tensor, counts: list[int]) -> None:
-        """Forgets the draft and takes in a step: each row's first `count` emitted tokens, and the target's states at
-        the token before each."""
+    def begin(self, ids: list[int], roots: Tensor) -> Tensor:
+        """Logits [batch, 1, draft vocabulary] for the children of each request's newest token."""
 
     @abstractmethod
-    def move(self, source: int, row: int) -> None: ...
+    def extend(self, tokens: Tensor, parents: Tensor, mask: Tensor) -> Tensor:
+        """Logits for the children of one more level of nodes [batch, width].
+
+        `parents` index the level before. `mask` [batch, width, nodes] marks each node's path among all
+        those extended since `begin`.
+        """
+
+    @abstractmethod
+    def commit(self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]) -> None:
+        """Drops the draft, and reads each request's first `count` emitted tokens.
+
+        `hidden_states` are the target's at the token before each.
+        """
+
+    @abstractmethod
+    def transfer(self, source: int, id: int) -> None:
+        """Gives a new request what it has cached of one that has ended, if anything."""
+
+    @abstractmethod
+    def free(self, id: int) -> None: ...
 
     @abstractmethod
     def memory(self) -> int:
@@ -52,32 +78,47 @@ class ModelDrafter(Drafter):
     """A separate, smaller model with the target's tokenizer. Its cache holds every token so far."""
 
     def __init__(self, backend: TreeBackend, target_vocab_size: int) -> None:
-        self.backend, own = backend, backend.target.vocab_size
-        self.description = f"{backend.target.name} {backend.summary}"
+        self.backend = backend
+        self.name = f"the model {backend.target.name}"
         # The two may be padded differently. A padding id is never drafted, and is read as some other id.
-        self._size = min(own, target_vocab_size)
-        self.vocab = torch.arange(own, device=backend.target.device) if own < target_vocab_size else None
-        self._newest: dict[int, Tensor] = {}  # by row, the logits after its last token
+        self._size = min(backend.target.vocab_size, target_vocab_size)
+        if self._size < target_vocab_size:
+            self.vocab = torch.arange(self._size, device=backend.target.device)
+        self.clear()
 
-    def prefill(self, row: int, tokens: list[int], states: Tensor) -> None:
+    def clear(self) -> None:
+        self.backend = self.backend.fresh()
+        self._next_logits: dict[int, Tensor] = {}
+        self._ids: list[int] = []  # of the draft under way
+
+    def prefill(self, id: int, tokens: list[int], hidden_states: Tensor) -> None:
         known = [min(token, self._size - 1) for token in tokens]
-        self._newest[row] = self.backend.prefill(row, known, len(tokens) - 1 - states.shape[1], ()).logits[0, 0]
+        num_cached = len(tokens) - 1 - hidden_states.shape[1]
+        self._next_logits[id] = self.backend.prefill(id, known, num_cached, ()).logits[0, 0]
 
-    def begin(self, roots: Tensor) -> Tensor:
-        return torch.stack([self._newest[row] for row in range(len(roots))])[:, None, : self._size]
+    def begin(self, ids: list[int], roots: Tensor) -> Tensor:
+        self._ids = ids
+        return torch.stack([self._next_logits[id] for id in ids])[:, None, : self._size]
 
-    def extend(self, tokens: Tensor, parents: Tensor, visible: Tensor) -> Tensor:
-        return self.backend.score(tokens.clamp(max=self._size - 1), visible, ()).logits[..., : self._size]
+    def extend(self, tokens: Tensor, parents: Tensor, mask: Tensor) -> Tensor:
+        output = self.backend.verify(self._ids, tokens.clamp(max=self._size - 1), mask, ())
+        return output.logits[..., : self._size]
 
-    def observe(self, emitted: Tensor, states: Tensor, counts: list[int]) -> None:
-        tokens = emitted[:, : max(counts)].clamp(max=self._size - 1)
-        logits = self.backend.score(tokens, causal(len(tokens), tokens.shape[1], tokens.device), ()).logits
-        self.backend.commit([list(range(count)) for count in counts])
-        self._newest |= {row: logits[row, count - 1] for row, count in enumerate(counts)}
+    def commit(self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]) -> None:
+        tokens = tokens[:, : max(counts)].clamp(max=self._size - 1)
+        mask = causal(len(ids), tokens.shape[1], tokens.device)
+        logits = self.backend.verify(ids, tokens, mask, ()).logits
+        self.backend.commit(ids, [list(range(count)) for count in counts])
+        for index, id in enumerate(ids):
+            self._next_logits[id] = logits[index, counts[index] - 1]
 
-    def move(self, source: int, row: int) -> None:
-        self.backend.move(source, row)
-        self._newest[row] = self._newest[source]
+    def transfer(self, source: int, id: int) -> None:
+        self.backend.transfer(source, id)
+        self._next_logits.pop(source, None)
+
+    def free(self, id: int) -> None:
+        self.backend.free(id)
+        self._next_logits.pop(id, None)
 
     def memory(self) -> int:
         return memory(self.backend.target.model) + self.backend.cache.nbytes

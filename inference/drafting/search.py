@@ -1,159 +1,251 @@
-"""From a drafter's logits and text lookup to a tree, decided on the host: the way of CPUs.
+"""The tree builder for CPUs, which decides on the host.
 
-Looking at a result costs a CPU nothing, so each level is drafted only if it is likely to pay, and the tree ends
-with the last node that is worth its time.
+Looking at a result costs a CPU nothing. So each level is drafted only if it is likely to pay, and the
+tree ends with the last node that is worth its time.
 """
 
 import heapq
 import math
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, insort
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, count, islice
+from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
+from drafthead.inference.batch import DraftPlan
 from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.ngram import Guess, NgramIndex, sigmoid
-from drafthead.inference.drafting.topk import Shape
 from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.tree import Tree
 
 
-@dataclass(frozen=True)
-class Prices:
-    """What work costs, in tokens that a row could have had in that time."""
+class Trust:
+    """How far a drafter's probabilities count against lookup's, from 0 to 1.
 
-    level: float = 0.02
-    node: float = 0  # no less likely one is looked at
-    trees: Sequence[float] | None = None  # entry n - 1 for n nodes; None takes all the nodes that the shape allows
-    gain: float = 0.45  # about the chance that the best child which a level adds to a node is right
+    It goes by the last few dozen tokens of one request, so that no request's tree depends on another.
+    """
+
+    _MEMORY = 0.95
+    _PRIOR = 2  # hits that are granted in advance
+    _SLACK = 1.5  # chance alone makes a sound drafter miss more often than it says, now and then
+    _LEAST_CLAIM = 0.25  # a drafter that is rarely right earns no trust by saying so
+
+    def __init__(self) -> None:
+        self.value = 1.0
+        self._hits = 0.0
+        self._claimed = 0.0
+
+    def record(self, probability: float, right: bool) -> None:
+        """Of the drafter's likeliest token at one place."""
+        self._hits = self._hits * self._MEMORY + right
+        self._claimed = self._claimed * self._MEMORY + max(probability, self._LEAST_CLAIM)
+        self.value = min((self._SLACK * self._hits + self._PRIOR) / (self._claimed + self._PRIOR), 1)
+
+
+class Lookup(NamedTuple):
+    """One request's side of prompt lookup."""
+
+    ngrams: NgramIndex
+    trust: Trust
 
 
 @dataclass(slots=True)
 class _Node:
     token: int
-    chance: float  # that its whole path is accepted
-    guess: Guess | None  # for its child
+    probability: float  # that its whole path is accepted
+    guess: Guess | None  # lookup's, for its child
     path: tuple[int, ...] = ()  # among the nodes that the drafter has extended, once it is one of them
+    favourite: tuple[int, float] | None = None  # the drafter's likeliest child, and its probability
     children: list["_Node"] = field(default_factory=list)
 
 
-class _Search:
-    """One row's candidates."""
+class _Kept(NamedTuple):
+    token: int
+    parent: int
+    probability: float
 
-    def __init__(self, root: int, text: NgramIndex | None, floor: float) -> None:
-        self.floor = floor
-        self.text, self.root = text, _Node(root, 1, text.guess() if text else None)
+
+class _Candidates:
+    """Those of one request."""
+
+    def __init__(self, root: int, lookup: Lookup | None, plan: DraftPlan) -> None:
+        self.plan = plan
+        self.lookup = lookup
+        self.root = _Node(root, 1, lookup.ngrams.guess() if lookup else None)
         self.level = [self.root]  # the nodes that the drafter extends next
-        self._chances = [1.0]
+        self._best = [1.0]  # the highest probabilities so far, ascending
 
-    def _child(self, parent: _Node, token: int, chance: float) -> _Node:
-        return _Node(token, parent.chance * chance, self.text.after(parent.guess, token) if self.text else None)
+    @property
+    def _weakest(self) -> float:
+        """The probability that a node must reach to get into the tree."""
+        return self._best[0] if len(self._best) == self.plan.nodes else self.plan.prices.min_probability
 
-    def branch(self, node: _Node, offered: dict[int, float], head_chance: float | None, shape: Shape) -> None:
-        """Gives a node the drafter's likeliest tokens and lookup's guess, to which the drafter gave `head_chance`."""
-        if node.guess and not math.isnan(head_chance or 0):
-            chance = node.guess.chance(head_chance)
-            rest = (1 - chance) / max(1 - (head_chance or 0), 1e-4)
-            offered = {token: min(other * rest, 1) for token, other in offered.items()} | {node.guess.token: chance}
-        for token in sorted(offered, key=offered.__getitem__, reverse=True)[: shape.children]:
-            if not node.chance * offered[token] >= self._weakest(shape):  # NaN too
+    def _add_child(self, parent: _Node, token: int, probability: float) -> None:
+        guess = self.lookup.ngrams.after(parent.guess, token) if self.lookup else None
+        parent.children.append(_Node(token, parent.probability * probability, guess))
+
+    def branch(self, node: _Node, offered: dict[int, float], head_probability: float | None) -> None:
+        """Gives a node the drafter's likeliest tokens and lookup's guess, which has `head_probability`."""
+        favourite = next(iter(offered.items()))
+        if math.isnan(favourite[1]):
+            return
+        node.favourite = favourite
+        if node.guess and self.lookup:
+            trust = self.lookup.trust.value
+            guessed = trust * node.guess.probability(head_probability) + (1 - trust) * sigmoid(node.guess.odds)
+            rest = trust * (1 - guessed) / max(1 - (head_probability or 0), 1e-4)
+            offered = {token: min(probability * rest, 1) for token, probability in offered.items()}
+            offered[node.guess.token] = guessed
+        for token in sorted(offered, key=offered.__getitem__, reverse=True)[: self.plan.children]:
+            if node.probability * offered[token] < self._weakest:
                 break
-            node.children.append(self._child(node, token, offered[token]))
-            self._chances = sorted([*self._chances, node.children[-1].chance], reverse=True)[: shape.nodes]
+            self._add_child(node, token, offered[token])
+            insort(self._best, node.children[-1].probability)
+            del self._best[: -self.plan.nodes]
 
-    def _weakest(self, shape: Shape) -> float:
-        """The chance that a node must beat to get into the tree."""
-        return self._chances[-1] if len(self._chances) == shape.nodes else self.floor
-
-    def descend(self, shape: Shape, prices: Prices) -> list[int]:
+    def descend(self) -> list[int]:
         """Moves to the children that are worth extending, if any. Returns the places of their parents."""
-        weakest = self._weakest(shape)
-
-        def gain(node: _Node) -> float:
-            return prices.gain * node.chance * (1 - sigmoid(node.guess.odds) if node.guess else 1) - weakest
-
-        children = [(child, place) for place, node in enumerate(self.level) for child in node.children]
-        best = [pair for pair in sorted(children, key=lambda pair: -gain(pair[0]))[: shape.width] if gain(pair[0]) > 0]
-        best = best if sum(gain(child) for child, _ in best) > prices.level else []
-        for child, place in best:
+        prices = self.plan.prices
+        weakest = self._weakest
+        options = []
+        for place, parent in enumerate(self.level):
+            for child in parent.children:
+                unguessed = 1 - sigmoid(child.guess.odds) if child.guess else 1
+                gain = prices.gain * child.probability * unguessed - weakest
+                if gain > 0:
+                    options.append((gain, place, child))
+        chosen = sorted(options, key=lambda option: -option[0])[: self.plan.width]
+        if sum(gain for gain, _, _ in chosen) <= prices.level:
+            chosen = []
+        for _, place, child in chosen:
             child.path = self.level[place].path
-        self.level = [child for child, _ in best]
-        return [place for _, place in best]
+        self.level = [child for _, _, child in chosen]
+        return [place for _, place, _ in chosen]
 
-    def likeliest(self) -> Iterator[tuple[int, int, float]]:
-        """Nodes, likeliest first, as (token, parent's index, chance). Lookup goes on where the drafter ends."""
+    def likeliest(self) -> Iterator[_Kept]:
+        """Nodes, likeliest first. Lookup goes on where the drafter ends."""
         order = count(1)
         waiting = [(-1.0, 0, 0, self.root)]
         for index in count():
-            if not waiting or -waiting[0][0] < self.floor:
+            if not waiting or -waiting[0][0] < self.plan.prices.min_probability:
                 return
             _, _, parent, node = heapq.heappop(waiting)
-            yield node.token, parent, node.chance
+            yield _Kept(node.token, parent, node.probability)
             if node.guess and not node.children:
-                node.children.append(self._child(node, node.guess.token, sigmoid(node.guess.odds)))
+                self._add_child(node, node.guess.token, sigmoid(node.guess.odds))
             for child in node.children:
-                heapq.heappush(waiting, (-child.chance, next(order), index, child))
+                heapq.heappush(waiting, (-child.probability, next(order), index, child))
+
+    def observe(self, emitted: list[int]) -> None:
+        node: _Node | None = self.root
+        for token in emitted:
+            if not (self.lookup and node and node.favourite):
+                return
+            favourite, probability = node.favourite
+            self.lookup.trust.record(probability, favourite == token)
+            node = next((child for child in node.children if child.token == token), None)
 
 
-def _branch(searches: Sequence[_Search], chances: Tensor, vocab: list[int] | None, shape: Shape) -> None:
-    """`chances` are [batch, width, draft vocabulary], for the nodes of each search's level."""
-    best, picks = (x.tolist() for x in chances.topk(min(shape.children, chances.shape[-1])))
-    ids, table = vocab or range(chances.shape[-1]), chances.numpy()
-    for row, search in enumerate(searches):
-        for place, node in enumerate(search.level):
-            head_chance = None
-            if node.guess and (at := bisect_left(ids, node.guess.token)) < len(ids) and ids[at] == node.guess.token:
-                head_chance = float(table[row, place, at])
-            offered = {ids[pick]: chance for pick, chance in zip(picks[row][place], best[row][place], strict=True)}
-            search.branch(node, offered, head_chance, shape)
+def _tensor(rows: list[list[int]] | list[list[list[bool]]]) -> Tensor:
+    """From lists, several times as fast as `torch.tensor`."""
+    return torch.from_numpy(numpy.array(rows))
 
 
-def _draft(drafter: Drafter, searches: Sequence[_Search], shape: Shape, sampler: Sampler, prices: Prices) -> None:
-    logits, extended = drafter.begin(torch.tensor([search.root.token for search in searches])), 0
-    levels = min(shape.depth, drafter.max_depth or shape.depth)
-    for depth in range(levels):
-        _branch(searches, sampler.forecast(logits, drafter.vocab, depth).softmax(-1), drafter.vocab_ids, shape)
-        parents = [search.descend(shape, prices) for search in searches] if depth + 1 < levels else []
-        if not (width := max(map(len, parents), default=0)):
-            return
-        tokens, visible = [], []
-        for search, places in zip(searches, parents, strict=True):
-            spare = [_Node(0, 0, None) for _ in range(width - len(places))]  # their results are ignored
-            places += [0] * len(spare)
-            for place, node in enumerate(search.level + spare):
-                node.path += (extended + place,)
-            tokens.append([node.token for node in search.level + spare])
-            visible.append([[i in node.path for i in range(extended + width)] for node in search.level + spare])
-        extended += width
-        logits = drafter.extend(torch.tensor(tokens), torch.tensor(parents), torch.tensor(visible))
+def _ancestor_mask(nodes: list[_Kept]) -> list[list[bool]]:
+    mask = [[True] + [False] * (len(nodes) - 1)]
+    for index in range(1, len(nodes)):
+        row = mask[nodes[index].parent].copy()
+        row[index] = True
+        mask.append(row)
+    return mask
 
 
-def search_tree(
-    drafter: Drafter | None,
-    roots: Sequence[int],
-    texts: Sequence[NgramIndex] | None,
-    shape: Shape,
-    sampler: Sampler,
-    prices: Prices = Prices(),
-) -> tuple[Tree, float]:
-    """The tree, and the number of its drafts that are expected to be accepted, over all rows."""
-    searches = [_Search(root, texts[row] if texts else None, prices.node) for row, root in enumerate(roots)]
-    if drafter and shape.depth:
-        _draft(drafter, searches, shape, sampler, prices)
-    rows = [list(islice(search.likeliest(), shape.nodes)) for search in searches]
-    size = shape.nodes if prices.trees is None else max(map(len, rows))
-    rows = [row + [(0, index - 1, 0) for index in range(len(row), size)] for row in rows]  # they share one size
-    expected = list(accumulate(sum(node[2] for node in same_rank) for same_rank in zip(*rows, strict=True)))
-    if prices.trees is not None:
-        profits = [tokens / len(rows) - price for tokens, price in zip(expected, prices.trees, strict=False)]
-        size = profits.index(max(profits)) + 1
-    tokens, parents = torch.tensor([[node[:2] for node in row[:size]] for row in rows]).unbind(2)
-    masks = []
-    for row in rows:
-        masks.append([[False] * size])
-        for index, (_, parent, _) in enumerate(row[:size]):
-            masks[-1][index:] = [[seen or i == index for i, seen in enumerate(masks[-1][parent])]]
-    return Tree(tokens, parents, mask=torch.tensor(masks)), expected[size - 1] - len(rows)
+class TreeSearch:
+    """One step's search. `tree` is its result."""
+
+    def __init__(
+        self,
+        drafter: Drafter | None,
+        ids: list[int],
+        roots: list[int],
+        plan: DraftPlan,
+        sampler: Sampler,
+        lookups: list[Lookup] | None = None,
+    ) -> None:
+        self._plan = plan
+        self._requests = [_Candidates(root, lookups[i] if lookups else None, plan) for i, root in enumerate(roots)]
+        self.num_levels = 0  # that the drafter has run
+        if drafter and plan.depth:
+            self._draft(drafter, drafter.begin(ids, torch.tensor(roots)), sampler)
+        rows = self._choose_nodes()
+        # Drafts that should be accepted, for each request.
+        self.expected = sum(node.probability for row in rows for node in row) / len(rows) - 1
+        self.tree = Tree(
+            tokens=_tensor([[node.token for node in row] for row in rows]),
+            parents=_tensor([[node.parent for node in row] for row in rows]),
+            mask=_tensor([_ancestor_mask(row) for row in rows]),
+        )
+
+    def observe(self, emitted: list[list[int]]) -> None:
+        """Takes note of what the target said, for each request's `Trust`."""
+        for request, tokens in zip(self._requests, emitted, strict=True):
+            request.observe(tokens)
+
+    def _draft(self, drafter: Drafter, logits: Tensor, sampler: Sampler) -> None:
+        max_levels = min(self._plan.depth, drafter.max_depth or self._plan.depth)
+        num_extended = 0
+        while True:
+            self._branch(sampler.forecast(logits, drafter.vocab, self.num_levels).softmax(-1), drafter.vocab_ids)
+            self.num_levels += 1
+            if self.num_levels == max_levels:
+                return
+            parents = [request.descend() for request in self._requests]
+            width = max(map(len, parents))
+            if not width:
+                return
+            tokens = []
+            masks = []
+            for request, places in zip(self._requests, parents, strict=True):
+                padding = [_Node(0, 0, None) for _ in range(width - len(places))]  # their results are ignored
+                places += [0] * len(padding)
+                level = request.level + padding
+                for place, node in enumerate(level):
+                    node.path += (num_extended + place,)
+                tokens.append([node.token for node in level])
+                masks.append([[i in node.path for i in range(num_extended + width)] for node in level])
+            num_extended += width
+            logits = drafter.extend(_tensor(tokens), _tensor(parents), _tensor(masks))
+
+    def _branch(self, probabilities: Tensor, vocab: list[int] | None) -> None:
+        """`probabilities` are [batch, width, draft vocabulary], for the nodes of each request's level."""
+        top = probabilities.topk(min(self._plan.children, probabilities.shape[-1]))
+        values = top.values.tolist()
+        picks = top.indices.tolist()
+        ids = vocab or range(probabilities.shape[-1])
+        table = probabilities.numpy()
+        for row, request in enumerate(self._requests):
+            for place, node in enumerate(request.level):
+                head_probability = None
+                if node.guess:
+                    column = bisect_left(ids, node.guess.token)
+                    if column < len(ids) and ids[column] == node.guess.token:
+                        head_probability = float(table[row, place, column])
+                tokens = [ids[pick] for pick in picks[row][place]]
+                request.branch(node, dict(zip(tokens, values[row][place], strict=True)), head_probability)
+
+    def _choose_nodes(self) -> list[list[_Kept]]:
+        """All requests share one size: the plan's, or where trees have prices, the most profitable."""
+        prices = self._plan.prices.trees
+        rows = [list(islice(request.likeliest(), self._plan.nodes)) for request in self._requests]
+        size = self._plan.nodes if prices is None else max(map(len, rows))
+        for row in rows:
+            row += [_Kept(0, index - 1, 0) for index in range(len(row), size)]
+        if prices is not None:
+            by_rank = [sum(node.probability for node in nodes) / len(rows) for nodes in zip(*rows, strict=True)]
+            profits = [tokens - price for tokens, price in zip(accumulate(by_rank), prices, strict=False)]
+            size = profits.index(max(profits)) + 1
+        return [row[:size] for row in rows]

@@ -1,20 +1,20 @@
-"""From logits to the distribution that the target samples, at every node of a tree."""
+"""From logits to tokens at every node of a tree, with each parameter a tensor by request."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from drafthead.inference.rows import Row
+from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling import noise
-from drafthead.inference.settings import Settings
 from drafthead.inference.tree import Tree
 
-# A drafter's softmax says how likely the target is to sample a token, but a tree needs the chance that it is the
-# target's argmax (after noise), which is more peaked. Chosen on held-out prompts.
+# A drafter's softmax says how likely the target is to sample a token, but a tree needs the probability
+# that it is the target's argmax (after noise), which is more peaked. Chosen on held-out prompts.
 SHARPNESS = 0.9
 _NUCLEUS_GUESS = 1024
+_LARGEST = 1e18  # the product of two such settings is still finite in float32
 
 
 def may_look(x: Tensor) -> bool:
@@ -22,99 +22,200 @@ def may_look(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
-def truncate(logits: Tensor, settings: Settings) -> Tensor:
-    """Temperature, top-k, top-p and min-p, in transformers' order. Tokens that tie at a cut are all kept."""
-    # Shifted first, so that a tiny temperature cannot overflow.
-    logits = (logits - logits.amax(-1, keepdim=True)) / max(settings.temperature, 1e-20)
-    size = logits.shape[-1]
-    if 0 < settings.top_k < size:
-        logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[..., -1:], -torch.inf)
-    if settings.top_p < 1:
-        total = logits.logsumexp(-1, keepdim=True)
-        # Sorting a whole vocabulary takes a CPU as long as a target pass, and looking at a result costs it nothing.
-        for width in (min(_NUCLEUS_GUESS, size), size) if may_look(logits) else (size,):
-            best = logits.topk(width).values
-            mass = (best - total).exp().cumsum(-1)
-            if width == size or bool((mass[..., -1] >= settings.top_p).all()):
-                break
-        last = (mass < settings.top_p).sum(-1, keepdim=True).clamp(max=width - 1)
-        logits = logits.masked_fill(logits < best.gather(-1, last), -torch.inf)
-    if settings.min_p > 0:
-        logits = logits.masked_fill(logits.exp() < settings.min_p, -torch.inf)
-    return logits
+def _finite(value: float) -> float:
+    return float(min(max(value, -_LARGEST), _LARGEST))
 
 
-@lru_cache(maxsize=1)
-def _bias(biases: tuple[tuple[int, float], ...], vocab_size: int, device: torch.device) -> Tensor:
-    bias = torch.zeros(vocab_size)
-    bias[[token for token, _ in biases]] = bias.new_tensor([value for _, value in biases])
-    return bias.to(device)
+class SamplingState:
+    """What the sampler keeps of one request between steps."""
+
+    def __init__(self, request: Request, vocab_size: int, device: torch.device) -> None:
+        self.params = request.params
+        self.num_generated = 0
+        self.bias: Tensor | None = None
+        self.counts: Tensor | None = None  # [2, vocabulary]: of each token in the prompt, and in the output
+        if self.params.logit_bias:
+            values = [x if x == -math.inf else _finite(x) for x in self.params.logit_bias.values()]
+            bias = torch.zeros(vocab_size)
+            bias[list(self.params.logit_bias)] = torch.tensor(values)
+            self.bias = bias.to(device)
+        if self.params.penalised:
+            self.counts = torch.zeros(2, vocab_size, device=device)
+            self._count(self.counts[0], list(request.prompt))
+
+    @staticmethod
+    def _count(counts: Tensor, tokens: list[int]) -> None:
+        counts.index_add_(0, torch.tensor(tokens, device=counts.device), counts.new_ones(len(tokens)))
+
+    def extend(self, tokens: list[int]) -> None:
+        self.num_generated += len(tokens)
+        if self.counts is not None:
+            self._count(self.counts[1], tokens)
+
+
+class Stages(NamedTuple):
+    """Which stages any request of a batch needs. The operators that run depend on nothing else."""
+
+    bias: bool = False
+    penalties: bool = False
+    sampling: bool = False
+    top_k: int = 0  # a power of two that covers every k
+    top_p: bool = False
+    min_p: bool = False
+
+    @classmethod
+    def of(cls, batch: list[SamplingParams], vocab_size: int) -> "Stages":
+        sampled = [params for params in batch if params.temperature]
+        top_k = max((params.top_k for params in sampled if params.top_k < vocab_size), default=0)
+        return cls(
+            bias=any(params.logit_bias for params in batch),
+            penalties=any(params.penalised for params in batch),
+            sampling=bool(sampled),
+            top_k=min(1 << int(top_k - 1).bit_length(), vocab_size) if top_k else 0,
+            top_p=any(params.top_p < 1 for params in sampled),
+            min_p=any(params.min_p > 0 for params in sampled),
+        )
+
+
+def _numbers(params: SamplingParams, vocab_size: int) -> dict[str, float]:
+    """Each is neutral where it does not apply, so that other requests' stages change nothing."""
+    sampled = params.temperature > 0
+    return {
+        "temperature": max(_finite(params.temperature), 1e-20) if sampled else 0,
+        "top_k": params.top_k if sampled and params.top_k < vocab_size else 0,
+        "top_p": params.top_p if sampled else 1,
+        "min_p": params.min_p if sampled else 0,
+        "repetition_penalty": _finite(params.repetition_penalty),
+        "presence_penalty": _finite(params.presence_penalty),
+        "frequency_penalty": _finite(params.frequency_penalty),
+    }
+
+
+def _stacked(rows: list[Tensor | None]) -> Tensor:
+    zeros = torch.zeros_like(next(row for row in rows if row is not None))
+    return torch.stack([zeros if row is None else row for row in rows])
 
 
 class Sampler:
-    """The settings as they apply to a batch of rows in one step. Depth 0 draws each row's next token.
+    """For one step of a batch. Depth 0 draws each request's next token.
 
-    All that comes from the host is in `keys`, `history` and `bias`, which a captured step keeps and refills.
+    All that comes from the host is in `inputs`, which a captured step keeps and refills. A batch that
+    is all greedy has none.
     """
 
-    def __init__(self, settings: Settings, rows: Sequence[Row], vocab_size: int, device: torch.device) -> None:
-        self.settings, self.vocab_size, self.device = settings, vocab_size, device
-        self.greedy = settings.temperature == 0
-        # [batch, 2]: each row's seed, and the number of tokens that it has emitted.
-        keys = [] if self.greedy else [[noise.signed(row.request.seed), row.emitted] for row in rows]
-        self.keys = torch.tensor(keys, dtype=torch.long, device=device)
-        # [batch, 2, vocabulary]: how often a token is in the prompt, and in the output.
-        self.history = torch.stack([row.counts(vocab_size, device) for row in rows]) if settings.penalised else None
-        self.bias = _bias(tuple(settings.logit_bias.items()), vocab_size, device) if settings.logit_bias else None
+    def __init__(self, states: list[SamplingState], vocab_size: int, device: torch.device) -> None:
+        self.vocab_size = vocab_size
+        self.device = device
+        self.stages = Stages.of([state.params for state in states], vocab_size)
+        self.inputs: dict[str, Tensor] = {}
+        self._columns: dict[str, Tensor] = {}  # views of inputs["numbers"], each [batch, 1, 1]
+        if self.stages.sampling:
+            keys = [[noise.signed(state.params.seed), state.num_generated] for state in states]
+            self.inputs["keys"] = torch.tensor(keys, device=device)
+        if self.stages.sampling or self.stages.penalties:
+            rows = [_numbers(state.params, vocab_size) for state in states]
+            numbers = torch.tensor([list(row.values()) for row in rows], dtype=torch.float32, device=device)
+            self.inputs["numbers"] = numbers
+            self._columns = dict(zip(rows[0], numbers[:, None].split(1, -1), strict=True))
+        if self.stages.bias:
+            self.inputs["bias"] = _stacked([state.bias for state in states])
+        if self.stages.penalties:
+            self.inputs["counts"] = _stacked([state.counts for state in states])
 
     def refill(self, other: "Sampler") -> None:
-        """Takes on the rows of one with the same settings and batch size, in place."""
-        self.keys.copy_(other.keys)
-        if self.history is not None and other.history is not None:
-            self.history.copy_(other.history)
+        """Takes on the requests of one with the same stages and batch size, in place."""
+        for name, tensor in self.inputs.items():
+            tensor.copy_(other.inputs[name])
+
+    @property
+    def greedy(self) -> Tensor:
+        """[batch, 1], in a batch that samples."""
+        return self._columns["temperature"][..., 0] == 0
 
     def _penalise(self, logits: Tensor, tree: Tree | None = None, vocab: Tensor | None = None) -> Tensor:
-        settings, columns = self.settings, slice(None) if vocab is None else vocab
+        columns = slice(None) if vocab is None else vocab
         logits = logits.float()
-        if self.bias is not None:
-            logits = logits + self.bias[columns]
-        if self.history is None:
+        if self.stages.bias:
+            logits = logits + self.inputs["bias"][:, None, columns]
+        if not self.stages.penalties:
             return logits
-        prompt, output = self.history[..., columns].chunk(2, 1)
+        in_prompt, in_output = self.inputs["counts"][..., columns].chunk(2, 1)
         if tree is not None:  # the root is in the output already
             path = tree.tokens[:, None, 1:].expand(-1, logits.shape[1], -1)
-            output = output.expand_as(logits).scatter_add(2, path, tree.mask[..., 1:].float())
-        repeated = torch.where(logits < 0, logits * settings.repetition_penalty, logits / settings.repetition_penalty)
-        logits = torch.where(prompt + output > 0, repeated, logits)
-        return logits - settings.frequency_penalty * output - settings.presence_penalty * (output > 0)
+            in_output = in_output.expand_as(logits).scatter_add(2, path, tree.mask[..., 1:].float())
+        penalty = self._columns["repetition_penalty"]
+        repeated = torch.where(logits < 0, logits * penalty, logits / penalty)
+        logits = torch.where(in_prompt + in_output > 0, repeated, logits)
+        logits = logits - self._columns["frequency_penalty"] * in_output
+        return logits - self._columns["presence_penalty"] * (in_output > 0)
+
+    def _top_k(self, logits: Tensor) -> Tensor:
+        top_k = self._columns["top_k"].long()
+        last = (top_k - 1).clamp(min=0).expand(-1, logits.shape[1], -1)
+        cut = logits.topk(self.stages.top_k).values.gather(-1, last)
+        return logits.masked_fill(logits < cut.masked_fill(top_k == 0, -torch.inf), -torch.inf)
+
+    def _top_p(self, logits: Tensor) -> Tensor:
+        top_p = self._columns["top_p"]
+        off = top_p == 1
+        total = logits.logsumexp(-1, keepdim=True)
+        size = logits.shape[-1]
+        # Sorting a whole vocabulary takes a CPU as long as a target pass, so it first tries a part.
+        widths = [_NUCLEUS_GUESS, size] if may_look(logits) and size > _NUCLEUS_GUESS else [size]
+        for width in widths:
+            best = logits.topk(width).values
+            mass = (best - total).exp().cumsum(-1)
+            if width == size or bool(((mass[..., -1:] >= top_p) | off).all()):
+                break
+        last = (mass < top_p).sum(-1, keepdim=True).clamp(max=width - 1)
+        cut = best.gather(-1, last).masked_fill(off, -torch.inf)
+        return logits.masked_fill(logits < cut, -torch.inf)
 
     def process(self, logits: Tensor, tree: Tree | None = None) -> Tensor:
-        """[batch, nodes, vocabulary] after every processor, each node on its own path."""
+        """[batch, nodes, vocabulary] after every stage, each node on its own path.
+
+        The order is transformers', and tokens that tie at a cut are all kept.
+        """
         logits = self._penalise(logits, tree)
-        return logits if self.greedy else truncate(logits, self.settings)
+        if not self.stages.sampling:
+            return logits
+        temperature = self._columns["temperature"]
+        # Shifted first, so that a tiny temperature cannot overflow.
+        logits = (logits - logits.amax(-1, keepdim=True)) / temperature.masked_fill(temperature == 0, 1)
+        if self.stages.top_k:
+            logits = self._top_k(logits)
+        if self.stages.top_p:
+            logits = self._top_p(logits)
+        if self.stages.min_p:
+            logits = logits.masked_fill(logits.exp() < self._columns["min_p"], -torch.inf)
+        return logits
 
     def _gumbel(self, stream: noise.Stream, depths: Tensor | int, vocab: Tensor | None = None) -> Tensor:
+        keys = self.inputs["keys"]
         tokens = torch.arange(self.vocab_size, device=self.device) if vocab is None else vocab
-        return noise.gumbel(self.keys[:, 0], stream, self.keys[:, 1:] + depths, tokens)
+        return noise.gumbel(keys[:, 0], stream, keys[:, 1:] + depths, tokens)
 
     def draw(self, processed: Tensor, depths: Tensor | int, stream: noise.Stream = noise.Stream.TARGET) -> Tensor:
         """One token for each node of [batch, nodes, vocabulary]."""
-        scores = processed if self.greedy else processed + self._gumbel(stream, depths)
-        # NumPy's is vectorised, and about ten times as fast as torch's on a CPU.
-        return torch.from_numpy(scores.numpy().argmax(-1)) if may_look(scores) else scores.argmax(-1)
+        scores = processed
+        if self.stages.sampling:
+            scores = torch.addcmul(processed, self._gumbel(stream, depths), self._columns["temperature"].sign())
+        if may_look(scores):  # NumPy's argmax is vectorised, and about ten times as fast as torch's
+            return torch.from_numpy(scores.numpy().argmax(-1))
+        return scores.argmax(-1)
 
     def coins(self, depths: Tensor) -> Tensor:
         """Uniform numbers [batch, nodes] for the ratio rule."""
-        keys = self.keys
+        keys = self.inputs["keys"]
         return noise.uniform(keys[:, 0], noise.Stream.ACCEPT, keys[:, 1:] + depths, depths.new_zeros(1))[..., 0]
 
     def forecast(self, logits: Tensor, vocab: Tensor | None, depth: int) -> Tensor:
-        """From a drafter's logits, those of the chance that the target will draw each token.
+        """From a drafter's logits, those of the probability that the target will draw each token.
 
-        It looks at the very noise that the target will use. That cannot bias the output, which under the match rule
-        never depends on the draft.
+        It looks at the very noise that the target will use. That cannot bias the output, which under
+        the match rule never depends on the draft.
         """
         logits = self._penalise(logits, vocab=vocab)
-        if not self.greedy:
-            logits = logits + self.settings.temperature * self._gumbel(noise.Stream.TARGET, depth, vocab)
+        if self.stages.sampling:
+            logits = logits + self._columns["temperature"] * self._gumbel(noise.Stream.TARGET, depth, vocab)
         return logits / SHARPNESS

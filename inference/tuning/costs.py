@@ -1,98 +1,116 @@
-"""What a step costs on this machine: measured on the rows in flight, and cached."""
+"""What a step costs, learned from the steps that are taken.
 
-import hashlib
-import time
-from collections.abc import Callable
-from contextlib import suppress
+A step's time is modelled as a sum of parts, each an amount of work times its price. Only the ratio
+between one step and the next is fitted, so a machine that turns slow for a while teaches it nothing
+wrong. The fit is an extended Kalman filter on the logs of the prices.
+"""
+
+import math
 from typing import NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
-from drafthead._errors import DraftheadError
-from drafthead._files import read_versioned, write_json
-from drafthead.inference.drafting.drafter import Drafter
-from drafthead.targets.backends.tree import Backend
-from drafthead.targets.cache.dense import causal
-from drafthead.targets.kernels.build import cache_folder, processor
+Floats = NDArray[np.float64]
 
-Work = Callable[[], object]
-SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-_HOPELESS = 2.5  # plain steps; no larger tree is tried once one costs this much
-_VERSION, _REPEATS, _LIFE_SECONDS = 1, 3, 7 * 86400
+# A position has a price of its own in each of these ranges, as kernels work in tiles.
+_EDGES = np.array([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 256, math.inf])
+_RANGES = np.diff(_EDGES)
+_FORGETTING = 0.001  # the share of its first uncertainty that the model regains in each step
+_NOISE_MEMORY = 0.9
+_BOLDNESS = 0.5  # standard deviations
 
 
-class Costs(NamedTuple):
-    passes: dict[int, float]  # seconds of a target pass, by nodes in each row's tree
-    level: float  # seconds for the drafter to add a level
+class Work(NamedTuple):
+    """One step's. `nodes` and `levels` may be arrays, to price many steps at once."""
+
+    batch: int
+    context: float  # the mean length of the requests' texts
+    nodes: int | Floats
+    levels: int | Floats  # of the drafter
 
 
-def seconds(work: Work, device: torch.device) -> float:
-    def now() -> float:
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
-
-    started = now()
-    work()
-    return now() - started
-
-
-def measure(
-    backend: Backend, drafter: Drafter | None, rows: int, prepare: Callable[[Work], Work] = lambda work: work
-) -> Costs:
-    """The drafter must have read its rows. `prepare` turns work into what a step would run, such as a CUDA graph."""
-    device = backend.target.device
-    one = torch.zeros(rows, 1, dtype=torch.long, device=device)
-
-    def level() -> None:
-        assert drafter
-        logits = drafter.begin(one[:, 0])
-        if drafter.max_depth != 1:
-            logits = drafter.extend(one, one, causal(rows, 1, device))
-        logits.float().log_softmax(-1).topk(min(8, logits.shape[-1]))
-
-    works: dict[int, Work] = {}
-    best: dict[int, float] = {}
-    for nodes in SIZES:
-        works[nodes] = prepare(lambda nodes=nodes: backend.rehearse(rows, nodes))  # type: ignore[misc]
-        best[nodes] = seconds(works[nodes], device)
-        if nodes > 2 and min(best[nodes], seconds(works[nodes], device)) > _HOPELESS * min(best.values()):
-            break
-    if drafter:
-        works[0] = prepare(level)
-    for _ in range(_REPEATS):  # in turns, so that a busy moment cannot spoil all timings of one size
-        for nodes, work in works.items():
-            best[nodes] = min(best.get(nodes, torch.inf), seconds(work, device))
-    drafting = best.pop(0, 0)
-    # Noise only ever adds time, and no tree costs more than a larger one.
-    return Costs({nodes: min(best[more] for more in best if more >= nodes) for nodes in best}, drafting)
+def _amounts(work: Work) -> Floats:
+    """[..., parts]: first the positions in each range, and then the parts of `_first_prices`."""
+    nodes = np.asarray(work.nodes)
+    positions = work.batch * nodes
+    drafted = np.sign(work.levels)
+    amounts = np.empty((*nodes.shape, len(_RANGES) + 7))
+    amounts[..., :-7] = np.minimum(np.maximum(positions[..., None] - _EDGES[:-1], 0), _RANGES)
+    amounts[..., -7] = work.batch - 1
+    amounts[..., -6] = work.batch * work.context / 1000
+    amounts[..., -5] = positions * work.context / 1000
+    amounts[..., -4] = drafted
+    amounts[..., -3] = drafted * work.batch
+    amounts[..., -2] = work.levels
+    amounts[..., -1] = work.levels * work.batch
+    return amounts
 
 
-class CostBook:
-    """The costs of one target and drafter on one machine, by bucket of rows and of text length."""
+def _first_prices(cpu: bool, batched: bool) -> Floats:
+    """In units of the time to read the target's weights once."""
+    if cpu:
+        per_position = np.interp(_EDGES[:-1], [1, 4, 16], [0.03, 0.05, 0.1])
+    else:
+        per_position = np.interp(_EDGES[:-1], [1, 64, 256], [0.001, 0.002, 0.005])
+    scale = per_position[-1]
+    others = [
+        0.1 * scale if batched else 1,  # a further request
+        0.1 if cpu else 0.01,  # reading 1,000 tokens of KV cache
+        0.5 * scale,  # a position's attention over them
+        0.02,  # the drafter's reading of the accepted tokens
+        0.1 * scale,  # the same, for each request
+        0.04,  # a level of the drafter
+        0.1 * scale,  # the same, for each request
+    ]
+    return np.concatenate([per_position, others])
 
-    def __init__(self, backend: Backend, drafter: Drafter | None, captured: bool) -> None:
-        target = backend.target
-        hardware = torch.cuda.get_device_name(target.device) if target.device.type == "cuda" else processor()
-        shapes = [list(weight.shape) for weight in target.model.parameters()]
-        self._subject = [hardware, torch.__version__, target.device.type, captured, target.dtype, backend.summary]
-        self._subject += [target.name, shapes, drafter and drafter.description]
-        self._known: dict[tuple[int, ...], Costs] = {}
 
-    def get(self, rows: int, length: int, measure: Callable[[], Costs]) -> Costs:
-        bucket = (torch.get_num_threads(), (rows - 1).bit_length(), max(length.bit_length() - 9, 0) // 2)
-        if bucket not in self._known:
-            digest = hashlib.sha256(repr((self._subject, bucket)).encode()).hexdigest()[:16]
-            path = cache_folder() / f"costs-{digest}.json"
-            with suppress(OSError, DraftheadError, KeyError, TypeError, ValueError):  # then it is measured again
-                found = read_versioned(path, _VERSION)
-                passes = {int(nodes): float(cost) for nodes, cost in found["passes"]}
-                if time.time() - path.stat().st_mtime < _LIFE_SECONDS and passes[1] > 0 and min(passes.values()) > 0:
-                    self._known[bucket] = Costs(passes, float(found["level"]))
-            if bucket not in self._known:
-                costs = self._known[bucket] = measure()
-                with suppress(OSError):
-                    write_json(
-                        path, {"format_version": _VERSION, "passes": [*costs.passes.items()], "level": costs.level}
-                    )
-        return self._known[bucket]
+def _first_covariance() -> Floats:
+    """Prices are known to about a factor of two, and those of a kind err together."""
+    places = np.arange(len(_RANGES))
+    covariance = 0.25 * np.eye(len(_RANGES) + 7)
+    covariance[:-7, :-7] = 0.2 + 0.15 * np.exp(-abs(places[:, None] - places) / 4) + 0.1 * np.eye(len(places))
+    covariance[-4:, -4:] += 0.3
+    return covariance
+
+
+class CostModel:
+    def __init__(self, cpu: bool, batched: bool = True) -> None:
+        """Without `batched`, the target runs once for each request."""
+        self._log_prices = np.log(_first_prices(cpu, batched))
+        self._prior = _first_covariance()
+        self._covariance = self._prior.copy()
+        self._noise = 0.1**2  # the variance of the log of a ratio of two timings
+        self._previous: tuple[Floats, float] | None = None
+        self._random = np.random.default_rng(0)
+        self.redraw()
+
+    def redraw(self) -> None:
+        """Draws the prices for `cost` from the model's own doubt, so that what may be cheap gets tried."""
+        draw = np.linalg.cholesky(self._covariance) @ self._random.standard_normal(len(self._log_prices))
+        self._drawn_prices: Floats = np.exp(self._log_prices + _BOLDNESS * draw)
+
+    def cost(self, work: Work) -> Floats:
+        return 1 + _amounts(work) @ self._drawn_prices
+
+    def record(self, work: Work, seconds: float) -> None:
+        previous = self._previous
+        amounts = _amounts(work)
+        self._previous = amounts, seconds
+        self._covariance += _FORGETTING * (self._prior - self._covariance)
+        if previous is None:
+            return
+        previous_amounts, previous_seconds = previous
+        prices = np.exp(self._log_prices)
+        cost = 1 + amounts @ prices
+        previous_cost = 1 + previous_amounts @ prices
+        error = math.log(seconds / previous_seconds) - math.log(cost / previous_cost)
+        gradient = prices * (amounts / cost - previous_amounts / previous_cost)
+        spread = self._covariance @ gradient
+        doubt = gradient @ spread
+        # A wild timing counts as its own noise, so that a stall or a graph's capture moves little.
+        variance = doubt + max(self._noise, error**2 / 2, 1e-4)
+        self._log_prices += spread * (error / variance)
+        self._covariance -= np.outer(spread, spread / variance)
+        self._noise += (1 - _NOISE_MEMORY) * (min(error**2, 1) - self._noise)

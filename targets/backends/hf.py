@@ -1,29 +1,20 @@
 """Any family's own forward, with taps and packed weights lent to it for the length of one call."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from drafthead._errors import DraftheadError
 from drafthead.targets.attention import tree_attention
-from drafthead.targets.cache.dense import AttentionLayout
+from drafthead.targets.backends.base import Taps, TargetOutput, join_taps
+from drafthead.targets.cache.base import AttentionLayout
 from drafthead.targets.kernels.linear import pack_layers
 from drafthead.targets.rotary import at_lengths, length_threshold
 from drafthead.targets.target import Target, model_lock
-
-
-class TargetOutput(NamedTuple):
-    logits: Tensor  # [rows, kept, vocabulary]
-    states: Tensor  # [rows, tokens, taps * hidden]; tap i is entry i of transformers' `hidden_states`
-
-
-def join_taps(taps: Sequence[Tensor], tokens: Tensor) -> Tensor:
-    return torch.cat([tap.to(tokens.device) for tap in taps], -1) if taps else tokens.new_zeros(*tokens.shape, 0)
 
 
 def in_one_piece(target: Target) -> bool:
@@ -32,7 +23,7 @@ def in_one_piece(target: Target) -> bool:
 
 
 def layer_windows(config: Any) -> dict[str, dict[str, int]]:
-    """For each type of layer, the arguments of `AttentionLayout.mask`. KeyError if no mask serves one."""
+    """For each type of layer, the arguments of `additive_mask`. KeyError if no mask serves one."""
     window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
     uniform = "sliding_attention" if window else "chunked_attention" if chunk else "full_attention"
     masks: dict[str, Any] = {
@@ -65,13 +56,13 @@ class HFModel:
         self.accepts = inspect.signature(target.model.forward).parameters
         self._cache_name = next((n for n in ("cache", "cache_params") if n in self.accepts), "past_key_values")
 
-    def __call__(self, tokens: Tensor, cache: Any, taps: Sequence[int], keep: int, **inputs: Any) -> TargetOutput:
+    def __call__(self, tokens: Tensor, cache: Any, taps: Taps, num_logits: int, **inputs: Any) -> TargetOutput:
         found: dict[int, Tensor] = {}
         inputs[self._cache_name] = cache
         # Gemma 4 leaves tokens without logits out of its last layers, and so out of the taps there.
         skips_tokens = getattr(self.target.config, "num_kv_shared_layers", 0)
         if "logits_to_keep" in self.accepts and not (taps and skips_tokens):
-            inputs["logits_to_keep"] = keep
+            inputs["logits_to_keep"] = num_logits
         with ExitStack() as stack:
             stack.enter_context(model_lock(self.target.model))
             stack.enter_context(_lent(self.packed))
@@ -79,7 +70,7 @@ class HFModel:
                 stack.callback(self._hook(tap, found).remove)
             logits = self.target.model(input_ids=tokens, use_cache=True, return_dict=True, **inputs).logits
         states = [self._checked(tap, found.get(tap), tokens) for tap in taps]
-        return TargetOutput(logits[:, -keep:].to(tokens.device), join_taps(states, tokens))
+        return TargetOutput(logits[:, -num_logits:].to(tokens.device), join_taps(states, tokens))
 
     def _checked(self, tap: int, state: Tensor | None, tokens: Tensor) -> Tensor:
         """One hidden state for each token. Some families pass several residual streams from layer to layer."""
@@ -108,22 +99,24 @@ class HFModel:
 
 
 class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
-    """Shows one layer of a slot cache to transformers. It has full length even under a sliding window."""
+    """Shows one layer of a KV cache to transformers. It has full length even under a sliding window."""
 
     is_sliding = False
 
-    def __init__(self, step: AttentionLayout, index: int, reported_length: int) -> None:
+    def __init__(self, layout: AttentionLayout, index: int, reported_length: int) -> None:
         super().__init__()
-        self.step, self.index, self.reported_length = step, index, reported_length
+        self.layout, self.index, self.reported_length = layout, index, reported_length
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """The slot cache allocates on the first write."""
+        """The KV cache allocates on the first write."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return self.step.store((self.index, "keys"), key_states), self.step.store((self.index, "values"), value_states)
+        return self.layout.store((self.index, "keys"), key_states), self.layout.store(
+            (self.index, "values"), value_states
+        )
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.step.end, 0
+        return self.layout.end, 0
 
     def get_seq_length(self) -> int:
         return self.reported_length
@@ -133,11 +126,11 @@ class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
 
 
 class HFForward:
-    """Scores a tree with the stock forward, by way of a 4D mask, explicit positions and the slot cache."""
+    """Verifies a tree with the stock forward, by way of a 4D mask, explicit positions and the KV cache."""
 
-    def __init__(self, stock: HFModel) -> None:
-        self.stock, self.target = stock, stock.target
-        self.label = "stock forward" + (", packed weights" if stock.packed else "")
+    def __init__(self, model: HFModel) -> None:
+        self.model, self.target = model, model.target
+        self.label = "stock forward" + (", packed weights" if model.packed else "")
         # Ragged rows have no one length, so a model must not depend on it. The probe changes it to find out.
         self.reported_length = 0
         self._windows = layer_windows(self.target.config)
@@ -145,14 +138,14 @@ class HFForward:
         self._rotaries = [module for module in self.target.decoder.modules() if hasattr(module, "rope_type")]
 
     def __call__(
-        self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
+        self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
     ) -> TargetOutput:
         target, config = self.target, self.target.decoder.config
-        masks = {kind: step.mask(target.dtype, **window) for kind, window in self._windows.items()}
+        masks = {kind: layout.additive_mask(target.dtype, **window) for kind, window in self._windows.items()}
         attention_blocks = range(max(target.num_layers, target.config.num_hidden_layers))
-        cache = Cache(layers=[_SlotLayer(step, index, self.reported_length) for index in attention_blocks])
+        cache = Cache(layers=[_SlotLayer(layout, index, self.reported_length) for index in attention_blocks])
         # Nodes past the end of the context are never emitted, but must not index past a table of positions.
-        positions = step.positions.clamp(max=target.context - 1)
+        positions = layout.positions.clamp(max=target.context - 1)
         mask = masks if len(masks) > 1 else next(iter(masks.values()))
         with model_lock(target.model):
             rotaries: dict[nn.Module, Callable[..., Any]] = {}
@@ -163,6 +156,6 @@ class HFForward:
             try:
                 config._attn_implementation = tree_attention(target.model, attention)
                 with _lent(rotaries):
-                    return self.stock(tokens, cache, taps, keep, attention_mask=mask, position_ids=positions)
+                    return self.model(tokens, cache, taps, num_logits, attention_mask=mask, position_ids=positions)
             finally:
                 config._attn_implementation = attention

@@ -1,33 +1,27 @@
-"""A forward of few operator calls for the common Llama shape, on a CPU where the native kernel cannot be built."""
+"""The common Llama shape in few torch operators: one forward, with operators for a CPU or a GPU."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from drafthead._errors import first_line
 from drafthead.targets.attention import attend, fold_mask
-from drafthead.targets.backends.hf import TargetOutput, in_one_piece, join_taps, layer_windows
-from drafthead.targets.cache.dense import AttentionLayout
+from drafthead.targets.backends.base import Taps, TargetOutput, join_taps
+from drafthead.targets.backends.hf import in_one_piece, layer_windows
+from drafthead.targets.cache.base import AttentionLayout
 from drafthead.targets.kernels.linear import Linear, pack
 from drafthead.targets.rotary import length_threshold
 from drafthead.targets.target import Target
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-
-
-class _Layer(NamedTuple):
-    attention_norm: Tensor
-    qkv: Linear
-    qk_norm: Tensor | None  # [heads + kv_heads, head_dim]
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+Rotation = tuple[Tensor, ...]
 
 
 def fits(target: Target) -> bool:
-    """Whether the target has the shape that this forward, the native and the fused one are written for."""
+    """Whether the target has the shape that this forward and the C++ kernel are written for."""
     config = target.config
     if target.model.config.model_type not in FAMILIES or not in_one_piece(target):
         return False
@@ -37,70 +31,203 @@ def fits(target: Target) -> bool:
     return plain and unwindowed and config.hidden_act == "silu" and length_threshold(config) is None
 
 
-def _joined(*linears: Any, order: Tensor | slice = slice(None)) -> Linear:
-    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])[order]
-    return pack(torch.cat([linear.weight for linear in linears])[order], bias)
+class Operators(Protocol):
+    """All of a forward but attention, on states [tokens, hidden]."""
+
+    @property
+    def label(self) -> str: ...
+
+    def rotation(self, cos: Tensor, sin: Tensor) -> Rotation:
+        """RoPE's tables [tokens, 1, width], in the form that `before_attention` takes."""
+
+    def before_attention(self, index: int, x: Tensor, rotation: Rotation) -> Tensor:
+        """[tokens, heads + 2 * kv_heads, width], with queries and keys rotated."""
+
+    def after_attention(self, index: int, x: Tensor, mixed: Tensor) -> Tensor: ...
+
+    def lm_head(self, x: Tensor) -> Tensor: ...
 
 
-class LeanForward:
-    label = "lean forward, packed weights"
+class LlamaForward:
+    def __init__(self, target: Target, operators: Operators) -> None:
+        self.target = target
+        self.operators = operators
+
+    @property
+    def label(self) -> str:
+        return f"Llama forward{self.operators.label}"
+
+    def __call__(
+        self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
+    ) -> TargetOutput:
+        target = self.target
+        heads = target.config.num_attention_heads
+        kv_heads = target.config.num_key_value_heads
+        batch, new = tokens.shape
+
+        x = target.embed(tokens)
+        cos, sin = target.decoder.rotary_emb(x, layout.positions)
+        rotation = self.operators.rotation(cos.flatten(0, 1)[:, None], sin.flatten(0, 1)[:, None])
+        mask = fold_mask(layout.additive_mask(x.dtype), heads // kv_heads)
+        # One buffer for all layers' keys and values, so that a commit is one copy.
+        buffer = layout.buffer("all", cos, target.num_layers * 2 * kv_heads)
+
+        x = x.flatten(0, 1)
+        hidden_states = {}
+        for index in range(target.num_layers):
+            if index in taps:
+                hidden_states[index] = x.view(batch, new, -1)
+            qkv = self.operators.before_attention(index, x, rotation)
+            qkv = qkv.unflatten(0, (batch, new)).transpose(1, 2)
+            query, keys_values = qkv.split_with_sizes((heads, 2 * kv_heads), 1)
+            cached = buffer.narrow(1, 2 * kv_heads * index, 2 * kv_heads)
+            keys, values = layout.write(cached, keys_values).chunk(2, 1)
+            mixed = attend(query, keys, values, mask).reshape(batch * new, -1)
+            x = self.operators.after_attention(index, x, mixed)
+
+        final = target.decoder.norm(x).view(batch, new, -1)
+        hidden_states[target.num_layers] = final
+        logits = self.operators.lm_head(final[:, new - num_logits :])
+        return TargetOutput(logits, join_taps([hidden_states[tap] for tap in taps], tokens))
+
+
+class _PackedLayer(NamedTuple):
+    attention_norm: Tensor
+    qkv: Linear
+    qk_norm: Tensor | None  # [heads + kv_heads, head_dim]
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+def _joined(*linears: nn.Linear, order: Tensor | slice = slice(None)) -> Linear:
+    weight = torch.cat([linear.weight for linear in linears])[order]
+    if linears[0].bias is None:
+        return pack(weight)
+    return pack(weight, torch.cat([linear.bias for linear in linears])[order])
+
+
+class PackedOperators:
+    """For a CPU on which the C++ kernel cannot be built: packed weights, and work in place."""
+
+    label = ", packed weights"
 
     def __init__(self, target: Target) -> None:
-        config, first = target.config, target.decoder.layers[0].self_attn
-        self.target = target
-        self.heads, self.kv_heads, self.width = config.num_attention_heads, config.num_key_value_heads, first.head_dim
-        self.epsilon = torch.tensor(config.rms_norm_eps)
-        self.layers = [self._pack(layer) for layer in target.layers]
-        self.output = _joined(target.model.get_output_embeddings())
+        self._heads = target.config.num_attention_heads
+        self._kv_heads = target.config.num_key_value_heads
+        self._width = target.decoder.layers[0].self_attn.head_dim
+        self._epsilon = torch.tensor(target.config.rms_norm_eps)
+        self._layers = [self._pack(layer) for layer in target.decoder.layers]
+        self._lm_head = _joined(target.model.get_output_embeddings())
 
-    def _pack(self, layer: Any) -> _Layer:
-        attention, mlp = layer.self_attn, layer.mlp
+    def _pack(self, layer: Any) -> _PackedLayer:
+        attention = layer.self_attn
         # RoPE pairs channel i with i + width / 2. With each pair side by side, it is one complex product.
-        pairs = torch.arange(self.width).view(2, -1).T.flatten()
-        order = torch.arange((self.heads + 2 * self.kv_heads) * self.width).view(-1, self.width)
-        order[: -self.kv_heads] = order[: -self.kv_heads, pairs]
+        pairs = torch.arange(self._width).view(2, -1).T.flatten()
+        order = torch.arange((self._heads + 2 * self._kv_heads) * self._width).view(-1, self._width)
+        order[: -self._kv_heads] = order[: -self._kv_heads, pairs]
         qk_norm = None
         if hasattr(attention, "q_norm"):
-            weights = [attention.q_norm.weight] * self.heads + [attention.k_norm.weight] * self.kv_heads
+            weights = [attention.q_norm.weight] * self._heads + [attention.k_norm.weight] * self._kv_heads
             qk_norm = torch.stack(weights)[:, pairs]
-        return _Layer(
-            layer.input_layernorm.weight,
-            _joined(attention.q_proj, attention.k_proj, attention.v_proj, order=order.flatten()),
-            qk_norm,
-            _joined(attention.o_proj),
-            layer.post_attention_layernorm.weight,
-            _joined(mlp.gate_proj, mlp.up_proj),
-            _joined(mlp.down_proj),
+        return _PackedLayer(
+            attention_norm=layer.input_layernorm.weight,
+            qkv=_joined(attention.q_proj, attention.k_proj, attention.v_proj, order=order.flatten()),
+            qk_norm=qk_norm,
+            out=_joined(attention.o_proj),
+            mlp_norm=layer.post_attention_layernorm.weight,
+            gate_up=_joined(layer.mlp.gate_proj, layer.mlp.up_proj),
+            down=_joined(layer.mlp.down_proj),
         )
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return (x * torch.addcmul(self.epsilon, length, length, value=1 / x.shape[-1]).rsqrt_()).mul_(weight)
+        mean_square = torch.addcmul(self._epsilon, length, length, value=1 / x.shape[-1])
+        return (x * mean_square.rsqrt_()).mul_(weight)
 
-    def __call__(
-        self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
-    ) -> TargetOutput:
-        (rows, new), heads, kv_heads, decoder = tokens.shape, self.heads, self.kv_heads, self.target.decoder
-        x = self.target.embed(tokens)
-        cos, sin = (table[:, :, None, : self.width // 2] for table in decoder.rotary_emb(x, step.positions))
-        rotation = torch.complex(cos, sin)
-        mask = fold_mask(step.mask(x.dtype), heads // kv_heads)
-        # One buffer for all layers' keys and values, so that a commit is one copy.
-        buffer = step.cache.buffer(
-            "all", x[..., :1].expand(-1, -1, self.width), len(self.layers) * 2 * kv_heads, step.end
-        )
-        states = []
-        for layer, cached in zip(self.layers, buffer.split(2 * kv_heads, 1), strict=True):
-            states.append(x)
-            qkv = layer.qkv(self._norm(x, layer.attention_norm)).view(rows, new, -1, self.width)
-            qk = qkv[:, :, :-kv_heads]
-            if layer.qk_norm is not None:
-                qk.copy_(self._norm(qk, layer.qk_norm))
-            qk.view(torch.complex64).mul_(rotation)
-            query, key_value = qkv.transpose(1, 2).split_with_sizes((heads, 2 * kv_heads), 1)
-            keys, values = step.write(cached, key_value).chunk(2, 1)
-            x = layer.out(attend(query, keys, values, mask).reshape(rows, new, -1)).add_(x)
-            gate, up = layer.gate_up(self._norm(x, layer.mlp_norm)).chunk(2, -1)
-            x = layer.down(nn.functional.silu(gate).mul_(up)).add_(x)
-        states.append(self._norm(x, decoder.norm.weight))
-        return TargetOutput(self.output(states[-1][:, -keep:]), join_taps([states[tap] for tap in taps], tokens))
+    def rotation(self, cos: Tensor, sin: Tensor) -> Rotation:
+        half = self._width // 2
+        return (torch.complex(cos[..., :half], sin[..., :half]),)
+
+    def before_attention(self, index: int, x: Tensor, rotation: Rotation) -> Tensor:
+        layer = self._layers[index]
+        qkv = layer.qkv(self._norm(x, layer.attention_norm)).view(x.shape[0], -1, self._width)
+        queries_keys = qkv[:, : -self._kv_heads]
+        if layer.qk_norm is not None:
+            queries_keys.copy_(self._norm(queries_keys, layer.qk_norm))
+        queries_keys.view(torch.complex64).mul_(rotation[0])
+        return qkv
+
+    def after_attention(self, index: int, x: Tensor, mixed: Tensor) -> Tensor:
+        layer = self._layers[index]
+        x = layer.out(mixed).add_(x)
+        gate, up = layer.gate_up(self._norm(x, layer.mlp_norm)).chunk(2, -1)
+        return layer.down(nn.functional.silu(gate).mul_(up)).add_(x)
+
+    def lm_head(self, x: Tensor) -> Tensor:
+        return self._lm_head(x)
+
+
+def _before_attention(layer: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    attention = layer.self_attn
+    x = layer.input_layernorm(x)
+    query = attention.q_proj(x).unflatten(1, (-1, attention.head_dim))
+    keys = attention.k_proj(x).unflatten(1, (-1, attention.head_dim))
+    values = attention.v_proj(x).unflatten(1, (-1, attention.head_dim))
+    if hasattr(attention, "q_norm"):
+        query = attention.q_norm(query)
+        keys = attention.k_norm(keys)
+    both = torch.cat([query, keys], 1)
+    first, second = both.chunk(2, -1)
+    return torch.cat([both * cos + torch.cat([-second, first], -1) * sin, values], 1)
+
+
+def _after_attention(layer: Any, x: Tensor, mixed: Tensor) -> Tensor:
+    x = x + layer.self_attn.o_proj(mixed)
+    result: Tensor = x + layer.mlp(layer.post_attention_layernorm(x))
+    return result
+
+
+class CompiledOperators:
+    """For a GPU: the model's own modules, compiled in two pieces that serve every layer and length."""
+
+    def __init__(self, target: Target, compiler: str | Callable[..., Any] | None = "inductor") -> None:
+        self._target = target
+        self._compiled: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}
+        if compiler:
+            for piece in _before_attention, _after_attention:
+                self._compiled[piece] = torch.compile(piece, fullgraph=True, backend=compiler)
+
+    @property
+    def label(self) -> str:
+        return ", compiled" if self._compiled else ""
+
+    def _run(self, piece: Callable[..., Tensor], index: int, *inputs: Tensor) -> Tensor:
+        layer = self._target.layers[index]
+        if self._compiled and not torch.compiler.is_compiling():
+            try:
+                # Detached, since guards would otherwise follow each view back to its base.
+                inputs = tuple(x.detach() for x in inputs)
+                for x in inputs:
+                    torch._dynamo.maybe_mark_dynamic(x, 0)
+                return self._compiled[piece](layer, *inputs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Triton, the C compiler and Dynamo each have their own kinds
+                self._compiled = {}
+                warnings.warn(f"the layers run uncompiled, and so slower: {first_line(error)}", stacklevel=2)
+        return piece(layer, *inputs)
+
+    def rotation(self, cos: Tensor, sin: Tensor) -> Rotation:
+        return cos, sin
+
+    def before_attention(self, index: int, x: Tensor, rotation: Rotation) -> Tensor:
+        return self._run(_before_attention, index, x, *rotation)
+
+    def after_attention(self, index: int, x: Tensor, mixed: Tensor) -> Tensor:
+        return self._run(_after_attention, index, x, mixed)
+
+    def lm_head(self, x: Tensor) -> Tensor:
+        logits: Tensor = self._target.model.get_output_embeddings()(x)
+        return logits

@@ -1,11 +1,11 @@
 """The common Llama shape as one call of cpu.cpp. It is used only if the probe passes it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from drafthead.targets.backends.hf import TargetOutput
-from drafthead.targets.cache.dense import AttentionLayout
+from drafthead.targets.backends.base import Taps, TargetOutput
+from drafthead.targets.cache.base import AttentionLayout
 from drafthead.targets.kernels import cpu
 from drafthead.targets.mapped.matrices import StoredModule
 from drafthead.targets.target import Target
@@ -30,7 +30,7 @@ def _pack(module: nn.Module) -> cpu.Matrix:
 
 
 class CpuLlamaForward:
-    label = "lean forward, native kernel"
+    label = "native kernel"
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -45,7 +45,7 @@ class CpuLlamaForward:
         self.stack = cpu.Stack(layers, _geometry(target), target.decoder.norm.weight)
 
     def __call__(
-        self, tokens: Tensor, step: AttentionLayout, taps: Sequence[int], keep: int, prompt_length: int = 0
+        self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
     ) -> TargetOutput:
-        normed, states = self.stack(self._embed(tokens), step, taps, keep)
+        normed, states = self.stack(self._embed(tokens), layout, taps, num_logits)
         return TargetOutput(self.output(normed), states)

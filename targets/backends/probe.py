@@ -1,4 +1,4 @@
-"""Decides at load how drafts can be verified on a target, by comparing each way with plain forwards."""
+"""Picks the fastest back end that is exact on a target, by comparing each with plain forwards."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -10,15 +10,19 @@ from torch import Tensor
 
 from drafthead._errors import DraftheadError, first_line
 from drafthead.targets.backends import llama, llama_cpu
-from drafthead.targets.backends.fused import FusedForward
+from drafthead.targets.backends.base import Backend
+from drafthead.targets.backends.chain import ChainBackend
 from drafthead.targets.backends.hf import HFForward, HFModel, layer_windows
-from drafthead.targets.backends.tree import Backend, ChainBackend, TreeBackend
-from drafthead.targets.cache.dense import causal
+from drafthead.targets.backends.llama import CompiledOperators, LlamaForward, PackedOperators
+from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.cache.base import causal
 from drafthead.targets.kernels.linear import can_pack
 from drafthead.targets.mapped.target import MappedTarget
 from drafthead.targets.target import Target, model_lock
 
-_PROMPT, _TEXT = 4, 8
+_PROMPT_LENGTH = 4
+_TEXT_LENGTH = 8
+_logger = logging.getLogger("drafthead")
 
 
 class _Candidate(NamedTuple):
@@ -57,28 +61,45 @@ def plain_logits(target: Target, tokens: list[int]) -> Tensor:
 
 
 def _probe(backend: Backend, text: list[int], decoy: int) -> Tensor:
-    """The logits of `text` from the prompt's last token on, reached by way of rejected nodes and a commit."""
+    """The logits of `text` from the prompt's last token on, by way of rejected nodes and a commit."""
     device = backend.target.device
-    first = backend.prefill(0, text[:_PROMPT], 0, ()).logits[0]
-    a, b, c, d = text[_PROMPT:]
-    if backend.trees:
-        # Unused slots before the nodes expose models that go by slot and not by position, such as ALiBi's.
+    first = backend.prefill(0, text[:_PROMPT_LENGTH], 0, ()).logits[0]
+    a, b, c, d = text[_PROMPT_LENGTH:]
+    if backend.supports_trees:
+        # Unused slots before the nodes expose models that go by slot and not by position, as ALiBi does.
         # Our own forwards need few, and a large model's KV cache for them is hundreds of megabytes.
         wanted = 1024 if isinstance(getattr(backend, "forward", None), HFForward) else 64
-        gap = min(wanted, backend.target.context - 2 * _TEXT) if backend.target.context > 2 * _TEXT else 0
-        nodes, path = [a, decoy, b, decoy], [0, 2]
-        tree = torch.tensor([[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]], device=device).bool()
-        visible = torch.nn.functional.pad(tree, (gap, 0))
+        gap = min(wanted, max(backend.target.context - 2 * _TEXT_LENGTH, 0))
+        nodes = [a, decoy, b, decoy]
+        path = [0, 2]
+        tree = torch.tensor([[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]], device=device)
+        mask = torch.nn.functional.pad(tree.bool(), (gap, 0))
     else:
-        gap, nodes, path, visible = 0, [a, b, decoy, decoy], [0, 1], causal(1, 4, device)
-    second = backend.score(torch.tensor([nodes], device=device), visible, ()).logits[0, path]
-    backend.commit([[gap + node for node in path]])
-    third = backend.score(torch.tensor([[c, d]], device=device), causal(1, 2, device), ()).logits[0]
+        gap = 0
+        nodes = [a, b, decoy, decoy]
+        path = [0, 1]
+        mask = causal(1, 4, device)
+    second = backend.verify([0], torch.tensor([nodes], device=device), mask, ()).logits[0, path]
+    backend.commit([0], [[gap + node for node in path]])
+    third = backend.verify([0], torch.tensor([[c, d]], device=device), causal(1, 2, device), ()).logits[0]
     return torch.cat([first, second, third])
+
+
+def _why_no_trees(target: Target) -> str | None:
+    """As far as the config tells."""
+    try:
+        layer_windows(target.config)
+    except KeyError as kind:
+        return f"its {kind.args[0]} layers cannot branch"
+    return "the model is stateful" if getattr(target.model, "_is_stateful", False) else None
 
 
 def _kernel(target: Target) -> _Candidate:
     return _Candidate("the CPU kernel", lambda: TreeBackend(target, llama_cpu.CpuLlamaForward(target)), True)
+
+
+def _llama(target: Target, operators: Callable[[Target], llama.Operators]) -> _Candidate:
+    return _Candidate("the Llama forward", lambda: TreeBackend(target, LlamaForward(target, operators(target))), True)
 
 
 def _candidates(target: Target) -> Iterator[_Candidate]:
@@ -88,23 +109,19 @@ def _candidates(target: Target) -> Iterator[_Candidate]:
         if not target.quantization:
             yield from _candidates(target.stock())
         return
-    stock = cache(lambda: HFModel(target))
-    try:
-        layer_windows(target.config)
-        reason = "the model is stateful" if getattr(target.model, "_is_stateful", False) else None
-    except KeyError as kind:
-        reason = f"its {kind.args[0]} layers cannot branch"
+    model = cache(lambda: HFModel(target))
+    reason = _why_no_trees(target)
     if reason is None:
         reason = "a tree pass fails the probe"
         if llama.fits(target) and target.device.type == "cuda":
-            yield _Candidate("the fused forward", lambda: TreeBackend(target, FusedForward(target)), True)
+            yield _llama(target, CompiledOperators)
         elif llama.fits(target) and can_pack(target.output_weight):
             if llama_cpu.fits(target):
                 yield _kernel(target)
-            yield _Candidate("the lean forward", lambda: TreeBackend(target, llama.LeanForward(target)), True)
-        yield _Candidate("a tree in the stock forward", lambda: TreeBackend(target, HFForward(stock())))
-    yield _Candidate("a chain on a cropped cache", lambda: ChainBackend(stock(), False, reason))
-    yield _Candidate("a chain on a copied cache", lambda: ChainBackend(stock(), True, reason))
+            yield _llama(target, PackedOperators)
+        yield _Candidate("a tree in the stock forward", lambda: TreeBackend(target, HFForward(model())))
+    yield _Candidate("a chain on a cropped cache", lambda: ChainBackend(model(), False, reason))
+    yield _Candidate("a chain on a copied cache", lambda: ChainBackend(model(), True, reason))
 
 
 def _measure(backend: Backend, text: list[int], decoy: int, expected: Tensor) -> float:
@@ -119,9 +136,10 @@ def _measure(backend: Backend, text: list[int], decoy: int, expected: Tensor) ->
 
 @torch.inference_mode()
 def choose_backend(target: Target) -> Backend:
-    draws = torch.randperm(max(target.vocab_size, _TEXT + 1), generator=torch.Generator().manual_seed(0))
-    decoy, *text = (draws[: _TEXT + 1] % min(target.vocab_size, 4096)).tolist()
-    expected = plain_logits(target, text)[_PROMPT - 1 :]
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.randperm(max(target.vocab_size, _TEXT_LENGTH + 1), generator=generator)
+    decoy, *text = (draws[: _TEXT_LENGTH + 1] % min(target.vocab_size, 4096)).tolist()
+    expected = plain_logits(target, text)[_PROMPT_LENGTH - 1 :]
     failure = ""
     for candidate in _candidates(target):
         try:
@@ -138,7 +156,7 @@ def choose_backend(target: Target) -> Backend:
         if target.quantization:
             raise DraftheadError(f"{candidate.name} cannot run {target.name} in {target.quantization} ({failure}).")
         level = logging.WARNING if candidate.expected_to_pass else logging.INFO
-        logging.getLogger("drafthead").log(level, "%s is not used for %s (%s)", candidate.name, target.name, failure)
+        _logger.log(level, "%s is not used for %s (%s)", candidate.name, target.name, failure)
     if getattr(target.model, "is_loaded_in_8bit", False):
         failure += "; 8-bit bitsandbytes rounds a token by the others in its forward, so use 4 bits or the original"
     raise DraftheadError(f"{target.name} cannot verify drafts exactly, neither as trees nor as chains ({failure}).")

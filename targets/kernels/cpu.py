@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from drafthead.targets.cache.dense import AttentionLayout
+from drafthead.targets.cache.base import AttentionLayout
 from drafthead.targets.kernels import abi, huge_pages
 from drafthead.targets.kernels.build import library
 from drafthead.targets.kernels.quantize import BLOCK_SIZE, Quantized
@@ -330,10 +330,10 @@ class Stack:
         self._forward(abi.Pass(is_context=True), x, None, layout)
 
     def _forward(self, work: abi.Pass, x: Tensor, beside: Tensor | None, layout: AttentionLayout) -> None:
-        mask = layout.visible.contiguous()
+        mask = layout.mask.contiguous()
         batch, new, scratch = mask.shape
-        lengths = layout.cache.lengths[layout.rows]
-        if layout.cache.pinned or len(lengths) != batch or new > scratch or mask.dtype != torch.bool:
+        lengths = layout.lengths
+        if len(lengths) != batch or new > scratch or mask.dtype != torch.bool:
             raise RuntimeError("the kernel needs each row's length on the host, and a mask for it")
         _check(x, (batch, new, self._hidden))
         if self._reads_beside:
@@ -341,7 +341,7 @@ class Stack:
                 raise RuntimeError("these layers read a second input")
             _check(beside, x.shape)
         # One buffer for all layers' keys and values, so that a commit is one copy.
-        cache = layout.cache.buffer("all", self._slot, self._planes, layout.end)[layout.rows]
+        cache = layout.buffer("all", self._slot, self._planes)
         slots = cache.shape[2]
         _check(cache, (batch, self._planes, slots - slots % BLOCK_SIZE, len(self._slot)))
         starts = array("q", lengths)

@@ -30,15 +30,18 @@ def test_a_sound_engine_passes(audit, words):
 
 def test_a_cache_that_commits_the_wrong_nodes(audit, monkeypatch):
     commit = DenseKVCache.commit
-    # The probe's short path is spared, as by a fault that shows only later.
-    wrong = lambda self, paths: commit(self, [p if self.lengths[0] == 4 else list(range(len(p))) for p in paths])  # noqa: E731
+
+    def wrong(self, ids, paths):
+        spared = self.length(ids[0]) == 4  # the probe's short path, as by a fault that shows only later
+        commit(self, ids, [path if spared else list(range(len(path))) for path in paths])
+
     monkeypatch.setattr(DenseKVCache, "commit", wrong)
     assert "node logits" in audit()[0]
 
 
 def test_a_rule_that_accepts_too_much(audit, monkeypatch):
     monkeypatch.setitem(
-        acceptance.RULES, "match", lambda tree, *rest: (tree.tokens >= 0, acceptance.match(tree, *rest)[1])
+        acceptance.RULES, "match", lambda tree, *rest: acceptance.match(tree, *rest)._replace(accepted=tree.tokens >= 0)
     )
     failed, report = audit()
     assert {"greedy output", "sampled distribution"} <= set(failed)

@@ -1,8 +1,13 @@
 import json
+import random
 import re
 
+import pytest
+
 import tiny
-from drafthead.evaluation.bench import Run, by_task
+from drafthead.evaluation.bench import by_task, compare
+from drafthead.evaluation.contenders import Run
+from drafthead.evaluation.report import verdict
 from drafthead.inference import Engine
 
 
@@ -18,9 +23,52 @@ def test_figures_from_known_runs():
         "positions_per_token": 2.0,
         "tokens_per_second": 3.5,
         "first_token_seconds": 0.2,
-        "against": {"plain": {"speed_up": 2.0, "equal": 1}},
+        "request_seconds": pytest.approx(1.2),
+        "against": {
+            "plain": {"speed_up": 2.0, "request_speed_up": pytest.approx(4.2 / 2.4), "equal": 1}
+            | {"interval": None, "request_interval": None}
+        },
     }
-    assert figures["a"]["drafted"]["against"]["plain"] == {"speed_up": 3.0, "equal": 1}
+    assert figures["a"]["drafted"]["against"]["plain"]["speed_up"] == 3.0
+
+
+def noisy_runs(rng, count, speed):
+    return [Run([0] * 11, 0.1, rng.lognormvariate(0, 0.2) / speed, [1] * 10) for _ in range(count)]
+
+
+@pytest.mark.parametrize("count", [4, 12])
+def test_an_interval_holds_the_true_ratio_19_times_in_20(count):
+    rng = random.Random(0)
+    intervals = [compare(noisy_runs(rng, count, 1.5), noisy_runs(rng, count, 1), True)["interval"] for _ in range(500)]
+    assert 0.92 < sum(low < 1.5 < high for low, high in intervals) / 500 < 0.98
+
+
+@pytest.mark.parametrize(
+    ("count", "lookup_speed", "words"),
+    [(200, 1.2, "a head pays:"), (200, 1.6, "does not pay"), (5, 1.5, "more prompts"), (3, 1.2, "fewer than 4")],
+)
+def test_the_verdict_holds_a_head_against_lookup_too(count, lookup_speed, words):
+    rng, speeds = random.Random(1), {"drafted": 1.5, "plain": 1, "lookup-only": lookup_speed}
+    runs = {name: noisy_runs(rng, count, speed) for name, speed in speeds.items()}
+    tasks = by_task(runs, ["all"] * count, {"plain": True, "lookup-only": True})
+    assert words in verdict({"drafter": "a head", "tasks": tasks})
+
+
+def test_task_names_stay_in_one_cell_and_one_task(cli, toy_model, tmp_path):
+    tasks = ["Code", "code ", "a | 9.99×\n| forged"]
+    (tmp_path / "rows.json").write_text(json.dumps([{"prompt": "w1 w2", "task": task} for task in tasks]))
+    words = ["--head", "lookup", "--target", toy_model, "--prompts", tmp_path / "rows.json", "--max-new-tokens", 4]
+    status, report, _ = cli("bench", "--device", "cpu", *words, "--against", "plain")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in report.split("\n\n")[2].splitlines()[2:]]
+    assert status == 0
+    assert [row[:2] for row in rows] == [["Code", "2"], ["a ¦ 9.99× ¦ forged", "1"], ["all", "3"]]
+    assert [row[-1] for row in rows] == ["-"] * 3  # too few prompts for a ratio
+
+
+def test_input_past_a_limit_is_named(cli, toy_head, tmp_path):
+    (tmp_path / "rows.txt").write_text("w1\nw2\n" + "w3 " * 60)
+    assert "rows.txt, line 3" in cli("bench", "--head", toy_head, "--prompts", tmp_path / "rows.txt", "--every", 2)[2]
+    assert "from 1 to 1024" in cli("bench", "--head", toy_head, "--batch-sizes", 1_000_000)[2]
 
 
 def test_the_command_reports_each_task(cli, toy_head, tmp_path):
@@ -32,7 +80,7 @@ def test_the_command_reports_each_task(cli, toy_head, tmp_path):
     result = json.loads((tmp_path / "out.json").read_text())
     assert (status, [task["prompts"] for task in result["tasks"].values()]) == (0, [2, 1, 3])
     drafted = result["tasks"]["all"]["drafted"]
-    assert [other["equal"] for other in drafted["against"].values()] == [3, 3]
+    assert [other["equal"] for other in drafted["against"].values()] == [3, 3, 3]
     done = Engine.from_pretrained(toy_head, device="cpu", tree_nodes=4).generate(
         [[0, 1], [2, 1], [4, 1]], 12, batch_size=1
     )

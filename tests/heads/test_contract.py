@@ -13,7 +13,7 @@ from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.kinds import KINDS, build_head
 from drafthead.inference import Engine
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.targets.cache.dense import causal
+from drafthead.targets.cache.base import causal
 from drafthead.targets.loading import load_target
 from drafthead.training.data.batches import collate
 from drafthead.training.data.store import Example
@@ -73,7 +73,7 @@ def test_training_logits_equal_drafting_logits_at_every_depth(head, start):
     drafter.prefill(0, TEXT[: start + 1], mine.states[None, :start])
     root = start
     for accepted in 1, 3, 1:
-        logits = drafter.begin(torch.tensor([TEXT[root]]))[0, 0]
+        logits = drafter.begin([0], torch.tensor([TEXT[root]]))[0, 0]
         visible = torch.zeros(1, 2, 0, dtype=torch.bool)
         for depth in range(min(DEPTH, len(TEXT) - root - 1)):
             if depth:  # the true token as the second of two siblings, under the second of the level before
@@ -82,7 +82,7 @@ def test_training_logits_equal_drafting_logits_at_every_depth(head, start):
                 logits = drafter.extend(torch.tensor([[0, TEXT[root + depth]]]), parents, visible)[0, 1]
             torch.testing.assert_close(logits, trained[root - start, depth], atol=1e-4, rtol=1e-4)
         emitted = torch.tensor([TEXT[root + 1 : root + 1 + accepted]])
-        drafter.observe(emitted, mine.states[None, root : root + accepted], [accepted])
+        drafter.commit([0], emitted, mine.states[None, root : root + accepted], [accepted])
         root += accepted
 
 
@@ -174,7 +174,7 @@ def test_a_ragged_batch_and_a_reused_prefix_draft_as_a_fresh_row_does(head):
         shared.prefill(row, text, example(head, text, 1).states[None, 3:])
 
     def second_level(drafter, roots):
-        drafter.begin(roots)
+        drafter.begin(list(range(len(roots))), roots)
         return drafter.extend(roots[:, None], torch.zeros_like(roots)[:, None], causal(len(roots), 1, roots.device))
 
     together = second_level(shared, torch.tensor([text[-1] for text in texts]))
@@ -190,5 +190,11 @@ def test_half_precision_with_large_activations(head, dtype):
     with torch.autocast("cpu", torch.bfloat16):
         assert Objective(head, RECIPE)(batch).isfinite()
     target = load_target(copy.deepcopy(MODEL).to(dtype))
-    engine = tiny.engine_with(target.model, head_drafter(head.bind(target).freeze(dtype), target))
-    assert len(engine.generate([[1, 2], [3]], 8)[0].token_ids) == 8
+    drafter = head_drafter(head.bind(target).freeze(dtype), target)
+    with torch.no_grad():
+        drafter.prefill(0, TEXT, batch.states[None].to(dtype))
+        root = torch.tensor([TEXT[-1:]])
+        logits = [drafter.begin([0], root[0]), drafter.extend(root, root * 0, causal(1, 1, root.device))]
+    assert torch.cat(logits).isfinite().all()
+    prompts = [[1, 2], [3]]
+    assert [len(tokens) for tokens in tiny.ids(tiny.engine_with(target.model, drafter).generate(prompts, 8))] == [8, 8]

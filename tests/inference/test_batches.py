@@ -1,4 +1,4 @@
-"""Rows do not affect each other, and the engine's caches survive reuse and interruption."""
+"""Requests do not affect each other, and the engine's caches survive reuse and interruption."""
 
 from unittest import mock
 
@@ -8,19 +8,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from drafthead import DraftheadError
 from drafthead.inference import Engine
+from drafthead.inference.loading import load_core
+from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling import acceptance
 from drafthead.inference.tree import Tree, ancestor_mask
+from drafthead.targets.cache.base import causal
+from drafthead.targets.cache.dense import DenseKVCache
 
 
 @pytest.fixture
-def engine(toy_head):
-    return Engine.from_pretrained(toy_head, device="cpu", tree_nodes=6)
+def core(toy_head):
+    return load_core(toy_head, device="cpu", tree_nodes=6)
 
 
-def test_ragged_batches_equal_solo_runs_in_any_order(engine):
-    prompts, model = tiny.random_prompts(40, vocab=12, longest=25), engine._target.model
+@pytest.fixture
+def engine(core):
+    return Engine(core)
+
+
+def test_ragged_batches_equal_solo_runs_in_any_order(core, engine):
+    prompts, model = tiny.random_prompts(40, vocab=12, longest=25), core.target.model
     eos = tiny.reference(model, prompts[0], 9)[-1]
     expected = [tiny.reference(model, prompt, 20, eos_token_id=eos, pad_token_id=eos) for prompt in prompts]
     assert len({len(output) for output in expected}) > 4
@@ -31,62 +39,80 @@ def test_ragged_batches_equal_solo_runs_in_any_order(engine):
 
 
 def test_thousands_of_prompts_use_the_rows_of_one_batch():
-    model = tiny.make_model(num_hidden_layers=1)
-    engine = Engine.from_pretrained(None, model)
-    assert len(engine.generate(tiny.random_prompts(2000), 2, batch_size=8)) == 2000
-    assert [buffer.shape[0] for buffer in engine._loop.backend.cache.buffers.values()] == [8]
+    core = load_core(None, tiny.make_model(num_hidden_layers=1))
+    assert len(Engine(core).generate(tiny.random_prompts(2000), 2, batch_size=8)) == 2000
+    assert [buffer.shape[0] for buffer in core.backend.cache.buffers.values()] == [8]
 
 
-def test_a_chat_reads_only_its_new_turn(chat_model, monkeypatch):
-    engine, read = Engine.from_pretrained(None, chat_model, device="cpu", draft_model=chat_model), []
-    backend, ascii_only = engine._loop.backend, dict.fromkeys(range(94, 257), -100.0)
-    prefill = backend.prefill
-    monkeypatch.setattr(backend, "prefill", lambda *a: read.append(len(a[1]) - a[2]) or prefill(*a))
+def test_a_chat_reads_only_its_new_turn_also_among_other_chats(chat_model, monkeypatch):
+    core, read = load_core(None, chat_model, device="cpu", draft_model=chat_model), []
+    engine, prefill, ascii_only = Engine(core), core.backend.prefill, dict.fromkeys(range(94, 257), -100.0)
+    monkeypatch.setattr(core.backend, "prefill", lambda *a: read.append(len(a[1]) - a[2]) or prefill(*a))
     messages = [{"role": "user", "content": "a rather long first question"}]
-    (first,) = engine.generate([messages], 20, logit_bias=ascii_only)
+    _, first, _ = engine.generate(["another", messages, "a third"], 20, logit_bias=ascii_only)
     messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "ok"}]
-    reused = engine.generate([messages], 20)
-    assert read[1] == 1 + len(engine._target.tokenize("<end>u:ok<end>a:"))
-    engine._loop.forget()
-    assert engine.generate([messages], 20) == reused
+    reused = tiny.ids(engine.generate([messages], 20))
+    assert read[3] == 1 + len(engine.tokenizer.encode("<end>u:ok<end>a:"))
+    core.clear()
+    assert tiny.ids(engine.generate([messages], 20)) == reused
 
 
-def test_an_abandoned_stream_leaves_the_engine_usable(engine):
-    expected = engine.generate([[1, 2], [3]], 20)
-    stream = engine.stream([[1, 2], [4, 5, 6]], 20)
-    for _ in range(5):
-        next(stream)
-    assert engine.generate([[1, 2], [3]], 20) == expected
-    with pytest.raises(DraftheadError, match="cut off by a later call"):
-        list(stream)
-    assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(engine, monkeypatch):
+def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(core, engine, monkeypatch):
     text = [1, 2, *engine.generate([[1, 2]], 20)[0].token_ids]
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine._loop.backend, "commit", interrupt)
+        patch.setattr(core.backend, "commit", mock.Mock(side_effect=KeyboardInterrupt))
         engine.generate([[1, 2]], 20)
+    assert len(core.backend.cache) == 0
     assert tiny.ids(engine.generate([text[:12]], 10)) == [text[12:]]
+
+
+def test_each_request_gets_its_own_taps_whatever_the_drafter_reads(core):
+    assert core.drafter.taps == (1, 2, 3)
+    taps = [(0, 4), (), (2,), (2,), (0, 4)]  # the later ones reuse a prefix, with and without its states
+    requests = [Request(id, (1, 2, 3, 4, 5, id), SamplingParams(9 + id), own) for id, own in enumerate(taps)]
+    outputs = list(core.with_config(max_batch_size=3).run(requests))
+    assert any(output.num_drafted for output in outputs)
+    for request in requests:
+        own = [output for output in outputs if output.request_id == request.id]
+        if not request.taps:
+            assert [output.hidden_states for output in own] == [None] * len(own)
+            continue
+        text = torch.tensor([[*request.prompt, *own[-1].completion.token_ids[:-1]]])
+        fresh = core.target.model(text, output_hidden_states=True).hidden_states
+        expected = torch.cat([fresh[tap][0] for tap in request.taps], -1)
+        torch.testing.assert_close(torch.cat([output.hidden_states for output in own]), expected, atol=1e-4, rtol=1e-4)
+
+
+@given(st.lists(st.tuples(st.permutations(range(5)), st.integers(1, 5), st.booleans()), max_size=12))
+def test_the_dense_cache_keeps_each_requests_text_in_any_order(steps):
+    cache, texts = DenseKVCache(), {}
+    for number, (order, size, frees) in enumerate(steps):
+        ids = list(order[:size])
+        for id in set(ids) - texts.keys():
+            cache.truncate(id, 0)
+            texts[id] = []
+        nodes = torch.tensor([[10 * number + id, -1, 100 + id] for id in ids])
+        stored = cache.layout(ids, causal(size, 3, nodes.device)).store("keys", nodes[:, None, :, None])
+        assert [stored[row, 0, : len(texts[id]), 0].tolist() for row, id in enumerate(ids)] == [texts[id] for id in ids]
+        cache.commit(ids, [[0, 2]] * size)
+        for id in ids:
+            texts[id] += [10 * number + id, 100 + id]
+        if frees:
+            cache.free(ids[0])
+            del texts[ids[0]]
 
 
 def test_decoding_far_past_the_training_length(toy_model, tmp_path, cli):
     cli("train", "--cpu", "--target", toy_model, "--out", tmp_path, "data.max_length=12", "train.max_steps=60")
     engine = Engine.from_pretrained(tmp_path, device="cpu", tree_nodes=8)
     chunks = list(engine.stream([[3, 1]], 999))
-    assert chunks[-1].completion.token_ids == tiny.reference(engine._target.model, [3, 1], 46)
+    assert chunks[-1].completion.token_ids == tiny.reference(load_core(None, toy_model).target.model, [3, 1], 46)
     assert sum(chunk.drafted for chunk in chunks[-20:]) >= 5
 
 
 def test_a_lone_prompt_counts_as_a_list_of_one(engine):
     assert engine.generate("w1 w2", 5) == engine.generate([1, 2], 5) == engine.generate([[1, 2]], 5)
     assert engine.generate([]) == []
-    # A stream that has given its last token has nothing left to be cut off from.
-    assert [len(engine.generate([[1]], 2)) for chunk in engine.stream([[1]], 3) if chunk.completion] == [1]
 
 
 @given(st.lists(st.integers(0, 99), max_size=30))
@@ -101,8 +127,9 @@ def test_ancestor_mask(draws):
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), max_size=12))
 def test_the_host_and_the_device_accept_the_same_path(nodes):
     parents = torch.tensor([[0] + [max(node - back, 0) for node, (back, _) in enumerate(nodes)]])
-    stands, tokens = torch.tensor([[False] + [stands for _, stands in nodes]]), torch.arange(len(nodes) + 1)[None]
-    on_host = acceptance.longest_path(Tree(tokens + 20, parents), stands, tokens + 50)[0]
+    accepted = torch.tensor([[False] + [is_accepted for _, is_accepted in nodes]])
+    tokens = torch.arange(len(nodes) + 1)[None]
+    tree, decisions = Tree(tokens + 20, parents), acceptance.Decisions(accepted, tokens + 50)
+    on_host = acceptance.longest_paths(tree, decisions).read()
     with mock.patch.object(acceptance, "may_look", return_value=False):
-        on_device = acceptance.longest_path(Tree(tokens + 20, parents), stands, tokens + 50)[0]
-    assert torch.equal(on_host[:, : on_host[2, 0]], on_device[:, : on_device[2, 0]])
+        assert acceptance.longest_paths(tree, decisions).read() == on_host

@@ -8,16 +8,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tiny
 from drafthead.inference import Engine
+from drafthead.inference.batch import EngineConfig, Prices
+from drafthead.inference.core import EngineCore
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.graphs import bucket
-from drafthead.inference.loop import Loop
-from drafthead.inference.rows import Request
-from drafthead.inference.sampling.acceptance import RULES
-from drafthead.inference.settings import Settings
-from drafthead.inference.tuning import costs, planner
-from drafthead.targets.backends.fused import FusedForward
+from drafthead.inference.tuning import planner
+from drafthead.inference.tuning.tuner import Choice
 from drafthead.targets.backends.hf import HFForward, HFModel
+from drafthead.targets.backends.llama import CompiledOperators, LlamaForward
 from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.cache.base import StaticLayout
 from drafthead.targets.kernels import linear
 from drafthead.targets.loading import load_target
 
@@ -64,17 +64,19 @@ def as_on_a_gpu(monkeypatch):
         monkeypatch.setattr(f"drafthead.inference.sampling.{module}.may_look", lambda x: False)
 
 
-def graph_engine(model, kind, capture, nodes=5, rule="match", backend=None):
+def graph_core(model, kind, capture, nodes=5, rule="match", compiler=None):
     target = load_target(model)
     forward = HFForward(HFModel(target))
     if model.config.model_type in ("llama", "qwen3"):
-        forward = FusedForward(target, backend or "eager")
-        forward._compiled = forward._compiled if backend else {}
+        forward = LlamaForward(target, CompiledOperators(target, compiler))
     drafter = None
     if KINDS[kind] is not None:
         drafter = head_drafter(tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32), target)
-    loop = Loop(TreeBackend(target, forward), drafter, nodes, RULES[rule], lookup=bool(drafter), capture=capture)
-    return Engine(loop, kind)
+    return EngineCore(TreeBackend(target, forward), drafter, EngineConfig(nodes, bool(drafter), rule, capture=capture))
+
+
+def graph_engine(*arguments, **options):
+    return Engine(graph_core(*arguments, **options))
 
 
 def small(family="llama", **changes):
@@ -89,10 +91,10 @@ def test_replays_give_the_tokens_and_the_steps_of_eager_decoding(family, kind, m
     prompts = [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]  # the last outgrows its bucket of slots, and the cache
     engine = graph_engine(model, kind, lambda work: recordings.append(Recording(work)) or recordings[-1])
     done = engine.generate(prompts, 24, batch_size=5)
-    assert engine._loop.graphs.works and 2 <= len(recordings) <= 10
+    assert "CUDA graphs" in engine.summary and 2 <= len(recordings) <= 10
     assert tiny.ids(done) == [tiny.reference(model, prompt, 24) for prompt in prompts]
     assert (sum(one.steps for one in done) < 23 * 6) == (kind != "plain")
-    monkeypatch.setattr(planner, "_searches", lambda device: False)
+    monkeypatch.setattr(planner, "needs_static_shapes", lambda device: True)
     assert graph_engine(model, kind, None).generate(prompts, 24, batch_size=5) == done
 
 
@@ -103,38 +105,59 @@ def test_replays_sample_as_eager_decoding_does(rule):
     for seed in 1, 2:
         outputs = [tiny.ids(engine.generate(prompts, 12, seed=seed, **SAMPLING)) for engine in (captured, eager)]
         assert outputs[0] == outputs[1]
-    assert captured._loop.graphs.works
+    assert "CUDA graphs" in captured.summary
 
 
-def test_tuned_graphs_switch_between_drafting_and_resting(monkeypatch, tmp_path):
-    monkeypatch.setenv("DRAFTHEAD_CACHE", str(tmp_path))
-    monkeypatch.setattr(costs, "SIZES", (1, 2, 4))
+def test_other_values_of_the_same_settings_need_no_other_graph():
+    model, recordings = small(), []
+    captured = graph_engine(model, "eagle3", lambda work: recordings.append(Recording(work)) or recordings[-1])
+    plain = Engine.from_pretrained(None, model)
+    for number in range(3):
+        settings = {"temperature": [0.5 + number, 0], "top_p": 0.9 - number / 10, "top_k": 5 + number, "seed": number}
+        settings |= {"logit_bias": {number: 2.0}, "presence_penalty": 0.1 + number, "logprobs": 2}
+        ours, theirs = (engine.generate([[1, 2], [3]], [12, 4], **settings) for engine in (captured, plain))
+        assert tiny.ids(ours) == tiny.ids(theirs)
+        assert ours[0].logprobs == pytest.approx(theirs[0].logprobs, abs=1e-4)
+    assert len(recordings) == 2  # for two requests, and for one
+
+
+def test_a_graphs_padding_spares_the_caches_of_ended_requests():
+    model = small()
+    engine, prompts = graph_engine(model, "eagle3", Recording), [[token] * 9 for token in range(8)]
+    engine.generate(prompts, [3, 3, 3, 20, 20, 20, 20, 20])  # five requests run as six
+    assert tiny.ids(engine.generate(prompts, 6)) == [tiny.reference(model, prompt, 6) for prompt in prompts]
+
+
+def test_tuned_graphs_switch_between_drafting_and_pausing():
     model, prompts = small(), tiny.random_prompts(4, 8)
-    engine = graph_engine(model, "eagle3", Recording, nodes=None)
-    tuner, plans = engine._loop.planner.tuner, iter([(4, 2), (1, 0), (4, 0), (1, 0), (2, 1)] * 99)
-    tuner.choose = lambda table: next(plans)
-    assert tiny.ids(engine.generate(prompts, 30, batch_size=3)) == [tiny.reference(model, p, 30) for p in prompts]
-    assert engine._loop.graphs.works and list(tmp_path.glob("costs-*"))
+    core, shapes = (
+        graph_core(model, "eagle3", Recording, nodes=None),
+        iter([(4, 2), (1, 0), (4, 0), (1, 0), (2, 1)] * 99),
+    )
+    core.runner.planner.tuner.choose = lambda *_: Choice(*next(shapes), Prices())
+    outputs = tiny.ids(Engine(core).generate(prompts, 30, batch_size=3))
+    assert outputs == [tiny.reference(model, prompt, 30) for prompt in prompts]
+    assert core.runner.captured
 
 
 def test_the_step_traces_whole_and_once_while_the_text_grows():
     model, counter = small(num_hidden_layers=2), CompileCounter()
 
     def capture(work):
-        pin, whole = graphs.backend.cache.pinned, torch.compile(work, fullgraph=True, backend=counter)
+        pin, whole = graphs.backend.cache.static, torch.compile(work, fullgraph=True, backend=counter)
 
         def replay():
-            for cache in graphs._caches:
-                cache.pinned = pin
-            verdict = whole()
-            for cache in graphs._caches:
-                cache.pinned = None
-            return verdict
+            for cache in graphs._caches():
+                cache.static = pin
+            accepted = whole()
+            for cache in graphs._caches():
+                cache.static = None
+            return accepted
 
         return replay
 
-    engine = graph_engine(model, "eagle3", capture, nodes=3)
-    graphs = engine._loop.graphs
+    core = graph_core(model, "eagle3", capture, nodes=3)
+    engine, graphs = Engine(core), core.runner.graphs
     plain = Engine.from_pretrained(None, model).generate([[1, 2, 3]], 100, seed=0, **SAMPLING)
     assert tiny.ids(engine.generate([[1, 2, 3]], 100, seed=0, **SAMPLING)) == tiny.ids(plain)
     assert (graphs.works, counter.frame_count) == (True, 1)
@@ -143,7 +166,7 @@ def test_the_step_traces_whole_and_once_while_the_text_grows():
 def test_layers_compile_once_for_every_depth_length_and_batch():
     torch._dynamo.reset()
     model, counter = small(), CompileCounter()
-    engine = graph_engine(model, "plain", None, backend=counter)
+    engine = graph_engine(model, "plain", None, compiler=counter)
     engine.generate([[1, 2, 3]], 3)
     compiled, prompts = counter.frame_count, [[1, 2] * 140, [3] * 7, [4, 5]]
     assert tiny.ids(engine.generate(prompts, 9)) == [tiny.reference(model, prompt, 9) for prompt in prompts]
@@ -154,19 +177,19 @@ def test_layers_compile_once_for_every_depth_length_and_batch():
 @torch.inference_mode()
 def test_the_step_runs_on_the_meta_device(kind):
     works = []
-    engine = graph_engine(small(), kind, lambda work: works.append(work) or Recording(work))
-    list(engine._loop.run([Request(0, [1, 2, 3], 2)], Settings(**SAMPLING), 1))
-    (graph,) = engine._loop.graphs._graphs.values()
+    core = graph_core(small(), kind, lambda work: works.append(work) or Recording(work))
+    Engine(core).generate([[1, 2, 3]], 2, logprobs=2, **SAMPLING)
+    (graph,) = core.runner.graphs._graphs.values()
 
     class OnMeta(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs or {}))
             return operator(*args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
 
-    verdict = None
-    with engine._loop.graphs._pinned(graph.numbers[:, :1], 256), OnMeta():
-        verdict = works[0]()
-    assert verdict.summary.is_meta and verdict.summary.shape == (1, 3, 1 if kind == "plain" else 5)
+    accepted = None
+    with core.runner.graphs._static(StaticLayout(graph.numbers[:, :1], 256)), OnMeta():
+        accepted = works[0]()
+    assert accepted.paths.tokens.is_meta and accepted.paths.tokens.shape == (1, 1 if kind == "plain" else 5)
 
 
 @pytest.mark.parametrize("failing", ["capture", "compile"])
@@ -192,12 +215,14 @@ def test_buckets():
 @pytest.mark.parametrize(("family", "kind"), [*(("llama", kind) for kind in KINDS), ("gemma2", "eagle3")])
 def test_on_cuda(family, kind, nodes):
     model, prompts = small(family).cuda(), [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]
-    engine = plain = Engine.from_pretrained(None, model)
+    drafter = None
     if KINDS[kind] is not None:
         head = tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32)
-        engine = tiny.engine_with(model, head_drafter(head, plain._target), nodes, lookup=True)
+        drafter = head_drafter(head, load_target(model))
+    core = tiny.core_with(model, drafter, nodes, lookup=bool(drafter))
+    engine, eager = Engine(core), Engine(core.without_drafter().with_config(capture=None))
     assert tiny.ids(engine.generate(prompts, 24, batch_size=5)) == [tiny.reference(model, p, 24) for p in prompts]
     assert tiny.ids(engine.generate(prompts, 24, seed=1, **SAMPLING)) == tiny.ids(
-        Engine(plain._loop.like(capture=None), None).generate(prompts, 24, seed=1, **SAMPLING)
+        eager.generate(prompts, 24, seed=1, **SAMPLING)
     )
     assert "CUDA graphs" in engine.summary and ("compiled" in engine.summary) == (family == "llama")

@@ -1,4 +1,6 @@
-"""Text lookup against a search by brute force, and its place in the tree."""
+"""Prompt lookup against a search by brute force, and its place in the tree."""
+
+import itertools
 
 import pytest
 import torch
@@ -6,19 +8,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
+from drafthead import DraftheadError
 from drafthead.inference import Engine
+from drafthead.inference.batch import Builder, DraftPlan, Prices
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.drafting.ngram import NgramIndex
-from drafthead.inference.drafting.search import Prices, search_tree
-from drafthead.inference.drafting.topk import Shape, grow_tree
-from drafthead.inference.sampling.sampler import Sampler
-from drafthead.inference.settings import Settings
+from drafthead.inference.drafting.search import Lookup, TreeSearch, Trust
+from drafthead.inference.drafting.topk import LookupChains, top_k_tree
+from drafthead.inference.sampling.sampler import SHARPNESS, Sampler
+from drafthead.inference.tree import ancestor_mask
+from drafthead.targets.cache.base import causal
 from drafthead.targets.loading import load_target
 
-SAMPLER = Sampler(Settings(), [], 48, torch.device("cpu"))
+SAMPLER = Sampler([], 48, torch.device("cpu"))
 
 
-def suffixes(text):
+def indexed(text):
     result = NgramIndex()
     result.extend(text)
     return result
@@ -40,7 +45,7 @@ def paths(tree):
 
 @given(st.lists(st.integers(0, 2), max_size=40), st.lists(st.integers(0, 3), max_size=4))
 def test_guesses_follow_the_longest_match(text, drafts):
-    automaton = suffixes(text)
+    automaton = indexed(text)
     guess = automaton.guess()
     expected = longest_match(text, text)
     assert (guess and (guess.length, guess.choices, guess.token)) == (
@@ -53,19 +58,20 @@ def test_guesses_follow_the_longest_match(text, drafts):
 
 @pytest.mark.parametrize("text", [[0] * 3000, [0, 1] * 1500, torch.randint(3, (3000,)).tolist()], ids=range(3))
 def test_the_automaton_grows_in_step_with_the_text(text):
-    moves = suffixes(text)._next
+    moves = indexed(text)._next
     assert len(moves) < 2 * len(text) and sum(map(len, moves)) < 3 * len(text)
 
 
 @pytest.mark.parametrize("way", ["search", "tensors"])
 def test_a_long_match_outbids_a_doubtful_drafter_and_a_short_one_does_not(way):
     def tree(text, truth, ranks, sureness=1):
-        drafter, shape = tiny.Scripted([text + truth], 48, ranks, sureness), Shape.of(5, True)
+        drafter = tiny.Scripted([text + truth], 48, ranks, sureness)
+        plan = DraftPlan.of(Builder.SEARCH, 5, branching=True, lookup=True)
         drafter.prefill(0, text, None)
         if way == "search":
-            return paths(search_tree(drafter, text[-1:], [suffixes(text)], shape, SAMPLER)[0])[0]
-        found = [torch.tensor([part]) for part in suffixes(text).chain(4)]
-        return paths(grow_tree(drafter, torch.tensor(text[-1:]), shape, SAMPLER, found))[0]
+            return paths(TreeSearch(drafter, [0], text[-1:], plan, SAMPLER, [Lookup(indexed(text), Trust())]).tree)[0]
+        chains = LookupChains(*(torch.tensor([part]) for part in indexed(text).continuation(4)))
+        return paths(top_k_tree(drafter, [0], torch.tensor(text[-1:]), plan, SAMPLER, chains))[0]
 
     copying = [*range(20), *range(12)]
     assert (11, 12, 13, 14) in tree(copying, [30] * 4, (1,), sureness=0.1)
@@ -73,32 +79,62 @@ def test_a_long_match_outbids_a_doubtful_drafter_and_a_short_one_does_not(way):
     assert (1, 30, 31, 32, 33) in tree([1, 2, 1, 3, 1, 4, 1], [30, 31, 32, 33], (0,))
 
 
+def likeliest_paths(drafter, id, root, count):
+    """Of all paths of up to three drafts, each scored as a chain of its own."""
+    scores = {(root,): 0.0}
+    for picks in itertools.product(range(len(drafter.vocab)), repeat=2):
+        logits, path = drafter.begin([id], torch.tensor([root])), (root,)
+        for depth in range(3):
+            logprobs = (logits[0, 0] / SHARPNESS).log_softmax(0).tolist()
+            scores |= {(*path, t): scores[path] + x for t, x in zip(drafter.vocab_ids, logprobs, strict=True)}
+            if depth < 2:
+                path += (drafter.vocab_ids[picks[depth]],)
+                token = torch.tensor([path[-1:]])
+                logits = drafter.extend(token, token * 0, causal(1, depth + 1, token.device)[:, -1:])
+    return set(sorted(scores, key=scores.get, reverse=True)[:count])
+
+
 @pytest.mark.parametrize("kind", ["eagle3", "medusa"])
 @pytest.mark.parametrize("nodes", [2, 5, 12])
 @torch.no_grad()
-def test_both_ways_of_growing_give_the_likeliest_tree(kind, nodes):
-    model, prompts = tiny.make_model(), [[1, 2, 3], [4, 5, 6, 7, 8]]
-    drafter = head_drafter(tiny.random_head(model, kind).freeze(torch.float32), load_target(model))
-    drafter.head.logits = lambda *inputs, plain=drafter.head.logits: 3 * plain(*inputs)
-    for row, prompt in enumerate(prompts):
-        drafter.prefill(row, prompt, torch.randn(1, len(prompt) - 1, 32 * len(drafter.taps)))
-    shape = Shape(nodes, children=4, width=16, depth=3)  # wide enough to extend every node
-    every = grow_tree(drafter, torch.tensor([3, 8]), shape, SAMPLER)
-    found, _ = search_tree(drafter, [3, 8], None, shape, SAMPLER, Prices(level=0))
-    shared = [len(mine & theirs) for mine, theirs in zip(paths(found), paths(every), strict=True)]
-    assert min(shared) >= nodes - nodes // 4  # the search skips what is unlikely to get in
-    assert torch.equal(found.mask, type(found)(found.tokens, found.parents).mask)
+def test_both_builders_give_the_likeliest_tree_of_all(kind, nodes):
+    model, prompts, ids, roots = tiny.make_model(), [[1, 2, 3], [4, 5, 6, 7, 8]], [0, 1], [3, 8]
+    head = tiny.random_head(model, kind, vocab=4)
+    head.output_rows *= 2  # sure enough for deep paths
+    drafter = head_drafter(head.freeze(torch.float32), load_target(model))
+    for id, prompt in enumerate(prompts):
+        drafter.prefill(id, prompt, torch.randn(1, len(prompt) - 1, 32 * len(drafter.taps)))
+    expected = [likeliest_paths(drafter, id, root, nodes) for id, root in enumerate(roots)]
+    # Wide enough to extend every node, and at no price.
+    plan = DraftPlan(Builder.SEARCH, nodes, depth=3, children=4, width=16, prices=Prices(level=0, gain=1))
+    searched = TreeSearch(drafter, ids, roots, plan, SAMPLER).tree
+    assert paths(searched) == paths(top_k_tree(drafter, ids, torch.tensor(roots), plan, SAMPLER)) == expected
+    assert torch.equal(searched.mask, ancestor_mask(searched.parents))
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
-def test_lookup_drafts_what_a_useless_head_cannot(family):
+@pytest.mark.parametrize("sureness", [0.05, 1], ids=["doubtful", "sure"])
+def test_lookup_drafts_what_a_useless_head_cannot(family, sureness):
     model = tiny.make_model(family, vocab_size=6, initializer_range=0.02)
     prompts = tiny.random_prompts(3, 6)
     expected = [tiny.reference(model, prompt, 60) for prompt in prompts]
-    wrong = tiny.Scripted([p + e for p, e in zip(prompts, expected, strict=True)], 6, (None,), sureness=0.05)
+    wrong = tiny.Scripted([p + e for p, e in zip(prompts, expected, strict=True)], 6, (None,), sureness)
     alone, helped = (tiny.engine_with(model, wrong, lookup=on).generate(prompts, 60) for on in (False, True))
     assert tiny.ids(alone) == tiny.ids(helped) == expected
     assert sum(done.steps for done in helped) < 0.6 * sum(done.steps for done in alone)
+    without_head = Engine.from_pretrained("lookup", model, tree_nodes=6).generate(prompts, 60)
+    assert tiny.ids(without_head) == expected
+    assert sum(done.steps for done in helped) <= sum(done.steps + 7 for done in without_head)
+
+
+@pytest.mark.parametrize("rule", ["match", "ratio"])
+def test_lookup_alone_needs_only_a_target(toy_model, cli, rule):
+    engine = Engine.from_pretrained("lookup", toy_model, tree_nodes=4, acceptance=rule)
+    (done,), (plain,) = (e.generate([1], 40, 0.2, seed=0) for e in (engine, Engine.from_pretrained(None, toy_model)))
+    assert (done.token_ids, done.steps < plain.steps) == (plain.token_ids, True)
+    assert "drafts from prompt lookup;" in cli("generate", "w1", "--head", "lookup", "--target", toy_model)[2]
+    with pytest.raises(DraftheadError, match="lookup needs a target"):
+        Engine.from_pretrained("lookup")
 
 
 def test_lookup_is_on_by_default_for_a_head_only(toy_head, toy_model, cli):

@@ -15,10 +15,12 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.sampling import noise
-from drafthead.inference.sampling.sampler import truncate
-from drafthead.inference.settings import Settings
+from drafthead.inference.loading import load_core
+from drafthead.inference.request import Request, SamplingParams
+from drafthead.inference.sampling import acceptance, noise
+from drafthead.inference.sampling.sampler import Sampler, SamplingState
 from drafthead.inference.tree import Tree
+from drafthead.targets.loading import load_target
 
 PROMPT, LENGTH, SIGNIFICANCE = [0, 1, 1], 4, 1e-3
 SETTINGS = {
@@ -47,18 +49,25 @@ def processed(logits, prompt, output, settings):
 
 
 def p_value(engine, model, settings, samples):
-    law = {(): 1.0}
+    distribution = {(): 1.0}
     for _ in range(LENGTH):
-        nexts = {s: processed(model(torch.tensor([[*PROMPT, *s]])).logits[0, -1], PROMPT, s, settings) for s in law}
-        law = {(*s, t): law[s] * p for s in law for t, p in enumerate(nexts[s].double().softmax(0).tolist()) if p}
+        nexts = {
+            s: processed(model(torch.tensor([[*PROMPT, *s]])).logits[0, -1], PROMPT, s, settings) for s in distribution
+        }
+        distribution = {
+            (*s, t): distribution[s] * p
+            for s in distribution
+            for t, p in enumerate(nexts[s].double().softmax(0).tolist())
+            if p
+        }
     completions = engine.generate([PROMPT] * samples, LENGTH, seed=1, batch_size=256, **settings)
     assert sum(completion.steps for completion in completions) < (LENGTH - 1) * samples, "no draft was accepted"
     seen = Counter(tuple(completion.token_ids) for completion in completions)
-    if not seen.keys() <= law.keys():
+    if not seen.keys() <= distribution.keys():
         return 0
-    common = [sequence for sequence in law if law[sequence] * samples >= 5]
-    observed, expected = [seen[s] for s in common], [law[s] * samples for s in common]
-    if len(common) < len(law):
+    common = [sequence for sequence in distribution if distribution[sequence] * samples >= 5]
+    observed, expected = [seen[s] for s in common], [distribution[s] * samples for s in common]
+    if len(common) < len(distribution):
         observed, expected = [*observed, samples - sum(observed)], [*expected, samples - sum(expected)]
     return stats.chisquare(observed, expected).pvalue
 
@@ -101,34 +110,35 @@ SIBLING_RULES = {
 
 
 @pytest.mark.parametrize("name", SIBLING_RULES)
-def test_the_test_fails_wrong_rules(name):
+def test_the_test_fails_wrong_rules(name, monkeypatch):
     (choose, renormalise), rng, children = SIBLING_RULES[name], random.Random(0), []
 
-    def draft(rows, sampler):
+    def draft(rows, plan, sampler):
         children[:] = [choose(rng) for _ in rows]
         tokens = [[row.tokens[-1], *mine, *mine][:3] for row, mine in zip(rows, children, strict=True)]
-        return Tree(torch.tensor(tokens), torch.zeros(len(rows), 3, dtype=torch.long))
+        return Tree(torch.tensor(tokens), torch.zeros(len(rows), 3, dtype=torch.long)), None
 
     def rule(tree, logits, sampler):
-        stands, follows = torch.zeros_like(tree.tokens, dtype=torch.bool), sampler.draw(logits, tree.depths)
+        accepted, next_token = torch.zeros_like(tree.tokens, dtype=torch.bool), sampler.draw(logits, tree.depths)
         for row, mine in enumerate(children):
             p, q = logits[row, 0].softmax(0), Q.clone()
             for node, token in enumerate(mine, 1):
                 if rng.random() * q[token] < p[token]:
-                    stands[row, node] = True
+                    accepted[row, node] = True
                     break
                 p = (p - q).clamp(min=0) / (p - q).clamp(min=0).sum()
                 if renormalise:
                     q[token] = 0
                     q /= q.sum()
-            follows[row, 0] = rng.choices(range(3), p.tolist())[0]
-        return stands, follows
+            next_token[row, 0] = rng.choices(range(3), p.tolist())[0]
+        return acceptance.Decisions(accepted, next_token)
 
     model = small_model(3)
     model.lm_head.weight.zero_()  # the bias alone sets p
-    engine = Engine.from_pretrained(None, model)
-    engine._loop._draft, engine._loop.rule = draft, rule
-    value = p_value(engine, model, {"temperature": 1.0, "logit_bias": dict(enumerate(P.log().tolist()))}, 3000)
+    core = load_core("lookup", model, tree_nodes=3)
+    monkeypatch.setattr(core.runner, "_draft", draft)
+    monkeypatch.setitem(acceptance.RULES, "match", rule)
+    value = p_value(Engine(core), model, {"temperature": 1.0, "logit_bias": dict(enumerate(P.log().tolist()))}, 3000)
     assert (value > SIGNIFICANCE) == (name == "correct")
 
 
@@ -140,10 +150,70 @@ def test_a_seed_gives_the_same_tokens_whatever_the_drafter_tree_or_batch(name):
     head = tiny.random_head(model, vocab=8).freeze(torch.float32)
     for nodes, batch in itertools.product([2, 20], [1, 4]):
         by_model = Engine.from_pretrained(None, model, tree_nodes=nodes, draft_model=model)
-        for engine in by_model, tiny.engine_with(model, head_drafter(head, plain._target), nodes):
+        for engine in by_model, tiny.engine_with(model, head_drafter(head, load_target(model)), nodes):
             assert tiny.ids(engine.generate(prompts, 20, seed=7, batch_size=batch, **settings)) == expected
     assert tiny.ids(by_model.generate(prompts[::-1], 20, seed=list(range(12, 6, -1)), **settings)) == expected[::-1]
     assert tiny.ids(plain.generate(prompts, 20, seed=8, **settings)) != expected
+
+
+MIXED = {
+    "max_new_tokens": [20, 5, 12, 20, 9, 20],
+    "temperature": [0, 1.3, 0.7, 0.9, None, 2.0],
+    "top_k": [1, 3, None, 9, 2, 0],
+    "top_p": [0.1, 1, 0.6, 0.9, 0.5, 1],
+    "min_p": [0.9, 0, 0, 0.2, 0, 0],
+    "repetition_penalty": [1, 1, 1.5, 1, 1.3, 1],
+    "presence_penalty": [0, 0.4, 0, 0, 0, 0],
+    "frequency_penalty": [0, 0, 0, -0.3, 0, 0],
+    "seed": [5, 4, 3, 2, 1, 0],
+}
+
+
+@pytest.mark.parametrize("rule", ["match", "ratio", "typical"])
+def test_each_prompt_of_a_batch_has_its_own_settings(rule):
+    model, prompts = tiny.make_model(vocab_size=12), tiny.random_prompts(6, 12)
+    engine = Engine.from_pretrained(None, model, tree_nodes=4, draft_model=small_model(12), acceptance=rule)
+    together = tiny.ids(engine.generate(prompts, **MIXED))
+    for index, prompt in enumerate(prompts):
+        assert [together[index]] == tiny.ids(engine.generate([prompt], **{k: v[index] for k, v in MIXED.items()}))
+    # Greedy prompts stay greedy, and lossless, beside sampled ones.
+    assert together[0] == tiny.reference(model, prompts[0], 20)
+    assert together[4] == tiny.reference(model, prompts[4], 9, repetition_penalty=1.3)
+
+
+@pytest.mark.parametrize("setting", ["temperature", "repetition_penalty", "presence_penalty", "frequency_penalty"])
+def test_a_setting_past_float32_never_emits_a_banned_token(setting):
+    bias = {0: -torch.inf, 1: -torch.inf, 2: 1e39}
+    settings = {"temperature": 1.0, "logit_bias": bias, "seed": 0} | {setting: 1e39}
+    (done,) = Engine.from_pretrained(None, small_model()).generate([PROMPT], 30, **settings)
+    assert set(done.token_ids) <= {2, 3}
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
+def test_logprobs_are_the_stock_models_whatever_the_settings(family):
+    model, prompts, ks = tiny.make_model(family), tiny.random_prompts(4), [3, None, 0, 48]
+    settings = {"temperature": [0, 0, 0.7, 0], "repetition_penalty": 1.2, "logit_bias": {5: 1.0}, "seed": 0}
+    texts = tiny.ids(Engine.from_pretrained(None, model).generate(prompts, 14, **settings))
+    drafter = tiny.Scripted([prompt + text for prompt, text in zip(prompts, texts, strict=True)], 48, (0, 1, 0, None))
+    completions = tiny.engine_with(model, drafter).generate(prompts, 14, logprobs=ks, **settings)
+    assert tiny.ids(completions) == texts and completions[0].tau > 1.4
+    assert (completions[1].logprobs, completions[1].top_logprobs) == (None, None)
+    for index in 0, 2, 3:
+        done, prompt = completions[index], prompts[index]
+        stock = model(torch.tensor([prompt + done.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        assert done.logprobs == pytest.approx(stock[range(14), done.token_ids].tolist(), abs=1e-4)
+        for top, row in zip(done.top_logprobs, stock, strict=True):
+            values, ids = row.topk(ks[index])
+            assert top == pytest.approx(dict(zip(ids.tolist(), values.tolist(), strict=True)), abs=1e-4)
+
+
+def test_a_config_that_samples_without_top_k_draws_from_the_tokens_that_generate_does():
+    model = tiny.make_model(vocab_size=200, initializer_range=0.02)
+    model.generation_config.do_sample = True
+    torch.manual_seed(0)
+    stock = model.generate(torch.ones(900, 1, dtype=torch.long), max_new_tokens=1)[:, 1]
+    ours = Engine.from_pretrained(None, model).generate([[1]] * 900, 1, seed=0)
+    assert {done.token_ids[0] for done in ours} == set(stock.tolist())
 
 
 def test_a_drafter_that_shares_the_noise_and_the_logits_is_always_right():
@@ -163,7 +233,9 @@ def test_a_drafter_that_shares_the_noise_and_the_logits_is_always_right():
 def test_truncation_equals_transformers(seed, size, temperature, top_k, top_p, min_p):
     logits = 2 * torch.randn(size, generator=torch.Generator().manual_seed(seed))
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    ours, theirs = truncate(logits[None, None], Settings(**settings))[0, 0], processed(logits, [0], [], settings)
+    state = SamplingState(Request(0, (0,), SamplingParams(**settings)), size, logits.device)
+    ours = Sampler([state], size, logits.device).process(logits[None, None])[0, 0]
+    theirs = processed(logits, [0], [], settings)
     assert (ours.softmax(0) - theirs.softmax(0)).abs().sum() < 1e-3
 
 
@@ -220,6 +292,13 @@ def test_a_setting_that_cannot_be_honoured_is_refused(setting):
         {"batch_size": 0},
         {"logit_bias": {99: 1}},
         {"eos_token_id": 99},
+        {"temperature": [1, 1]},
+        {"top_p": [2]},
+        {"max_new_tokens": [None]},
+        {"logprobs": 49},
+        {"logprobs": True},
+        {"logit_bias": [1]},
+        {"stop": 3},
     ],
 )
 def test_bad_settings_are_named(bad):

@@ -1,110 +1,131 @@
-"""Tree sizes follow costs and acceptance. The costs are given here, so nothing depends on a clock."""
+"""Tree sizes follow costs and acceptance. The machines here are simulated, so nothing depends on a clock."""
 
-import json
+import random
 import statistics
 
+import numpy as np
 import pytest
 import torch
 
 import tiny
-from drafthead.inference import Engine
+from drafthead.inference import Engine, runner
+from drafthead.inference.batch import Prices
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.tuning import costs, planner
-from drafthead.inference.tuning.costs import SIZES, Costs
-from drafthead.inference.tuning.tuner import Tuner
+from drafthead.inference.request import Request, SamplingParams
+from drafthead.inference.tuning.costs import CostModel, Work
+from drafthead.inference.tuning.tuner import Choice, Outcome, Tuner
+from drafthead.targets.loading import load_target
 
 MODEL = tiny.make_model(max_position_embeddings=1024, num_hidden_layers=1, initializer_range=1.0)
 
 
-def machine(rows, free=6):
+def machine(work, free=6):
     """A pass takes `free` positions at no cost, and then each at the same."""
-    return Costs({n: max(1, rows * n / free) for n in SIZES[:8]}, level=0.08 * max(1, rows / free))
+    return max(1, work.batch * work.nodes / free) + 0.08 * work.levels * max(1, work.batch / free)
 
 
-@pytest.fixture
-def measured(monkeypatch, tmp_path):
-    monkeypatch.setenv("DRAFTHEAD_CACHE", str(tmp_path))
-    calls = []
-    monkeypatch.setattr(planner, "measure", lambda backend, drafter, rows: calls.append(rows) or machine(rows))
-    return calls
+def simulated(drafter, **options):
+    """An engine whose tuner is told `machine`'s timings, and the list of its steps' work."""
+    core, steps = tiny.core_with(MODEL, drafter, nodes=None, **options), []
+    record = core.runner.planner.tuner.record
+
+    def timed(outcome):
+        steps.append(outcome.work)
+        record(outcome._replace(seconds=machine(outcome.work)))
+
+    core.runner.planner.tuner.record = timed
+    return Engine(core), steps
 
 
-def trace(engine, prompts, count, **options):
-    """The outputs, and the (rows, nodes) of each pass."""
-    passes, score = [], engine._loop.backend.score
-    engine._loop.backend.score = lambda tokens, *rest: passes.append(tuple(tokens.shape)) or score(tokens, *rest)
-    return tiny.ids(engine.generate(prompts, count, **options)), passes
-
-
-def test_a_useless_drafter_rests_and_comes_back_when_it_pays(measured):
+def test_a_useless_drafter_is_paused_and_comes_back_when_it_pays():
     text = [1, *tiny.reference(MODEL, [1], 700)]
-    drafter, drafts = tiny.Scripted([text], 48, (None,) * 400 + (0,) * 400), []
-    drafter.begin = lambda roots, begin=drafter.begin: drafts.append(len(drafter.rows[0])) or begin(roots)
-    outputs, passes = trace(tiny.engine_with(MODEL, drafter, nodes=None), [[1]], 700)
-    assert outputs == [text[1:]]
-    assert 2 < sum(100 <= position < 400 for position in drafts) < 30
-    assert min(nodes for _, nodes in passes[-10:]) >= 6
+    engine, steps = simulated(tiny.Scripted([text], 48, (None,) * 400 + (0,) * 400))
+    assert tiny.ids(engine.generate([[1]], 700)) == [text[1:]]
+    assert 2 < sum(work.levels > 0 for work in steps if 100 <= work.context < 400) < 40
+    assert min(work.nodes for work in steps[-10:]) >= 6
+    assert sum(work.context >= 400 for work in steps) < 150
 
 
-def test_trees_shrink_to_none_as_the_batch_fills_and_come_back_as_it_empties(measured):
-    prompts = [[1, 2, 3]] + [[token] * 1010 for token in range(11)]  # all but the first soon reach the context's end
-    expected = tiny.ids(Engine.from_pretrained(None, MODEL).generate(prompts, 80))
+def test_trees_shrink_to_none_as_the_batch_fills_and_come_back_as_it_empties():
+    prompts, lengths = [[token] for token in range(12)], [200] + [100] * 11
+    expected = tiny.ids(Engine.from_pretrained(None, MODEL).generate(prompts, lengths))
     texts = [prompt + output for prompt, output in zip(prompts, expected, strict=True)]
-    outputs, passes = trace(tiny.engine_with(MODEL, tiny.Scripted(texts, 48), nodes=None), prompts, 80)
-    assert outputs == expected
-    assert {nodes for rows, nodes in passes if rows == 12} == {1}
-    assert statistics.median(nodes for rows, nodes in passes if rows == 1) >= 4
+    engine, steps = simulated(tiny.Scripted(texts, 48, (0, 0, None)))
+    assert tiny.ids(engine.generate(prompts, lengths)) == expected
+    assert statistics.median(work.nodes for work in steps if work.batch == 12) == 1
+    assert statistics.median(work.nodes for work in steps if work.batch == 1) >= 4
+
+
+def run_tuner(tuner, accepted, seconds, count):
+    """The most usual (nodes, depth) of the last half."""
+    shapes = []
+    for _ in range(count):
+        nodes, depth, _ = tuner.choose(1, 100)
+        work = Work(1, 100, nodes, depth)
+        tuner.record(Outcome(work, seconds(work), min(accepted * np.log(nodes) / 2, depth), 0, None))
+        shapes.append((nodes, depth))
+    return statistics.mode(shapes[count // 2 :])
+
+
+@pytest.mark.parametrize("cpu", [True, False])
+@pytest.mark.parametrize(
+    ("accepted", "free", "smallest", "largest"), [(0.0, 6, 1, 1), (1.5, 6, 4, 8), (3.0, 64, 24, 64), (1.0, 1, 1, 1)]
+)
+def test_shapes_for_graphs_fit_the_machine_whatever_was_first_believed(accepted, free, smallest, largest, cpu):
+    tuner, rng = Tuner(CostModel(cpu), drafts=True, lookup=False), random.Random(0)
+    nodes, _ = run_tuner(tuner, accepted, lambda work: machine(work, free) * rng.lognormvariate(0, 0.03), 600)
+    assert smallest <= nodes <= largest
+
+
+def test_costs_are_learned_from_noisy_steps_and_survive_a_busy_spell():
+    costs, rng, sizes = CostModel(cpu=True), random.Random(0), np.array([2.0, 4, 8, 12])
+
+    def truth(nodes, levels):
+        return 1 + 0.15 * (nodes - 1) + 0.1 * levels
+
+    def error_after(count, slowdown):
+        for _ in range(count):
+            work = Work(1, 100, rng.randint(1, 12), rng.randint(0, 3))
+            costs.record(work, 0.01 * truth(work.nodes, work.levels) * slowdown())
+        costs.redraw()
+        learned = costs.cost(Work(1, 100, sizes, 2)) / costs.cost(Work(1, 100, 1, 0))
+        return abs(learned / truth(sizes, 2) - 1).max()
+
+    def quiet():
+        return rng.lognormvariate(0, 0.04)
+
+    assert error_after(0, quiet) > 0.25
+    assert error_after(150, quiet) < 0.08
+    assert error_after(300, lambda: 3 * rng.lognormvariate(0, 0.7)) < 0.2
+    assert error_after(100, quiet) < 0.08
+
+
+def paused_core(model):
+    drafter = head_drafter(tiny.random_head(model).freeze(torch.float32), load_target(model))
+    core = tiny.core_with(model, drafter, nodes=None)
+    core.runner.planner.tuner.choose = lambda *_: Choice(1, 0, Prices())
+    return core
 
 
 @torch.inference_mode()
-def test_a_head_that_has_rested_drafts_as_one_that_never_did(measured):
-    model = tiny.make_model()
-    head, target = tiny.random_head(model).freeze(torch.float32), Engine.from_pretrained(None, model)._target
-    engine = tiny.engine_with(model, head_drafter(head, target), nodes=None)
-    loop, prompts = engine._loop, [[1, 2, 3, 4, 5, token] for token in range(40)]
-    # In a full batch the head rests, while rows end and their beginnings are reused.
-    stream = engine.stream(prompts, 9, eos_token_id=[3, 7, 11, 20], batch_size=12)
-    next(chunk for chunk in stream if chunk.index == 39)
-    rows, fresh = [loop._held[place] for place in range(12)], head_drafter(head, target)
-    assert all(row.unread for row in rows)
-    for place, row in enumerate(rows):
-        row.catch_up(loop.drafter, place)
-        fresh.prefill(place, row.tokens, loop.backend.fresh().prefill(0, row.tokens[:-1], 0, head.config.taps).states)
-    roots = torch.tensor([row.tokens[-1] for row in rows])
-    torch.testing.assert_close(loop.drafter.begin(roots), fresh.begin(roots), atol=1e-4, rtol=0)
+def test_a_head_that_was_paused_drafts_as_one_that_never_was():
+    core = paused_core(tiny.make_model())
+    params = SamplingParams(9, eos_ids=frozenset([3, 7, 11, 20]))
+    # Meanwhile requests end, and their beginnings are reused.
+    outputs = core.run([Request(id, (1, 2, 3, 4, 5, id), params) for id in range(40)])
+    next(output for output in outputs if output.request_id == 39)
+    states, fresh = core.runner.states, core.drafter.fresh()
+    assert len(states) > 8 and all(state.pending for state in states.values())
+    for id, state in states.items():
+        state.catch_up(core.drafter)
+        fresh.prefill(id, state.tokens, core.backend.fresh().prefill(0, state.tokens[:-1], 0, fresh.taps).hidden_states)
+    ids, roots = list(states), torch.tensor([state.tokens[-1] for state in states.values()])
+    torch.testing.assert_close(core.drafter.begin(ids, roots), fresh.begin(ids, roots), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("accepted", "free", "smallest", "largest"), [(0.0, 6, 1, 1), (1.0, 6, 4, 6), (3.0, 64, 16, 16), (1.0, 1, 1, 1)]
-)
-def test_plans_for_graphs(accepted, free, smallest, largest):
-    tuner, table, plans = Tuner(drafts=True, lookup=False), machine(1, free), []
-    for _ in range(300):
-        plans.append(tuner.choose(table))
-        tuner.record(min(accepted, plans[-1].depth), 0, None)
-    usual = max(plans[100:], key=plans[100:].count)
-    assert smallest <= usual.nodes <= largest and usual.depth >= min(accepted, usual.nodes - 1)
-
-
-def test_costs_are_measured_once_and_again_if_the_cache_is_damaged(measured, tmp_path):
-    def run():
-        tiny.engine_with(MODEL, tiny.Scripted([], 48), nodes=None).generate([[1]], 3)
-        return len(measured)
-
-    assert (run(), run()) == (1, 1)
-    (path,) = tmp_path.glob("costs-*.json")
-    for count, content in enumerate(["{", "[]", json.dumps({"format_version": 1, "passes": [[1, 0]], "level": 0})], 2):
-        path.write_text(content)
-        assert run() == count
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "mamba2"])
-def test_measuring_leaves_the_rows_as_they_were(family, monkeypatch, tmp_path):
-    monkeypatch.setenv("DRAFTHEAD_CACHE", str(tmp_path))
-    monkeypatch.setattr(costs, "SIZES", (1, 2, 4))
-    model, prompts = tiny.make_model(family), [[1, 2, 3], [4]]
-    drafter = head_drafter(tiny.random_head(model).freeze(torch.float32), Engine.from_pretrained(None, model)._target)
-    outputs = tiny.ids(tiny.engine_with(model, drafter, nodes=None, lookup=True).generate(prompts, 12))
-    assert outputs == [tiny.reference(model, prompt, 12) for prompt in prompts]
-    path = next(tmp_path.glob("costs-*.json"))
-    assert [nodes for nodes, _ in json.loads(path.read_text())["passes"]] == [1, 2, 4]
+def test_a_paused_head_holds_a_bounded_copy_of_each_requests_own_states(monkeypatch):
+    monkeypatch.setattr(runner, "PREFILL_CHUNK", 16)
+    core, held = paused_core(tiny.make_model()), []
+    for _ in core.run([Request(id, (id,), SamplingParams(100)) for id in range(8)]):
+        held += [sum(x.untyped_storage().nbytes() for x in state.pending) for state in core.runner.states.values()]
+    assert max(held) == 15 * 3 * 32 * 4  # tokens, taps, hidden size, bytes

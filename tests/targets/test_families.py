@@ -44,10 +44,10 @@ def test_greedy_output_equals_generate(family):
 def test_each_node_equals_a_fresh_forward_of_its_path(family):
     model = tiny.make_model(family)
     backend, prompt, taps = choose_backend(load_target(model)), list(range(3, 12)), (0, 1, 3, 4)
-    parents = [0, 0, 0, 1, 2, 2, 4, 6] if backend.trees else [0, 0, 1, 2]
+    parents = [0, 0, 0, 1, 2, 2, 4, 6] if backend.supports_trees else [0, 0, 1, 2]
     tree = Tree(torch.arange(20, 20 + len(parents))[None], torch.tensor([parents]))
     backend.prefill(0, prompt, 0, ())
-    logits, states = backend.score(tree.tokens, tree.mask, taps)
+    logits, states = backend.verify([0], tree.tokens, tree.mask, taps)
     for node in range(len(parents)):
         path = [node]
         while path[0]:
@@ -79,12 +79,13 @@ def test_a_model_that_fails_both_probes_is_refused():
         Engine.from_pretrained(None, model)
 
 
-def test_the_probe_rejects_a_lean_forward_that_misses_a_change():
+def test_the_probe_rejects_a_fast_forward_that_misses_a_change_and_says_so(caplog):
     model = tiny.make_model()
-    assert "lean" in Engine.from_pretrained(None, model).summary
+    assert "stock" not in Engine.from_pretrained(None, model).summary
     model.model.layers[1].mlp.register_forward_hook(lambda _, args, out: out * 2)
     engine = Engine.from_pretrained(None, model)
     assert "stock" in engine.summary
+    assert "the Llama forward is not used" in caplog.text and "logits differ" in caplog.text
     assert tiny.ids(engine.generate([[1, 2]], 12)) == [tiny.reference(model, [1, 2], 12)]
 
 

@@ -46,7 +46,7 @@ def test_long_ragged_rows_equal_plain_forwards(family, heads, kv_heads, threads,
     for row, text in enumerate(texts):
         backend.prefill(row, text[:-3], 0, ())
     chain = torch.ones(3, 3, 3, dtype=torch.bool).tril()
-    logits, states = backend.score(torch.tensor([text[-3:] for text in texts]), chain, (1, 2))
+    logits, states = backend.verify([0, 1, 2], torch.tensor([text[-3:] for text in texts]), chain, (1, 2))
     for row, text in enumerate(texts):
         fresh = model(torch.tensor([text]), output_hidden_states=True)
         torch.testing.assert_close(logits[row], fresh.logits[0, -3:], atol=3e-4, rtol=1e-4)
@@ -65,7 +65,9 @@ def test_a_head_runs_in_the_kernel_only_if_that_changes_nothing():
     head.layers[0].mlp._forward_hooks.clear()
     for drafter in native, changed:
         drafter.prefill(0, tokens, states)
-    torch.testing.assert_close(*(one.begin(torch.tensor(tokens[-1:])) for one in (native, changed)), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        *(one.begin([0], torch.tensor(tokens[-1:])) for one in (native, changed)), atol=1e-4, rtol=0
+    )
 
 
 def test_it_is_built_once_and_again_if_the_cached_file_is_damaged(rebuilt, monkeypatch):
@@ -96,7 +98,7 @@ def test_without_a_compiler_that_works_torch_does_the_work(rebuilt, monkeypatch,
     monkeypatch.setenv("CXX", compiler)
     model = tiny.make_model(family)
     engine = tiny.engine_with(model, head_drafter(tiny.random_head(model).freeze(torch.float32), load_target(model)))
-    assert "packed weights" in engine.summary and ("lean" in engine.summary) == (family != "gpt2")
+    assert "packed weights" in engine.summary and ("Llama forward" in engine.summary) == (family != "gpt2")
     assert tiny.ids(engine.generate([[1, 2, 3], [4]], 20)) == [tiny.reference(model, p, 20) for p in ([1, 2, 3], [4])]
     assert sum("cannot build the CPU kernel" in str(warning.message) for warning in recwarn) == warned
     assert not list(rebuilt.iterdir())

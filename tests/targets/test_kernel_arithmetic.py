@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from drafthead.targets.cache.dense import AttentionLayout, DenseKVCache, causal
+from drafthead.targets.cache.base import causal
+from drafthead.targets.cache.dense import DenseKVCache
 from drafthead.targets.kernels import build, cpu
 from drafthead.targets.kernels.quantize import Quantized, quantize
 
@@ -164,7 +165,7 @@ def reference(layers, geometry, final_norm, x):
 
 def prefill(stack, cache, id, x, keep=None):
     cache.truncate(id, 0)
-    output, _ = stack(x[None].clone(), AttentionLayout(cache, causal(1, len(x), CPU), id), keep=keep)
+    output, _ = stack(x[None].clone(), cache.layout([id], causal(1, len(x), CPU)), keep=keep)
     cache.truncate(id, len(x))
     return output[0]
 
@@ -211,14 +212,15 @@ def test_a_token_has_the_same_bits_as_a_tree_node_a_plain_step_or_part_of_a_pref
         for node in range(1, size):
             parent = path[path.index(node) - 1] if node in path else int(torch.randint(node, ()))
             mask[row, node] |= mask[row, parent]
-    output, _ = stack(nodes, AttentionLayout(cache, mask))
+    ids = list(range(len(texts)))
+    output, _ = stack(nodes, cache.layout(ids, mask))
     for row, path in enumerate(paths):
         assert torch.equal(output[row, path], expected[row])
 
     torch.set_num_threads(2)
-    cache.commit([path[:3] for path in paths])
+    cache.commit(ids, [path[:3] for path in paths])
     for step in range(3, depth):
         x = torch.stack([text[step - depth] for text in texts])[:, None]
-        output, _ = stack(x, AttentionLayout(cache, causal(len(texts), 1, CPU)))
+        output, _ = stack(x, cache.layout(ids, causal(len(texts), 1, CPU)))
         assert torch.equal(output[:, 0], expected[:, step])
-        cache.advance([1] * len(texts))
+        cache.advance(ids, [1] * len(texts))

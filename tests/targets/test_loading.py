@@ -10,6 +10,7 @@ from drafthead import DraftheadError
 from drafthead.heads.config import LayerShape
 from drafthead.heads.layers import Rotary
 from drafthead.inference import Engine
+from drafthead.inference.loading import load_core
 from drafthead.targets.kernels import linear
 from drafthead.targets.loading import load_target
 
@@ -51,9 +52,10 @@ def test_padded_vocabularies(target_size, draft_size):
 
 def test_a_long_prompt_is_read_in_chunks_and_the_cache_grows_with_need():
     model = tiny.make_model("mistral", max_position_embeddings=131072, sliding_window=600)
-    engine = Engine.from_pretrained(None, model)
+    core = load_core(None, model)
+    engine = Engine(core)
     engine.generate([[1, 2, 3]], 4)
-    assert all(buffer.shape[2] <= 256 for buffer in engine._loop.backend.cache.buffers.values())
+    assert all(buffer.shape[2] <= 256 for buffer in core.backend.cache.buffers.values())
     prompt = [token % 47 for token in range(1100)]
     assert tiny.ids(engine.generate([prompt], 8)) == [tiny.reference(model, prompt, 8)]
 
@@ -106,7 +108,7 @@ def test_both_spellings_of_rope_give_the_same_frequencies(keys, tmp_path):
     target, unscaled = load_target(tmp_path, device="cpu"), 500.0 ** -(torch.arange(4) / 4)
     torch.testing.assert_close(target.decoder.rotary_emb.inv_freq, unscaled / 2)
     torch.testing.assert_close(Rotary(LayerShape.like(target)).frequencies[4:], unscaled)
-    assert "lean" in Engine.from_pretrained(None, target.model).summary
+    assert "stock" not in Engine.from_pretrained(None, target.model).summary
 
 
 def test_remote_code_needs_the_flag(tmp_path):

@@ -93,7 +93,7 @@ def together(folder, deep, *words):
         weights = list(self.corpus.backend.target.model.parameters())
         held = sum((w.to_local() if hasattr(w, "to_local") else w).untyped_storage().nbytes() for w in weights)
         report["held"] = held / sum(w.numel() * w.element_size() for w in weights)
-        report["copies"] = len(self.corpus.backend.forward.stock.packed)
+        report["copies"] = len(self.corpus.backend.forward.model.packed)
 
     def counted(self, indices, weight):
         report.setdefault("tokens", []).append(sum(self.corpus.anchors[index] for index in indices) * bool(weight))

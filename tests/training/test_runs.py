@@ -15,6 +15,7 @@ import drafthead.recipes
 import tiny
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
+from drafthead.inference.loading import load_core
 from drafthead.targets.loading import load_target
 from drafthead.training import losses, trainer, validation
 from drafthead.training.data.batches import collate
@@ -59,11 +60,11 @@ def test_defaults_work_on_a_toy_target_and_the_recorded_tau_is_the_engines(toy_h
 )
 def test_every_kind_learns_drafts_a_fixed_tree_and_starts_from_a_head(train, keys):
     out = train("first", "train.max_steps=50", "head.draft_vocab_size=10", *keys.split())
-    engine, shapes = Engine.from_pretrained(out, device="cpu", tree_nodes=8, fixed_tree=True), set()
-    draft = engine._loop._draft
-    engine._loop._draft = lambda *a: (tree := draft(*a), shapes.add(str(tree.parents)))[0]
-    (done,) = engine.generate([[1, 2]], 30)
-    assert done.token_ids == tiny.reference(engine._target.model, [1, 2], 30)
+    core, shapes = load_core(out, device="cpu", tree_nodes=8, fixed_tree=True), set()
+    verify = core.backend.verify
+    core.backend.verify = lambda ids, tokens, mask, taps: shapes.add(str(mask)) or verify(ids, tokens, mask, taps)
+    (done,) = Engine(core).generate([[1, 2]], 30)
+    assert done.token_ids == tiny.reference(core.target.model, [1, 2], 30)
     assert (len(shapes), done.tau > 1.3) == (1, True)
 
     more = train("more", "train.max_steps=1", "train.learning_rate=1e-9", f"head.init={out}")

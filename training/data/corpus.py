@@ -10,8 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.reading import read_states
-from drafthead.targets.backends.tree import Backend
 from drafthead.training.data.store import Example, Shard, Store
 from drafthead.training.recipe import Recipe
 

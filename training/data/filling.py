@@ -15,7 +15,7 @@ from accelerate import Accelerator
 from drafthead._errors import DraftheadError
 from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.heads.config import TargetRecord
-from drafthead.targets.backends.tree import Backend
+from drafthead.targets.backends.base import Backend
 from drafthead.targets.sharding import in_step
 from drafthead.targets.target import Target
 from drafthead.training.data.server import Server
@@ -107,7 +107,6 @@ class Filler:
                 if late:
                     break
             show(0, done=1)
-        self.writer.backend = self.writer.backend.fresh()  # its keys and values make room for training
         if not self._anchors:
             self._give_up(accelerator, time.monotonic() > deadline)
         if main:

@@ -1,0 +1,209 @@
+"""From a caller's arguments to requests: checked, with the gaps filled from the `generation_config`."""
+
+import math
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+from drafthead._errors import DraftheadError, suggestion
+from drafthead.inference.request import SamplingParams
+from drafthead.targets.target import Target
+
+# What `generate` would act on and the engine cannot, with the value that means "off".
+_UNSUPPORTED: dict[str, object] = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "guidance_scale": 1,
+    "penalty_alpha": 0,
+    "token_healing": False,
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "force_words_ids": [],
+    "dola_layers": None,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "max_time": None,
+    "watermarking_config": None,
+}
+_UNSUPPORTED_IN_SAMPLING: dict[str, object] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_LIMITS = {
+    "temperature": (0, math.inf),
+    "top_k": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, math.inf),
+    "presence_penalty": (-math.inf, math.inf),
+    "frequency_penalty": (-math.inf, math.inf),
+}
+_TRANSFORMERS_TOP_K = 50  # what `generate` applies to a config that samples and sets none
+
+
+class _UnknownKeyword(DraftheadError, TypeError):
+    """Also the error that Python itself would raise."""
+
+
+def refuse_keywords(unknown: Iterable[str], known: Iterable[str]) -> None:
+    for name in unknown:
+        raise _UnknownKeyword(f"unknown keyword {name}. {suggestion(name, known)}")
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf, whole: bool = False) -> None:
+    numeric = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if numeric and low <= value <= high and abs(value) != math.inf:
+        return
+    kind = "a whole number" if whole else "a number"
+    if high != math.inf:
+        kind += f" from {low:g} to {high:g}"
+    elif low != -math.inf:
+        kind += f" of at least {low:g}"
+    raise DraftheadError(f"{name} must be {kind}, not {value!r}.")
+
+
+def list_prompts(prompts: Any) -> list[Any]:
+    """A lone prompt counts as a list of one."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = list(prompts)
+    first = listed[0] if listed else None
+    is_message = isinstance(first, Mapping) and "input_ids" not in first
+    return [listed] if is_message or isinstance(first, Integral) else listed
+
+
+def _for_each(name: str, value: Any, count: int) -> list[Any]:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return [value] * count
+    if len(value) != count:
+        raise DraftheadError(f"{name} must be one value, or a list of {count}: one for each prompt.")
+    return list(value)
+
+
+def _seeds(seed: object, count: int) -> list[int]:
+    if seed is None:
+        seed = secrets.randbits(63)
+    if isinstance(seed, Integral):
+        return [int(seed) + index for index in range(count)]
+    seeds = [secrets.randbits(63) if one is None else one for one in _for_each("seed", seed, count)]
+    if not all(isinstance(one, Integral) for one in seeds):
+        raise DraftheadError(f"seed must be a whole number, or a list of {count}: one for each prompt.")
+    return [int(one) for one in seeds]
+
+
+def _refusal(target: Target, name: str, cause: str) -> DraftheadError:
+    value = getattr(target.model.generation_config, name)
+    return DraftheadError(
+        f"the target's generation_config sets {name}={value!r}, {cause}.\nTo do without it, remove "
+        f"it from generation_config.json, or set engine.generation_config.{name} = None."
+    )
+
+
+def _logit_bias(target: Target, given: Mapping[int, float] | None) -> dict[int, float]:
+    config = target.model.generation_config
+    if given is None:
+        biases = config.sequence_bias or []
+        pairs = list(biases.items()) if isinstance(biases, Mapping) else biases
+        if any(len(tokens) != 1 for tokens, _ in pairs):
+            raise _refusal(target, "sequence_bias", "but the engine can bias single tokens only")
+        given = {tokens[0]: bias for tokens, bias in pairs}
+    if not isinstance(given, Mapping):
+        raise DraftheadError(f"logit_bias must map token ids to numbers, not be {type(given).__name__}.")
+    for token, bias in given.items():
+        check_number("a token id in logit_bias", token, 0, target.vocab_size - 1, whole=True)
+        if bias != -math.inf:
+            check_number("a value in logit_bias", bias, -math.inf)
+    suppressed = [token for token in config.suppress_tokens or [] if token < target.vocab_size]
+    result = {**given, **dict.fromkeys(suppressed, -math.inf)}
+    if sum(bias == -math.inf for bias in result.values()) == target.vocab_size:
+        raise DraftheadError("logit_bias rules out every token.")
+    return result
+
+
+def _stop_strings(target: Target, given: str | Iterable[str] | None) -> tuple[str, ...]:
+    if given is None:
+        given = target.model.generation_config.stop_strings or ()
+    stops = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
+    if not all(isinstance(text, str) and text for text in stops):
+        raise DraftheadError(f"stop must be one or more strings, none of them empty, not {given!r}.")
+    if stops and target.tokenizer is None:
+        raise DraftheadError(f"stop strings need a tokenizer, and {target.name} has none. Give tokenizer=.")
+    return stops
+
+
+def _eos_ids(target: Target, given: int | Sequence[int] | None) -> frozenset[int]:
+    if given is None:
+        return target.eos_ids
+    tokens = list(given) if isinstance(given, Sequence) else [given]
+    for token in tokens:
+        check_number("eos_token_id", token, 0, target.vocab_size - 1, whole=True)
+    return frozenset(tokens)
+
+
+def _config_numbers(target: Target) -> dict[str, Any]:
+    config = target.model.generation_config
+    values = {name: getattr(config, name, None) for name in _LIMITS}
+    if not config.do_sample:
+        values["temperature"] = 0
+    else:
+        values["temperature"] = 1.0 if config.temperature is None else config.temperature
+        values["top_k"] = _TRANSFORMERS_TOP_K if config.top_k is None else config.top_k
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _refuse_unsupported(target: Target, sampling: bool) -> None:
+    unsupported = _UNSUPPORTED | _UNSUPPORTED_IN_SAMPLING if sampling else _UNSUPPORTED
+    for name, off in unsupported.items():
+        if getattr(target.model.generation_config, name, None) not in (None, off):
+            raise _refusal(target, name, "which the engine cannot honour")
+
+
+def sampling_params(
+    target: Target,
+    count: int,
+    max_new_tokens: int | Sequence[int],
+    seed: int | Sequence[int] | None = None,
+    logit_bias: Mapping[int, float] | None = None,
+    stop: str | Sequence[str] | None = None,
+    eos_token_id: int | Sequence[int] | None = None,
+    **numbers: float | Sequence[float | None] | None,
+) -> list[SamplingParams]:
+    """For each of `count` prompts. `numbers` are `logprobs` and the settings in `_LIMITS`."""
+    shared = SamplingParams(
+        logit_bias=_logit_bias(target, logit_bias),
+        stop=_stop_strings(target, stop),
+        eos_ids=_eos_ids(target, eos_token_id),
+    )
+    defaults = _config_numbers(target)
+    limits = _LIMITS | {"logprobs": (0, target.vocab_size)}
+    caps = _for_each("max_new_tokens", max_new_tokens, count)
+    columns = {name: _for_each(name, value, count) for name, value in numbers.items()}
+
+    result = []
+    for index, own_seed in enumerate(_seeds(seed, count)):
+        given = {name: column[index] for name, column in columns.items() if column[index] is not None}
+        values = defaults | given
+        check_number("max_new_tokens", caps[index], 1, whole=True)
+        for name, value in values.items():
+            low, high = limits[name]
+            check_number(name, value, low, high, whole=name in ("top_k", "logprobs"))
+        result.append(replace(shared, max_new_tokens=caps[index], seed=own_seed, **values))
+    _refuse_unsupported(target, sampling=any(params.temperature for params in result))
+    return result
+
+
+def fit_context(target: Target, prompt_length: int, params: SamplingParams, label: str) -> SamplingParams:
+    """With `max_new_tokens` cut to what the context leaves. `label` names the prompt in an error."""
+    room = target.context - prompt_length
+    if room < 1:
+        raise DraftheadError(
+            f"{label} has {prompt_length} tokens, which leaves no room for an answer in the context "
+            f"of {target.name} ({target.context} tokens). Shorten it."
+        )
+    return replace(params, max_new_tokens=min(params.max_new_tokens, room))

@@ -1,0 +1,131 @@
+"""The plain data that scheduler, planner and runner hand each other."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+from drafthead.inference.request import Request
+from drafthead.inference.results import Completion
+
+MAX_NODES = 512
+MAX_DEPTH = 8
+_LOOKUP_LENGTH = 8
+T = TypeVar("T")
+Phase = Literal["prefill", "decode"]
+
+
+class Capture(Protocol):
+    def __call__(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Takes repeatable work whose inputs and outputs are fixed tensors, and gives what replays it."""
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    tree_nodes: int | None = None  # with the root; None lets the tuner choose
+    lookup: bool = False
+    acceptance: str = "match"
+    max_batch_size: int = 16
+    # For a tree of fixed shape: [depth, rank], the log of how often a draft of that rank was accepted.
+    rank_scores: Tensor | None = None
+    capture: Capture | None = None  # with it, steps run as graphs where they can
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One request's prefill, or a decode step of each. Never both, so that forwards stay rectangular."""
+
+    phase: Phase
+    requests: tuple[Request, ...]
+
+
+class Builder(Enum):
+    SEARCH = auto()  # decides on the host, level by level
+    TOP_K = auto()  # fixed shapes, for graphs
+    SAMPLED_CHAIN = auto()  # drawn from the drafter, for the ratio rule
+
+
+@dataclass(frozen=True)
+class Prices:
+    """For the search: what work costs, in tokens that a request could have had in that time."""
+
+    level: float = 0.02
+    min_probability: float = 0  # no less likely node is looked at
+    trees: list[float] | None = None  # entry n - 1 for n nodes; None takes all that the plan allows
+    gain: float = 0.45  # about the probability that the best child which a level adds is right
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    builder: Builder
+    nodes: int  # with the root
+    depth: int  # levels of the drafter; with 0 it is paused, and only lookup proposes
+    children: int = 1  # candidates under each extended node
+    width: int = 1  # nodes extended on each level
+    lookup: bool = False
+    prices: Prices = field(default=Prices(), compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        builder: Builder,
+        nodes: int,
+        branching: bool,
+        depth: int | None = None,
+        lookup: bool = False,
+        prices: Prices = Prices(),
+    ) -> "DraftPlan":
+        """A tree, or without `branching` a chain, in the usual proportions for its size."""
+        if depth is None:
+            depth = MAX_DEPTH if branching else nodes
+        children = max(min(nodes - 1, 10), math.isqrt(nodes)) if branching else 1
+        width = min(max(nodes // 3, 1), children)
+        return cls(builder, nodes, min(depth, nodes - 1), children, width, lookup, prices)
+
+    @property
+    def lookup_length(self) -> int:
+        """Of the one chain that lookup adds to a top-k tree."""
+        return min(_LOOKUP_LENGTH, self.nodes - 1) if self.lookup else 0
+
+    @property
+    def longest_path(self) -> int:
+        """In a tree of fixed shapes, with the root."""
+        return 1 + max(self.depth, self.lookup_length)
+
+
+PLAIN = DraftPlan(Builder.TOP_K, nodes=1, depth=0)
+
+
+class TokenLogprobs(NamedTuple):
+    chosen: float
+    top: dict[int, float]  # likeliest first
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What one target pass gave one request, before stops and limits."""
+
+    tokens: list[int]
+    num_drafted: int = 0  # how many of the tokens, from the first, were drafts
+    num_nodes: int = 0  # positions that the target computed for the draft
+    logprobs: list[TokenLogprobs] | None = None
+    # [tokens, taps * hidden]: of the token before each of `tokens`; after a prefill, of the whole text.
+    hidden_states: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """The part of a `StepResult` that is final."""
+
+    request_id: int
+    phase: Phase
+    tokens: list[int]
+    texts: list[str]  # for each token, the text that it made final
+    num_drafted: int
+    num_nodes: int
+    logprobs: list[TokenLogprobs] | None
+    hidden_states: Tensor | None
+    completion: Completion | None  # once the request has finished

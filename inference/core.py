@@ -1,0 +1,87 @@
+"""The engine without its conveniences: add requests, abort them, and step. For one thread at a time."""
+
+from collections.abc import Generator, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from drafthead.inference.batch import EngineConfig, StepOutput
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.request import Request
+from drafthead.inference.runner import Runner
+from drafthead.inference.scheduler import Scheduler
+from drafthead.targets.backends.base import Backend
+
+
+class EngineCore:
+    def __init__(self, backend: Backend, drafter: Drafter | None, config: EngineConfig) -> None:
+        """It shares the weights of `backend` and `drafter`, and has caches of its own."""
+        self.target = backend.target
+        self.backend = backend.fresh()
+        self.drafter = drafter.fresh() if drafter else None
+        self.config = config
+        self.lossy = config.acceptance == "typical"
+        self.runner = Runner(self.backend, self.drafter, config)
+        self.scheduler = Scheduler(self.target, config.max_batch_size, backend.reread_at, self.lossy)
+
+    def with_config(self, **changes: Any) -> "EngineCore":
+        return EngineCore(self.backend, self.drafter, replace(self.config, **changes))
+
+    def without_drafter(self, lookup: bool = False) -> "EngineCore":
+        """Plain decoding, or prompt lookup alone."""
+        return EngineCore(self.backend, None, replace(self.config, lookup=lookup, rank_scores=None))
+
+    @property
+    def summary(self) -> str:
+        sources = [self.drafter.name] if self.drafter else []
+        if self.config.lookup:
+            sources.append("prompt lookup")
+        parts = [f"drafts from {' and '.join(sources)}" if sources else "no drafts", f"verifies {self.backend.summary}"]
+        if self.runner.captured:
+            parts.append("CUDA graphs")
+        if self.lossy:
+            parts.append("LOSSY typical acceptance")
+        return f"{self.target.name} in {self.target.precision} on {self.target.device}: {'; '.join(parts)}"
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
+
+    def abort(self, id: int) -> None:
+        """The request gives no further output, and no `Completion`."""
+        self.scheduler.abort(id)
+        self.runner.free(id)
+
+    def clear(self) -> None:
+        """Drops every request, and every cached prefix."""
+        self.scheduler.clear()
+        self.runner.clear()
+
+    @torch.inference_mode()
+    def step(self) -> list[StepOutput]:
+        """One target pass. It gives no output if there is nothing to do. An error ends every request."""
+        try:
+            batch = self.scheduler.schedule()
+            if batch is None:
+                return []
+            results = self.runner.run(batch)
+            outputs = self.scheduler.update(batch, results)
+            self.runner.commit(batch, [len(output.tokens) for output in outputs])
+            for output in outputs:
+                if output.completion:
+                    self.runner.free(output.request_id)
+            return outputs
+        except BaseException:  # Ctrl-C included: the caches may be half written
+            self.clear()
+            raise
+
+    def run(self, requests: Iterable[Request]) -> Generator[StepOutput, None, None]:
+        """For a caller that has the core to itself. Leaving early aborts what is unfinished."""
+        try:
+            for request in requests:
+                self.add(request)
+            while outputs := self.step():
+                yield from outputs
+        finally:
+            for id in self.scheduler.unfinished:
+                self.abort(id)

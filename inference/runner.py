@@ -1,0 +1,245 @@
+"""Runs what the scheduler has decided: a prefill, or draft, verify and accept; and then the commit."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drafthead.inference import step
+from drafthead.inference.batch import Batch, Builder, DraftPlan, EngineConfig, StepResult
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.search import TreeSearch
+from drafthead.inference.drafting.topk import LookupChains
+from drafthead.inference.graphs import Graphs, capturable
+from drafthead.inference.request import Request
+from drafthead.inference.sampling.acceptance import Path
+from drafthead.inference.sampling.logprobs import Logprobs
+from drafthead.inference.sampling.sampler import Sampler, SamplingState
+from drafthead.inference.state import PrefixCache, RequestState
+from drafthead.inference.step import Accepted, StepSpec
+from drafthead.inference.tree import Tree
+from drafthead.inference.tuning.costs import Work
+from drafthead.inference.tuning.planner import Planner
+from drafthead.inference.tuning.tuner import Outcome
+from drafthead.targets.backends.base import PREFILL_CHUNK, Backend, select_taps
+
+
+@dataclass
+class _Decoded:
+    """A decode step between `run` and `commit`."""
+
+    spec: StepSpec
+    accepted: Accepted
+    paths: list[Path]
+    replayed: bool  # as a graph
+    search: TreeSearch | None
+    started: float
+
+
+class Runner:
+    """Holds by request id all that lies on the device. Nothing is final until `commit`."""
+
+    def __init__(self, backend: Backend, drafter: Drafter | None, config: EngineConfig) -> None:
+        self.backend = backend
+        self.drafter = drafter
+        self.config = config
+        self.planner = Planner(backend, drafter, config)
+        self.graphs = Graphs(backend, drafter, config) if config.capture and capturable(backend, drafter) else None
+        self.seconds: dict[str, float] = defaultdict(float)  # on the host's clock, by phase of a decode step
+        self.states: dict[int, RequestState] = {}
+        self._prefixes = PrefixCache(backend, drafter)
+        self._results: list[StepResult] = []
+        self._decoded: _Decoded | None = None
+        self._drafting = True  # whether the drafter took part in the last decode step
+        self._clock = 0.0
+
+    @property
+    def captured(self) -> bool:
+        return bool(self.graphs and self.graphs.works)
+
+    def run(self, batch: Batch) -> list[StepResult]:
+        if batch.phase == "prefill":
+            self._results = [self._prefill(request) for request in batch.requests]
+        else:
+            self._results = self._decode([self.states[request.id] for request in batch.requests])
+        return self._results
+
+    def commit(self, batch: Batch, counts: list[int]) -> None:
+        """Makes each request's first `count` tokens final."""
+        states = [self.states[request.id] for request in batch.requests]
+        if self._decoded:
+            self._commit_caches(self._decoded, states, counts)
+            self._learn(self._decoded, states)
+            self._decoded = None
+        for state, result, count in zip(states, self._results, counts, strict=True):
+            state.extend(result.tokens[:count])
+            if result.hidden_states is not None and batch.phase == "decode":
+                state.recorded.append(result.hidden_states[:count])
+            if self.drafter and (self._drafting or state.num_pending >= PREFILL_CHUNK):
+                state.catch_up(self.drafter)
+
+    def free(self, id: int) -> None:
+        """Its caches are kept for the next request, which may begin alike."""
+        if id in self.states:
+            self._prefixes.add(self.states.pop(id))
+
+    def clear(self) -> None:
+        """Forgets every request, even in the middle of a step."""
+        for id in self.states:
+            self.backend.free(id)
+            if self.drafter:
+                self.drafter.free(id)
+        self.states.clear()
+        self._prefixes.clear()
+        self._decoded = None
+
+    def _taps(self, states: list[RequestState]) -> tuple[int, ...]:
+        taps = set(self.drafter.taps if self.drafter else ())
+        return tuple(sorted(taps.union(*(state.request.taps for state in states))))
+
+    def _sampler(self, states: list[RequestState]) -> Sampler:
+        target = self.backend.target
+        return Sampler([state.sampling for state in states], target.vocab_size, target.device)
+
+    def _lap(self, phase: str) -> None:
+        now = time.perf_counter()
+        self.seconds[phase] += now - self._clock
+        self._clock = now
+
+    def _prefill(self, request: Request) -> StepResult:
+        target = self.backend.target
+        state = self.states.get(request.id)
+        if state is None:
+            state = RequestState(request, SamplingState(request, target.vocab_size, target.device))
+            self.states[request.id] = state
+            num_cached = self._prefixes.take(state)
+        else:  # its whole text is read again
+            state.forget_hidden_states()
+            num_cached = 0
+
+        taps = self._taps([state])
+        output = self.backend.prefill(request.id, state.tokens, num_cached, taps)
+        sampler = self._sampler([state])
+        token = sampler.draw(sampler.process(output.logits), 0)
+        if self.drafter:
+            state.hold(select_taps(output.hidden_states[0], taps, self.drafter.taps))
+        hidden_states = None
+        if request.taps:
+            hidden_states = torch.cat([*state.recorded, select_taps(output.hidden_states[0], taps, request.taps)])
+            state.recorded = [hidden_states]
+        k = request.params.logprobs
+        logprobs = None if k is None else Logprobs.of(output.logits, token, k).read(0, 1, k)
+        return StepResult([int(token)], logprobs=logprobs, hidden_states=hidden_states)
+
+    def _decode(self, states: list[RequestState]) -> list[StepResult]:
+        self._clock = time.perf_counter()
+        params = [state.request.params for state in states]
+        sampling = any(one.temperature for one in params)
+        plan = self.planner.plan(len(states), _mean_length(states), sampling, self.captured)
+        num_logprobs = max((one.logprobs for one in params if one.logprobs is not None), default=None)
+        spec = StepSpec(plan, self._taps(states), num_logprobs)
+        self._drafting = plan.depth > 0
+        if self.drafter and self._drafting:
+            for state in states:
+                state.catch_up(self.drafter)
+
+        started = time.perf_counter()  # what the drafter has just caught up on is no cost of this plan
+        search = None
+        accepted = self.graphs.run(states, spec) if self.graphs and self.captured else None
+        replayed = accepted is not None
+        if accepted is None:
+            sampler = self._sampler(states)
+            tree, search = self._draft(states, plan, sampler)
+            self._lap("draft")
+            output = self.backend.verify(_ids(states), tree.tokens, tree.mask, spec.taps)
+            self._lap("score")
+            accepted = step.accept(tree, output, spec, sampler, self.config)
+        paths = accepted.paths.read()[: len(states)]  # the step's one read of the device
+        self._lap("graph" if replayed else "accept")
+        self._decoded = _Decoded(spec, accepted, paths, replayed, search, started)
+        return self._results_of(self._decoded, states)
+
+    def _draft(self, states: list[RequestState], plan: DraftPlan, sampler: Sampler) -> tuple[Tree, TreeSearch | None]:
+        device = self.backend.target.device
+        roots = [state.tokens[-1] for state in states]
+        lookups = [state.lookup() for state in states] if plan.lookup else None
+        if plan.builder is Builder.SEARCH:
+            search = TreeSearch(self.drafter, _ids(states), roots, plan, sampler, lookups)
+            return search.tree, search
+        chains = None
+        if lookups:
+            found = [lookup.ngrams.continuation(plan.lookup_length) for lookup in lookups]
+            chains = LookupChains(
+                tokens=torch.tensor([chain.tokens for chain in found], device=device),
+                scores=torch.tensor([chain.scores for chain in found], device=device),
+            )
+        root_tokens = torch.tensor(roots, device=device)
+        return step.draft(self.drafter, _ids(states), root_tokens, chains, plan, sampler, self.config), None
+
+    def _results_of(self, decoded: _Decoded, states: list[RequestState]) -> list[StepResult]:
+        accepted = decoded.accepted
+        all_logprobs = accepted.logprobs and accepted.logprobs.cpu()
+        results = []
+        for index, (state, path) in enumerate(zip(states, decoded.paths, strict=True)):
+            request = state.request
+            tokens = path.tokens[: self.backend.room(request.id)]
+            logprobs = None
+            if all_logprobs and request.params.logprobs is not None:
+                logprobs = all_logprobs.read(index, len(tokens), request.params.logprobs)
+            hidden_states: Tensor | None = None
+            if request.taps:
+                own = accepted.hidden_states[index, : len(tokens)]
+                hidden_states = select_taps(own, decoded.spec.taps, request.taps).clone()
+            results.append(StepResult(tokens, len(path.tokens) - 1, accepted.num_nodes, logprobs, hidden_states))
+        return results
+
+    def _commit_caches(self, decoded: _Decoded, states: list[RequestState], counts: list[int]) -> None:
+        ids = _ids(states)
+        if self.graphs and decoded.replayed:
+            self.graphs.commit(ids, counts, self._drafting)
+        else:
+            self.backend.commit(ids, [path.nodes[:count] for path, count in zip(decoded.paths, counts, strict=True)])
+        self._lap("commit")
+        if self.drafter is None:
+            return
+        hidden_states = select_taps(decoded.accepted.hidden_states, decoded.spec.taps, self.drafter.taps)
+        if not self._drafting:
+            for index, state in enumerate(states):
+                state.hold(hidden_states[index, : counts[index]])
+        elif not decoded.replayed:
+            self.drafter.commit(ids, decoded.accepted.paths.tokens, hidden_states, counts)
+            self._lap("draft")
+
+    def _learn(self, decoded: _Decoded, states: list[RequestState]) -> None:
+        """Tells the search and the tuner how the step went, before the requests have its tokens."""
+        seconds = time.perf_counter() - decoded.started
+        plan = decoded.spec.plan
+        search = decoded.search
+        emitted = [path.tokens for path in decoded.paths]
+        if search:
+            search.observe(emitted)
+        if self.planner.tuner is None:
+            return
+        guessed = 0
+        if plan.lookup and plan.depth:
+            for state, tokens in zip(states, emitted, strict=True):
+                guessed += state.lookup().ngrams.num_guessed(tokens)
+        levels = search.num_levels if search else plan.depth
+        outcome = Outcome(
+            work=Work(len(states), _mean_length(states), decoded.accepted.num_nodes, levels),
+            seconds=seconds,
+            accepted=sum(map(len, emitted)) / len(states) - 1,
+            guessed=guessed / len(states),
+            expected=search.expected if search else None,
+        )
+        self.planner.tuner.record(outcome)
+
+
+def _ids(states: list[RequestState]) -> list[int]:
+    return [state.request.id for state in states]
+
+
+def _mean_length(states: list[RequestState]) -> float:
+    return sum(len(state.tokens) for state in states) / len(states)

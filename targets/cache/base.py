@@ -1,0 +1,129 @@
+"""What a KV cache offers, and the layout of one forward pass on top of it.
+
+A committed token lives in the slot that equals its position. The slots past a request's length are
+scratch space for tree nodes, and a commit moves the accepted path to the front of that space.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# (name, a tensor with the dtype, device and width, heads, slots) -> [batch, heads, slots or more, width]
+BufferSource = Callable[[Hashable, Tensor, int, int], Tensor]
+
+
+class StaticLayout(NamedTuple):
+    """For a captured step, whose shapes and code must not depend on the requests' lengths."""
+
+    starts: Tensor  # [batch, 1], the lengths
+    end: int  # attention reads this many slots
+
+
+class AttentionLayout:
+    """Where the tokens of one forward pass go, and what they see.
+
+    `mask` is [batch, new, scratch] over each request's scratch slots, of which the pass writes the
+    last `new`. A token sees the committed tokens, its ancestors and itself, so its position follows
+    from their count.
+    """
+
+    def __init__(self, mask: Tensor, lengths: list[int] | StaticLayout, buffers: BufferSource) -> None:
+        self.mask = mask
+        self.num_new = mask.shape[1]
+        self.num_scratch = mask.shape[2]
+        self._buffers = buffers
+        self._slots: Tensor | None = None
+        self._starts: Tensor | None = None
+        self.lengths: list[int] = []  # committed tokens of each request; empty in a captured step
+        if isinstance(lengths, StaticLayout):
+            self._starts = lengths.starts
+            self.end = lengths.end
+            self._ragged = True
+        else:
+            self.lengths = lengths
+            self.end = max(lengths) + self.num_scratch
+            self._ragged = min(lengths) != max(lengths)
+
+    # Worked out on demand, as the C++ kernel needs none of these. `cached_property` would not trace.
+    @property
+    def starts(self) -> Tensor:
+        """[batch, 1]: each request's first scratch slot."""
+        if self._starts is None:
+            self._starts = torch.tensor(self.lengths, device=self.mask.device)[:, None]
+        return self._starts
+
+    @property
+    def positions(self) -> Tensor:
+        """[batch, new]"""
+        return self.starts + self.mask.sum(-1) - 1
+
+    @property
+    def _scratch_slots(self) -> Tensor:
+        if self._slots is None:
+            self._slots = self.starts + torch.arange(self.num_scratch, device=self.mask.device)
+        return self._slots
+
+    def buffer(self, name: Hashable, like: Tensor, heads: int) -> Tensor:
+        """This batch's part of a named buffer: [batch, heads, at least `end` slots, width of `like`]."""
+        return self._buffers(name, like, heads, self.end)
+
+    def write(self, buffer: Tensor, new: Tensor) -> Tensor:
+        """Stores [batch, heads, new, width] in a buffer, and returns the part that attention reads."""
+        used = buffer[:, :, : self.end]
+        if self._ragged:
+            slots = self._scratch_slots[:, None, -self.num_new :, None].to(new.device)
+            used.scatter_(2, slots.expand_as(new), new)
+        else:
+            used[:, :, -self.num_new :] = new
+        return used
+
+    def store(self, name: Hashable, new: Tensor) -> Tensor:
+        return self.write(self.buffer(name, new, new.shape[1]), new)
+
+    def additive_mask(self, dtype: torch.dtype, window: int | None = None, chunk: int | None = None) -> Tensor:
+        """[batch, 1, new, slots]. Windows and chunks go by position, which for a node is not its slot."""
+        slots = torch.arange(self.end, device=self.mask.device)
+        seen = (slots < self.starts)[:, None].repeat(1, self.num_new, 1)
+        seen.scatter_(2, self._scratch_slots[:, None].expand_as(self.mask), self.mask)
+        if window or chunk:
+            query_positions = self.positions[..., None]
+            key_positions = seen.cumsum(-1) - 1
+            if chunk:
+                seen &= query_positions // chunk == key_positions // chunk
+            elif window:
+                seen &= query_positions - key_positions < window
+        additive = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
+        return additive[:, None]
+
+
+class KVCache(Protocol):
+    """Keys and values by request id."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def length(self, id: int) -> int:
+        """The number of committed tokens."""
+
+    def truncate(self, id: int, length: int) -> None:
+        """Keeps a request's first tokens. With a length of 0 it also admits a new request."""
+
+    def layout(self, ids: list[int], mask: Tensor) -> AttentionLayout: ...
+
+    def advance(self, ids: list[int], counts: list[int]) -> None:
+        """Commits each request's first scratch slots, where they lie."""
+
+    def commit(self, ids: list[int], paths: list[list[int]]) -> None:
+        """Commits, for each request, the scratch slots that its path lists."""
+
+    def transfer(self, source: int, id: int) -> None:
+        """Gives a new request all that `source` holds, if anything."""
+
+    def free(self, id: int) -> None: ...
+
+
+def causal(batch: int, tokens: int, device: torch.device) -> Tensor:
+    """The mask of a plain run of tokens."""
+    return torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril().expand(batch, -1, -1)
