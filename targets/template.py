@@ -56,6 +56,8 @@ class Template:
             tokens = self._encode_text(prompt, tools or (), continue_final_message)
         else:
             items = spelling.prompt_items(prompt)
+            if len(items) > self.target.context + _PIECE:
+                raise self._too_long(f"{len(items):,} tokens or messages")
             if all(isinstance(item, Integral) for item in items):
                 self._refuse_chat_settings(tools, continue_final_message, "the prompt is token ids")
                 tokens = [int(item) for item in items]
@@ -118,11 +120,14 @@ class Template:
             end = space if space > 0 else start + _PIECE
             count += len(self.target.tokenize(text[start:end], special_tokens=False)) - _PIECE_SLACK
             if count > self.target.context:
-                raise DraftheadError(
-                    f"the prompt has {len(text):,} characters and more than {count} tokens, which leaves no room "
-                    f"for an answer in the context of {self.target.name} ({self.target.context} tokens). Shorten it."
-                )
+                raise self._too_long(f"{len(text):,} characters and more than {count} tokens")
             start = end
+
+    def _too_long(self, size: str) -> DraftheadError:
+        return DraftheadError(
+            f"the prompt has {size}, which leaves no room for an answer in the context of "
+            f"{self.target.name} ({self.target.context} tokens). Shorten it."
+        )
 
     def prompt(self, messages: Messages, tools: Tools = ()) -> list[int]:
         """`encode` for training, which counts what is changed and cuts what is too long rather than refuse it."""

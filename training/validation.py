@@ -84,6 +84,7 @@ class Validator:
             "examples": len(self.corpus.anchors),
             "tokens": sum(self.corpus.anchors),
             "device": self.target.device.type,
+            **({"target_revision": self.target.revision} if self.target.revision else {}),
             "date": datetime.date.today().isoformat(),
             "versions": {package: _version(package) for package in ("drafthead", "torch", "transformers")},
             "recipe": self.recipe.shareable(),

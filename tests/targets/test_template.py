@@ -49,6 +49,7 @@ def test_every_form_of_one_prompt_gives_the_same_tokens():
         ([], "empty"),
         ([300], "outside 0..257"),
         (b"text", "not bytes"),
+        ([said("user", "a")] * 100_000, "100,000 tokens or messages, which leaves no room"),
         ([{"content": "a"}], "needs a role"),
         ([said("user", None)], "message 0 has no content"),
         ([said("user", [{"type": "image_url", "image_url": {}}])], "part of type image_url"),
