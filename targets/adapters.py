@@ -101,7 +101,10 @@ def _check_settings(settings: dict[str, Any]) -> None:
 
 
 def unwrapped(model: Any) -> Any:
-    """The model inside a `PeftModel`, with the adapter's layers in place. Any other model as it is."""
+    """The model inside a `PeftModel`, with the adapter's layers in place.
+
+    Any other model as it is.
+    """
     if not hasattr(model, "peft_config") or not hasattr(model, "get_base_model"):
         return model
     for name in model.active_adapters:
@@ -109,7 +112,12 @@ def unwrapped(model: Any) -> Any:
     base = model.eval().get_base_model()
     try:
         same = _same(_logits(base, base), _logits(model, base), base)
-    except (AttributeError, TypeError, ValueError, RuntimeError):  # one of the two needs inputs of its own
+    except (
+        AttributeError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+    ):  # one of the two needs inputs of its own
         same = False
     if not same:
         kind = model.active_peft_config.peft_type.value

@@ -1,4 +1,5 @@
-"""An answer as the tokens that the target would write behind its generation prompt, and the way back.
+"""An answer as the tokens that the target would write behind its generation prompt, and the way
+back.
 
 Where an answer begins and ends is asked of the chat template itself.
 """
@@ -60,7 +61,9 @@ class Answers:
         self._endings: dict[tuple[bool, bool], _Ending] = {}
 
     def turn(self, messages: Messages, tools: Tools = ()) -> Turn:
-        """The generation prompt before the last message, and that message as the target would write it."""
+        """The generation prompt before the last message, and that message as the target would write
+        it.
+        """
         prompt = self.template.render(messages[:-1], tools)
         text, changes = self._text(prompt.text, messages, tools)
         prompt_ids = self.template.tokenize(prompt, tools)
@@ -82,7 +85,10 @@ class Answers:
         return self._text(self.template.render(messages[:-1], tools).text, messages, tools)[0]
 
     def _text(self, prompt: str, messages: Messages, tools: Tools) -> tuple[str, frozenset[str]]:
-        """What follows the prompt. Reasoning goes where the template puts it, or else in a think block."""
+        """What follows the prompt.
+
+        Reasoning goes where the template puts it, or else in a think block.
+        """
         *history, answer = messages
         reasoning = answer.get(_REASONING, "").strip()
         content = text_of(answer)
@@ -91,7 +97,10 @@ class Answers:
         if not reasoning and "</think>" in content and content.strip() not in (text or ""):
             # Logs of a model whose prompt opens the block hold only its closing tag.
             reasoning, _, content = content.partition("</think>")
-            split = bare | {_REASONING: reasoning.strip().removeprefix("<think>"), "content": content.lstrip()}
+            split = bare | {
+                _REASONING: reasoning.strip().removeprefix("<think>"),
+                "content": content.lstrip(),
+            }
             return self._text(prompt, [*history, split], tools)
 
         prompt_end = prompt[-_PROMPT_END:]
@@ -129,11 +138,15 @@ class Answers:
             return False
 
     def _behind(self, prompt: str, messages: Messages, tools: Tools) -> tuple[str | None, frozenset[str]]:
-        """What the finished conversation has behind the generation prompt. None if the two do not fit."""
+        """What the finished conversation has behind the generation prompt.
+
+        None if the two do not fit.
+        """
         whole = self.template.render(messages, tools, opened=False)
         if whole.text.startswith(prompt):
             return whole.text[len(prompt) :], whole.changes
-        # The template may rewrite earlier turns, so the two are compared from the end of the message before.
+        # The template may rewrite earlier turns, so the two are compared from the end of the
+        # message before.
         *earlier, before, answer = messages
         earlier.append({**before, "content": text_of(before) + mark(0)})
         _, in_prompt, opening = self.template.render(earlier, tools).text.partition(mark(0))
@@ -143,15 +156,19 @@ class Answers:
         return None, whole.changes
 
     def _body(self, messages: Messages, tools: Tools) -> str:
-        """From the answer's first word or call on, for a prompt that opens with what the template later drops."""
+        """From the answer's first word or call on, for a prompt that opens with what the template
+        later drops.
+        """
         whole = self.template.render(messages, tools, opened=False).text
         other = [*messages[:-1], {"role": "assistant", "content": _FOREIGN}]
         marked = self.template.render(other, tools, opened=False).text
         start = len(commonprefix([marked, whole]))  # noqa: RUF071
         if not marked[start:].lstrip().startswith(_FOREIGN):
             raise DraftheadError(
-                f"the chat template of {self.target.name} writes message {len(messages) - 1} in a way that does "
-                "not follow its own generation prompt, so the answer's tokens are unknown. Use data.answers=target."
+                f"the chat template of {self.target.name} writes message "
+                f"{len(messages) - 1} in a way that does "
+                "not follow its own generation prompt, so the answer's tokens are "
+                "unknown. Use data.answers=target."
             )
         return whole[start:]
 
@@ -178,7 +195,11 @@ class Answers:
                 return _Ending(token, surplus=tuple(tokens[index + 1 :]))
 
         # In some formats the target stops by writing the next role's token.
-        following = {"role": "tool" if calls else "user", "content": mark(1), "tool_call_id": "call00001"}
+        following = {
+            "role": "tool" if calls else "user",
+            "content": mark(1),
+            "tool_call_id": "call00001",
+        }
         longer = self.template.render([HELLO, answer, following], tools).text
         between = longer.partition(mark(1))[0].rpartition(mark(0))[2]
         tokens = self.target.tokenize(between.removeprefix(closing), special_tokens=False)
@@ -211,7 +232,9 @@ class Answers:
         )
 
     def message(self, tokens: list[int]) -> Message:
-        """What the target wrote, split into reasoning and text, so that the template decides what later turns see."""
+        """What the target wrote, split into reasoning and text, so that the template decides what
+        later turns see.
+        """
         layout = self._layout if self.target.has_template else _Layout()
         text = str(self.target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)).lstrip()
         reasoning = ""
@@ -249,7 +272,9 @@ def _block(reasoning: str) -> str:
 
 
 def continuation(target: Target, before: list[int], text: str) -> list[int]:
-    """`text` as the tokens that follow others: at the start of a text, some tokenizers would add a space."""
+    """`text` as the tokens that follow others: at the start of a text, some tokenizers would add a
+    space.
+    """
     context = str(target.tokenizer.decode(before[-1:], clean_up_tokenization_spaces=False))
     alone = target.tokenize(context, special_tokens=False)
     joined = target.tokenize(context + text, special_tokens=False)

@@ -26,9 +26,16 @@ from drafthead._errors import DraftheadError
 from drafthead._hub import Location, hub_problem
 
 LOAD_ERRORS = (OSError, ValueError, KeyError, RuntimeError, ImportError, SafetensorError)
-# Tensors without which a quantized weight's values mean nothing. Scales of activations and of the KV cache are not.
+# Tensors without which a quantized weight's values mean nothing. Scales of activations and of the
+# KV cache are not.
 _QUANTIZATION_TENSOR = re.compile(r"weight_\w*scale|scale_\w*weight|scale_inv|^w?_?scales?$|zero|absmax|^SCB$")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "vocab.json",
+    "tokenizer.model",
+    "vocab.txt",
+)
 
 
 def hub_options(location: Location) -> dict[str, str | None]:
@@ -68,7 +75,8 @@ def load_config(location: Location, trust_remote_code: bool) -> PreTrainedConfig
     method = quantization_method(config)
     if method not in (None, "bitsandbytes", *AUTO_QUANTIZATION_CONFIG_MAPPING):
         raise DraftheadError(
-            f"{location} is quantized with {method}, which transformers cannot read: it would take the stored "
+            f"{location} is quantized with {method}, which transformers cannot read: it "
+            "would take the stored "
             "values without their scales. Use the original model."
         )
     return config
@@ -108,7 +116,9 @@ def load_model(location: Location, dtype: torch.dtype, trust_remote_code: bool) 
 
 
 def _check_report(location: Location, model: PreTrainedModel, report: dict[str, Any]) -> None:
-    """transformers skips the tensors that it has no place for, and fills those that it lacks with random numbers."""
+    """transformers skips the tensors that it has no place for, and fills those that it lacks with
+    random numbers.
+    """
     unused = sorted(report["unexpected_keys"])
     modules = {name for name, _ in model.named_modules()}
     for key in unused:
@@ -116,7 +126,8 @@ def _check_report(location: Location, model: PreTrainedModel, report: dict[str, 
         if owner.removesuffix(".weight") in modules and _QUANTIZATION_TENSOR.search(name):
             raise DraftheadError(
                 f"{location} is quantized in a way that its config does not tell transformers of: "
-                f"{key} would be ignored, and the weights read without their scales. Use the original model."
+                f"{key} would be ignored, and the weights read without their scales. Use "
+                "the original model."
             )
     if report["missing_keys"]:
         raise DraftheadError(
@@ -127,14 +138,19 @@ def _check_report(location: Location, model: PreTrainedModel, report: dict[str, 
         raise DraftheadError(f"{location} does not fit its config: {key} has shape {list(stored)}, not {list(wanted)}.")
     if unused:
         warnings.warn(
-            f"{location} holds tensors that a {type(model).__name__} does not use ({len(unused)}, such as "
-            f"{unused[0]}). If they are part of the text model, its config is wrong and so is its output.",
+            f"{location} holds tensors that a {type(model).__name__} does not use "
+            f"({len(unused)}, such as "
+            f"{unused[0]}). If they are part of the text model, its config is wrong and "
+            "so is its output.",
             stacklevel=1,
         )
 
 
 def load_tokenizer(locations: list[Location], trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
-    """The first that loads, from a repository's root if its subfolder has none. Without one, token ids still work."""
+    """The first that loads, from a repository's root if its subfolder has none.
+
+    Without one, token ids still work.
+    """
     roots = [Location(place.repository, "", place.revision) for place in locations if place.subfolder]
     failure = None
     for location in filter(_has_tokenizer, [*locations, *roots]):
@@ -168,7 +184,9 @@ def _has_tokenizer(location: Location) -> bool:
 
 
 def _template_beside(locations: list[Location]) -> str | None:
-    """Multimodal models may keep theirs with the processor, and an adapter may leave it to its base."""
+    """Multimodal models may keep theirs with the processor, and an adapter may leave it to its
+    base.
+    """
     for location in locations:
         if path := _optional_file(location, "chat_template.jinja"):
             return path.read_text(encoding="utf-8")

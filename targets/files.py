@@ -28,7 +28,10 @@ def checkpoint_folder(target: Target) -> Path:
     inside = f"{location.subfolder}/*".lstrip("/")
     skipped = ["*.bin", "*.pt", "*.pth", "*.gguf", f"{inside}/*"]
     snapshot = snapshot_download(
-        location.repository, revision=target.revision, allow_patterns=[inside], ignore_patterns=skipped
+        location.repository,
+        revision=target.revision,
+        allow_patterns=[inside],
+        ignore_patterns=skipped,
     )
     return Path(snapshot, location.subfolder)
 

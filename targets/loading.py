@@ -60,7 +60,9 @@ def load_target(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
 ) -> Target:
-    """`source` is a hub id or folder (of a model, or of a PEFT adapter, which is merged), or a loaded model."""
+    """`source` is a hub id or folder (of a model, or of a PEFT adapter, which is merged), or a
+    loaded model.
+    """
     if isinstance(source, torch.nn.Module):
         return _adopt(source, dtype, device, tokenizer, trust_remote_code)
     if is_gguf(source):
@@ -79,7 +81,10 @@ def load_target(
 
 
 def load_outline(source: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False) -> Target:
-    """The target's shapes and tokenizer, as they would be on `device`. It reads no weights, and cannot be run."""
+    """The target's shapes and tokenizer, as they would be on `device`.
+
+    It reads no weights, and cannot be run.
+    """
     with _loading(source) as files:
         config = checkpoint.load_config(files.model, trust_remote_code)
         with torch.device("meta"):

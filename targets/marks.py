@@ -17,7 +17,11 @@ def mark(number: int) -> str:
 
 def calling(arguments: object) -> Message:
     """An answer for probes: one tool call."""
-    call = {"type": "function", "id": "call00001", "function": {"name": f"f{mark(0)}", "arguments": arguments}}
+    call = {
+        "type": "function",
+        "id": "call00001",
+        "function": {"name": f"f{mark(0)}", "arguments": arguments},
+    }
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
@@ -38,7 +42,10 @@ class Marked:
         texts = [self._text(index, message, text) if text.strip() else text for text in spelling.texts_of(message)]
         message = spelling.with_texts(message, texts)
         if message.get("tool_calls"):
-            message = {**message, "tool_calls": [self._call(index, call) for call in message["tool_calls"]]}
+            message = {
+                **message,
+                "tool_calls": [self._call(index, call) for call in message["tool_calls"]],
+            }
         return message
 
     def _text(self, index: int, message: Message, text: str) -> str:

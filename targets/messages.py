@@ -210,7 +210,12 @@ def _with_call_ids(messages: list[Message]) -> list[Message]:
             for call in message["tool_calls"]:
                 count += 1
                 function = {key: function_of(call).get(key) for key in ("name", "arguments")}
-                waiting.append((call.get("id"), {"id": f"call{count:05d}", "type": "function", "function": function}))
+                waiting.append(
+                    (
+                        call.get("id"),
+                        {"id": f"call{count:05d}", "type": "function", "function": function},
+                    )
+                )
             message = {**message, "tool_calls": [call for _, call in waiting]}
         elif message["role"] == "tool" and waiting:
             old_ids = [old_id for old_id, _ in waiting]

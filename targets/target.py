@@ -66,7 +66,9 @@ class Target:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of a sample from every weight, so that it shows an adapter or a fine-tune of any one layer."""
+        """Of a sample from every weight, so that it shows an adapter or a fine-tune of any one
+        layer.
+        """
         samples = [weight.detach().flatten()[:: max(1, weight.numel() // 61)] for weight in self.model.parameters()]
         values = torch.cat([sample.to("cpu", torch.bfloat16) for sample in samples])
         return hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest()[:16]
@@ -74,7 +76,10 @@ class Target:
     def sample_weights(self) -> WeightSample:
         """A few weights, which tell models of one shape apart. Heads store them."""
         matrices = [weight for weight in self.layers[-1].parameters() if weight.ndim > 1]
-        rows = [self.output_weight[self.vocab_size // 2], *(weight.flatten() for weight in matrices[:3])]
+        rows = [
+            self.output_weight[self.vocab_size // 2],
+            *(weight.flatten() for weight in matrices[:3]),
+        ]
         return WeightSample([value for row in rows for value in row[:4].tolist()], 0)
 
     @property
@@ -88,7 +93,10 @@ class Target:
         return self.quantization or str(self.dtype).removeprefix("torch.")
 
     def stock(self) -> "Target":
-        """The same weights in an unmodified transformers model, for baselines. It may be a full copy."""
+        """The same weights in an unmodified transformers model, for baselines.
+
+        It may be a full copy.
+        """
         return self
 
     @property
@@ -128,12 +136,18 @@ class Target:
 
 
 def model_lock(model: nn.Module) -> AbstractContextManager[bool]:
-    """Held for each forward. Hooks and settings are put on a model for one call, and engines may share a model."""
+    """Held for each forward.
+
+    Hooks and settings are put on a model for one call, and engines may share a model.
+    """
     return _MODEL_LOCKS.setdefault(model, threading.RLock())
 
 
 def _context_length(config: Any) -> int:
-    """Prompt and answer together. Scaled RoPE may reach further than `max_position_embeddings` says."""
+    """Prompt and answer together.
+
+    Scaled RoPE may reach further than `max_position_embeddings` says.
+    """
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or _UNLIMITED
     reach = [
         (settings.get("original_max_position_embeddings") or stated) * (settings.get("factor") or 1)

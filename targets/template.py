@@ -1,7 +1,7 @@
 """Prompts as tokens. Training and inference both render a conversation here.
 
-A chat template is someone else's program, so nothing is assumed of it. Each conversation is also rendered
-with a number beside each text, which shows what the template prints and what it loses.
+A chat template is someone else's program, so nothing is assumed of it. Each conversation is also
+rendered with a number beside each text, which shows what the template prints and what it loses.
 """
 
 import inspect
@@ -49,7 +49,9 @@ class Template:
         self._argument_forms: dict[bool, ArgumentForm | None] = {}  # without tools, and with them
 
     def encode(self, prompt: Prompt, tools: Tools | None = (), continue_final_message: bool = False) -> list[int]:
-        """A string is a user's message where the target has a chat template, and plain text otherwise."""
+        """A string is a user's message where the target has a chat template, and plain text
+        otherwise.
+        """
         if not isinstance(tools, list | tuple | None):
             raise DraftheadError(f"tools must be a list, not {type(tools).__name__}.")
         if isinstance(prompt, str):
@@ -71,7 +73,11 @@ class Template:
         return tokens
 
     def _refuse_chat_settings(self, tools: Tools | None, continued: bool, reason: str) -> None:
-        settings = {"tools": tools, "chat_template_kwargs": self.options, "continue_final_message": continued}
+        settings = {
+            "tools": tools,
+            "chat_template_kwargs": self.options,
+            "continue_final_message": continued,
+        }
         for name, value in settings.items():
             if value:
                 raise DraftheadError(f"{name} takes effect only through a chat template, and {reason}.")
@@ -102,7 +108,9 @@ class Template:
         return self.tokenize(rendering, tools, continued)
 
     def unused_options(self) -> list[str]:
-        """Those that the template never names, and those that would steer `apply_chat_template` itself."""
+        """Those that the template never names, and those that would steer `apply_chat_template`
+        itself.
+        """
         if not self.options or not self.target.has_template:
             return list(self.options)
         tokenizer = self.target.tokenizer
@@ -112,7 +120,9 @@ class Template:
         return [key for key in self.options if key in reserved or not re.search(rf"\b{re.escape(str(key))}\b", source)]
 
     def _refuse_oversized(self, text: str) -> None:
-        """Tokenizing takes over 100 bytes for each character, so a long text is first measured in pieces."""
+        """Tokenizing takes over 100 bytes for each character, so a long text is first measured in
+        pieces.
+        """
         count = 0
         start = 0
         while len(text) - start > _PIECE:
@@ -130,14 +140,17 @@ class Template:
         )
 
     def prompt(self, messages: Messages, tools: Tools = ()) -> list[int]:
-        """`encode` for training, which counts what is changed and cuts what is too long rather than refuse it."""
+        """`encode` for training, which counts what is changed and cuts what is too long rather than
+        refuse it.
+        """
         return self.tokenize(self.render(messages, tools), tools)
 
     def tokenize(self, prompt: Rendering, tools: Tools = (), continued: bool = False) -> list[int]:
         if not self.target.has_template:
             return self.target.tokenize(prompt.text)
         if getattr(self.target.tokenizer, "sanitize_control_tokens", False):
-            # Such a tokenizer reads a special token in a user's words as plain text, so it needs the messages.
+            # Such a tokenizer reads a special token in a user's words as plain text, so it needs
+            # the messages.
             settings = self._settings(tools, True, continued)
             return list(self.target.tokenizer.apply_chat_template(prompt.messages, **settings)["input_ids"])
         return self.target.tokenize(prompt.text, special_tokens=False)  # a template writes its own BOS
@@ -145,7 +158,8 @@ class Template:
     def render(self, messages: Messages, tools: Tools = (), opened: bool = True, continued: bool = False) -> Rendering:
         """In the first spelling that the template prints whole. Without a template, as paragraphs.
 
-        `opened` adds the generation prompt, and `continued` leaves the last message unfinished instead.
+        `opened` adds the generation prompt, and `continued` leaves the last message unfinished
+        instead.
         """
         given = spelling.checked(messages)
         changes = set()
@@ -198,8 +212,11 @@ class Template:
             return None
 
     def _spell(self, messages: list[Message], settings: dict[str, Any]) -> tuple[list[Message], bool]:
-        """The first spelling whose texts and calls all arrive, and whether text beside a call is lost."""
-        # A finished conversation is read only for its last answer, and may lack what the prompt before it had.
+        """The first spelling whose texts and calls all arrive, and whether text beside a call is
+        lost.
+        """
+        # A finished conversation is read only for its last answer, and may lack what the prompt
+        # before it had.
         is_prompt = settings["add_generation_prompt"] or settings["continue_final_message"]
         first_checked = 0 if is_prompt else len(messages) - 2
         refusals = []

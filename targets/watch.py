@@ -6,16 +6,25 @@ import torch
 from torch import Tensor, nn
 
 _SAMPLES = 61  # of each weight
-_ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")  # of peft's layers
+_ADAPTER_SWITCHES = (
+    "_active_adapter",
+    "_disable_adapters",
+    "merged_adapters",
+    "scaling",
+)  # of peft's layers
 
 
 class ModelWatch:
-    """torch counts a tensor's changes in place, but not those made through `.data`. Samples show those."""
+    """torch counts a tensor's changes in place, but not those made through `.data`.
+
+    Samples show those.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = list(model.modules())
         self._adapters = [module for module in self._modules if "_active_adapter" in vars(module)]
-        # Offloaded and quantized weights are replaced by their own forward, so they cannot be watched.
+        # Offloaded and quantized weights are replaced by their own forward, so they cannot be
+        # watched.
         self._slots = [
             (module, name)
             for module in self._modules

@@ -15,15 +15,20 @@ _LEAST_CONTEXT = 256
 def usable_context(decoder: nn.Module, config: PreTrainedConfig, context: int, name: str) -> int:
     """transformers cuts its KV cache by the config, but masks by the model's code.
 
-    Where the two disagree, as for a Llama with a leftover `sliding_window`, a token past the window depends on
-    whether it was in the prompt. Within the window there is one right result, so the context ends there.
+    Where the two disagree, as for a Llama with a leftover `sliding_window`, a token past the window
+    depends on whether it was in the prompt. Within the window there is one right result, so the
+    context ends there.
     """
-    for key, layer_type in ("sliding_window", "sliding_attention"), ("attention_chunk_size", "chunked_attention"):
+    for key, layer_type in (
+        ("sliding_window", "sliding_attention"),
+        ("attention_chunk_size", "chunked_attention"),
+    ):
         window = getattr(config, key, None)
         if not isinstance(window, int) or not 0 < window < context or _agree(decoder, config, key, layer_type):
             continue
         cause = (
-            f"the config of {name} sets {key}={window}, which a {config.model_type} model does not apply as the "
+            f"the config of {name} sets {key}={window}, which a {config.model_type} "
+            "model does not apply as the "
             "config says, so transformers' own results past it differ with and without a KV cache"
         )
         remedy = f"Set {key} to null in config.json if the model has no such window."

@@ -50,7 +50,12 @@ class Handler(BaseHTTPRequestHandler):
         if info and info[2] == "tree":
             listed = Path(folder, unquote(info[4]).strip("/")).rglob("*")
             entries = [
-                {"type": "file", "path": str(path.relative_to(folder)), "size": path.stat().st_size, "oid": commit}
+                {
+                    "type": "file",
+                    "path": str(path.relative_to(folder)),
+                    "size": path.stat().st_size,
+                    "oid": commit,
+                }
                 for path in listed
                 if path.is_file()
             ]
@@ -75,7 +80,11 @@ def serving(repositories, cache):
     address = f"http://127.0.0.1:{server.server_port}"
     with server, pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "ENDPOINT", address)
-        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+        patch.setattr(
+            constants,
+            "HUGGINGFACE_CO_URL_TEMPLATE",
+            address + "/{repo_id}/resolve/{revision}/{filename}",
+        )
         patch.setattr(constants, "HF_HUB_CACHE", str(cache))
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
         patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)

@@ -93,7 +93,10 @@ def test_reasoning_is_kept_where_the_prompt_leaves_a_place_and_counted_where_not
 
 def test_an_answer_with_only_the_closing_tag_keeps_its_reasoning():
     target = target_with(around(STRIPS, "a:<think>"))
-    assert span(target, [ASKED, said("assistant", "Count.</think>Nine.")]) == ("Count.</think>Nine.<end>", set())
+    assert span(target, [ASKED, said("assistant", "Count.</think>Nine.")]) == (
+        "Count.</think>Nine.<end>",
+        set(),
+    )
 
 
 def test_a_turn_ends_with_the_next_roles_token_where_that_is_an_eos():

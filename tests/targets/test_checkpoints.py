@@ -36,7 +36,11 @@ def saved(folder, config=None, tensors=None, tokenizer=None):
 
 def lora(model, **settings):
     torch.manual_seed(3)
-    settings = {"target_modules": ["v_proj"], "init_lora_weights": False, "task_type": "CAUSAL_LM"} | settings
+    settings = {
+        "target_modules": ["v_proj"],
+        "init_lora_weights": False,
+        "task_type": "CAUSAL_LM",
+    } | settings
     return get_peft_model(model, LoraConfig(**settings)).eval()
 
 
@@ -56,7 +60,11 @@ def ours(source):
         ({}, {f"{UP}.weight_scale": torch.ones(1)}, "up_proj.weight_scale would be ignored"),
         ({}, {f"{UP}.weight_scale_inv": torch.ones(1)}, "weight_scale_inv would be ignored"),
         ({}, {f"{UP}.scales": torch.ones(1)}, "scales would be ignored"),
-        ({}, {f"{UP}.weight": torch.ones(3, 2)}, r"up_proj.weight has shape \[3, 2\], not \[48, 32\]"),
+        (
+            {},
+            {f"{UP}.weight": torch.ones(3, 2)},
+            r"up_proj.weight has shape \[3, 2\], not \[48, 32\]",
+        ),
     ],
 )
 def test_weights_that_would_be_misread_are_refused(config, tensors, cause, tmp_path):
@@ -110,7 +118,10 @@ def test_a_revision_and_a_subfolder_are_loaded_and_recorded(tmp_path, monkeypatc
             target = load_target("owner/name")
             assert (target.name, target.revision) == ("owner/name", hub.commit_of(tmp_path / "new"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        for name, remedy in {"owner/gated": "gated.*hf auth login", "owner/name@v2": "no such revision"}.items():
+        for name, remedy in {
+            "owner/gated": "gated.*hf auth login",
+            "owner/name@v2": "no such revision",
+        }.items():
             with pytest.raises(DraftheadError, match=remedy):
                 load_target(name)
 
@@ -243,8 +254,20 @@ def test_a_hidden_state_of_an_unknown_shape_is_refused():
 
 
 def test_layers_with_two_attention_blocks_are_counted_as_modules():
-    sizes = {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "head_dim": 4}
-    sizes |= {"qk_nope_head_dim": 8, "v_head_dim": 8, "n_routed_experts": 4, "moe_topk": 2, "zero_expert_num": 2}
+    sizes = {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "head_dim": 4,
+    }
+    sizes |= {
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+        "n_routed_experts": 4,
+        "moe_topk": 2,
+        "zero_expert_num": 2,
+    }
     model = other_family("longcat_flash", num_layers=2, expert_ffn_hidden_size=16, ffn_hidden_size=48, **sizes)
     target = load_target(model)
     assert (target.num_layers, choose_backend(target).trees) == (2, True)

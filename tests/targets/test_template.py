@@ -79,12 +79,19 @@ def test_parts_stay_parts_where_the_template_reads_them():
         ("{{ m.content if m.role != 'system' }}", r"the text of message 0 \(system\)"),
         ("{{ m.content[:30] }}", "the text of message"),
         ("{{ m.text }}", "the messages' text"),
-        ("{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}", "the call to g in message 2"),
+        (
+            "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}",
+            "the call to g in message 2",
+        ),
     ],
 )
 def test_what_the_template_loses_is_named(body, lost):
     calls = [call({}), call({}, name="g")]
-    messages = [said("system", "s" * 40), said("user", "a"), said("assistant", "", tool_calls=calls)]
+    messages = [
+        said("system", "s" * 40),
+        said("user", "a"),
+        said("assistant", "", tool_calls=calls),
+    ]
     messages = messages if "call" in lost else messages[:2]
     with pytest.raises(DraftheadError, match=f"leaves out {lost}"):
         Template(target_with(around(body))).encode(messages)
@@ -108,7 +115,11 @@ def test_a_template_may_change_text_and_strip_old_reasoning():
 )
 def test_arguments_reach_the_template_in_the_form_that_it_takes(body, given):
     target = target_with(around(CALLS.replace("{{ m.content }}", "{{ '' + m.content }}").replace("BODY", body)))
-    messages = [said("user", "a"), said("assistant", None, tool_calls=[call(given)]), said("tool", "b")]
+    messages = [
+        said("user", "a"),
+        said("assistant", None, tool_calls=[call(given)]),
+        said("tool", "b"),
+    ]
     before = json.dumps(messages)
     text = target.tokenizer.decode(Template(target).encode(messages))
     assert text == '<s>u:a<end>a:!f {"most": 3}<end>t:b<end>a:'
@@ -118,7 +129,11 @@ def test_arguments_reach_the_template_in_the_form_that_it_takes(body, given):
 def test_text_arguments_are_kept_as_written_where_the_template_takes_either_form():
     body = "{{ c.function.arguments if c.function.arguments is string else c.function.arguments | tojson }}"
     target = target_with(WITH_TOOLS + around(CALLS.replace("BODY", body)))
-    messages = [said("user", "a"), said("assistant", None, tool_calls=[call('{"most":3}')]), said("tool", "b")]
+    messages = [
+        said("user", "a"),
+        said("assistant", None, tool_calls=[call('{"most":3}')]),
+        said("tool", "b"),
+    ]
     assert Template(target).encode(messages, TOOLS) == stock(target, messages, tools=TOOLS)
 
 
@@ -133,7 +148,11 @@ def test_call_ids_are_made_up_where_the_template_demands_a_form():
 
 def test_calls_and_results_become_text_with_a_warning_where_the_template_knows_none():
     target = target_with(around("{{ m.content if m.role != 'tool' }}"))
-    messages = [said("user", "a"), said("assistant", None, tool_calls=[call("{}")]), said("tool", "b")]
+    messages = [
+        said("user", "a"),
+        said("assistant", None, tool_calls=[call("{}")]),
+        said("tool", "b"),
+    ]
     with pytest.warns(match="JSON text"), pytest.warns(match="written as the user's"):
         text = target.tokenizer.decode(Template(target).encode(messages))
     assert text == '<s>u:a<end>a:{"name": "f", "arguments": {}}<end>u:b<end>a:'
@@ -155,7 +174,13 @@ def test_tools_variables_and_an_unfinished_message_take_effect():
         (PLAIN, "a", {"add_generation_prompt": False}, {}, "no variable add_generation_prompt"),
         (PLAIN, "a", None, {"continue_final_message": True}, "needs messages"),
         (PLAIN, [1, 2], None, {"tools": TOOLS}, "tools takes effect .* token ids"),
-        (PLAIN, [1, 2], None, {"continue_final_message": True}, "continue_final_message takes effect"),
+        (
+            PLAIN,
+            [1, 2],
+            None,
+            {"continue_final_message": True},
+            "continue_final_message takes effect",
+        ),
         (None, "a", {"loud": True}, {}, "chat_template_kwargs takes effect .* has none"),
         (None, [said("user", "a")], None, {}, "has no chat template"),
     ],

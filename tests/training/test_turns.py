@@ -34,7 +34,8 @@ def learned(template, row):
 
 
 @pytest.mark.parametrize(
-    ("letters", "answers"), [("uauuaua", "146"), ("uaaua", "124"), ("usaua", "24"), ("auau", "2"), ("uua", "2")]
+    ("letters", "answers"),
+    [("uauuaua", "146"), ("uaaua", "124"), ("usaua", "24"), ("auau", "2"), ("uua", "2")],
 )
 def test_every_answer_is_learned_where_roles_do_not_alternate(letters, answers):
     assert learned(PLAIN, row_of(letters)) == (list(answers), {})

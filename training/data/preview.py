@@ -11,7 +11,14 @@ from drafthead.targets.template import Template
 from drafthead.training.data.files import Reader, tally, with_progress
 from drafthead.training.data.options import DataRecipe
 from drafthead.training.data.rows import DataRow
-from drafthead.training.data.turns import Text, accepted, check_row, given_texts, history, planned_texts
+from drafthead.training.data.turns import (
+    Text,
+    accepted,
+    check_row,
+    given_texts,
+    history,
+    planned_texts,
+)
 
 
 def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]) -> list[Text]:
@@ -58,7 +65,10 @@ def _line(counts: Counter[str]) -> str:
 
 def preview(target: Target, data: DataRecipe, shown: int, color: bool) -> Iterator[str]:
     """Text that is safe to print: the first rows of each source, and then totals over all."""
-    data, template = data.limited(target.device.type == "cpu", target.context), Template(target, data.template)
+    data, template = (
+        data.limited(target.device.type == "cpu", target.context),
+        Template(target, data.template),
+    )
     reader = Reader(data.skip_broken, partial(check_row, template=template, rewritten=data.answers == "target"))
     totals, longest = Counter(rows=0), 0
     for source in data.sources:

@@ -1,6 +1,7 @@
 """Answers from the user's own server for the target, through the OpenAI completions API.
 
-Prompts are rendered here, so the server's chat template, and its parsers for reasoning and tool calls, play no part.
+Prompts are rendered here, so the server's chat template, and its parsers for reasoning and tool
+calls, play no part.
 """
 
 import json
@@ -36,7 +37,8 @@ _ENDED = ("stop", "eos", "eos_token")
 _INTERRUPTED = ("abort", "error")
 _WITHHELD = ("content_filter", "repetition")
 
-# A server fills what a request leaves out from the model's generation_config.json. The trainer uses none of it.
+# A server fills what a request leaves out from the model's generation_config.json. The trainer uses
+# none of it.
 _STANDARD_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0}
 _EXTENDED_NEUTRAL = {"repetition_penalty": 1, "top_k": -1, "min_p": 0}
 
@@ -125,7 +127,9 @@ class Server:
         return reply
 
     def _call(self, path: str, body: Json | None = None, crash_is_refusal: bool = False) -> Json:
-        """`crash_is_refusal` gives up at a second 500, which is how some servers meet a field they do not know."""
+        """`crash_is_refusal` gives up at a second 500, which is how some servers meet a field they
+        do not know.
+        """
         crashes = 0
         for attempt in range(self.recipe.retries + 1):
             try:
@@ -149,7 +153,13 @@ class Server:
         )
 
     def _body(self, prompt: list[int], limit: int, temperature: float, seed: int) -> Json:
-        body: Json = {"model": self.model, "max_tokens": limit, "temperature": temperature, "top_p": 1, "seed": seed}
+        body: Json = {
+            "model": self.model,
+            "max_tokens": limit,
+            "temperature": temperature,
+            "top_p": 1,
+            "seed": seed,
+        }
         if self._dialect is not _Dialect.MINIMAL:
             body |= _STANDARD_NEUTRAL
         if self._dialect is _Dialect.EXTENDED:
@@ -167,7 +177,9 @@ class Server:
         return list(tokens[:limit])
 
     def _choice(self, body: Json) -> Json | None:
-        """None if the server will not answer this one prompt, as for one that is longer than its context."""
+        """None if the server will not answer this one prompt, as for one that is longer than its
+        context.
+        """
         try:
             choice: Json = self._call("completions", body)["choices"][0]
         except _Refused as refusal:
@@ -180,9 +192,17 @@ class Server:
         return None if choice.get("finish_reason") in _WITHHELD else choice
 
     def answer(
-        self, prompts: Sequence[list[int]], limit: int, temperature: float, rng: random.Random, deadline: float
+        self,
+        prompts: Sequence[list[int]],
+        limit: int,
+        temperature: float,
+        rng: random.Random,
+        deadline: float,
     ) -> dict[int, list[int] | None]:
-        """By the index of the prompt, in order, with None for a refusal. No request is sent after the deadline."""
+        """By the index of the prompt, in order, with None for a refusal.
+
+        No request is sent after the deadline.
+        """
         bodies = [self._body(prompt, limit, temperature, rng.getrandbits(31)) for prompt in prompts]
         choices: dict[int, Json | None] = {}
 
@@ -190,7 +210,8 @@ class Server:
             if monotonic() < deadline:
                 choices[index] = self._choice(bodies[index])
 
-        # Unlike an executor's, this pool's threads do not hold up Ctrl-C or an error until their requests end.
+        # Unlike an executor's, this pool's threads do not hold up Ctrl-C or an error until their
+        # requests end.
         with ThreadPool(max(1, min(self.threads, len(bodies)))) as pool:
             list(pool.imap_unordered(ask, range(len(bodies))))
         answers: dict[int, list[int] | None] = {}

@@ -31,7 +31,13 @@ class Rounds(ABC):
 
     def __init__(self, writer: Writer, server: Server | None, data: DataRecipe, size: int) -> None:
         assert data.max_new_tokens
-        self.writer, self.server, self.data, self.size, self.limit = writer, server, data, size, data.max_new_tokens
+        self.writer, self.server, self.data, self.size, self.limit = (
+            writer,
+            server,
+            data,
+            size,
+            data.max_new_tokens,
+        )
 
     @abstractmethod
     def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
@@ -76,7 +82,12 @@ class Rounds(ABC):
 class OwnPrompts(Rounds):
     def _prompts(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
         deadline -= (deadline - time.monotonic()) * 0.6 if deadline < math.inf else 0  # most is for the answers
-        return write_prompts(self.writer.target, lambda starts: self.writer.proceed(starts, rng, deadline), count, rng)
+        return write_prompts(
+            self.writer.target,
+            lambda starts: self.writer.proceed(starts, rng, deadline),
+            count,
+            rng,
+        )
 
     def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
         return self._prompts(self.data.held_out, rng, deadline)
@@ -103,7 +114,13 @@ class _Talk:
 
 class UserRows(Rounds):
     def __init__(
-        self, writer: Writer, server: Server | None, data: DataRecipe, size: int, rows: Spool, seed: int
+        self,
+        writer: Writer,
+        server: Server | None,
+        data: DataRecipe,
+        size: int,
+        rows: Spool,
+        seed: int,
     ) -> None:
         super().__init__(writer, server, data, size)
         self.rows, self.template = rows, Template(writer.target, data.template)
@@ -117,7 +134,10 @@ class UserRows(Rounds):
         return [ids if row.text is None else ids[: min(128, len(ids) // 2 + 1)] for row, ids in firsts if ids]
 
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
-        writer, rows = self.writer, self.rows.read(self._order[index * self.size : (index + 1) * self.size])
+        writer, rows = (
+            self.writer,
+            self.rows.read(self._order[index * self.size : (index + 1) * self.size]),
+        )
         kept = [row for row in rows if row.text is not None or self.data.answers == "data"]
         texts = [text for row in kept for text in given_texts(row, self.template, writer.max_length, writer.counts)]
         asked = [row for row in rows if row.text is None and self.data.answers == "target"]

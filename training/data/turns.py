@@ -43,7 +43,8 @@ def _answer_places(messages: Messages) -> list[int]:
 def history(row: DataRow, answers: Messages) -> list[Message]:
     """The conversation up to turn `len(answers)`, with `answers` in place of the row's own.
 
-    An answer that a tool replies to stays the row's own: the reply would make no sense after another.
+    An answer that a tool replies to stays the row's own: the reply would make no sense after
+    another.
     """
     ends = turn_ends(row)
     messages: list[Message] = list(row.messages[: ends[0]])
@@ -52,7 +53,10 @@ def history(row: DataRow, answers: Messages) -> list[Message]:
         if any(message["role"] == "tool" for message in between):
             messages += between
         else:
-            messages += [answer, *(message for message in between if message["role"] != "assistant")]
+            messages += [
+                answer,
+                *(message for message in between if message["role"] != "assistant"),
+            ]
     return messages
 
 
@@ -85,7 +89,9 @@ class Window:
 
 
 def accepted(row: DataRow, template: Template) -> tuple[Messages, bool]:
-    """The row's messages, and whether neighbours of one role had to be joined for the template to take them."""
+    """The row's messages, and whether neighbours of one role had to be joined for the template to
+    take them.
+    """
     joined = _joined(row.messages)
     if len(joined) == len(row.messages):
         return row.messages, False
@@ -141,7 +147,10 @@ def given_texts(row: DataRow, template: Template, max_length: int, counts: Count
 
 
 def planned_texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]) -> list[Text]:
-    """The row's examples as far as they are known. An answer yet to be written is `UNWRITTEN`, at its longest."""
+    """The row's examples as far as they are known.
+
+    An answer yet to be written is `UNWRITTEN`, at its longest.
+    """
     assert data.max_length and data.max_new_tokens
     if row.text is not None or data.answers == "data":
         return given_texts(row, template, data.max_length, counts)
@@ -160,12 +169,17 @@ def planned_texts(row: DataRow, template: Template, data: DataRecipe, counts: Co
 
 
 def check_row(row: DataRow, template: Template, rewritten: bool) -> None:
-    """Renders the longest conversation that the row will make, so that a refusal comes before the weights load."""
+    """Renders the longest conversation that the row will make, so that a refusal comes before the
+    weights load.
+    """
     if row.text is not None:
         return
     turns = len(turn_ends(row)) if rewritten else len(_answer_places(row.messages))
     if turns > MAX_TURNS:
-        raise BrokenRow(f"the conversation has {turns:,} turns, and the limit is {MAX_TURNS:,}.", "too many turns")
+        raise BrokenRow(
+            f"the conversation has {turns:,} turns, and the limit is {MAX_TURNS:,}.",
+            "too many turns",
+        )
     for name in template.unused_options():
         warnings.warn(f"data.template.{name} is no variable of the target's chat template", stacklevel=1)
     try:
