@@ -13,6 +13,7 @@ from drafthead._schema import build
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.embedding import OwnEmbedding
 from drafthead.heads.layers import Attend
+from drafthead.heads.window import WindowOptions
 from drafthead.targets.kernels.linear import Linear, pack, pack_layers
 from drafthead.targets.target import Target
 
@@ -56,6 +57,22 @@ class Head(nn.Module, ABC):
     def calibrate(self, taps: Tensor) -> None:
         """May fit initial weights to a sample [tokens, taps * hidden] of the target's states."""
 
+    def layer_window(self, layer: int) -> int | None:
+        """The sliding window of the attention that `attend` is asked for under this index."""
+        return self.options.window(layer) if isinstance(self.options, WindowOptions) else None
+
+    def layer_is_causal(self, layer: int) -> bool:
+        """Whether the slots of one call do not see those after them."""
+        return True
+
+    def token_tables(self) -> list[Tensor]:
+        """The weights with a row for each of the target's tokens, which Muon does not suit."""
+        return []
+
+    def draft_vocab_tables(self) -> list[str]:
+        """The names of the kind's own weights that have a row for each draft token."""
+        return []
+
     def reembed(self, embedded: Tensor) -> Tensor:
         """The target's embedding of some tokens -> the head's."""
         return embedded if self.own_embedding is None else self.own_embedding(embedded)
@@ -78,6 +95,10 @@ class Head(nn.Module, ABC):
     def loss(self, token_loss: Tensor, state: Tensor, next_taps: Tensor) -> Tensor:
         """[anchors]. May add a loss on states: `next_taps` are those from which the target predicts the same token."""
         return token_loss
+
+    def confidence_loss(self, state: Tensor, previous: Tensor | None, acceptance: Tensor) -> Tensor:
+        """[anchors], for a head that also predicts `acceptance`, the chance that its draft is accepted."""
+        return torch.zeros_like(acceptance)
 
     def bind(self, target: Target) -> Self:
         """Copies the draft vocabulary's rows from the target, and moves to its device."""
@@ -121,6 +142,13 @@ class ParallelHead(Head):
     """From the target's states up to p and token p + 1 (the root), predicts tokens p + 2 onwards in one pass."""
 
     max_depth: int
+
+    def num_block_slots(self) -> int:
+        """How many slots `forward` hands to `attend` for each anchor. The first is at the root's position."""
+        return self.max_depth + 1
+
+    def layer_is_causal(self, layer: int) -> bool:
+        return False
 
     def context(self, state: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """For each attention layer, the keys and values [batch, heads, slots, width] of the fused states."""

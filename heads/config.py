@@ -43,6 +43,7 @@ class LayerShape:
     rope_parameters: dict[str, Any] = field(default_factory=dict)
     qkv_bias: bool = False  # as in Qwen2
     qk_norm: bool = False  # as in Qwen3
+    output_bias: bool = False  # in the attention's last projection
 
     @classmethod
     def like(cls, target: Target) -> "LayerShape":

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from drafthead.heads.base import AutoregressiveHead
 from drafthead.heads.config import HeadConfig, require_final_tap
 from drafthead.heads.layers import Attend, Layer
+from drafthead.heads.window import WindowOptions
 
 _TOKEN_WEIGHT = 0.1
 
 
 class Eagle(AutoregressiveHead):
     @dataclass(frozen=True)
-    class Options:
+    class Options(WindowOptions):
         fc_bias: bool = False  # the original has one, which vLLM drops
 
     train_defaults: ClassVar = {"depth": 1}  # the regression is what keeps later steps on track
@@ -24,6 +25,7 @@ class Eagle(AutoregressiveHead):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
         require_final_tap(config)
+        self.options.check_layers(1)
         self.fc = nn.Linear(2 * self.hidden_size, self.hidden_size, bias=self.options.fc_bias)
         self.layers = nn.ModuleList([Layer(0, self.hidden_size, self.hidden_size, config.layer, input_norm=False)])
 

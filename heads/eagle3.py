@@ -10,11 +10,12 @@ from drafthead._schema import bounded
 from drafthead.heads.base import AutoregressiveHead
 from drafthead.heads.config import HeadConfig, spread_taps
 from drafthead.heads.layers import Attend, Layer, Norm
+from drafthead.heads.window import WindowOptions
 
 
 class Eagle3(AutoregressiveHead):
     @dataclass(frozen=True)
-    class Options:
+    class Options(WindowOptions):
         num_layers: int = bounded(1)
         # EAGLE-3.1 is "each" with `norm_output`. llama.cpp loads neither, nor more than one layer.
         tap_norm: Literal["joined", "each", "none"] = "joined"
@@ -25,6 +26,7 @@ class Eagle3(AutoregressiveHead):
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
+        self.options.check_layers(self.options.num_layers)
         hidden, epsilon, taps = self.hidden_size, config.layer.norm_epsilon, len(config.taps)
         joined, parts = taps * config.target.hidden_size, {"joined": 1, "each": taps, "none": 0}[self.options.tap_norm]
         self.tap_norms = nn.ModuleList(Norm(joined // parts, epsilon) for _ in range(parts))

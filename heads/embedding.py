@@ -1,4 +1,4 @@
-"""An embedding of the head's own, which some published heads have."""
+"""The embedding that a head reads: the target's, which some families scale or norm, or one of its own."""
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +6,37 @@ from torch import Tensor, nn
 from drafthead.targets.target import Target
 
 _COLUMNS = 32
+_SAMPLED_ROWS = 16
+_ROUNDING = 0.02  # of half precision
+
+
+def stored_embedding(target: Target, tokens: Tensor) -> Tensor:
+    """The rows as the checkpoint has them. That is what serving engines hand a head."""
+    if target.quantization:  # only the Llama shape is quantized, and its module just looks rows up
+        return target.embed(tokens.to(target.device))
+    weight = target.embedding.get_parameter("weight")
+    return weight.detach()[tokens.to(weight.device)]
+
+
+def _sample(target: Target) -> tuple[Tensor, Tensor]:
+    """Some stored rows, and what the target's module makes of them."""
+    tokens = torch.arange(min(_SAMPLED_ROWS, target.vocab_size), device=target.device)
+    return stored_embedding(target, tokens).float(), target.embed(tokens).float()
+
+
+def embedding_multiplier(target: Target) -> float | None:
+    """The factor on the stored rows. None if the module does more than scale them."""
+    stored, embedded = _sample(target)
+    if torch.equal(stored, embedded):
+        return 1.0
+    factor = float((stored * embedded).sum() / stored.square().sum())
+    return factor if (stored * factor - embedded).norm() <= _ROUNDING * embedded.norm() else None
+
+
+def keeps_directions(target: Target) -> bool:
+    """Whether a head that norms the embedding gets the same from the module as from the stored rows."""
+    stored, embedded = (nn.functional.normalize(rows, dim=-1) for rows in _sample(target))
+    return bool((stored - embedded).norm(dim=-1).max() <= _ROUNDING)
 
 
 class OwnEmbedding(nn.Module):

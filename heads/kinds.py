@@ -1,7 +1,7 @@
 """The kinds of head, by the name that recipes and checkpoints use."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
@@ -12,6 +12,8 @@ from drafthead._schema import build
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, LayerShape, TargetRecord
 from drafthead.heads.dflash import DFlash
+from drafthead.heads.dflash2 import DFlash2
+from drafthead.heads.dspark import DSpark
 from drafthead.heads.eagle import Eagle
 from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.medusa import Medusa
@@ -19,7 +21,15 @@ from drafthead.heads.mtp import Mtp
 from drafthead.targets.target import Target
 
 H = TypeVar("H", bound=type[Head])
-KINDS: dict[str, type[Head]] = {"eagle3": Eagle3, "eagle": Eagle, "medusa": Medusa, "mtp": Mtp, "dflash": DFlash}
+KINDS: dict[str, type[Head]] = {
+    "eagle3": Eagle3,
+    "eagle": Eagle,
+    "medusa": Medusa,
+    "mtp": Mtp,
+    "dflash": DFlash,
+    "dspark": DSpark,
+    "dflash2": DFlash2,
+}
 
 
 def register(kind: str) -> Callable[[H], H]:
@@ -50,6 +60,13 @@ def build_head(config: HeadConfig, seed: int = 0) -> Head:
     with torch.random.fork_rng([]):  # nothing is drawn from the caller's random stream
         torch.default_generator.manual_seed(seed)
         return head_class(config.kind)(config)
+
+
+def with_options(head: Head, options: Mapping[str, Any]) -> Head:
+    """The same weights, unbound, under options that change no tensor."""
+    changed = build_head(replace(head.config, options=head.config.options | dict(options)))
+    changed.load_state_dict(head.state_dict())
+    return changed
 
 
 def new_head(

@@ -62,7 +62,7 @@ class Attention(nn.Module):
         self.q_proj = nn.Linear(inputs, shape.num_heads * shape.head_dim, bias=shape.qkv_bias)
         self.k_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.v_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=shape.qkv_bias)
-        self.o_proj = nn.Linear(shape.num_heads * shape.head_dim, hidden, bias=False)
+        self.o_proj = nn.Linear(shape.num_heads * shape.head_dim, hidden, bias=shape.output_bias)
         self.q_norm, self.k_norm = (Norm(self.width, shape.norm_epsilon) if qk_norm else nn.Identity() for _ in "qk")
 
     def _heads(self, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from drafthead._schema import bounded
 from drafthead.heads.base import AutoregressiveHead
 from drafthead.heads.config import HeadConfig, require_final_tap
 from drafthead.heads.layers import Attend, Norm, select
+from drafthead.heads.window import WindowOptions
 from drafthead.targets.block import FamilyBlock, family_config
 from drafthead.targets.target import Target
 
@@ -28,7 +29,7 @@ class _Module(nn.Module):
 
 class Mtp(AutoregressiveHead):
     @dataclass(frozen=True)
-    class Options:
+    class Options(WindowOptions):
         modules: int = bounded(1, high=8)  # 1 is shared by all depths; more give each depth its own
         zero_first_embedding: bool | None = None  # at position 0, as vLLM does for some families
 
@@ -56,6 +57,7 @@ class Mtp(AutoregressiveHead):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
         require_final_tap(config)
+        self.options.check_layers(self.options.modules)
         self.layers = nn.ModuleList(_Module(config) for _ in range(self.options.modules))
         self.cascade = self.options.modules > 1
         self.max_depth = self.options.modules if self.cascade else None

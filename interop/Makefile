@@ -18,11 +18,11 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_PROGRESS_BARS := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: all llama-drafts llama-tau speculators vllm llama-tools gguf
+.PHONY: all llama-drafts llama-tau speculators dflash vllm llama-tools gguf
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: llama-drafts llama-tau speculators vllm
+all: llama-drafts llama-tau speculators dflash vllm
 
 llama-drafts: $(BUILD)/bin/llama-speculative-simple $(WORK)/smollm2-135m-f32.gguf
 	$(CHECK) llama_drafts.py $^
@@ -32,6 +32,9 @@ llama-tau: $(BUILD)/bin/llama-speculative-simple $(WORK)/smollm2-135m-f16.gguf
 
 speculators: $(WORK)/tools/installed
 	LOGURU_LEVEL=ERROR $(CHECK) speculators_check.py $(TOOLS)/python
+
+dflash: $(WORK)/dflash
+	PYTHONPATH="../tests:$<:$$PYTHONPATH" $(OURS) dflash_check.py
 
 vllm:
 	$(CHECK) vllm_check.py $(VLLM_PYTHON) $(CASES)
@@ -50,6 +53,9 @@ $(BUILD)/CMakeCache.txt: | $(SOURCE)/CMakeLists.txt
 
 $(BUILD)/bin/llama-%: | $(BUILD)/CMakeCache.txt
 	cmake --build $(BUILD) --parallel $(JOBS) --target llama-$*
+
+$(WORK)/dflash:
+	$(OURS) -m pip install --quiet --no-compile --no-deps --target $@ dflash==0.1.0
 
 # speculators, and what llama.cpp's converter imports. Both need an older transformers than the project's.
 $(WORK)/tools/installed: tools.txt

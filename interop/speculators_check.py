@@ -24,13 +24,22 @@ OURS: dict[str, dict[str, Any]] = {
     "eagle3-whole": {"kind": "eagle3", "vocab": 48, "norm_before_residual": True},
     "dflash": {"kind": "dflash"},
     "dflash-whole": {"kind": "dflash", "vocab": 48},
+    # Its trainer counts a window from the anchor, and the engines from the query. So these hold the whole text.
+    "dflash-causal": {"kind": "dflash", "sliding_window": 32, "causal_layers": "sliding"},
+    "dspark": {"kind": "dspark", "markov_rank": 8},
+    "dspark-from-dflash": {"kind": "dflash", "previous_token_rank": 8},
+    "dflash2": {"kind": "dflash2", "vocab": 48, "selector_rank": 8, "selector_top_k": 5},
 }
-THEIRS = ("their-eagle3-llama", "their-eagle3-qwen3", "their-dflash-qwen3")
+THEIRS = ("their-eagle3-llama", "their-eagle3-qwen3", "their-dflash-qwen3", "their-dspark-qwen3")
 TEXT = list(range(5, 47, 2))
 
 
 def logits_error(head: Head, target: Target, theirs: torch.Tensor, root: int) -> float:
     ours = Chains(head, target, TEXT).at(root, len(theirs))[1]
+    if head.config.kind == "dflash2":  # theirs are the selector's scores, for the candidates alone
+        candidates = theirs.isfinite()
+        ours = ours.masked_fill(~candidates, -torch.inf).log_softmax(-1)[candidates]
+        theirs = theirs.log_softmax(-1)[candidates]
     return float((ours - theirs).norm() / ours.norm())
 
 

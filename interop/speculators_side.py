@@ -38,6 +38,21 @@ def load(folder: Path) -> tuple[Any, list[str]]:
     return model, sorted(str(key) for kind in ("missing", "unexpected", "mismatched") for key in report[f"{kind}_keys"])
 
 
+def walk(model: Any, hidden: torch.Tensor, logits: torch.Tensor, previous: torch.Tensor) -> torch.Tensor:
+    """A block's scores from left to right, each given the token that was picked before it."""
+    rows = []
+    for state, row in zip(hidden, logits, strict=True):
+        if model.config.speculators_model_type == "dspark":
+            bias = model.markov_head.block_bias(prev_token_ids=previous.view(1, 1), hidden_states=state.view(1, 1, -1))
+            row = row + bias[0, 0]
+        if model.config.speculators_model_type == "dflash2":
+            candidates, scores = model.candidate_selector.select(row, state, previous)
+            row = torch.full_like(row, -torch.inf).scatter(0, candidates, scores)
+        rows.append(row)
+        previous = row.argmax() + (0 if model.d2t is None else model.d2t[row.argmax()])
+    return torch.stack(rows)
+
+
 def draft(model: Any, target: Any, text: list[int]) -> torch.Tensor:
     """[depth, draft vocabulary] for the greedy chain behind `text[ROOT]`, from the forward that it trains with."""
     states, ids, outputs = (
@@ -47,10 +62,11 @@ def draft(model: Any, target: Any, text: list[int]) -> torch.Tensor:
     )
     taps, documents = torch.cat([states[i] for i in model.target_layer_ids], -1), torch.zeros_like(ids)
     model.lm_head.register_forward_hook(lambda module, inputs, output: outputs.append(output[0]))
-    if model.config.speculators_model_type == "dflash":
+    if model.config.speculators_model_type != "eagle3":
         anchor = torch.arange(len(text))[None] == ROOT
-        model._backbone_forward(taps, ids, anchor, states[-1], documents, max_anchors=1)
-        return outputs[0][1:]
+        hidden = model._backbone_forward(taps, ids, anchor, states[-1], documents, max_anchors=1)[0][0]
+        first = 0 if model.config.sample_from_anchor else 1
+        return walk(model, hidden[first:], outputs[0][first:], ids[0, ROOT])
     for depth in range(DEPTH):  # it feeds on the text, so the text is made to follow the draft
         model(taps[:, :-1], ids[:, 1:], documents[:, 1:], ttt_steps=DEPTH)
         best = outputs[depth - DEPTH][ROOT - 1].argmax()

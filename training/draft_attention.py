@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Self
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from drafthead.heads.base import Head
 from drafthead.targets.attention import attend
 from drafthead.training.data.batches import Batch
 
@@ -17,21 +19,43 @@ QUERY_CHUNK = 256
 KEPT_SLOTS = 1024
 
 
-def _attend_chunk(positions: Tensor, queries: Tensor, *seen: Tensor) -> Tensor:
+def _mask(
+    positions: Tensor, num_slots: int, num_steps: int, num_queries: int, window: int | None, causal: bool
+) -> Tensor:
+    """[queries * anchors, slots + steps * anchors], for the anchors at `positions`.
+
+    Step s of a draft lies s + 1 positions after its anchor, and the queries are the newest steps.
+    Before the first step, the one query is the anchor itself.
+    """
+    device = positions.device
+    query_offsets = torch.arange(num_steps - num_queries, num_steps, device=device) + 1
+    step_offsets = torch.arange(num_steps, device=device) + 1
+    behind_anchor = positions[:, None] - torch.arange(num_slots, device=device)
+    behind_query = query_offsets[:, None] - step_offsets
+    context = (behind_anchor >= 0).expand(num_queries, -1, -1)
+    steps = behind_query >= 0 if causal else torch.ones_like(behind_query, dtype=torch.bool)
+    if window:
+        context = context & (behind_anchor < window - query_offsets[:, None, None])
+        steps = steps & (behind_query < window)
+    same_anchor = torch.eye(len(positions), dtype=torch.bool, device=device)
+    own = steps[:, None, :, None] & same_anchor[None, :, None, :]
+    return torch.cat([context, own.flatten(2)], 2).flatten(0, 1)
+
+
+def _attend_chunk(window: int | None, causal: bool, positions: Tensor, queries: Tensor, *seen: Tensor) -> Tensor:
     """`seen` is the example's keys and values, and then those that these anchors' drafts have added."""
-    context, own, size = seen[:2], seen[2:], len(positions)
-    earlier = torch.arange(context[0].shape[2], device=positions.device) <= positions[:, None]
-    itself = torch.eye(size, dtype=torch.bool, device=positions.device).repeat(1, own[0].shape[2])
-    mask = torch.cat([earlier, itself], 1).repeat(1, 1, queries.shape[2], 1)
+    context, own = seen[:2], seen[2:]
+    mask = _mask(positions, context[0].shape[2], own[0].shape[2], queries.shape[2], window, causal)
     keys, values = (torch.cat([c, x.flatten(2, 3)], 2) for c, x in zip(context, own, strict=True))
-    mixed: Tensor = attend(queries.flatten(2, 3), keys, values, mask).unflatten(1, (-1, size))
+    mixed: Tensor = attend(queries.flatten(2, 3), keys, values, mask[None, None]).unflatten(1, (-1, len(positions)))
     return mixed
 
 
 class DraftAttention:
     """A draft sees its example's slots up to its anchor, and what it has itself added so far."""
 
-    def __init__(self, batch: Batch, recompute: bool = False) -> None:
+    def __init__(self, head: Head, batch: Batch, recompute: bool = False) -> None:
+        self.head = head
         self.batch, self.live, self.recompute = batch, batch.chosen, recompute
         self._ends = torch.tensor(list(accumulate(batch.lengths)), device=self.live.device)
         # By layer, for keys and for values.
@@ -81,11 +105,12 @@ class DraftAttention:
         pieces = [(e, min(QUERY_CHUNK, n - i)) for e, n in enumerate(counts) for i in range(0, n, QUERY_CHUNK)]
         sizes = [size for _, size in pieces]
         parts = (x.split(sizes, 3) for x in (query.unflatten(2, (-1, len(slots))), *own))
+        attend_chunk = partial(_attend_chunk, self.head.layer_window(layer), self.head.layer_is_causal(layer))
         mixed = []
         for (example, _), positions, queries, *mine in zip(
             pieces, self.batch.positions[slots].split(sizes), *parts, strict=True
         ):
             inputs = positions, queries, *(context[example] for context in self._context[layer]), *mine
             long = self.batch.lengths[example] > KEPT_SLOTS
-            mixed.append(checkpoint(_attend_chunk, *inputs, use_reentrant=False) if long else _attend_chunk(*inputs))
+            mixed.append(checkpoint(attend_chunk, *inputs, use_reentrant=False) if long else attend_chunk(*inputs))
         return torch.cat(mixed, 2).flatten(1, 2)

@@ -13,7 +13,8 @@ from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import NATIVE, StoredHead, load_head, native_head
 from drafthead.heads.config import TargetRecord
 from drafthead.heads.formats import check_engine
-from drafthead.heads.kinds import new_head
+from drafthead.heads.kinds import new_head, with_options
+from drafthead.heads.window import WindowOptions
 from drafthead.targets.target import Target
 from drafthead.training.data.corpus import Corpus
 from drafthead.training.lora import add_adapter
@@ -60,6 +61,11 @@ def _continued(stored: StoredHead, recipe: Recipe, target: Target, bind: bool) -
     else:
         head = stored.content if isinstance(stored.content, Head) else stored.content.build(target)
     wanted = recipe.head
+    # A window changes no weight, so a head may be continued with another.
+    window = {key: value for key, value in wanted.options.items() if key in vars(WindowOptions())}
+    if any(head.config.options.get(key) != value for key, value in window.items()):
+        head = with_options(head, window)
+        head = head.bind(target) if bind else head
     asked = {"kind": wanted.kind, "taps": wanted.taps, "draft_vocab_size": wanted.draft_vocab_size, **wanted.options}
     has = {**vars(head.config), **head.config.options}
     for key, value in asked.items():

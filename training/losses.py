@@ -75,8 +75,10 @@ class Objective(nn.Module):
             p = batch.top_probs[anchors + depth] * (ids >= 0)
             log_q = level.log_probs(ids.clamp(min=0))
             next_taps = batch.states[batch.anchors[anchors] + depth + 1]
-            losses[depth, anchors] = self.head.loss(LOSSES[recipe.loss](p, log_q), state, next_taps)
-            overlaps[depth, anchors], present[depth, anchors] = overlap(p, log_q.detach()), 1
+            acceptance = overlap(p, log_q.detach())
+            loss = self.head.loss(LOSSES[recipe.loss](p, log_q), state, next_taps)
+            losses[depth, anchors] = loss + self.head.confidence_loss(state, level.previous, acceptance)
+            overlaps[depth, anchors], present[depth, anchors] = acceptance, 1
         if recipe.depth_weights == "dpace":
             return (losses * pace_weights(overlaps, present)).sum()
         return (losses.sum(1) * recipe.depth_decay ** torch.arange(recipe.depth, device=losses.device)).sum()

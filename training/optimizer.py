@@ -52,6 +52,7 @@ def make_optimizers(head: Head, recipe: TrainRecipe) -> list[torch.optim.Optimiz
     tables = (len(head.vocab), len(head.vocab) + 1)
     trained = [x for x in head.parameters() if x.requires_grad]
     matrices = [x for x in trained if x.ndim == 2 and len(x) not in tables]
+    matrices = [x for x in matrices if not any(x is table for table in head.token_tables())]
     others = [x for x in trained if not any(x is matrix for matrix in matrices)]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
     first = Muon if recipe.optimizer == "muon" else adamw

@@ -106,7 +106,7 @@ def unroll(head: Head, batch: Batch, depth: int, follow_top: int = 0, recompute:
     With `follow_top`, an autoregressive draft goes on only while the true token is among the head's that many
     likeliest: a tree would not have held the others, so the steps behind them are not worth their cost.
     """
-    depth, attention = min(depth, head.max_depth or depth), DraftAttention(batch, recompute)
+    depth, attention = min(depth, head.max_depth or depth), DraftAttention(head, batch, recompute)
     if isinstance(head, ParallelHead):
         return _parallel(head, batch, attention, depth)
     assert isinstance(head, AutoregressiveHead)

@@ -14,7 +14,15 @@ from drafthead.heads.formats.launch import draft_tokens
 from drafthead.heads.formats.origin import is_local, public_name, without_paths
 from drafthead.targets.target import Target
 
-_TITLES = {"eagle3": "EAGLE-3", "eagle": "EAGLE", "medusa": "Medusa", "mtp": "MTP", "dflash": "DFlash"}
+_TITLES = {
+    "eagle3": "EAGLE-3",
+    "eagle": "EAGLE",
+    "medusa": "Medusa",
+    "mtp": "MTP",
+    "dflash": "DFlash",
+    "dspark": "DSpark",
+    "dflash2": "DFlash 2",
+}
 LLAMA_CPP_CAUTION = (
     "In llama.cpp on a CPU, a head can cost a small model more time than it saves. Time it with and without the head."
 )
@@ -61,7 +69,7 @@ def _chain_tau(provenance: dict[str, Any], length: int) -> str | None:
     estimate = _estimated_chain_tau(provenance.get("acceptance_by_rank"), length)
     if estimate is None:
         return None
-    return f"about {estimate:.1f} (estimated from the acceptance rate at each depth)"
+    return f"about {estimate:.1f} (estimated from the acceptance rate at each depth, and probably high)"
 
 
 def _acceptance(provenance: dict[str, Any], length: int, caveats: list[str]) -> list[str]:
@@ -87,7 +95,19 @@ def _acceptance(provenance: dict[str, Any], length: int, caveats: list[str]) -> 
 
 def _stage(provenance: dict[str, Any]) -> dict[str, Any]:
     """What one run, or one published head, put into the head."""
-    keys = "source", "license", "examples", "tokens", "step", "minutes", "held_out_tau", "device", "date"
+    keys = (
+        "name",
+        "source",
+        "target",
+        "license",
+        "examples",
+        "tokens",
+        "step",
+        "minutes",
+        "held_out_tau",
+        "device",
+        "date",
+    )
     stage = {key: provenance[key] for key in keys if provenance.get(key) is not None}
     recipe = provenance.get("recipe")
     if isinstance(recipe, dict):
@@ -100,7 +120,7 @@ def _stage(provenance: dict[str, Any]) -> dict[str, Any]:
 
 def _training(provenance: dict[str, Any]) -> list[str]:
     earlier = provenance.get("lineage")
-    earlier = earlier if isinstance(earlier, list) else []
+    earlier = [_stage(one) for one in earlier if isinstance(one, dict)] if isinstance(earlier, list) else []
     latest = _stage(provenance)
     latest.pop("license", None)
     if not earlier and not latest:
@@ -142,6 +162,7 @@ def model_card(
     provenance = without_paths(provenance)
     facts = {
         "target": public_name(target.name),
+        **({"its commit": target.revision} if target.revision else {}),
         "taps": str(list(config.taps)),
         "draft vocabulary": config.draft_vocab_size,
     }

@@ -16,7 +16,8 @@ def _logits(head: Head, target: Target) -> Tensor:
     """[predictions, draft vocabulary] on random input, with positions far enough apart to tell RoPE settings apart."""
     generator = torch.Generator().manual_seed(0)
     taps = torch.randn(1, _SLOTS, len(head.config.taps) * target.hidden_size, generator=generator).to(target.device)
-    embedded = target.embed(torch.randint(target.vocab_size, (1, _SLOTS), generator=generator).to(target.device))
+    tokens = torch.randint(target.vocab_size, (1, _SLOTS), generator=generator).to(target.device)
+    embedded = target.embed(tokens)
     positions, state = torch.arange(_SLOTS, device=target.device)[None] ** 2, head.fuse(taps)
     context = head.context(state, positions) if isinstance(head, ParallelHead) else []
 
@@ -26,16 +27,22 @@ def _logits(head: Head, target: Target) -> Tensor:
         return attend(query, keys, values, query.new_zeros(1, 1, query.shape[2], keys.shape[2]))
 
     if isinstance(head, ParallelHead):
-        return head.logits(head(embedded, state, positions, mix)).flatten(0, -2)
+        return head.logits(head(embedded, state, positions, mix), tokens[:, None]).flatten(0, -2)
     first = head(embedded, state, positions, mix, None, 0)
     return head.logits(torch.cat([first, head(embedded, first, positions + 1, mix, None, 1)], 1))[0]
 
 
+def _outline(head: Head) -> tuple[object, ...]:
+    """What the logits of one short text cannot show."""
+    layers = range(getattr(head.options, "num_layers", 1))
+    masks = [(head.layer_window(layer), head.layer_is_causal(layer)) for layer in layers]
+    return head.config.kind, head.config.taps, head.max_depth, head.vocab.tolist(), masks
+
+
 def check_same(source: Head, copy: Head, target: Target, rounded: bool) -> None:
     """Both are bound. Rounding may send a token to another expert, so then the typical prediction is the judge."""
-    shapes = [(h.config.kind, h.config.taps, h.max_depth, h.vocab.tolist()) for h in (source, copy)]
-    if shapes[0] != shapes[1]:
-        raise DraftheadError("its kind, taps, depth or vocabulary differ from the source's.")
+    if _outline(source) != _outline(copy):
+        raise DraftheadError("its kind, taps, depth, vocabulary or masks differ from the source's.")
     expected, got = _logits(source, target), _logits(copy, target)
     errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)
     error = float(errors.median() if rounded else errors.max())

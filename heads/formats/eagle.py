@@ -4,7 +4,8 @@ import torch
 
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
-from drafthead.heads.formats.llama_config import read_llama, write_llama
+from drafthead.heads.embedding import embedding_multiplier, stored_embedding
+from drafthead.heads.formats.llama_config import read_llama, read_windows, write_llama
 from drafthead.heads.formats.published import Published, Tables, body, check_sizes, require, take_embedding
 from drafthead.heads.kinds import build_head
 from drafthead.heads.weights import Weights
@@ -20,13 +21,16 @@ def read(published: Published, target: Target) -> Head:
     ids = torch.arange(target.vocab_size)
     if (token_map := weights.get(TOKEN_MAP)) is not None:
         ids = weights.take(TOKEN_MAP, [token_map.numel()], floating=False)
-    tables = Tables.of(target, ids, [], take_embedding(weights, target, target.hidden_size))
+    embedding = take_embedding(weights, target, target.hidden_size)
+    if embedding is None and embedding_multiplier(target) != 1:
+        embedding = stored_embedding(target, torch.arange(target.vocab_size))
+    tables = Tables.of(target, ids, [], embedding)
     bias = (
         weights.take("fc.bias", [target.hidden_size]) if published.config.get("bias") or "fc.bias" in weights else None
     )
     known = {} if bias is None or not bias.any() else {"fc.bias": bias}
-    layer = llama.shape(qkv_bias="layers.0.self_attn.q_proj.bias" in weights)
-    config = HeadConfig("eagle", TargetRecord.of(target), layer, (target.num_layers,), 1, {"fc_bias": bool(known)})
+    options = {"fc_bias": bool(known), **read_windows(published.config, 1)}
+    config = HeadConfig("eagle", TargetRecord.of(target), llama.shape_of(weights), (target.num_layers,), 1, options)
     return weights.fill(build_head(tables.describe(config)), tables.state | known)
 
 

@@ -1,6 +1,6 @@
 """EAGLE-3 as vLLM, SGLang, SpecForge and the EAGLE repository store it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,9 +9,11 @@ from drafthead._errors import DraftheadError
 from drafthead._schema import bounded
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
+from drafthead.heads.embedding import keeps_directions, stored_embedding
 from drafthead.heads.formats.families import sglang_ids, taps_from_sglang
-from drafthead.heads.formats.llama_config import read_llama, write_llama
+from drafthead.heads.formats.llama_config import read_llama, read_windows, write_llama, write_windows
 from drafthead.heads.formats.published import (
+    EMBEDDING,
     OUTPUT,
     Published,
     Tables,
@@ -120,11 +122,15 @@ def read(published: Published, target: Target) -> Head:
         "tap_norm": tap_norm,
         "norm_output": keys.norm_output,
         "norm_before_residual": keys.norm_before_residual,
+        **read_windows(published.config, num_layers),
     }
     weights = _weights(published)
-    layer = llama.shape(*(f"layers.0.self_attn.{name}" in weights for name in ("q_proj.bias", "q_norm.weight")))
+    layer = llama.shape_of(weights)
     taps = inner_taps(_taps(keys, nested, target), target)
+    borrows_embedding = EMBEDDING not in weights
     tables = Tables.take(weights, target, llama.hidden_size, keys.draft_vocab_size)
+    if borrows_embedding and not keeps_directions(target):
+        tables = replace(tables, embedding=stored_embedding(target, torch.arange(target.vocab_size)))
     config = tables.describe(HeadConfig("eagle3", TargetRecord.of(target), layer, taps, 1, options))
     known = tables.state
     for index in range(1, num_layers):
@@ -142,6 +148,7 @@ def write(head: Head, target: Target, engine: str) -> Published:
     config = {
         "architectures": ["LlamaForCausalLMEagle3"],
         **write_llama(head.config.layer, head.hidden_size, options.num_layers, target),
+        **write_windows(head, options.num_layers),
         "draft_vocab_size": len(head.vocab),
         "target_hidden_size": target.hidden_size,
         "num_aux_hidden_states": len(taps),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from drafthead._errors import DraftheadError, suggestion
 from drafthead.heads.config import HeadConfig
+from drafthead.heads.formats.dspark import served_config
 from drafthead.heads.formats.families import tap_objection
 from drafthead.heads.formats.mtp_families import family_objection, zeroes_first_embedding
 from drafthead.heads.formats.traits import Trait, options_of, traits
@@ -13,29 +14,41 @@ from drafthead.targets.target import Target
 _SERVED = "head_dim rope_linear rope_llama3 rope_yarn"
 _EAGLE3 = f"{_SERVED} draft_vocab own_output taps joined_norm"
 _EAGLE31 = f"{_EAGLE3} tap_count tap_norms norm_output layers"
+_WINDOWS = "window mixed_windows"
+_BLOCK = f"{_SERVED} {_WINDOWS} attention_bias causal_full mixed_causal"
+_GGUF_BLOCK = f"{_SERVED} {_WINDOWS} rope_longrope causal_full scaled_embedding own_output own_embedding"
+_SELECTOR = "logit_scale logit_softcap"
 
 # For each engine and kind, the traits that it honours. The others are refused.
 _HONOURED = {
     "vllm": {
-        "eagle3": f"{_EAGLE31} first_tap one_tap normed_residual own_embedding own_width",
+        "eagle3": f"{_EAGLE31} {_WINDOWS} first_tap one_tap normed_residual own_embedding own_width attention_bias",
         "eagle": f"{_SERVED} own_embedding",
         "medusa": "draft_vocab own_output layers many_heads",
         "mtp": "",
-        "dflash": f"{_SERVED} draft_vocab own_output own_embedding",
+        "dflash": f"{_BLOCK} draft_vocab own_output own_embedding",
+        "dspark": f"{_BLOCK} draft_vocab own_output own_embedding",
+        "dflash2": f"{_BLOCK} {_SELECTOR} many_candidates scaled_embedding",
     },
     "sglang": {
-        "eagle3": f"{_EAGLE31} own_width",
+        "eagle3": f"{_EAGLE31} own_width window",
         "eagle": f"{_SERVED} draft_vocab fc_bias",
         "mtp": "",
-        "dflash": _SERVED,
+        "dflash": _BLOCK,
+        "dspark": _BLOCK,
+        "dflash2": f"{_BLOCK} {_SELECTOR} many_candidates",
     },
     "llama.cpp": {
         "eagle3": f"{_EAGLE3} rope_longrope normed_residual own_embedding own_width",
-        "dflash": f"{_SERVED} rope_longrope draft_vocab own_output own_embedding",
+        "dflash": f"{_GGUF_BLOCK} draft_vocab",
+        "dspark": f"{_GGUF_BLOCK} draft_vocab",
+        "dflash2": f"{_GGUF_BLOCK} {_SELECTOR}",
     },
     "speculators": {
-        "eagle3": f"{_EAGLE31} first_tap one_tap normed_residual own_embedding qk_norm",
-        "dflash": f"{_SERVED} draft_vocab",
+        "eagle3": f"{_EAGLE31} {_WINDOWS} first_tap one_tap normed_residual own_embedding qk_norm",
+        "dflash": f"{_SERVED} {_WINDOWS} draft_vocab",
+        "dspark": f"{_SERVED} {_WINDOWS} draft_vocab",
+        "dflash2": f"{_SERVED} {_WINDOWS} many_candidates",
     },
     "eagle": {
         "eagle3": "head_dim draft_vocab own_output own_embedding own_width",
@@ -97,6 +110,7 @@ def check_engine(config: HeadConfig, engine: str, target: Target, any_family: bo
     """
     if engine not in ENGINES:
         raise DraftheadError(f"unknown engine {engine!r}. {suggestion(engine, ENGINES)}")
+    config = served_config(config)
     if obstacle := _obstacle(config, engine, target, any_family):
         lines = [f"{engine} cannot run this {config.kind} head: {obstacle}."]
         if not _obstacle(config, engine, target, any_family=True):

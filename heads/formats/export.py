@@ -19,6 +19,7 @@ from drafthead.heads.config import TargetRecord
 from drafthead.heads.formats import eagle, speculators
 from drafthead.heads.formats.card import model_card
 from drafthead.heads.formats.compare import check_same
+from drafthead.heads.formats.dspark import served_head
 from drafthead.heads.formats.engines import adapted, check_engine, runs
 from drafthead.heads.formats.foreign import LAYOUTS
 from drafthead.heads.formats.launch import command, draft_tokens
@@ -38,6 +39,8 @@ _SHARED = {
     "eagle": ["vllm", "eagle"],
     "mtp": ["vllm", "sglang", "transformers"],
     "dflash": ["vllm", "sglang"],
+    "dspark": ["vllm", "sglang"],
+    "dflash2": ["vllm", "sglang"],
 }
 
 
@@ -105,9 +108,14 @@ def _adapt(head: Head, engine: str, target: Target) -> Head:
     if (config := adapted(head.config, engine, target)) == head.config:
         return head
     changed = build_head(config)
-    changed.load_state_dict(
-        head.state_dict() | ({} if len(changed.vocab) == len(head.vocab) else {"vocab": changed.vocab})
-    )
+    state = head.state_dict()
+    if len(changed.vocab) != len(head.vocab):
+        state["vocab"] = changed.vocab
+        for name in head.draft_vocab_tables():  # the new tokens get rows of zeros
+            state[name] = (
+                state[name].new_zeros(len(changed.vocab), state[name].shape[1]).index_copy(0, head.vocab, state[name])
+            )
+    changed.load_state_dict(state)
     return changed.bind(target)
 
 
@@ -137,14 +145,14 @@ def export(
     any_family: bool = False,
 ) -> dict[str, str]:
     """Returns the launch commands of each engine that the folder serves. The card's name `repository`, if given."""
-    source = stored.bind(target)
+    source = served_head(stored.bind(target), target)
     head = _adapt(source, engine, target) if adapt else source
     check_engine(head.config, engine, target, any_family)
     record = TargetRecord.of(target)
     caveats = []
     if head is not source:
         caveats.append("The figures are from before the head was adapted to the engine.")
-    if not head.config.target.same_weights(record):
+    if head.config.target.signature and not head.config.target.same_weights(record):
         caveats.append("The figures are for the model that the head was trained for, which has other weights.")
     engines = _engines_served(head, engine, target)
     published = Location(repository) if repository else Location(".", local=True)

@@ -3,6 +3,7 @@
 The names are transformers' model types. docs/export.md gives the releases that they were read from.
 """
 
+from drafthead.heads.formats.published import BLOCK_KINDS
 from drafthead.targets.target import Target
 
 
@@ -69,7 +70,7 @@ def tap_objection(engine: str, kind: str, target: Target) -> str | None:
     """Why the engine cannot feed this kind of head from the target."""
     # An export for speculators is served by vLLM.
     server = "vllm" if engine == "speculators" else engine
-    known = _TAPPED.get((server, kind))
+    known = _TAPPED.get((server, "dflash" if kind in BLOCK_KINDS else kind))
     # llama.cpp converts the text decoder alone. The others build the whole model.
     config = target.config if engine == "llama.cpp" else target.model.config
     if known is None or config.model_type in known:

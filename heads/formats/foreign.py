@@ -11,17 +11,25 @@ from torch import Tensor
 
 from drafthead._errors import DraftheadError
 from drafthead.heads.base import Head
-from drafthead.heads.formats import dflash, eagle, eagle3, medusa, mtp, speculators
+from drafthead.heads.formats import dflash, dflash2, dspark, eagle, eagle3, medusa, mtp, speculators
 from drafthead.heads.formats.llama_cpp import read_gguf
 from drafthead.heads.formats.mtp_families import MIMO, NATIVE
 from drafthead.heads.formats.origin import Origin
-from drafthead.heads.formats.published import Published, pick
+from drafthead.heads.formats.published import BLOCK_KINDS, Published, pick
 from drafthead.heads.formats.source import TOKEN_MAP, Source, unpickle
 from drafthead.heads.formats.variants import names_a_drafter, refuse_variant, unknown_architecture
 from drafthead.heads.weights import TensorMismatch
 from drafthead.targets.target import Target
 
-LAYOUTS: dict[str, ModuleType] = {"eagle3": eagle3, "eagle": eagle, "medusa": medusa, "mtp": mtp, "dflash": dflash}
+LAYOUTS: dict[str, ModuleType] = {
+    "eagle3": eagle3,
+    "eagle": eagle,
+    "medusa": medusa,
+    "mtp": mtp,
+    "dflash": dflash,
+    "dspark": dspark,
+    "dflash2": dflash2,
+}
 _PREFIX = re.compile(r"^(model|medusa_heads?)\.")
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$|^verifier_(norm|lm_head)\.")  # from the config, or the target's
 
@@ -60,8 +68,12 @@ def _kind(config: dict[str, Any]) -> str | None:
     architecture = " ".join(keys.architectures)
     if keys.model_type == "medusa" or "Medusa" in architecture or "medusa_num_heads" in config:
         return "medusa"
+    if "DFlash2" in architecture:
+        return "dflash2"
+    if "DSpark" in architecture:
+        return "dspark"
     if "DFlash" in architecture or "dflash_config" in config:
-        return "dflash"
+        return "dspark" if dspark.is_dspark(config) else "dflash"
     if "Eagle3" in architecture or config.keys() >= {"draft_vocab_size", "hidden_size"}:
         return "eagle3"
     if names_a_drafter(config):
@@ -84,8 +96,8 @@ def _unrecognised(config: dict[str, Any]) -> DraftheadError:
             "pass it as the target, with --head target-mtp."
         )
     return DraftheadError(
-        "config.json is not that of a drafthead head, nor of an EAGLE, EAGLE-3, Medusa, MTP or DFlash head in a "
-        "layout that drafthead reads. If this is a model, pass it as the target."
+        "config.json is not that of a drafthead head, nor of an EAGLE, EAGLE-3, Medusa, MTP, DFlash or DSpark head "
+        "in a layout that drafthead reads. If this is a model, pass it as the target."
     )
 
 
@@ -140,7 +152,7 @@ def from_folder(source: Source, config: dict[str, Any], origin: Origin) -> Forei
     named = keys.base_model_name_or_path or keys.target_model_name_or_path
     if kind != "medusa":
         refuse_variant(config)
-    if kind == "dflash" and source.optional("mask_embedding.pt"):
+    if kind in BLOCK_KINDS and source.optional("mask_embedding.pt"):
         raise DraftheadError("it has a mask embedding of its own, in mask_embedding.pt, which drafthead cannot use.")
     if kind == "medusa" and "intermediate_size" in config and (tensors := source.tensors(_in_medusa_head)):
         named = str(source.location)  # Medusa-2 tunes the model too, and stores both together

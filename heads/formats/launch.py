@@ -10,6 +10,7 @@ from drafthead._hub import Location
 from drafthead.heads.base import Head
 from drafthead.heads.formats.mtp_families import MIMO, family_of
 from drafthead.heads.formats.origin import is_local
+from drafthead.heads.formats.published import BLOCK_KINDS
 from drafthead.heads.formats.source import GGUF, TOKEN_MAP
 from drafthead.targets.files import is_adapter
 from drafthead.targets.target import Target
@@ -18,6 +19,11 @@ from drafthead.targets.target import Target
 def draft_tokens(head: Head) -> int:
     """The length of the chain that the launch commands ask for."""
     return head.max_depth or 3
+
+
+def _method(head: Head) -> str:
+    """Engines run DFlash 2 as DFlash, and tell the two apart by the architecture."""
+    return "dflash" if head.config.kind == "dflash2" else head.config.kind
 
 
 def _short_name(location: Location) -> str:
@@ -77,7 +83,9 @@ class _Script:
             f".merge_and_unload().save_pretrained({json.dumps(merged)})"
         )
         if self.target.tokenizer is not None:
-            tokenizer = self._loadable(self._located(self.target.tokenizer.name_or_path))
+            # It is the adapter's own, or else that of the base model.
+            source = self._located(self.target.tokenizer.name_or_path)
+            tokenizer = self._loadable(adapter if source.repository == adapter.repository else source)
             code += f"; AutoTokenizer.from_pretrained({json.dumps(tokenizer)}).save_pretrained({json.dumps(merged)})"
         self.steps.append(shlex.join(["python", "-c", code]))
         return Location(merged, local=True)
@@ -108,7 +116,7 @@ def _holds_model(head: Head, target: Target) -> bool:
 def vllm_options(head: Head, target: Target, folder: str) -> dict[str, Any]:
     """Arguments of `vllm serve`, by their names in Python."""
     kind = head.config.kind
-    drafting: dict[str, Any] = {"method": kind, "model": folder, "num_speculative_tokens": draft_tokens(head)}
+    drafting: dict[str, Any] = {"method": _method(head), "model": folder, "num_speculative_tokens": draft_tokens(head)}
     if _holds_model(head, target):
         del drafting["model"]
         return {"model": folder, "speculative_config": drafting}
@@ -140,10 +148,15 @@ def _sglang(head: Head, script: _Script) -> str:
     kind = head.config.kind
     options: dict[str, str | int] = {"algorithm": "NEXTN"}
     if kind != "mtp":
-        options = {"algorithm": kind.upper(), "draft-model-path": script.head.repository}
-    if kind != "dflash":
+        options = {"algorithm": _method(head).upper(), "draft-model-path": script.head.repository}
+    if kind == "dspark":
+        options["dspark-block-size"] = draft_tokens(head)
+    if kind not in BLOCK_KINDS:
         options |= {"num-steps": draft_tokens(head), "eagle-topk": 1}
     options["num-draft-tokens"] = draft_tokens(head) + 1
+    if kind == "eagle3" and (window := head.layer_window(0)):
+        # SGLang ignores the config's window, and its attention counts without the query's own slot.
+        options["draft-window-size"] = window - 1
     if kind == "eagle" and len(head.vocab) < script.target.vocab_size:
         options["token-map"] = f"{script.folder(script.head)}/{TOKEN_MAP}"
     words = ["python", "-m", "sglang.launch_server", "--model-path", *_served(head, script)]
@@ -158,7 +171,7 @@ def _llama_cpp(head: Head, script: _Script) -> str:
     converter = shlex.join(["python", "convert_hf_to_gguf.py", model, "--outfile", gguf])
     script.steps.append(f"{converter}  # the script is in llama.cpp's repository")
     words = ["llama-server", "-m", gguf, "-md", f"{script.folder(script.head)}/{GGUF}"]
-    words += ["--spec-type", f"draft-{head.config.kind}", "--spec-draft-n-max", str(draft_tokens(head))]
+    words += ["--spec-type", f"draft-{_method(head)}", "--spec-draft-n-max", str(draft_tokens(head))]
     return shlex.join(words)
 
 

@@ -1,14 +1,18 @@
 """A head's layers as a Hugging Face Llama config, in the spellings of transformers 4 and 5."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drafthead._errors import DraftheadError, first_line
 from drafthead._schema import bounded
+from drafthead.heads.base import Head
 from drafthead.heads.config import LayerShape
 from drafthead.heads.formats.published import pick, require, warn
+from drafthead.heads.weights import Weights
 from drafthead.targets.rotary import frequencies
 from drafthead.targets.target import Target
+
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,8 @@ class LlamaKeys:
     rope_theta: float = bounded(10000.0)
     rope_scaling: dict[str, Any] = field(default_factory=dict)
     rope_parameters: dict[str, Any] = field(default_factory=dict)
-    layer_types: tuple[str, ...] = ()
 
-    def shape(self, qkv_bias: bool = False, qk_norm: bool = False) -> LayerShape:
+    def shape(self) -> LayerShape:
         heads, context = self.num_attention_heads, self.max_position_embeddings
         kv_heads, width = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
         if heads % kv_heads or width % 2 or not width:
@@ -47,15 +50,57 @@ class LlamaKeys:
         except Exception as error:  # configs are checked by several libraries
             raise DraftheadError(f"cannot use its RoPE settings {rope}: {first_line(error)}") from error
         epsilon = self.rms_norm_eps
-        return LayerShape(heads, kv_heads, width, self.intermediate_size, context, epsilon, rope, qkv_bias, qk_norm)
+        return LayerShape(heads, kv_heads, width, self.intermediate_size, context, epsilon, rope)
+
+    def shape_of(self, weights: Weights) -> LayerShape:
+        """With the biases and norms that the first layer has. Configs do not state them reliably."""
+        return replace(
+            self.shape(),
+            qkv_bias="layers.0.self_attn.q_proj.bias" in weights,
+            output_bias="layers.0.self_attn.o_proj.bias" in weights,
+            qk_norm="layers.0.self_attn.q_norm.weight" in weights,
+        )
+
+
+@dataclass(frozen=True)
+class _WindowKeys:
+    layer_types: tuple[str, ...] = ()
+    sliding_window: int | None = bounded(None, low=0)
+    # Qwen's configs, which may leave the types to these two.
+    use_sliding_window: bool = False
+    max_window_layers: int = bounded(28, low=0)
 
 
 def read_llama(config: dict[str, Any]) -> LlamaKeys:
     require(config, hidden_act="silu", partial_rotary_factor=1, rope_is_neox_style=True, is_neox_style=True)
-    keys = pick(LlamaKeys, config)
-    if "sliding_attention" in keys.layer_types:
-        warn(f"the head's sliding window of {config.get('sliding_window')} is not kept: longer texts may draft worse.")
-    return keys
+    return pick(LlamaKeys, config)
+
+
+def read_windows(config: dict[str, Any], num_layers: int) -> dict[str, Any]:
+    """The head's options for its sliding window. There are none if no layer has one."""
+    keys = pick(_WindowKeys, config)
+    types = keys.layer_types
+    if not types and keys.use_sliding_window:
+        types = tuple(_SLIDING if layer >= keys.max_window_layers else _FULL for layer in range(num_layers))
+    if _SLIDING not in types:
+        return {}
+    if len(types) != num_layers:
+        warn(f"layer_types is not for the head's {num_layers} layers, so it is taken for the target's, and ignored.")
+        return {}
+    if unknown := set(types) - {_SLIDING, _FULL}:
+        raise DraftheadError(f"it has layers of the type {min(unknown)}, which drafthead cannot run.")
+    if not keys.sliding_window:
+        raise DraftheadError("its config lists sliding layers, and no sliding_window.")
+    full = [layer for layer, kind in enumerate(types) if kind == _FULL]
+    return {"sliding_window": keys.sliding_window, "full_attention_layers": full or None}
+
+
+def write_windows(head: Head, num_layers: int) -> dict[str, Any]:
+    types = [_SLIDING if head.layer_window(layer) else _FULL for layer in range(num_layers)]
+    if _SLIDING not in types:
+        return {}
+    # Without the last key, Qwen3's config and llama.cpp's converter drop the window.
+    return {"layer_types": types, "sliding_window": head.options.sliding_window, "use_sliding_window": True}
 
 
 def write_llama(shape: LayerShape, width: int, layers: int, target: Target) -> dict[str, Any]:
@@ -77,7 +122,7 @@ def write_llama(shape: LayerShape, width: int, layers: int, target: Target) -> d
         "rope_parameters": shape.rope_parameters,
         "rope_theta": shape.rope_parameters["rope_theta"],
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
-        "attention_bias": False,
+        "attention_bias": shape.qkv_bias and shape.output_bias,
         "tie_word_embeddings": False,
         "bos_token_id": None,
         "eos_token_id": None,

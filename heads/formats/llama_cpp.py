@@ -1,4 +1,4 @@
-"""EAGLE-3 and DFlash as llama.cpp's GGUF, converted from and to the kinds' own layouts."""
+"""EAGLE-3, DFlash, DSpark and DFlash 2 as llama.cpp's GGUF, converted from and to the kinds' own layouts."""
 
 import json
 import re
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from drafthead._errors import DraftheadError, first_line
+from drafthead.heads.formats import dflash, dflash2
 from drafthead.heads.formats.published import Published, require
 from drafthead.targets.kernels.cpu import survives_float16
 from drafthead.targets.rotary import frequencies
@@ -22,6 +23,10 @@ _NAMES = {
     "norm": "output_norm",
     "lm_head": "output",
     "embed_tokens": "token_embd",
+    "markov_head.markov_w1": "markov_w1",
+    "markov_head.markov_w2": "markov_w2",
+    "confidence_head.proj": "conf_proj",
+    "candidate_selector.hidden_projection": "selector_hidden",
 }
 _IN_LAYERS = {
     "input_layernorm": "attn_norm",
@@ -31,6 +36,15 @@ _IN_LAYERS = {
     **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
     **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    "attention_conv.kernel_projection": "attn_conv_proj",
+    "mlp_conv.kernel_projection": "ffn_conv_proj",
+}
+# The endings of names that are no module's weight or bias.
+_ENDINGS = {
+    "attention_conv.base_kernel": "attn_conv_base",
+    "mlp_conv.base_kernel": "ffn_conv_base",
+    "candidate_selector.predecessor_codebook": "selector_predecessor.weight",
+    "candidate_selector.successor_codebook": "selector_successor.weight",
 }
 # Each follows the architecture's name in the file.
 _KEYS = {
@@ -49,7 +63,16 @@ _KEYS = {
     "norm_before_fc": "norm_before_fc",
     "norm_before_residual": "norm_before_residual",
     "block_size": "block_size",
+    "sliding_window": "attention.sliding_window",
+    "is_causal": "attention.causal",
+    "input_embedding_scale": "embedding_scale",
+    "output_multiplier": "logit_scale",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "sample_from_anchor": "sample_from_anchor",
+    "enable_confidence_head": "has_confidence_head",
+    **{key: key for key in dflash2.OWN_KEYS},
 }
+_PATTERN = "attention.sliding_window_pattern"
 _DIVISORS, _MASK = "rope_freqs.weight", "tokenizer.ggml.mask_token_id"
 
 
@@ -62,6 +85,9 @@ def library() -> Any:
 
 
 def _their_name(name: str) -> str:
+    for ours, theirs in _ENDINGS.items():
+        if name.endswith(ours):
+            return name.removesuffix(ours).replace("layers.", "blk.") + theirs
     stem, dot, last = name.rpartition(".")
     if inside := re.fullmatch(r"layers\.(\d+)\.(.+)", stem):
         return f"blk.{inside[1]}.{_IN_LAYERS.get(inside[2], inside[2])}.{last}"
@@ -97,7 +123,7 @@ def _add_tokenizer(writer: Any, target: Target) -> None:
 
 
 def _add_tensor(writer: Any, name: str, x: Tensor, dtype: torch.dtype | None) -> None:
-    if x.ndim == 1:
+    if x.ndim != 2:
         writer.add_tensor(name, (x.float() if x.is_floating_point() else x).numpy())
     elif dtype == torch.bfloat16:
         writer.add_tensor(name, x.to(dtype).view(torch.uint8).numpy(), raw_dtype=library().GGMLQuantizationType.BF16)
@@ -108,7 +134,9 @@ def _add_tensor(writer: Any, name: str, x: Tensor, dtype: torch.dtype | None) ->
 
 
 def write_gguf(published: Published, kind: str, target: Target, path: Path, dtype: torch.dtype | None) -> None:
-    config, writer = published.config, library().GGUFWriter(path, kind)
+    architecture = "eagle3" if kind == "eagle3" else "dflash"
+    config = dflash.settings(published.config)
+    writer = library().GGUFWriter(path, architecture)
     tensors = {_their_name(name): x.cpu() for name, x in published.tensors.items() if name != "t2d"}
     width, rope, context = config["head_dim"], config["rope_parameters"], config["max_position_embeddings"]
     keys = {theirs: config[ours] for ours, theirs in _KEYS.items() if ours in config}
@@ -126,13 +154,15 @@ def write_gguf(published: Published, kind: str, target: Target, path: Path, dtyp
     if kind == "eagle3":
         _regroup(tensors, (2, width // 2))
     else:
-        keys["target_layers"] = [i + 1 for i in config["dflash_config"]["target_layer_ids"]]
-        writer.add_uint32(_MASK, config["dflash_config"]["mask_token_id"])
+        keys["target_layers"] = [i + 1 for i in config["target_layer_ids"]]
+        writer.add_uint32(_MASK, config["mask_token_id"])
+        if "sliding_window" in config:
+            keys[_PATTERN] = [layer == "sliding_attention" for layer in config["layer_types"]]
         if "mrope_section" in (getattr(target.config, "rope_parameters", None) or {}):
             keys["rope.dimension_sections"] = [width // 2, 0, 0, 0]  # such a target hands over four positions a token
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
     for key, value in keys.items():
-        adders[type(value)](f"{kind}.{key}", value)
+        adders[type(value)](f"{architecture}.{key}", value)
     _add_tokenizer(writer, target)
     for name, x in tensors.items():
         _add_tensor(writer, name, x.contiguous(), dtype)
@@ -155,6 +185,28 @@ def _read_rope(get: Callable[[str], Any], divisors: Tensor | None) -> dict[str, 
     return {"rope_type": kind, "factor": get("rope.scaling.factor")} | reach
 
 
+def _block_keys(own: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    architecture = "DFlashDraftModel"
+    if "selector_hidden.weight" in tensors:
+        architecture = "DFlash2DraftModel"
+    elif "markov_w1.weight" in tensors:
+        architecture = "Qwen3DSparkModel"
+    keys = {
+        "architectures": [architecture],
+        "mask_token_id": own.get(_MASK),
+        "target_layer_ids": [tap - 1 for tap in own.get("target_layers", [])],
+        "hidden_act": own.get("hidden_activation"),
+        "is_causal": bool(own.get("attention.causal")),  # one for all layers, sliding or not
+    }
+    if not keys["target_layer_ids"]:
+        raise DraftheadError("dflash.target_layers is missing.")
+    if own.get("attention.sliding_window"):
+        if not isinstance(own.get(_PATTERN), list):
+            raise DraftheadError(f"it has a sliding window, and no list in dflash.{_PATTERN}.")
+        keys["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in own[_PATTERN]]
+    return keys
+
+
 def read_gguf(path: Path) -> Published:
     gguf = library()
     try:
@@ -169,7 +221,7 @@ def read_gguf(path: Path) -> Published:
         raise DraftheadError(f"{path.name} is damaged ({first_line(error)}).") from error
     tensors = {name: torch.from_numpy(np.array(x)) for name, x in arrays.items()}
     own = {key.removeprefix(f"{kind}."): value for key, value in fields.items()}
-    require(own, **{"attention.sliding_window": 0, "embedding_scale": 1, "attention.value_scale": 1})
+    require(own, **{"attention.value_scale": 1, "hyper_connection.count": 0})
     config = {ours: own.get(theirs) for ours, theirs in _KEYS.items()}
     config["head_dim"] = config["head_dim"] or own.get("rope.dimension_count")
     config["partial_rotary_factor"] = (
@@ -182,6 +234,4 @@ def read_gguf(path: Path) -> Published:
     if kind == "eagle3":
         _regroup(tensors, (max((config["head_dim"] or 0) // 2, 1), 2))
         return Published(config | {"architectures": ["LlamaForCausalLMEagle3"]}, tensors, _their_name)
-    inner = {"mask_token_id": own.get(_MASK), "target_layer_ids": [i - 1 for i in own.get("target_layers", [])]}
-    inner |= {"causal": own.get("attention.causal"), "hidden_act": own.get("hidden_activation")}
-    return Published(config | {"architectures": ["DFlashDraftModel"], "dflash_config": inner}, tensors, _their_name)
+    return Published(config | _block_keys(own, tensors), tensors, _their_name)

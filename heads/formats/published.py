@@ -17,6 +17,7 @@ from drafthead.targets.target import Target
 
 T = TypeVar("T")
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
+BLOCK_KINDS = ("dflash", "dspark", "dflash2")  # those on DFlash's body
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class Tables:
 
     vocab: Tensor
     outputs: list[Tensor]
-    embedding: Tensor | None = None
+    embedding: Tensor | None
+    order: Tensor  # of the file's rows, which makes the vocabulary ascend
 
     @classmethod
     def of(cls, target: Target, ids: Tensor, outputs: list[Tensor], embedding: Tensor | None = None) -> "Tables":
@@ -93,7 +95,7 @@ class Tables:
         every = torch.arange(target.vocab_size)
         if embedding is not None and is_copy(embedding, lambda some: target.embed(some.to(target.device)), every):
             embedding = None
-        return cls(vocab, outputs, embedding)
+        return cls(vocab, outputs, embedding, order)
 
     @classmethod
     def take(cls, weights: Weights, target: Target, width: int, size: int | None) -> "Tables":

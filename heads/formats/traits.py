@@ -1,13 +1,14 @@
 """What sets a head apart from the plainest of its kind. An engine has to know each such trait to draft as we do."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from drafthead._schema import build
 from drafthead.heads.config import HeadConfig
+from drafthead.heads.embedding import embedding_multiplier, keeps_directions
 from drafthead.heads.formats.families import sglang_ids, taps_from_sglang
+from drafthead.heads.formats.published import BLOCK_KINDS
 from drafthead.heads.kinds import head_class
 from drafthead.targets.target import Target
 
@@ -28,58 +29,152 @@ def options_of(config: HeadConfig) -> Any:
     return build(head_class(config.kind).Options, config.options, "head.")
 
 
-def _scales_embedding(target: Target) -> bool:
-    if target.quantization:  # only the Llama shape is quantized, and its table may not hold floats
-        return False
-    ids = torch.arange(min(8, target.vocab_size), device=target.device)
-    return not torch.equal(target.embed(ids), target.embedding.get_parameter("weight")[ids])
+def embedding_scale(config: HeadConfig, target: Target) -> float | None:
+    """The factor on the stored rows that the head reads. None if it reads something else."""
+    if stated := getattr(options_of(config), "embedding_scale", None):
+        return float(stated)
+    return 1.0 if config.own_embedding else embedding_multiplier(target)
 
 
-def _candidates(config: HeadConfig, target: Target) -> Iterator[tuple[object, Trait]]:
-    kind, options, layer, taps = config.kind, options_of(config), config.layer, config.taps
-    size, vocab_size, depth = config.draft_vocab_size, target.vocab_size, target.num_layers
-    width = config.own_embedding or target.hidden_size
-    reduced = size < vocab_size
-    yield reduced, Trait("draft_vocab", f"a draft vocabulary of {size} tokens", f"draft_vocab_size={vocab_size}")
-    yield config.own_outputs, Trait("own_output", "output rows of its own")
-    yield config.own_outputs > 1 and reduced, Trait("reduced_outputs", "several reduced output matrices")
-    yield config.own_embedding and width == target.hidden_size, Trait("own_embedding", "an embedding of its own")
-    yield width != target.hidden_size, Trait("own_width", "another width than its target's")
-    if kind in ("eagle3", "eagle", "dflash"):
-        rope = layer.rope_parameters.get("rope_type", "default")
-        yield rope != "default", Trait(f"rope_{rope}", f"RoPE scaling of the type {rope}")
-        yield layer.qkv_bias, Trait("qkv_bias", "biases in its attention")
-        yield layer.qk_norm and kind != "dflash", Trait("qk_norm", "norms on its queries and keys")
-        yield layer.head_dim * layer.num_heads != width, Trait("head_dim", "attention of another width than its states")
-    if kind in ("eagle", "dflash"):  # the other kinds norm the embedding, or do not read it
-        yield _scales_embedding(target), Trait("scaled", "a target that scales its embedding", "kind=eagle3")
-    if kind in ("eagle3", "dflash"):
-        inner = f"taps within 1..{depth - 1}"
-        yield taps[0] == 0 or taps[-1] == depth, Trait("outer_taps", "a tap on the embedding or the final state", inner)
-    if kind == "eagle3":
-        usual = f"taps={list(default_taps(depth))}".replace(" ", "") if depth > 6 else ""
-        yield taps != default_taps(depth), Trait("taps", f"the taps {list(taps)}", usual)
-        misread = taps[0] > 0 and taps_from_sglang(sglang_ids(taps, target), target) != taps
-        yield misread, Trait("first_tap", "a first tap of 1, on a target like DeepSeek", usual)
-        yield len(taps) != 3, Trait("tap_count" if len(taps) > 1 else "one_tap", "other than three taps", usual)
-        yield options.tap_norm == "joined", Trait("joined_norm", "a norm on the joined taps", "tap_norm=none")
-        yield options.tap_norm == "each", Trait("tap_norms", "a norm for each tap", "tap_norm=none")
-        yield options.norm_output, Trait("norm_output", "a normed state for its next step", "norm_output=false")
-        yield options.norm_before_residual, Trait("normed_residual", "a normed residual", "norm_before_residual=false")
-    if kind in ("eagle3", "medusa"):
-        yield options.num_layers > 1, Trait("layers", f"{options.num_layers} layers", "num_layers=1")
-    if kind == "medusa":
-        yield options.num_heads > 5, Trait("many_heads", "more than five offsets", "num_heads=5")
-    if kind == "eagle":
-        yield options.fc_bias, Trait("fc_bias", "a bias in fc", "fc_bias=false")
-    if kind == "dflash":
-        yield options.previous_token_rank, Trait("dspark", "a bias from the previous token", "previous_token_rank=0")
-    if kind == "mtp":
-        yield options.modules > 1, Trait("modules", "a module for each depth", "modules=1")
-        zeroed = Trait("zeroed_first", "a zeroed embedding at position 0", "zero_first_embedding=false")
-        kept = Trait("kept_first", "an embedding that is kept at position 0", "zero_first_embedding=true")
-        yield True, zeroed if options.zero_first_embedding else kept
+def _table_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    size = config.draft_vocab_size
+    if size < target.vocab_size:
+        yield Trait("draft_vocab", f"a draft vocabulary of {size} tokens", f"draft_vocab_size={target.vocab_size}")
+    if config.own_outputs:
+        yield Trait("own_output", "an lm_head of its own")
+    if config.own_outputs > 1 and size < target.vocab_size:
+        yield Trait("reduced_outputs", "several reduced output matrices")
+    if config.own_embedding == target.hidden_size:
+        yield Trait("own_embedding", "an embedding of its own")
+    elif config.own_embedding:
+        yield Trait("own_width", "another width than its target's")
+
+
+def _attention_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    layer = config.layer
+    rope = layer.rope_parameters.get("rope_type", "default")
+    if rope != "default":
+        yield Trait(f"rope_{rope}", f"RoPE scaling of the type {rope}")
+    if layer.qkv_bias and layer.output_bias:
+        yield Trait("attention_bias", "biases on all four projections of its attention")
+    elif layer.qkv_bias:
+        yield Trait("qkv_bias", "biases on its queries, keys and values")
+    elif layer.output_bias:
+        yield Trait("output_bias", "a bias on its attention's output alone")
+    if layer.qk_norm and config.kind not in BLOCK_KINDS:
+        yield Trait("qk_norm", "norms on its queries and keys")
+    if layer.head_dim * layer.num_heads != (config.own_embedding or target.hidden_size):
+        yield Trait("head_dim", "attention of another width than its states")
+
+
+def _window_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    options = options_of(config)
+    if options.sliding_window:
+        yield Trait("window", "a sliding window", "sliding_window=null")
+    if options.full_attention_layers:
+        yield Trait("mixed_windows", "a window in only some layers", "full_attention_layers=null")
+
+
+def _tap_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    if config.taps[0] == 0 or config.taps[-1] == target.num_layers:
+        inner = f"taps within 1..{target.num_layers - 1}"
+        yield Trait("outer_taps", "a tap on the embedding or the final state", inner)
+
+
+def _eagle3_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    options = options_of(config)
+    taps = config.taps
+    usual = default_taps(target.num_layers)
+    usual_key = f"taps={list(usual)}".replace(" ", "") if target.num_layers > 6 else ""
+    if taps != usual:
+        yield Trait("taps", f"the taps {list(taps)}", usual_key)
+    if taps[0] > 0 and taps_from_sglang(sglang_ids(taps, target), target) != taps:
+        yield Trait("first_tap", "a first tap of 1, on a target like DeepSeek", usual_key)
+    if len(taps) != 3:
+        yield Trait("tap_count" if len(taps) > 1 else "one_tap", "other than three taps", usual_key)
+    if options.tap_norm == "joined":
+        yield Trait("joined_norm", "a norm on the joined taps", "tap_norm=none")
+    if options.tap_norm == "each":
+        yield Trait("tap_norms", "a norm for each tap", "tap_norm=none")
+    if options.norm_output:
+        yield Trait("norm_output", "a normed state for its next step", "norm_output=false")
+    if options.norm_before_residual:
+        yield Trait("normed_residual", "a normed residual", "norm_before_residual=false")
+    if options.num_layers > 1:
+        yield Trait("layers", f"{options.num_layers} layers", "num_layers=1")
+    if not config.own_embedding and not keeps_directions(target):
+        yield Trait("normed_embedding", "a target that norms its embedding")
+
+
+def _eagle_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    if options_of(config).fc_bias:
+        yield Trait("fc_bias", "a bias in fc", "fc_bias=false")
+    if embedding_scale(config, target) != 1:
+        yield Trait("scaled_embedding", "a target that scales its embedding", "kind=eagle3")
+
+
+def _block_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    options = options_of(config)
+    scale = embedding_scale(config, target)
+    if scale is None:
+        yield Trait("normed_embedding", "a target that norms its embedding", "kind=eagle3")
+    elif scale != 1:
+        yield Trait("scaled_embedding", "a target or an option that scales its embedding", "embedding_scale=1")
+    causal = [layer for layer in range(options.num_layers) if options.is_causal(layer)]
+    if any(options.window(layer) is None for layer in causal):
+        yield Trait("causal_full", "causal blocks in a layer without a window", "causal_layers=none")
+    if 0 < len(causal) < options.num_layers:
+        yield Trait("mixed_causal", "causal blocks in only some layers", "causal_layers=none")
+    # Without a bias or a selector after them, these two leave the order of the tokens as it is.
+    if config.kind != "dflash" and options.logit_scale != 1:
+        yield Trait("logit_scale", "a factor on its logits", "logit_scale=1")
+    if config.kind != "dflash" and options.logit_softcap:
+        yield Trait("logit_softcap", "a cap on its logits", "logit_softcap=null")
+
+
+def _dspark_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    if not options_of(config).markov_rank:
+        yield Trait("no_markov", "no Markov bias", "markov_rank=256")
+
+
+def _dflash2_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    # llama.cpp returns a slot's candidates and their scores in the place of its state.
+    count = options_of(config).selector_top_k
+    if count * (count + 1) > target.hidden_size:
+        most = (math.isqrt(4 * target.hidden_size + 1) - 1) // 2
+        yield Trait("many_candidates", f"{count} candidates for each slot", f"selector_top_k={most}")
+
+
+def _medusa_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    options = options_of(config)
+    if options.num_layers > 1:
+        yield Trait("layers", f"{options.num_layers} layers", "num_layers=1")
+    if options.num_heads > 5:
+        yield Trait("many_heads", "more than five offsets", "num_heads=5")
+
+
+def _mtp_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
+    options = options_of(config)
+    if options.modules > 1:
+        yield Trait("modules", "a module for each depth", "modules=1")
+    if options.zero_first_embedding:
+        yield Trait("zeroed_first", "a zeroed embedding at position 0", "zero_first_embedding=false")
+    else:
+        yield Trait("kept_first", "an embedding that is kept at position 0", "zero_first_embedding=true")
+
+
+_BLOCK = (_attention_traits, _window_traits, _tap_traits, _block_traits)
+_FINDERS = {
+    "eagle3": (_attention_traits, _window_traits, _tap_traits, _eagle3_traits),
+    "eagle": (_attention_traits, _window_traits, _eagle_traits),
+    "medusa": (_medusa_traits,),
+    "mtp": (_window_traits, _mtp_traits),
+    "dflash": _BLOCK,
+    "dspark": (*_BLOCK, _dspark_traits),
+    "dflash2": (*_BLOCK, _dflash2_traits),
+}
 
 
 def traits(config: HeadConfig, target: Target) -> list[Trait]:
-    return [trait for present, trait in _candidates(config, target) if present]
+    finders = (_table_traits, *_FINDERS[config.kind])
+    return [trait for find in finders for trait in find(config, target)]

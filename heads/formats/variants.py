@@ -24,6 +24,8 @@ def _variant(config: dict[str, Any]) -> str | None:
     values = config | inner if isinstance(inner, dict) else config
     if "Gemma4" in architecture:
         return f"{architecture}, a head on Gemma 4's own layers"
+    if str(values.get("model_type")).startswith("deepseek_v4"):
+        return "a head on DeepSeek-V4's own layers"
     if values.get("kv_lora_rank"):
         return "a head with latent attention (MLA)"
     if values.get("parallel_drafting") or "PEagle" in architecture:

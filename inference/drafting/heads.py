@@ -4,6 +4,8 @@ A head's KV cache has a slot for each token that the target has read.
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
@@ -23,8 +25,11 @@ from drafthead.targets.target import Target
 H = TypeVar("H", bound=Head)
 
 
-def _cached_attention(layout: AttentionLayout, mask: Tensor, keep: Tensor | None = None) -> Attend:
+def _cached_attention(layout: AttentionLayout, mask_of: Callable[[int], Tensor], keep: Tensor | None = None) -> Attend:
+    """`mask_of` gives a layer's additive mask."""
+
     def mix(layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        mask = mask_of(layer)
         query_mask = mask if query.shape[2] == layout.num_new else select(mask[:, 0], keep)[:, None]
         keys = layout.store((layer, "keys"), keys)
         values = layout.store((layer, "values"), values)
@@ -93,8 +98,11 @@ class HeadDrafter(Drafter, Generic[H]):
 
 
 class AutoregressiveDrafter(HeadDrafter[AutoregressiveHead]):
+    def _mask(self, layout: AttentionLayout, dtype: torch.dtype, layer: int) -> Tensor:
+        return layout.additive_mask(dtype, self.head.layer_window(layer))
+
     def _run(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: Tensor | None, depth: int) -> Tensor:
-        mix = _cached_attention(layout, layout.additive_mask(state.dtype), keep)
+        mix = _cached_attention(layout, partial(self._mask, layout, state.dtype), keep)
         result: Tensor = self.head(self.target.embed(tokens), state, layout.positions, mix, keep, depth)
         return result
 
@@ -122,23 +130,38 @@ class CascadeDrafter(AutoregressiveDrafter):
         assert self.max_depth
         embedded = self.target.embed(tokens)
         positions = layout.positions
-        mask = layout.additive_mask(state.dtype)
-        key_positions = (mask == 0).cumsum(-1) - 1
+        dtype = state.dtype
+        key_positions = (layout.additive_mask(dtype) == 0).cumsum(-1) - 1
         parent_slots = (key_positions[:, 0] == positions[..., None] - 1).byte().argmax(-1)
+
+        def mask_of(module: int) -> Tensor:
+            # Module k has nothing to read in a text's first k slots. Their own queries still see them,
+            # since fused attention may give NaN for a query that sees nothing.
+            hidden = (key_positions < module) & (positions[:, None, :, None] >= module)
+            return self._mask(layout, dtype, module).masked_fill(hidden, torch.finfo(dtype).min)
+
+        mix = _cached_attention(layout, mask_of)
         outputs = []
         for module in range(depth, self.max_depth):
             if module:
                 state = select(layout.buffer((module - 1, "states"), state, 1)[:, 0], parent_slots)
-            # Module k has nothing to read in a text's first k slots. Their own queries still see them,
-            # since fused attention may give NaN for a query that sees nothing.
-            hidden = (key_positions < module) & (positions[:, None, :, None] >= module)
-            mix = _cached_attention(layout, mask.masked_fill(hidden, torch.finfo(mask.dtype).min))
             outputs.append(self.head(embedded, state, positions, mix, None, module))
             layout.store((module, "states"), outputs[-1][:, None])
         return select(outputs[0], keep)
 
 
 class ParallelDrafter(HeadDrafter[ParallelHead]):
+    def _mask(self, layout: AttentionLayout, dtype: torch.dtype, layer: int) -> Tensor:
+        """A block is no tree, so each of its slots is at the position of that number."""
+        device = layout.starts.device
+        slots = torch.arange(layout.end, device=device)
+        queries = (layout.starts + torch.arange(layout.num_new, device=device))[:, None, :, None]
+        newest = queries if self.head.layer_is_causal(layer) else queries[:, :, -1:].expand_as(queries)
+        seen = slots <= newest
+        if window := self.head.layer_window(layer):
+            seen &= queries - slots < window
+        return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
+
     def _read(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, last: Tensor) -> Tensor:
         for layer, (keys, values) in enumerate(self.head.context(state, layout.positions)):
             layout.store((layer, "keys"), keys)
@@ -146,10 +169,10 @@ class ParallelDrafter(HeadDrafter[ParallelHead]):
         return select(state, last)
 
     def begin(self, ids: list[int], roots: Tensor) -> Tensor:
-        block = self.head.max_depth + 1
+        block = self.head.num_block_slots()
         layout = self.cache.layout(ids, torch.ones(len(roots), block, block, dtype=torch.bool, device=roots.device))
         state = self._start(ids, layout)
-        mix = _cached_attention(layout, layout.additive_mask(state.dtype))
+        mix = _cached_attention(layout, partial(self._mask, layout, state.dtype))
         self._state = self.head(self.target.embed(roots[:, None]), state, layout.starts - 1, mix)
         return self.head.logits(self._state[:, 0], roots[:, None])
 

@@ -113,6 +113,9 @@ def native_twin(head: Head, target: Target, reference: Drafter) -> CpuHeadDrafte
         drafter.prefill(0, [0, 1, 0, 1], torch.randn(1, 3, width, generator=torch.Generator().manual_seed(0)))
         return torch.cat([drafter.begin([0], one[0]), drafter.extend(one, one, causal(1, 1, target.device))])
 
+    # The kernel has no window, and the check below is too short to notice one.
+    if getattr(head.options, "sliding_window", None):
+        return None
     if type(head) is not Eagle3 or head.own_embedding is not None or head.output_rows.ndim != 2:
         return None
     if not can_pack(head.fc.weight) or not cpu.takes(_geometry(head), head.config.layer.head_dim):

@@ -10,6 +10,7 @@ from drafthead.heads import kinds
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.config import spread_taps
 from drafthead.inference import Engine
+from drafthead.targets.loading import load_target
 
 
 @pytest.fixture
@@ -72,6 +73,32 @@ def test_another_shape_is_an_error_and_other_weights_a_warning(folder):
 def test_default_taps_are_three_distinct_and_ascending(layers):
     low, middle, high = spread_taps(layers)
     assert (layers > 3) <= low < middle < high <= layers - (layers > 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("eagle3", {"sliding_window": 1}, "at least 2"),
+        ("eagle3", {"full_attention_layers": [0]}, "needs a head.sliding_window"),
+        ("dflash", {"sliding_window": 8, "full_attention_layers": [2]}, r"within 0\.\.1"),
+        ("dflash", {"causal_layers": "sliding"}, "needs a head.sliding_window"),
+        ("dflash2", {"conv_group_size": 5}, "must divide the hidden size"),
+    ],
+)
+def test_options_that_do_not_fit_together_are_named(kind, options, message):
+    with pytest.raises(DraftheadError, match=message):
+        tiny.random_head(tiny.make_model(), kind, **options)
+
+
+def test_a_head_is_continued_with_a_window_that_it_did_not_have(toy_model, tmp_path, cli):
+    first = tiny.random_head(load_target(toy_model).model, vocab=12)
+    save_head(first, tmp_path / "first", {})
+    keys = "head.sliding_window=4 train.max_steps=1 data.max_new_tokens=4 data.held_out=1 data.tokens=12"
+    words = "train", "--cpu", "--target", toy_model, "--out", tmp_path / "second", f"head.init={tmp_path / 'first'}"
+    assert cli(*words, *keys.split())[0] == 0
+    second = load_head(tmp_path / "second").head
+    assert second.layer_window(0) == 4
+    torch.testing.assert_close(second.fc.weight, first.fc.weight, atol=0.05, rtol=0)
 
 
 def test_a_kind_from_another_package_is_found_by_its_entry_point(tmp_path, monkeypatch):

@@ -31,8 +31,19 @@ VARIANTS = {kind: (kind, {}) for kind in KINDS} | {
     "eagle3.1": ("eagle3", {"tap_norm": "each", "norm_output": True, "num_layers": 2, "taps": (0, 1, 2, 4)}),
     "eagle3 without norm": ("eagle3", {"tap_norm": "none"}),
     "mtp for each depth": ("mtp", {"modules": 3}),
-    "dspark": ("dflash", {"previous_token_rank": 8}),
+    "dflash with a bias": ("dflash", {"previous_token_rank": 8}),
 }
+# These differ from the others in their masks alone. A window of 2 also hides a draft's own first steps.
+WINDOWS = {
+    "eagle3, window": ("eagle3", {"sliding_window": 2}),
+    "eagle3, one layer's window": ("eagle3", {"num_layers": 2, "sliding_window": 4, "full_attention_layers": [0]}),
+    "eagle, window": ("eagle", {"sliding_window": 3}),
+    "mtp for each depth, window": ("mtp", {"modules": 3, "sliding_window": 3}),
+    "dflash, window": ("dflash", {"sliding_window": 5}),
+    "dflash, causal": ("dflash", {"causal_layers": "all"}),
+    "dspark, mixed": ("dspark", {"sliding_window": 4, "full_attention_layers": [1], "causal_layers": "sliding"}),
+}
+also_with_windows = pytest.mark.parametrize("head", VARIANTS | WINDOWS, indirect=True)
 DEPTH = 3
 MODEL = tiny.make_model("yarn")
 TARGET = load_target(MODEL)
@@ -41,7 +52,7 @@ RECIPE = TrainRecipe(depth=DEPTH, depth_decay=0.5, follow_top=0, learning_rate=0
 
 @pytest.fixture(params=VARIANTS)
 def head(request):
-    kind, options = VARIANTS[request.param]
+    kind, options = (VARIANTS | WINDOWS)[request.param]
     head = tiny.random_head(MODEL, kind, **options)
     scaled = build_head(replace(head.config, layer=replace(head.config.layer, rope_parameters=tiny.YARN)))
     scaled.load_state_dict(head.state_dict())
@@ -67,6 +78,7 @@ TEXT, OTHER = [7, 3, 9, 14, 2, 30, 21, 5, 11, 40, 8, 19], [4, 4, 17, 6, 33, 1, 2
 
 @torch.no_grad()
 @pytest.mark.parametrize("start", [1, 4])
+@also_with_windows
 def test_training_logits_equal_drafting_logits_at_every_depth(head, start):
     mine = example(head, TEXT, start)
     trained, drafter = by_anchor(head, [mine]), head_drafter(copy.deepcopy(head).freeze(torch.float32), TARGET)
@@ -100,8 +112,13 @@ def test_each_prediction_is_held_to_the_targets_view_of_that_very_token(head):
                 fresh = MODEL(torch.tensor([text[: root + depth + 1]]), output_hidden_states=True)
                 p, key = fresh.logits[0, -1].softmax(0)[head.vocab], (first + root - start, depth)
                 taps = torch.cat([fresh.hidden_states[tap][:, -1] for tap in head.config.taps], -1)
-                token_loss = -(p * logits.pop(key).log_softmax(0)).sum()
+                log_q = logits.pop(key).log_softmax(0)
+                token_loss = -(p * log_q).sum()
                 expected += 0.5**depth * head.loss(token_loss[None], states[key][None], taps)[0]
+                if head.config.kind == "dspark":
+                    features = torch.cat([head.norm(states[key]), head.markov_w1.weight[text[root + depth]]])
+                    chance, accepted = head.confidence(features)[0].sigmoid(), torch.minimum(p, log_q.exp()).sum()
+                    expected -= 0.5**depth * (accepted * chance.log() + (1 - accepted) * (1 - chance).log())
         first += len(text) - start - 1
     assert not logits
     torch.testing.assert_close(Objective(head, RECIPE)(batch), expected, atol=1e-3, rtol=1e-4)
@@ -119,6 +136,7 @@ def test_no_sight_of_future_tokens_or_states(head):
         assert not torch.allclose(after[root - 1, 0], before[root - 1, 0])
 
 
+@also_with_windows
 def test_a_packed_neighbour_changes_neither_loss_nor_gradient(head):
     examples = [example(head, TEXT, 4), example(head, OTHER[:3], 1), example(head, OTHER, 2)]
     objective, weights = Objective(head, RECIPE), list(head.parameters())
@@ -165,6 +183,7 @@ def test_greedy_output_equals_generate(head, nodes, tmp_path):
 
 
 @torch.no_grad()
+@also_with_windows
 def test_a_ragged_batch_and_a_reused_prefix_draft_as_a_fresh_row_does(head):
     head.freeze(torch.float32)
     shared, texts = head_drafter(head, TARGET), [TEXT[:9], OTHER]

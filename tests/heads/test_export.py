@@ -4,12 +4,13 @@ import json
 import shlex
 from types import SimpleNamespace
 
+import gguf
 import huggingface_hub
 import pytest
 import torch
 from drafts import Chains, noisy_head
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, modeling_layers
+from transformers import AutoConfig, AutoModelForCausalLM, modeling_layers
 
 import tiny
 from drafthead import DraftheadError
@@ -23,6 +24,9 @@ from drafthead.targets.loading import load_target
 TEXT = [7, 3, 9, 14, 2, 30, 21, 5, 11, 40]
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 32}
+
+MIXED = {"sliding_window": 5, "full_attention_layers": [1]}
+SELECTOR = {"vocab": 48, "selector_rank": 6, "selector_top_k": 5}
 
 # name: (kind, settings, every engine that must take it)
 HEADS = {
@@ -49,7 +53,24 @@ HEADS = {
     "dflash": ("dflash", {"vocab": 48, "rope": tiny.YARN}, "vllm sglang llama.cpp speculators"),
     "reduced dflash": ("dflash", {}, "vllm llama.cpp speculators"),
     "dflash with an embedding": ("dflash", {"vocab": 48, "own_embedding": 32}, "vllm llama.cpp"),
-    "dspark": ("dflash", {"previous_token_rank": 4}, ""),
+    "dflash with a bias": ("dflash", {"previous_token_rank": 4}, "vllm llama.cpp speculators"),
+    "eagle3 with a window": ("eagle3", {"sliding_window": 3}, "vllm sglang speculators"),
+    "eagle3 with two masks": ("eagle3", {"num_layers": 2} | MIXED, "vllm speculators"),
+    "eagle with a window": ("eagle", {"vocab": 48, "sliding_window": 3}, ""),
+    "dflash with two windows": ("dflash", {"vocab": 48} | MIXED, "vllm sglang llama.cpp speculators"),
+    "causal sliding dflash": (
+        "dflash",
+        {"sliding_window": 5, "causal_layers": "sliding"},
+        "vllm llama.cpp speculators",
+    ),
+    "causal dflash": ("dflash", {"vocab": 48, "causal_layers": "all"}, "vllm sglang llama.cpp"),
+    "partly causal dflash": ("dflash", {"vocab": 48, "causal_layers": "sliding"} | MIXED, "vllm sglang"),
+    "dspark": ("dspark", {"vocab": 48, "markov_rank": 4}, "vllm sglang llama.cpp speculators"),
+    "reduced dspark": ("dspark", {"markov_rank": 4, "confidence": "state"}, "vllm llama.cpp speculators"),
+    "dspark at rank 0": ("dspark", {"markov_rank": 0}, ""),
+    "dflash2": ("dflash2", SELECTOR, "vllm sglang llama.cpp speculators"),
+    "dflash2 with scales": ("dflash2", SELECTOR | {"embedding_scale": 2.0, "logit_softcap": 3.0}, "vllm llama.cpp"),
+    "dflash2 with many candidates": ("dflash2", SELECTOR | {"selector_top_k": 6}, "vllm sglang speculators"),
 }
 
 
@@ -253,6 +274,41 @@ def test_adapting_is_asked_for_and_keeps_the_logits_of_the_draft_vocabulary(targ
     assert cli(*words, "--adapt")[0] == 0
     whole = Chains(load_head(tmp_path / "out").bind(target), target, TEXT).at(5, 1)[1]
     torch.testing.assert_close(whole[:, head.vocab], Chains(head, target, TEXT).at(5, 1)[1])
+
+
+def test_adapting_gives_the_new_tokens_no_markov_bias(target, tmp_path):
+    head = noisy_head(target, "dspark", markov_rank=4)
+    export(StoredHead("", head, {}), target, "sglang", tmp_path, adapt=True)
+    whole = Chains(load_head(tmp_path).bind(target), target, TEXT).at(5, 1)[1]
+    torch.testing.assert_close(whole[:, head.vocab], Chains(head, target, TEXT).at(5, 1)[1])
+
+
+def test_each_engine_is_told_of_a_window_and_of_the_number_of_drafts(target, tmp_path):
+    def exported(kind, engine, **options):
+        return export(StoredHead("", noisy_head(target, kind, 48, **options), {}), target, engine, tmp_path)
+
+    assert "--speculative-draft-window-size 7" in exported("eagle3", "sglang", sliding_window=8)["sglang"]
+    commands = exported("dspark", "vllm", block_size=5, sliding_window=8, causal_layers="sliding")
+    assert '"method": "dspark"' in commands["vllm"] and '"num_speculative_tokens": 5' in commands["vllm"]
+    assert "DSPARK" in commands["sglang"] and "--speculative-num-draft-tokens 6" in commands["sglang"]
+    config = AutoConfig.from_pretrained(tmp_path)
+    assert (config.layer_types, config.sliding_window, config.is_causal) == (["sliding_attention"] * 2, 8, True)
+    assert "--spec-type draft-dflash " in exported("dflash2", "llama.cpp", selector_top_k=4, **MIXED)["llama.cpp"]
+    stored = gguf.GGUFReader(tmp_path / "head.gguf")
+    assert stored.fields["dflash.attention.sliding_window_pattern"].contents() == [True, False]
+    assert stored.fields["dflash.attention.causal"].contents() is False
+    names = {"blk.1.ffn_conv_base", "blk.0.attn_conv_proj.weight", "selector_successor.weight"}
+    assert names <= {tensor.name for tensor in stored.tensors}
+
+
+def test_a_block_head_for_a_target_that_scales_its_embedding_can_be_trained_on_the_stored_rows(tmp_path):
+    target = load_target(tiny.make_model("gemma4"))
+    with pytest.raises(DraftheadError, match=r"head\.embedding_scale=1"):
+        check_engine(noisy_head(target, "dflash").config, "vllm", target)
+    head = noisy_head(target, "dflash", embedding_scale=1.0)
+    torch.testing.assert_close(head.reembed(target.embed(torch.arange(48))), target.embedding.weight)
+    export(StoredHead("", head, {}), target, "vllm", tmp_path)
+    assert "input_embedding_scale" not in (tmp_path / "config.json").read_text()
 
 
 def contents(folder):

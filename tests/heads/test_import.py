@@ -1,5 +1,6 @@
 """The readers, on other projects' checkpoints."""
 
+import copy
 import os
 
 import pytest
@@ -20,7 +21,11 @@ def test_a_published_head_drafts_what_its_own_forward_gives(name, tmp_path):
     save_head(load_head(tmp_path / "theirs").bind(TARGET), tmp_path / "ours", {})
     for folder in tmp_path / "theirs", tmp_path / "ours":
         head = load_head(folder).bind(TARGET).freeze(torch.float32)
-        logits = Chains(head, TARGET, TEXT).at(len(TEXT) - 1, 3)[1]
+        assert head.max_depth in (None, len(expected))
+        drafted, logits = Chains(head, TARGET, TEXT).at(len(TEXT) - 1, len(expected))
+        if name == "DFlash 2":
+            assert drafted == expected.argmax(-1).tolist()
+            logits = logits.masked_fill(expected.isinf(), -torch.inf).log_softmax(-1)
         torch.testing.assert_close(logits, expected[:, head.vocab], atol=1e-3, rtol=1e-3)
     engine = Engine.from_pretrained(tmp_path / "theirs", MODEL, tree_nodes=8)
     assert tiny.ids(engine.generate([TEXT], 8)) == [tiny.reference(MODEL, TEXT, 8)]
@@ -75,6 +80,27 @@ def test_nested_layer_ids_are_read_as_sglang_reads_them_for_the_family(family, i
     assert load_head(tmp_path).bind(target).config.taps == taps
 
 
+class Reshaped(torch.nn.Embedding):
+    def forward(self, ids):
+        return self.change(super().forward(ids))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda rows: 5 * rows, lambda rows: torch.nn.functional.rms_norm(rows, [32], torch.linspace(1, 3, 32))],
+    ids=["scaled", "normed"],
+)
+@pytest.mark.parametrize("name", ["DFlash", "DFlash with scales", "DeepSpec's DSpark", "EAGLE"])
+def test_a_published_head_reads_the_stored_rows_of_an_embedding(name, change, tmp_path):
+    expected = publish(tmp_path, name, lambda _, tensors: name == "EAGLE" and tensors.pop("embed_tokens.weight"))
+    # The target's own states stay those of the reference.
+    target = copy.copy(TARGET)
+    target.embedding = Reshaped.from_pretrained(MODEL.model.embed_tokens.weight)
+    target.embedding.change = change
+    logits = Chains(load_head(tmp_path).bind(target), target, TEXT).at(len(TEXT) - 1, len(expected))[1]
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
+
+
 def setting(**values):
     return lambda config, tensors: config.update(values)
 
@@ -120,7 +146,13 @@ class Hostile:
         ("EAGLE", tensor("layers.0.mlp.up_proj.weight"), "up_proj.weight is missing"),
         ("Medusa", tensor("1.1.weight"), "1.1.weight is missing"),
         ("Medusa", tensor("2.0.linear.bias"), "2.0.linear.bias is missing"),
-        ("DFlash", setting(is_causal=True), "is_causal"),
+        ("DFlash", setting(layer_types=["sliding_attention"] * 2), "no sliding_window"),
+        ("DFlash with a sliding layer", setting(sliding_window=3), "whole block of 4"),
+        ("DFlash", setting(attention_sink_bias=True), "attention sinks"),
+        ("DeepSpec's DSpark", setting(markov_head_type="gated"), "gated Markov head"),
+        ("DeepSpec's DSpark", setting(architectures=["Gemma4DSparkModel"]), "Gemma4DSparkModel"),
+        ("DeepSpec's DSpark", tensor("markov_head.markov_w2.weight"), "markov_w2.weight is missing"),
+        ("DFlash 2", setting(no_rope_layers=[1, 0]), "no RoPE"),
         ("DFlash", setting(dflash_config={"target_layer_ids": [0, 5]}), "mask_token_id is missing"),
         ("DFlash", tensor("markov_w1.weight", torch.ones(1)), "markov_w1.weight is unknown"),
     ],

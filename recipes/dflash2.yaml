@@ -1,0 +1,10 @@
+# The data and minutes of dflash.yaml, for a comparison on equal terms.
+target: HuggingFaceTB/SmolLM2-135M-Instruct
+head:
+  kind: dflash2
+data:
+  max_new_tokens: 160
+  held_out: 48
+train:
+  minutes: 10
+  evaluations: 2
