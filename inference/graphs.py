@@ -86,6 +86,7 @@ class Graphs:
         self.drafter = drafter
         self.config = config
         self.works = True  # until a capture fails
+        self.just_captured = False  # in the last step, whose time then says nothing of its cost
         self._graphs: dict[Hashable, _Graph] = {}
         self._buffers: list[Tensor] = []  # of the caches, as the graphs know them
 
@@ -171,6 +172,7 @@ class Graphs:
         num_slots = self._num_slots(states, spec)
         graph = self._filled(states + [states[0]] * padding, spec, num_slots)
         self._drop_stale()
+        self.just_captured = graph.replay is None
         if graph.replay is None:
             with self._static(StaticLayout(graph.numbers[:, :1], num_slots)):
                 self._step(graph, spec)  # allocates and compiles

@@ -220,7 +220,7 @@ class Runner:
         emitted = [path.tokens for path in decoded.paths]
         if search:
             search.observe(emitted)
-        if self.planner.tuner is None:
+        if self.planner.tuner is None or (self.graphs and decoded.replayed and self.graphs.just_captured):
             return
         guessed = 0
         if plan.lookup and plan.depth:
@@ -232,7 +232,7 @@ class Runner:
             seconds=seconds,
             accepted=sum(map(len, emitted)) / len(states) - 1,
             guessed=guessed / len(states),
-            expected=search.expected if search else None,
+            expected=search.expected if search and plan.prices.trees else None,
         )
         self.planner.tuner.record(outcome)
 

@@ -17,8 +17,8 @@ Floats = NDArray[np.float64]
 _EDGES = np.array([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 256, math.inf])
 _RANGES = np.diff(_EDGES)
 _FORGETTING = 0.001  # the share of its first uncertainty that the model regains in each step
-_NOISE_MEMORY = 0.9
-_BOLDNESS = 0.5  # standard deviations
+_NOISE_STEP = 1.3
+_WILD = 2.5  # standard deviations
 
 
 class Work(NamedTuple):
@@ -83,16 +83,9 @@ class CostModel:
         self._covariance = self._prior.copy()
         self._noise = 0.1**2  # the variance of the log of a ratio of two timings
         self._previous: tuple[Floats, float] | None = None
-        self._random = np.random.default_rng(0)
-        self.redraw()
-
-    def redraw(self) -> None:
-        """Draws the prices for `cost` from the model's own doubt, so that what may be cheap gets tried."""
-        draw = np.linalg.cholesky(self._covariance) @ self._random.standard_normal(len(self._log_prices))
-        self._drawn_prices: Floats = np.exp(self._log_prices + _BOLDNESS * draw)
 
     def cost(self, work: Work) -> Floats:
-        return 1 + _amounts(work) @ self._drawn_prices
+        return 1 + _amounts(work) @ np.exp(self._log_prices)
 
     def record(self, work: Work, seconds: float) -> None:
         previous = self._previous
@@ -106,11 +99,16 @@ class CostModel:
         cost = 1 + amounts @ prices
         previous_cost = 1 + previous_amounts @ prices
         error = math.log(seconds / previous_seconds) - math.log(cost / previous_cost)
+        # The noise follows the errors' running median, which a rare surprise hardly moves.
+        self._noise *= _NOISE_STEP if 2 * error**2 > self._noise else 1 / _NOISE_STEP
+        self._noise = max(self._noise, 0.02**2)
+
         gradient = prices * (amounts / cost - previous_amounts / previous_cost)
         spread = self._covariance @ gradient
-        doubt = gradient @ spread
-        # A wild timing counts as its own noise, so that a stall or a graph's capture moves little.
-        variance = doubt + max(self._noise, error**2 / 2, 1e-4)
-        self._log_prices += spread * (error / variance)
-        self._covariance -= np.outer(spread, spread / variance)
-        self._noise += (1 - _NOISE_MEMORY) * (min(error**2, 1) - self._noise)
+        variance = gradient @ spread + self._noise
+        limit = _WILD * math.sqrt(variance)
+        if abs(error) > limit:  # a stall, or a price that is far off: it moves a little, and gets no surer
+            self._log_prices += spread * (math.copysign(limit, error) / variance)
+        else:
+            self._log_prices += spread * (error / variance)
+            self._covariance -= np.outer(spread, spread / variance)

@@ -49,9 +49,12 @@ class Planner:
         depth = fixed_depth(self._device, branching)
         prices = Prices()
         if self.tuner:
-            nodes, depth, prices = self.tuner.choose(batch, context)
-            if builder is Builder.SEARCH and nodes > 1:  # it settles each tree's size and depth itself
-                nodes = len(prices.trees or ())
+            choice = self.tuner.choose(batch, context)
+            nodes = choice.nodes
+            depth = choice.depth
+            if builder is Builder.SEARCH and nodes > 1 and choice.prices and choice.prices.trees:
+                prices = choice.prices
+                nodes = len(choice.prices.trees)
                 depth = None if depth else 0
         if not self._has_drafter:
             depth = 0

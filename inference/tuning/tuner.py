@@ -14,6 +14,7 @@ _IDLE_MEMORY = 0.995  # and for each that does not
 _MIN_PROBABILITY = 0.03  # of a node that is worth the search's own time
 _INERTIA = 1.03  # another shape must be this much faster, since a GPU has to capture it
 _INTERVAL = 8  # steps between choices
+_LONGEST_ROUTINE = 128  # steps of one size, after which another is timed
 
 
 def _reach(nodes: int | Floats) -> Floats:
@@ -46,7 +47,7 @@ class _Ratio:
 class Choice(NamedTuple):
     nodes: int
     depth: int  # levels of the drafter; with 0 it is paused
-    prices: Prices  # for a search, which may go up to `len(prices.trees)` nodes
+    prices: Prices | None = None  # with them, a search may settle the size and the depth itself
 
 
 class Outcome(NamedTuple):
@@ -62,6 +63,7 @@ class Outcome(NamedTuple):
 class Tuner:
     def __init__(self, costs: CostModel, drafts: bool, lookup: bool, max_depth: int | None = None) -> None:
         self._costs = costs
+        self._has_lookup = lookup
         depths = [0] if lookup else []
         if drafts:
             depths += sorted({min(depth, max_depth or depth) for depth in _DEPTHS})
@@ -74,15 +76,32 @@ class Tuner:
         self._calibration = _Ratio(1, 4)  # accepted drafts for each one that the search expected
         self._choice: Choice | None = None
         self._batch = 0
-        self._age = 0
+        self._steps_left = 0  # of the choice
+        self._steps_drafted = 0  # in a row
+        # Steps of one size say nothing of what other sizes cost, so now and then one is a probe.
+        self._routine = 0  # steps since the size last changed
+        self._last_nodes = 0
+        self._num_probes = 0  # since one tree last gave way to another
 
     def choose(self, batch: int, context: float) -> Choice:
-        self._age += 1
-        if self._choice is None or batch != self._batch or self._age >= _INTERVAL:
+        if self._choice is None or batch != self._batch or not self._steps_left:
             self._choice = self._reconsider(batch, context)
             self._batch = batch
-            self._age = 0
+            on_trial = self._choice.depth and self._steps_drafted < _INTERVAL
+            self._steps_left = 1 if on_trial else _INTERVAL
+        self._steps_left -= 1
+        if self._routine >= min(4 << self._num_probes // 2, _LONGEST_ROUTINE):
+            return self._probe(self._choice)
         return self._choice
+
+    def _probe(self, choice: Choice) -> Choice:
+        """The next size up or down, in turns. A paused drafter stays so if lookup can fill the tree."""
+        self._num_probes += 1
+        place = SIZES.index(choice.nodes)
+        up = place == 0 or (place + 1 < len(SIZES) and self._num_probes % 2 == 0)
+        nodes = SIZES[place + 1 if up else place - 1]
+        depth = choice.depth or (0 if self._has_lookup else 1)
+        return Choice(nodes, depth)
 
     def _expected_tokens(self) -> Floats:
         """For each request in a step, by shape."""
@@ -95,10 +114,13 @@ class Tuner:
         return tokens
 
     def _reconsider(self, batch: int, context: float) -> Choice:
-        self._costs.redraw()
         speeds = self._expected_tokens() / self._costs.cost(Work(batch, context, self._nodes, self._depths))
-        if speeds.max() > _INERTIA * speeds[self._chosen]:
-            self._chosen = int(speeds.argmax())
+        best = int(speeds.argmax())
+        pauses_or_resumes = bool(self._depths[best]) != bool(self._depths[self._chosen])
+        if pauses_or_resumes or speeds[best] > _INERTIA * speeds[self._chosen]:
+            if self._nodes[best] > 1 and self._nodes[self._chosen] > 1:
+                self._num_probes = 0
+            self._chosen = best
         nodes = int(self._nodes[self._chosen])
 
         # The search prices work in the tokens that it expects, so its own bias is taken out.
@@ -116,7 +138,11 @@ class Tuner:
 
     def record(self, outcome: Outcome) -> None:
         self._costs.record(outcome.work, outcome.seconds)
-        reach = float(_reach(self._nodes[self._chosen]))
+        self._routine = self._routine + 1 if outcome.work.nodes == self._last_nodes else 0
+        self._last_nodes = int(outcome.work.nodes)
+        self._steps_drafted = self._steps_drafted + 1 if outcome.work.levels else 0
+        # A search is small where it expects little, so its steps count as being of the chosen size.
+        reach = float(_reach(outcome.work.nodes if outcome.expected is None else self._nodes[self._chosen]))
         if outcome.work.levels:
             self._lookup.add(outcome.guessed, reach)
             self._drafter.add(outcome.accepted - outcome.guessed, reach)

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tiny
 from drafthead.inference import Engine
-from drafthead.inference.batch import EngineConfig, Prices
+from drafthead.inference.batch import EngineConfig
 from drafthead.inference.core import EngineCore
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.graphs import bucket
@@ -134,7 +134,7 @@ def test_tuned_graphs_switch_between_drafting_and_pausing():
         graph_core(model, "eagle3", Recording, nodes=None),
         iter([(4, 2), (1, 0), (4, 0), (1, 0), (2, 1)] * 99),
     )
-    core.runner.planner.tuner.choose = lambda *_: Choice(*next(shapes), Prices())
+    core.runner.planner.tuner.choose = lambda *_: Choice(*next(shapes))
     outputs = tiny.ids(Engine(core).generate(prompts, 30, batch_size=3))
     assert outputs == [tiny.reference(model, prompt, 30) for prompt in prompts]
     assert core.runner.captured

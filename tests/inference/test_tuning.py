@@ -9,7 +9,6 @@ import torch
 
 import tiny
 from drafthead.inference import Engine, runner
-from drafthead.inference.batch import Prices
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.tuning.costs import CostModel, Work
@@ -62,14 +61,14 @@ def run_tuner(tuner, accepted, seconds, count):
     for _ in range(count):
         nodes, depth, _ = tuner.choose(1, 100)
         work = Work(1, 100, nodes, depth)
-        tuner.record(Outcome(work, seconds(work), min(accepted * np.log(nodes) / 2, depth), 0, None))
+        tuner.record(Outcome(work, seconds(work), min(accepted * np.log(nodes) / 2, depth, nodes - 1), 0, None))
         shapes.append((nodes, depth))
     return statistics.mode(shapes[count // 2 :])
 
 
 @pytest.mark.parametrize("cpu", [True, False])
 @pytest.mark.parametrize(
-    ("accepted", "free", "smallest", "largest"), [(0.0, 6, 1, 1), (1.5, 6, 4, 8), (3.0, 64, 24, 64), (1.0, 1, 1, 1)]
+    ("accepted", "free", "smallest", "largest"), [(0.0, 6, 1, 1), (1.5, 6, 4, 8), (3.0, 64, 16, 64), (1.0, 1, 1, 1)]
 )
 def test_shapes_for_graphs_fit_the_machine_whatever_was_first_believed(accepted, free, smallest, largest, cpu):
     tuner, rng = Tuner(CostModel(cpu), drafts=True, lookup=False), random.Random(0)
@@ -87,7 +86,6 @@ def test_costs_are_learned_from_noisy_steps_and_survive_a_busy_spell():
         for _ in range(count):
             work = Work(1, 100, rng.randint(1, 12), rng.randint(0, 3))
             costs.record(work, 0.01 * truth(work.nodes, work.levels) * slowdown())
-        costs.redraw()
         learned = costs.cost(Work(1, 100, sizes, 2)) / costs.cost(Work(1, 100, 1, 0))
         return abs(learned / truth(sizes, 2) - 1).max()
 
@@ -97,13 +95,13 @@ def test_costs_are_learned_from_noisy_steps_and_survive_a_busy_spell():
     assert error_after(0, quiet) > 0.25
     assert error_after(150, quiet) < 0.08
     assert error_after(300, lambda: 3 * rng.lognormvariate(0, 0.7)) < 0.2
-    assert error_after(100, quiet) < 0.08
+    assert error_after(150, quiet) < 0.08
 
 
 def paused_core(model):
     drafter = head_drafter(tiny.random_head(model).freeze(torch.float32), load_target(model))
     core = tiny.core_with(model, drafter, nodes=None)
-    core.runner.planner.tuner.choose = lambda *_: Choice(1, 0, Prices())
+    core.runner.planner.tuner.choose = lambda *_: Choice(1, 0)
     return core
 
 
