@@ -165,9 +165,8 @@ class Answers:
         start = len(commonprefix([marked, whole]))  # noqa: RUF071
         if not marked[start:].lstrip().startswith(_FOREIGN):
             raise DraftheadError(
-                f"the chat template of {self.target.name} writes message "
-                f"{len(messages) - 1} in a way that does "
-                "not follow its own generation prompt, so the answer's tokens are "
+                f"the chat template of {self.target.name} writes message {len(messages) - 1} in a "
+                "way that does not follow its own generation prompt, so the answer's tokens are "
                 "unknown. Use data.answers=target."
             )
         return whole[start:]

@@ -75,9 +75,8 @@ def load_config(location: Location, trust_remote_code: bool) -> PreTrainedConfig
     method = quantization_method(config)
     if method not in (None, "bitsandbytes", *AUTO_QUANTIZATION_CONFIG_MAPPING):
         raise DraftheadError(
-            f"{location} is quantized with {method}, which transformers cannot read: it "
-            "would take the stored "
-            "values without their scales. Use the original model."
+            f"{location} is quantized with {method}, which transformers cannot read: it would "
+            "take the stored values without their scales. Use the original model."
         )
     return config
 
@@ -126,8 +125,8 @@ def _check_report(location: Location, model: PreTrainedModel, report: dict[str, 
         if owner.removesuffix(".weight") in modules and _QUANTIZATION_TENSOR.search(name):
             raise DraftheadError(
                 f"{location} is quantized in a way that its config does not tell transformers of: "
-                f"{key} would be ignored, and the weights read without their scales. Use "
-                "the original model."
+                f"{key} would be ignored, and the weights read without their scales. Use the "
+                "original model."
             )
     if report["missing_keys"]:
         raise DraftheadError(
@@ -138,9 +137,8 @@ def _check_report(location: Location, model: PreTrainedModel, report: dict[str, 
         raise DraftheadError(f"{location} does not fit its config: {key} has shape {list(stored)}, not {list(wanted)}.")
     if unused:
         warnings.warn(
-            f"{location} holds tensors that a {type(model).__name__} does not use "
-            f"({len(unused)}, such as "
-            f"{unused[0]}). If they are part of the text model, its config is wrong and "
+            f"{location} holds tensors that a {type(model).__name__} does not use ({len(unused)}, "
+            f"such as {unused[0]}). If they are part of the text model, its config is wrong and "
             "so is its output.",
             stacklevel=1,
         )

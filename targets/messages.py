@@ -63,7 +63,7 @@ def checked(messages: Sequence[object]) -> list[Message]:
         calls = message.get("tool_calls", [])
         if not isinstance(calls, list | tuple) or not all(_is_call(call) for call in calls):
             raise DraftheadError(f"the tool_calls of message {index} must be a list of functions with names.")
-        if "content" not in message and message["role"] != "assistant" and not _extras(message):
+        if "content" not in given and message["role"] != "assistant" and not _extras(message):
             raise DraftheadError(f"message {index} has no content. A message is like {_EXAMPLE}.")
         result.append(message)
     return result

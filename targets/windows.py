@@ -27,9 +27,9 @@ def usable_context(decoder: nn.Module, config: PreTrainedConfig, context: int, n
         if not isinstance(window, int) or not 0 < window < context or _agree(decoder, config, key, layer_type):
             continue
         cause = (
-            f"the config of {name} sets {key}={window}, which a {config.model_type} "
-            "model does not apply as the "
-            "config says, so transformers' own results past it differ with and without a KV cache"
+            f"the config of {name} sets {key}={window}, which a {config.model_type} model does "
+            "not apply as the config says, so transformers' own results past it differ with and "
+            "without a KV cache"
         )
         remedy = f"Set {key} to null in config.json if the model has no such window."
         if window < _LEAST_CONTEXT:

@@ -193,6 +193,14 @@ def test_a_change_to_a_loaded_model_is_noticed(change):
         target.check_unchanged()
 
 
+def test_an_engine_refuses_a_model_that_has_changed():
+    model = tiny.make_model()
+    engine = Engine.from_pretrained(None, model)
+    model.load_state_dict(tiny.make_model(seed=1).state_dict())
+    with pytest.raises(DraftheadError, match="Make a new engine"):
+        engine.generate([PROMPT], 4)
+
+
 def test_two_threads_read_their_own_states_from_one_model():
     model = tiny.make_model("gpt2")
     texts = tiny.random_prompts(2, longest=30, seed=5)

@@ -51,7 +51,7 @@ def test_every_form_of_one_prompt_gives_the_same_tokens():
         (b"text", "not bytes"),
         ([said("user", "a")] * 100_000, "100,000 tokens or messages, which leaves no room"),
         ([{"content": "a"}], "needs a role"),
-        ([said("user", None)], "message 0 has no content"),
+        ([{"role": "user", "text": "a"}], "message 0 has no content"),
         ([said("user", [{"type": "image_url", "image_url": {}}])], "part of type image_url"),
         ([said("user", "a"), said("assistant", "", tool_calls=[{}])], "functions with names"),
     ],
@@ -135,6 +135,12 @@ def test_text_arguments_are_kept_as_written_where_the_template_takes_either_form
         said("tool", "b"),
     ]
     assert Template(target).encode(messages, TOOLS) == stock(target, messages, tools=TOOLS)
+
+
+def test_a_result_without_content_is_empty():
+    target = target_with(around("{{ '' + m.content }}"))
+    tokens = Template(target).encode([said("user", "a"), said("tool", None)])
+    assert target.tokenizer.decode(tokens) == "<s>u:a<end>t:<end>a:"
 
 
 def test_call_ids_are_made_up_where_the_template_demands_a_form():
