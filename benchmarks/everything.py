@@ -1,21 +1,15 @@
 """The head against every other way of decoding, llama.cpp included, in one run that takes turns prompt by prompt.
 
-`make -C interop llama-tools gguf` builds what it needs. llama.cpp's servers listen on loopback, and their own clocks
-give their times, so HTTP costs them nothing.
+`make -C interop llama-tools gguf` builds what it needs.
 """
 
-import json
-import socket
-import subprocess
 import tempfile
-import time
-from argparse import ArgumentParser
-from contextlib import ExitStack, suppress
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
-from urllib.request import ProxyHandler, build_opener
 
 import torch
+from llama_server import LlamaServer, gguf_file
 
 from drafthead._files import write_json
 from drafthead.cli import main as drafthead
@@ -30,72 +24,77 @@ from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request
 
-AGAINST = ["plain", "transformers", "head-only", "lookup-only", "transformers-lookup"]
-OPENER = build_opener(ProxyHandler({}))
+RANDOM_HEAD = "random-head"
+AGAINST = ["plain", "transformers", "head-only", "lookup-only", "transformers-lookup", RANDOM_HEAD]
+DRAFTING = ["", "+head", "+ngram", "+short-ngram"]
+LLAMA = [kind + drafting for kind in ("f16", "q8_0", "q4_0") for drafting in DRAFTING]
 
 
-def llama_contender(stack: ExitStack, *command: Any) -> Contender:
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} --threads {torch.get_num_threads()} --parallel 1 --ctx-size 2048"
-    quiet = subprocess.DEVNULL
-    server = stack.enter_context(
-        subprocess.Popen([*command, *options.split(), "--cache-ram", "0"], stdout=quiet, stderr=quiet)
-    )
-    stack.callback(server.terminate)
-    while True:
-        if server.poll() is not None:
-            raise SystemExit(f"error: {' '.join(map(str, command))} ended with status {server.returncode}")
-        with suppress(OSError), OPENER.open(f"http://127.0.0.1:{port}/health"):
-            break
-        time.sleep(0.2)
+def drafting_options(stack: ExitStack, arguments: Namespace, drafting: str) -> list[str]:
+    if drafting == "head":
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "head")
+        if drafthead(["export", arguments.head, "--format", "llama.cpp", "--out", str(folder)]):
+            raise SystemExit(1)
+        (head,) = folder.glob("*.gguf")
+        return ["-md", str(head), "--spec-type", "draft-eagle3", "--spec-draft-n-max", str(arguments.drafts)]
+    if drafting == "ngram":  # by default it matches 12 tokens and drafts 48
+        return ["--spec-type", "ngram-simple"]
+    if drafting == "short-ngram":
+        sizes = ["--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "4"]
+        return ["--spec-type", "ngram-simple", *sizes]
+    return []
+
+
+def llama_contender(stack: ExitStack, arguments: Namespace, name: str) -> Contender:
+    kind, _, drafting = name.partition("+")
+    model = gguf_file(arguments.work, arguments.work / arguments.gguf, kind)
+    options = drafting_options(stack, arguments, drafting)
+    server = LlamaServer(stack, arguments.work, model, torch.get_num_threads(), *options)
+    server.wait_until_ready()
 
     def run(request: Request) -> Run:
-        body = {"prompt": request.prompt, "n_predict": request.params.max_new_tokens, "temperature": 0, "top_k": 1}
-        body |= {"samplers": ["top_k"], "cache_prompt": False, "return_tokens": True}
-        with OPENER.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as response:
-            reply = json.load(response)
-        timings, later = reply["timings"], len(reply["tokens"]) - 1
+        reply = server.complete(list(request.prompt), request.params.max_new_tokens)
+        timings = reply["timings"]
+        decoded = len(reply["tokens"]) - 1
         # It reports how many drafts were accepted in all, which gives τ, but not in which passes.
-        passes = max(later - timings.get("draft_n_accepted", 0), 1)
-        counts = [1] * (passes - 1) + [later - passes + 1] if later else []
+        passes = max(decoded - timings.get("draft_n_accepted", 0), 1)
+        counts = [1] * (passes - 1) + [decoded - passes + 1] if decoded else []
         return Run(reply["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000, counts)
 
     return run
 
 
+def random_head_contender(core: EngineCore) -> Contender:
+    target = core.target
+    head = new_head("eagle3", target, 8192).bind(target).freeze(target.dtype)
+    useless = EngineCore(core.backend, head_drafter(head, target), core.config)
+    return core_contender(useless.with_config(lookup=False))
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     add_prompt_options(parser)
-    parser.add_argument("--head", default="smollm2-135m")
-    parser.add_argument("--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile")
-    parser.add_argument("--drafts", nargs="+", default=["2"], help="lengths of llama.cpp's drafts")
-    parser.add_argument("--against", nargs="*", default=AGAINST)
-    parser.add_argument("--out", type=Path, default=Path("runs/everything"))
+    add = parser.add_argument
+    add("--head", default="smollm2-135m")
+    add("--quantize", choices=["int8", "int4"], help="for every row but llama.cpp's")
+    add("--against", nargs="*", choices=AGAINST, default=AGAINST)
+    add("--llama", nargs="*", choices=LLAMA, default=["f16", "q8_0", "f16+head", "q8_0+ngram", "q8_0+short-ngram"])
+    add("--drafts", type=int, default=2, help="length of llama.cpp's drafts with the head")
+    add("--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile")
+    add("--gguf", default="smollm2-135m-f16.gguf", help="the head's target in f16, under --work")
+    add("--max-new-tokens", type=int, default=128)
+    add("--out", type=Path, default=Path("runs/everything"))
     arguments = parser.parse_args()
-    core = load_core(arguments.head, device="cpu")
-    target = core.target
-    tasks, requests = Workload(arguments).requests(target, 128)
-    useless = head_drafter(new_head("eagle3", target, 8192).bind(target).freeze(target.dtype), target)
-    others = {
-        "random head, no lookup": core_contender(
-            EngineCore(core.backend, useless, core.config).with_config(lookup=False)
-        )
-    }
-
+    core = load_core(arguments.head, device="cpu", quantize=arguments.quantize)
+    tasks, requests = Workload(arguments).requests(core.target, arguments.max_new_tokens)
+    built_in = [name for name in arguments.against if name != RANDOM_HEAD]
+    others = {}
+    if RANDOM_HEAD in arguments.against:
+        others["random head, no lookup"] = random_head_contender(core)
     with ExitStack() as stack:
-        scratch, tools = Path(stack.enter_context(tempfile.TemporaryDirectory())), arguments.work / "llama.cpp/bin"
-        f16, q8 = arguments.work / "smollm2-135m-f16.gguf", scratch / "q8_0.gguf"
-        subprocess.run([tools / "llama-quantize", f16, q8, "q8_0"], check=True, capture_output=True)
-        if drafthead(["export", arguments.head, "--format", "llama.cpp", "--out", str(scratch / "head")]):
-            raise SystemExit(1)
-        (head,) = (scratch / "head").glob("*.gguf")
-        drafting = ["-md", head, "--spec-type", "draft-eagle3", "--spec-draft-n-max"]
-        ways = {"f16": [f16], "q8_0": [q8]} | {f"f16, {n} drafts": [f16, *drafting, n] for n in arguments.drafts}
-        for name, words in ways.items():
-            others[f"llama.cpp {name}"] = llama_contender(stack, tools / "llama-server", "-m", *words)
-        result = run_suite(core, tasks, requests, arguments.against, others=others)
+        for name in arguments.llama:
+            others[f"llama.cpp {name}"] = llama_contender(stack, arguments, name)
+        result = run_suite(core, tasks, requests, built_in, others=others)
     print(bench_report(result))
     write_json(arguments.out / "result.json", result)
     (arguments.out / "report.html").write_text(bench_page(result), encoding="utf-8")

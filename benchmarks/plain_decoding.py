@@ -19,8 +19,8 @@ import psutil
 import torch
 from llama_server import LlamaServer, gguf_file
 
-from drafthead import Engine
 from drafthead.evaluation.report import table
+from drafthead.inference import Engine
 
 # llama.cpp's type, and our `quantize`.
 FORMATS = {"f16": None, "q8_0": "int8", "q4_0": "int4"}

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument
     add("--head", help="a folder, a hub id, lookup, or smollm2-135m (the default unless --target is given)")
-    add("--target", metavar="MODEL", help="the model, if not the head's own")
+    add("--target", metavar="MODEL", help="the model or GGUF file, if not the head's own")
     add("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
     add("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, half precision elsewhere)")
+    add("--quantize", choices=["int8", "int4"], help="the target's weights, on a CPU; this changes its output")
     add("--device", help="such as cpu or cuda:1 (default: the best there is)")
     add("--tree-nodes", type=int, metavar="N", help="size of the draft tree, root included (default: tuned)")
     add("--no-lookup", dest="lookup", action="store_false", help="draft with the head alone, without prompt lookup")
@@ -46,6 +47,7 @@ def load_engine_core(arguments: Namespace) -> EngineCore:
         draft_model=arguments.draft_model,
         acceptance=arguments.acceptance,
         trust_remote_code=arguments.trust_remote_code,
+        quantize=arguments.quantize,
     )
 
 

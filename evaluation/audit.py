@@ -84,6 +84,16 @@ def greedy_equality(core: EngineCore, stock: Target, requests: Sequence[Request]
     return Finding("greedy output", passed, "; ".join([equal, *notes]))
 
 
+def plain_equality(core: EngineCore, requests: Sequence[Request]) -> Finding:
+    """For a quantized target, where no stock model rounds as the kernel does, and no tie is excused."""
+    plain = core_contender(core.without_drafter())
+    expected = {request.id: plain(request).tokens for request in requests}
+    batched = {output.request_id: output.completion.token_ids for output in core.run(requests) if output.completion}
+    equal = sum(batched[id] == tokens for id, tokens in expected.items())
+    detail = f"{equal} of {len(expected)} outputs, drafted in a batch, equal plain decoding of one prompt at a time"
+    return Finding("quantized output", equal == len(expected), detail)
+
+
 def _likely_sequences(target: Target, prompt: Sequence[int], length: int) -> dict[tuple[int, ...], float]:
     """Splits all outputs into classes by their beginning. A short one stands for what no longer one covers."""
     classes: dict[tuple[int, ...], float] = {(): 1.0}
@@ -153,5 +163,7 @@ def audit(core: EngineCore, requests: Sequence[Request], samples: int) -> Iterat
         yield Finding("acceptance rule", False, "typical acceptance is lossy by design")
     yield node_logits(core.backend, stock, [by_length[0], by_length[-1]])
     yield greedy_equality(drafting, stock, requests)
+    if core.target.quantization:
+        yield plain_equality(drafting, requests)
     yield sampled_distribution(drafting, stock, requests[0].prompt, samples)
     yield recorded_tau(core)

@@ -51,6 +51,7 @@ class Engine:
         acceptance: str = "match",
         tokenizer: Any = None,
         trust_remote_code: bool = False,
+        quantize: str | None = None,
         **unknown: object,
     ) -> "Engine":
         """Loads a head (a folder, a hub id or "smollm2-135m") and its target, or the target given.
@@ -60,7 +61,8 @@ class Engine:
         the root; None lets the engine choose. `lookup` adds continuations found in the text so far to
         a head's tree. `acceptance` is "match" (same tokens as plain decoding), "ratio" (same
         distribution) or "typical" (lossy). `fixed_tree` drafts one shape, the best by the acceptance
-        measured in training, in place of a tree grown at each step.
+        measured in training, in place of a tree grown at each step. `quantize` is "int8" or "int4",
+        on a CPU: it changes the target, and so its output. A target may also be a GGUF file.
         """
         arguments.refuse_keywords(unknown, _keywords(cls.from_pretrained))
         core = load_core(
@@ -75,6 +77,7 @@ class Engine:
             acceptance=acceptance,
             tokenizer=tokenizer,
             trust_remote_code=trust_remote_code,
+            quantize=quantize,
         )
         return cls(core)
 

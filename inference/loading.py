@@ -17,9 +17,9 @@ from drafthead.inference.drafting.drafter import Drafter, ModelDrafter
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.graphs import cuda_capture
 from drafthead.inference.sampling.acceptance import RULES
+from drafthead.targets.backends.loading import open_target
 from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.loading import load_target
 from drafthead.targets.target import Target
 
 ModelSource = str | PathLike[str] | nn.Module
@@ -39,6 +39,7 @@ def load_core(
     acceptance: str = "match",
     tokenizer: Any = None,
     trust_remote_code: bool = False,
+    quantize: str | None = None,
 ) -> EngineCore:
     """`Engine.from_pretrained` explains the arguments."""
     # A head that was saved in a folder of that name is still that head.
@@ -58,14 +59,15 @@ def load_core(
 
     stored = None if lookup_alone or head in (None, NATIVE) else load_head(str(head))
     source = stored.target_name if stored and target is None else target
-    model = load_target(source, dtype, device, tokenizer, trust_remote_code)
+    assert source is not None
+    model = open_target(source, dtype, device, tokenizer, trust_remote_code, quantize)
     if head == NATIVE:
         stored = native_head(model, model.vocab_size)
     drafter: Drafter | None = None
     if stored:
         drafter = _stored_drafter(stored, model)
     elif draft_model is not None:
-        small = load_target(draft_model, model.dtype, model.device, trust_remote_code=trust_remote_code)
+        small = open_target(draft_model, model.dtype, model.device, trust_remote_code=trust_remote_code)
         drafter = _model_drafter(small, model)
     config = EngineConfig(
         tree_nodes=tree_nodes,
