@@ -278,5 +278,5 @@ def test_layers_with_two_attention_blocks_are_counted_as_modules():
     }
     model = other_family("longcat_flash", num_layers=2, expert_ffn_hidden_size=16, ffn_hidden_size=48, **sizes)
     target = load_target(model)
-    assert (target.num_layers, choose_backend(target).trees) == (2, True)
+    assert (target.num_layers, choose_backend(target).supports_trees) == (2, True)
     assert ours(model) == stock(model)
