@@ -37,6 +37,19 @@ def bucket(size: int, least: int = 1) -> int:
     return between if power > 2 and between >= size else power
 
 
+@contextmanager
+def _no_waiting() -> Iterator[None]:
+    """Makes it an error for the host to wait for the device, which a capture does not allow."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch calls the mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
 def cuda_capture(device: torch.device) -> Capture:
     """Its graphs share their memory, so a result holds only until the next replay of any of them."""
     stream = torch.cuda.Stream(device)
@@ -44,13 +57,18 @@ def cuda_capture(device: torch.device) -> Capture:
 
     def capture(work: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(device):
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                work()  # libraries set up their workspaces for each stream
-            torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(graph, pool=first[0].pool() if first else None, stream=stream):
-                result = work()
+        pool = first[0].pool() if first else None
+        stream.wait_stream(torch.cuda.current_stream(device))
+        try:
+            # A capture that fails can leave the allocator capturing, so work that would fail is found
+            # out by a rehearsal. That also lets libraries set up their workspaces for this stream.
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                with _no_waiting():
+                    work()
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                    result = work()
+        finally:
+            torch.cuda.current_stream(device).wait_stream(stream)
         if not first:
             first.append(graph)
 

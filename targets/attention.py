@@ -1,12 +1,22 @@
 """Masked grouped-query attention that does not repeat keys and values."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 FOLDED = "drafthead"
+
+
+def without_cudnn(device: torch.device) -> AbstractContextManager[object]:
+    """cuDNN's attention builds a plan for each new shape, and its masked backward can return NaN."""
+    if device.type != "cuda":
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def fold_mask(mask: Tensor, groups: int) -> Tensor:
@@ -23,7 +33,8 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: flo
     if mask.shape[2] == queries:
         mask = fold_mask(mask, heads // keys.shape[1])
     folded = query.reshape(batch, keys.shape[1], -1, width)
-    mixed = nn.functional.scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
+    with without_cudnn(query.device):
+        mixed = nn.functional.scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
     return mixed.reshape(batch, heads, queries, -1).transpose(1, 2)
 
 
@@ -32,7 +43,8 @@ def _interface(
 ) -> Any:
     special = any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias"))
     if special or attention_mask.shape[1] != 1:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        with without_cudnn(query.device):
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     return attend(query, key, value, attention_mask, options.get("scaling")).contiguous(), None
 
 
