@@ -73,7 +73,8 @@ class HeadConfig:
     kind: str
     target: TargetRecord
     layer: LayerShape
-    taps: tuple[int, ...]  # tap i is the state that enters layer i; the last index has passed the final norm
+    # Tap i enters layer i. Of n layers, tap n has passed the final norm, and tap n + 1 is the same before it.
+    taps: tuple[int, ...]
     draft_vocab_size: int = bounded()
     options: dict[str, Any] = field(default_factory=dict)  # the fields of the kind's `Options`
     block: dict[str, Any] = field(default_factory=dict)  # transformers' config of a layer in the target's own style

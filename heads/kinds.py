@@ -55,8 +55,8 @@ def head_class(kind: str) -> type[Head]:
 
 def build_head(config: HeadConfig, seed: int = 0) -> Head:
     taps, layers = list(config.taps), config.target.num_layers
-    if not taps or taps != sorted(set(taps)) or taps[0] < 0 or taps[-1] > layers:
-        raise DraftheadError(f"taps must be distinct, ascending and within 0..{layers}, not {taps}.")
+    if not taps or taps != sorted(set(taps)) or taps[0] < 0 or taps[-1] > layers + 1:
+        raise DraftheadError(f"taps must be distinct, ascending and within 0..{layers + 1}, not {taps}.")
     with torch.random.fork_rng([]):  # nothing is drawn from the caller's random stream
         torch.default_generator.manual_seed(seed)
         return head_class(config.kind)(config)

@@ -13,7 +13,9 @@ class Chains:
     @torch.no_grad()
     def __init__(self, head, target, text):
         self.head, self.text, self.drafter, self.read = head, text, head_drafter(head, target), 0
-        states = target.decoder(torch.tensor([text]), output_hidden_states=True).hidden_states
+        outputs = []
+        with target.layers[-1].register_forward_hook(lambda _, inputs, output: outputs.append(output)):
+            states = [*target.decoder(torch.tensor([text]), output_hidden_states=True).hidden_states, *outputs]
         self.states = torch.cat([states[tap] for tap in head.config.taps], -1)
 
     @torch.no_grad()

@@ -13,7 +13,10 @@ from drafthead.targets.loading import load_target
 
 MODEL = tiny.make_model(num_hidden_layers=8)
 TARGET, TEXT = load_target(MODEL), [7, 3, 9, 14, 2, 30, 21, 5, 11, 40]
-STATES = MODEL(torch.tensor([TEXT[:-1]]), output_hidden_states=True).hidden_states
+BEFORE_NORM = []
+LAST_OUTPUT = 9  # the last layer's output, which transformers gives only after the final norm
+with MODEL.model.norm.register_forward_pre_hook(lambda _, inputs: BEFORE_NORM.extend(inputs)):
+    STATES = (*MODEL(torch.tensor([TEXT[:-1]]), output_hidden_states=True).hidden_states, *BEFORE_NORM)
 SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"num_hidden_layers": 1, "vocab_size": 48, "rms_norm_eps": 1e-3, "rope_theta": 50.0}
 
@@ -266,7 +269,11 @@ PUBLISHED = {
 IN_SAFETENSORS = {
     "EAGLE-3 with a window": lambda: eagle3(layer_types=[SLIDING], sliding_window=2),
     "EAGLE-3 with biases": lambda: eagle3(attention_bias=True),
+    "EAGLE-3 on the last layer": lambda: eagle3(
+        (4, 6, LAST_OUTPUT), eagle_config={"eagle_aux_hidden_state_layer_ids": [4, 6, 8]}
+    ),
     "DFlash": dflash,
+    "DFlash on the last layer": lambda: dflash({"target_layer_ids": [0, 7]}, taps=(1, LAST_OUTPUT)),
     "DFlash with biases": lambda: dflash(attention_bias=True),
     "DFlash on its default taps": lambda: dflash({"target_layer_ids": None}, taps=(2, 6)),
     "DFlash with scales": lambda: dflash(

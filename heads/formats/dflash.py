@@ -19,11 +19,12 @@ from drafthead.heads.formats.published import (
     Tables,
     body,
     check_sizes,
-    inner_taps,
     is_copy,
+    our_taps,
     output_matrices,
     pick,
     require,
+    their_taps,
     vocabulary_map,
 )
 from drafthead.heads.formats.traits import embedding_scale
@@ -97,7 +98,7 @@ def read_body(
     keys = pick(_Keys, values)
     check_sizes(target, hidden_size=llama.hidden_size, vocab_size=llama.vocab_size, num_layers=keys.num_target_layers)
     layer_ids = keys.target_layer_ids or _default_layer_ids(target.num_layers, llama.num_hidden_layers)
-    taps = inner_taps(tuple(index + 1 for index in layer_ids), target)
+    taps = our_taps(tuple(index + 1 for index in layer_ids), target)
     options = {
         "num_layers": llama.num_hidden_layers,
         "block_size": keys.block_size,
@@ -137,7 +138,7 @@ def write(head: Head, target: Target, engine: str, rename: Callable[[str], str] 
     # Beside an embedding and no output matrix, llama.cpp would take the one for the other.
     if "d2t" in tensors or head.config.own_outputs or head.config.own_embedding:
         tensors[OUTPUT] = output_matrices(head)[0]
-    inner = {"mask_token_id": options.mask_token_id, "target_layer_ids": [tap - 1 for tap in head.config.taps]}
+    inner = {"mask_token_id": options.mask_token_id, "target_layer_ids": [tap - 1 for tap in their_taps(head.config)]}
     if (scale := embedding_scale(head.config, target)) != 1:
         inner["input_embedding_scale"] = scale
     if options.logit_scale != 1:

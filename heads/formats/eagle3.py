@@ -19,10 +19,11 @@ from drafthead.heads.formats.published import (
     Tables,
     body,
     check_sizes,
-    inner_taps,
+    our_taps,
     output_matrices,
     pick,
     require,
+    their_taps,
     vocabulary_map,
 )
 from drafthead.heads.formats.traits import default_taps
@@ -126,7 +127,7 @@ def read(published: Published, target: Target) -> Head:
     }
     weights = _weights(published)
     layer = llama.shape_of(weights)
-    taps = inner_taps(_taps(keys, nested, target), target)
+    taps = our_taps(_taps(keys, nested, target), target)
     borrows_embedding = EMBEDDING not in weights
     tables = Tables.take(weights, target, llama.hidden_size, keys.draft_vocab_size)
     if borrows_embedding and not keeps_directions(target):
@@ -139,7 +140,7 @@ def read(published: Published, target: Target) -> Head:
 
 
 def write(head: Head, target: Target, engine: str) -> Published:
-    options, taps = head.options, list(head.config.taps)
+    options, taps = head.options, their_taps(head.config)
     tensors = body(head, lambda name: _their_name(name, options.tap_norm == "joined"))
     if engine not in ("speculators", "llama.cpp"):
         for i in range(1, options.num_layers):
@@ -152,10 +153,10 @@ def write(head: Head, target: Target, engine: str) -> Published:
         "draft_vocab_size": len(head.vocab),
         "target_hidden_size": target.hidden_size,
         "num_aux_hidden_states": len(taps),
-        "eagle_aux_hidden_state_layer_ids": taps,  # for vLLM and llama.cpp
+        "eagle_aux_hidden_state_layer_ids": list(taps),  # for vLLM and llama.cpp
         "eagle_config": {
             "use_aux_hidden_state": True,
-            "eagle_aux_hidden_state_layer_ids": list(sglang_ids(head.config.taps, target)),
+            "eagle_aux_hidden_state_layer_ids": list(sglang_ids(taps, target)),
         },
         "norm_before_fc": options.tap_norm == "joined",
         "fc_norm": options.tap_norm == "each",

@@ -22,13 +22,14 @@ _SELECTOR = "logit_scale logit_softcap"
 # For each engine and kind, the traits that it honours. The others are refused.
 _HONOURED = {
     "vllm": {
-        "eagle3": f"{_EAGLE31} {_WINDOWS} first_tap one_tap normed_residual own_embedding own_width attention_bias",
+        "eagle3": f"{_EAGLE31} {_WINDOWS} first_tap one_tap normed_residual own_embedding own_width attention_bias"
+        " last_output",
         "eagle": f"{_SERVED} own_embedding",
         "medusa": "draft_vocab own_output layers many_heads",
         "mtp": "",
-        "dflash": f"{_BLOCK} draft_vocab own_output own_embedding",
-        "dspark": f"{_BLOCK} draft_vocab own_output own_embedding",
-        "dflash2": f"{_BLOCK} {_SELECTOR} many_candidates scaled_embedding",
+        "dflash": f"{_BLOCK} last_output draft_vocab own_output own_embedding",
+        "dspark": f"{_BLOCK} last_output draft_vocab own_output own_embedding",
+        "dflash2": f"{_BLOCK} {_SELECTOR} last_output many_candidates scaled_embedding",
     },
     "sglang": {
         "eagle3": f"{_EAGLE31} own_width window",

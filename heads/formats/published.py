@@ -50,20 +50,19 @@ def check_sizes(target: Target, **stated: int | None) -> None:
             )
 
 
-def inner_taps(taps: tuple[int, ...], target: Target) -> tuple[int, ...]:
-    last = max(taps, default=0)
-    if last > target.num_layers:
+def our_taps(inputs: tuple[int, ...], target: Target) -> tuple[int, ...]:
+    """From the engines' numbers. Behind the last layer they take the state before the final norm."""
+    depth = target.num_layers
+    if max(inputs) > depth:
         raise DraftheadError(
-            f"it reads the output of layer {last - 1}, but {target.name} has only the layers "
-            f"0..{target.num_layers - 1}. Give its own model as --target."
+            f"it reads the output of layer {max(inputs) - 1}, but {target.name} has only the layers "
+            f"0..{depth - 1}. Give its own model as --target."
         )
-    # For this index, engines give the state before the final norm, and transformers the one after.
-    if last == target.num_layers:
-        raise DraftheadError(
-            "it reads the last layer's output before the final norm. drafthead hands a head that "
-            "state only after the norm, so it cannot run this one."
-        )
-    return taps
+    return tuple(depth + 1 if index == depth else index for index in inputs)
+
+
+def their_taps(config: HeadConfig) -> tuple[int, ...]:
+    return tuple(min(tap, config.target.num_layers) for tap in config.taps)
 
 
 def is_copy(rows: Tensor, original: Callable[[Tensor], Tensor], ids: Tensor) -> bool:

@@ -76,9 +76,11 @@ def _window_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
 
 
 def _tap_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
-    if config.taps[0] == 0 or config.taps[-1] == target.num_layers:
-        inner = f"taps within 1..{target.num_layers - 1}"
+    inner = f"taps within 1..{target.num_layers - 1}"
+    if config.taps[0] == 0 or target.num_layers in config.taps:
         yield Trait("outer_taps", "a tap on the embedding or the final state", inner)
+    if config.taps[-1] > target.num_layers:
+        yield Trait("last_output", "a tap on the last layer's output", inner)
 
 
 def _eagle3_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
@@ -88,7 +90,7 @@ def _eagle3_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
     usual_key = f"taps={list(usual)}".replace(" ", "") if target.num_layers > 6 else ""
     if taps != usual:
         yield Trait("taps", f"the taps {list(taps)}", usual_key)
-    if taps[0] > 0 and taps_from_sglang(sglang_ids(taps, target), target) != taps:
+    if taps[0] == 1 and taps_from_sglang(sglang_ids(taps, target), target)[0] != 1:
         yield Trait("first_tap", "a first tap of 1, on a target like DeepSeek", usual_key)
     if len(taps) != 3:
         yield Trait("tap_count" if len(taps) > 1 else "one_tap", "other than three taps", usual_key)

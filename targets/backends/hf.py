@@ -93,6 +93,10 @@ class HFModel:
         # Hooks, because what `output_hidden_states=[i]` means differs between releases of transformers.
         if tap == self.target.num_layers:
             return self.target.decoder.register_forward_hook(lambda _, args, out: found.update({tap: out[0]}))
+        if tap == self.target.num_layers + 1:  # the last layer's output, before the final norm
+            return self.target.layers[-1].register_forward_hook(
+                lambda _, args, out: found.update({tap: out[0] if isinstance(out, tuple) else out})
+            )
         return self.target.layers[tap].register_forward_pre_hook(
             lambda _, args, kwargs: found.update({tap: args[0] if args else kwargs["hidden_states"]}), with_kwargs=True
         )

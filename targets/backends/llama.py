@@ -85,6 +85,7 @@ class LlamaForward:
             mixed = attend(query, keys, values, mask).reshape(batch * new, -1)
             x = self.operators.after_attention(index, x, mixed)
 
+        hidden_states[target.num_layers + 1] = x.view(batch, new, -1)
         final = target.decoder.norm(x).view(batch, new, -1)
         hidden_states[target.num_layers] = final
         logits = self.operators.lm_head(final[:, new - num_logits :])

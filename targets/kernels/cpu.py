@@ -306,11 +306,11 @@ class Stack:
         """
         batch, new, hidden = x.shape
         keep = new if keep is None else min(keep, new)
-        needs_all = len(self._layers) in taps or (batch > 1 and keep > 0)
+        needs_all = max(taps, default=0) >= len(self._layers) or (batch > 1 and keep > 0)
         output = x.new_empty((batch, new if needs_all else keep, hidden))
         states = x.new_empty((batch, new, len(taps) * hidden))
         tap_array = array("q", taps)
-        if taps and not 0 <= min(taps) <= max(taps) <= len(self._layers):
+        if taps and not 0 <= min(taps) <= max(taps) <= len(self._layers) + 1:
             raise RuntimeError(f"the taps {taps} do not fit {len(self._layers)} layers")
         if positions is not None:
             _check(positions, (batch, new), torch.int64)

@@ -34,7 +34,7 @@ struct Pass {
     const Int* positions;  // [rows, fresh]; if null, a token's position is how many others it sees
     float* x;              // [rows, fresh, hidden], changed in place
     const float* beside;   // [rows, fresh, hidden], or null
-    const Int* taps;       // layers whose input is wanted; `layer_count` stands for the output
+    const Int* taps;       // layers whose input is wanted; then the output, normed and not
     float* states;         // [rows, fresh, tap_count, hidden]
     float* output;         // [rows, kept, hidden]: x after the final norm
     Int slots;
@@ -229,6 +229,7 @@ struct Forward {
         worker.share(p.rows * p.kept, [&](Int t) {
             Int token = p.fresh - p.kept + t;
             norm_or_copy(p.x + token * s.hidden, s.final_norm, p.output + t * s.hidden);
+            tap(s.layer_count + 1, token, p.x + token * s.hidden);
             tap(s.layer_count, token, p.output + t * s.hidden);
         });
     }

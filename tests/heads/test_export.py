@@ -42,6 +42,7 @@ HEADS = {
     "scaled rope": ("eagle3", {"tap_norm": "none", "rope": LLAMA3}, "vllm sglang llama.cpp speculators"),
     "narrow": ("eagle3", {"own_embedding": 16, "own_outputs": 1}, "vllm sglang llama.cpp"),
     "final tap": ("eagle3", {"taps": (1, 2, 8)}, ""),
+    "tap before the final norm": ("eagle3", {"taps": (1, 2, 9)}, "vllm"),
     "eagle": ("eagle", {"vocab": 48}, "vllm sglang eagle"),
     "reduced eagle": ("eagle", {}, "sglang"),
     "biased eagle": ("eagle", {"vocab": 48, "fc_bias": True}, "sglang eagle"),

@@ -131,8 +131,6 @@ class Hostile:
         ("EAGLE-3", setting(hidden_act="gelu"), "hidden_act"),
         ("EAGLE-3", setting(rope_scaling={"type": "spiral"}), "RoPE"),
         ("EAGLE-3", setting(eagle_aux_hidden_state_layer_ids=[1, 2, 9]), "output of layer 8.* --target"),
-        ("EAGLE-3", setting(eagle_aux_hidden_state_layer_ids=[1, 2, 8]), "before the final norm"),
-        ("EAGLE-3", setting(eagle_config={"eagle_aux_hidden_state_layer_ids": [4, 6, 8]}), "before the final norm"),
         ("EAGLE-3", setting(kv_lora_rank=8), "latent attention"),
         ("EAGLE-3", setting(parallel_drafting=True), "P-EAGLE"),
         ("EAGLE-3", setting(architectures=["Eagle3NovelModel"], fc_norm=True), "missing. .* is Eagle3NovelModel"),
