@@ -166,6 +166,14 @@ def test_an_overfitted_head_drafts_its_answer_almost_whole(head):
     assert completion.tau >= 3  # of at most 4
 
 
+@pytest.mark.parametrize("kind", ["dspark", "dflash2"])
+def test_muon_leaves_the_tables_of_tokens_to_adamw(kind):
+    head = tiny.random_head(tiny.make_model(vocab_size=50), kind)
+    muon, adamw = (optimizer.param_groups[0]["params"] for optimizer in make_optimizers(head, RECIPE))
+    assert 50 in map(len, adamw)
+    assert 50 not in map(len, muon)
+
+
 def test_save_and_load_are_exact(head, tmp_path):
     save_head(head, tmp_path, {"note": 1})
     stored = load_head(tmp_path)

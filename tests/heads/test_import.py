@@ -80,6 +80,17 @@ def test_nested_layer_ids_are_read_as_sglang_reads_them_for_the_family(family, i
     assert load_head(tmp_path).bind(target).config.taps == taps
 
 
+@pytest.mark.parametrize("name", ["EAGLE-3", "EAGLE", "DeepSpec's DSpark", "DFlash 2"])
+def test_a_published_head_drafts_for_a_quantized_target(name, tmp_path):
+    publish(tmp_path / "head", name)
+    model = tiny.save(tiny.make_model(num_hidden_layers=8, intermediate_size=64), tmp_path / "model")
+    plain, drafting = (
+        Engine.from_pretrained(head, model, device="cpu", quantize="int8", tree_nodes=4, lookup=False)
+        for head in (None, tmp_path / "head")
+    )
+    assert tiny.ids(drafting.generate([TEXT], 6)) == tiny.ids(plain.generate([TEXT], 6))
+
+
 class Reshaped(torch.nn.Embedding):
     def forward(self, ids):
         return self.change(super().forward(ids))

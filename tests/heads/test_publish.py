@@ -119,6 +119,15 @@ def test_the_commands_for_an_adapter_serve_the_merged_model(target, tmp_path, cl
     assert str(tmp_path.parent) not in Path("out/README.md").read_text()
 
 
+def test_vllm_drafts_a_whole_chain_from_a_glm_module(monkeypatch):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    monkeypatch.setitem(tiny.FAMILIES, "glm4_moe", ("glm4_moe", True, experts))
+    target = load_target(tiny.make_model("glm4_moe"))
+    words = shlex.split(command("vllm", noisy_head(target, "mtp", 48), target, Location("me/model")))
+    assert words[2] == "me/model"
+    assert json.loads(words[4]) == {"method": "mtp", "num_speculative_tokens": 3}
+
+
 @pytest.mark.parametrize(
     ("name", "engine", "starts"),
     [
