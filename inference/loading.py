@@ -83,7 +83,7 @@ def load_core(
 
 
 def _stored_drafter(stored: StoredHead, target: Target) -> Drafter:
-    drafter = head_drafter(stored.bind(target).freeze(target.dtype), target)
+    drafter = head_drafter(stored.bind(target).freeze(target.dtype), target, quantized=True)
     drafter.name = f"the head {stored.name}"
     drafter.provenance = stored.provenance
     return drafter

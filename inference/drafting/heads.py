@@ -14,7 +14,7 @@ from torch import Tensor
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
 from drafthead.heads.layers import Attend, select
 from drafthead.inference.drafting.drafter import Drafter
-from drafthead.inference.drafting.heads_cpu import native_twin
+from drafthead.inference.drafting.heads_cpu import cpu_drafter
 from drafthead.targets.attention import attend
 from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.cache.base import AttentionLayout, causal
@@ -181,9 +181,15 @@ class ParallelDrafter(HeadDrafter[ParallelHead]):
         return self.head.logits(self._state[:, self._depth], tokens).expand(-1, tokens.shape[1], -1)
 
 
-def head_drafter(head: Head, target: Target) -> Drafter:
+def forward_drafter(head: Head, target: Target) -> Drafter:
+    """Through the head's own `forward`."""
     if isinstance(head, ParallelHead):
         return ParallelDrafter(head, target)
     assert isinstance(head, AutoregressiveHead)
-    drafter = CascadeDrafter(head, target) if head.cascade else AutoregressiveDrafter(head, target)
-    return native_twin(head, target, drafter.fresh()) or drafter
+    return CascadeDrafter(head, target) if head.cascade else AutoregressiveDrafter(head, target)
+
+
+def head_drafter(head: Head, target: Target, quantized: bool = False) -> Drafter:
+    """In the CPU kernel where that can run the head, and there with int8 weights if `quantized`."""
+    drafter = forward_drafter(head, target)
+    return cpu_drafter(head, target, drafter, quantized) or drafter

@@ -11,15 +11,9 @@ from drafthead.targets.mapped.matrices import StoredModule
 from drafthead.targets.target import Target
 
 
-def _geometry(target: Target) -> cpu.Geometry:
-    config, rotary = target.config, target.decoder.rotary_emb
-    sizes = config.num_attention_heads, config.num_key_value_heads
-    return cpu.Geometry(*sizes, config.rms_norm_eps, rotary.inv_freq, rotary.attention_scaling)
-
-
 def fits(target: Target) -> bool:
     """For a target of the Llama shape, in float32 on a CPU."""
-    return cpu.takes(_geometry(target), target.decoder.layers[0].self_attn.head_dim)
+    return cpu.takes(cpu.Geometry.from_decoder(target.decoder), target.decoder.layers[0].self_attn.head_dim)
 
 
 def _pack(module: nn.Module) -> cpu.Matrix:
@@ -42,7 +36,7 @@ class CpuLlamaForward:
             tied = lm_head.weight is target.embedding.weight
             self._embed = self.output.rows if tied else _pack(target.embedding).rows
         layers = [cpu.Layer.from_module(layer, _pack) for layer in target.layers]
-        self.stack = cpu.Stack(layers, _geometry(target), target.decoder.norm.weight)
+        self.stack = cpu.Stack(layers, cpu.Geometry.from_decoder(target.decoder), target.decoder.norm.weight)
 
     def __call__(
         self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0

@@ -18,7 +18,7 @@ from drafthead.targets.backends.hf import HFForward, HFModel
 from drafthead.targets.backends.llama import CompiledOperators, LlamaForward
 from drafthead.targets.backends.tree import TreeBackend
 from drafthead.targets.cache.base import StaticLayout
-from drafthead.targets.kernels import linear
+from drafthead.targets.kernels import cpu, linear
 from drafthead.targets.loading import load_target
 
 KINDS = {
@@ -60,6 +60,7 @@ class Recording(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(linear, "_works", lambda packer: False)
+    monkeypatch.setattr(cpu, "available", lambda: False)
     for module in "sampler", "acceptance":
         monkeypatch.setattr(f"drafthead.inference.sampling.{module}.may_look", lambda x: False)
 

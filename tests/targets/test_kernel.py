@@ -5,7 +5,6 @@ import torch
 
 import tiny
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.drafting.heads_cpu import CpuHeadDrafter
 from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.kernels import build, cpu, linear
 from drafthead.targets.loading import load_target
@@ -51,23 +50,6 @@ def test_long_ragged_rows_equal_plain_forwards(family, heads, kv_heads, threads,
         fresh = model(torch.tensor([text]), output_hidden_states=True)
         torch.testing.assert_close(logits[row], fresh.logits[0, -3:], atol=3e-4, rtol=1e-4)
         torch.testing.assert_close(states[row], torch.cat(fresh.hidden_states[1:], -1)[0, -3:], atol=3e-4, rtol=1e-4)
-
-
-@torch.no_grad()
-def test_a_head_runs_in_the_kernel_only_if_that_changes_nothing():
-    model = tiny.make_model()
-    target, head = load_target(model), tiny.random_head(model, num_layers=2).freeze(torch.float32)
-    tokens, states = torch.randint(48, (41,)).tolist(), torch.randn(1, 40, 96)
-    native = head_drafter(head, target)
-    head.layers[0].mlp.register_forward_hook(lambda _, args, out: out * 2)
-    changed = head_drafter(head, target)
-    assert (type(native), isinstance(changed, CpuHeadDrafter)) == (CpuHeadDrafter, False)
-    head.layers[0].mlp._forward_hooks.clear()
-    for drafter in native, changed:
-        drafter.prefill(0, tokens, states)
-    torch.testing.assert_close(
-        *(one.begin([0], torch.tensor(tokens[-1:])) for one in (native, changed)), atol=1e-4, rtol=0
-    )
 
 
 def test_it_is_built_once_and_again_if_the_cached_file_is_damaged(rebuilt, monkeypatch):

@@ -1,0 +1,89 @@
+"""Each built-in kind of head in the CPU kernel, against its own forward."""
+
+import logging
+
+import pytest
+import torch
+
+import tiny
+from drafthead.inference.drafting.heads import HeadDrafter, forward_drafter, head_drafter
+from drafthead.inference.drafting.heads_cpu import CpuHeadDrafter
+from drafthead.targets.backends.probe import logit_error
+from drafthead.targets.kernels import build
+from drafthead.targets.loading import load_target
+
+pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
+
+VARIANTS = {
+    "eagle3": ("llama", "eagle3", {}),
+    "eagle3.1": ("yarn", "eagle3", {"tap_norm": "each", "norm_output": True, "num_layers": 2}),
+    "eagle3 with other norms": ("qwen3", "eagle3", {"tap_norm": "none", "norm_before_residual": True}),
+    "eagle3 on another family": ("gpt2", "eagle3", {}),
+    "eagle": ("qwen2", "eagle", {"fc_bias": True}),
+    "mtp": ("qwen2", "mtp", {}),
+    "mtp with qk norms": ("qwen3", "mtp", {}),
+    "medusa": ("llama", "medusa", {"num_layers": 2}),
+    "dflash": ("llama", "dflash", {}),
+    "dspark": ("yarn", "dflash", {"previous_token_rank": 8}),
+}
+
+
+def frozen_head(family, kind, options):
+    model = tiny.make_model(family)
+    head = tiny.random_head(model, kind, **options)
+    with torch.no_grad():
+        for weight in head.parameters():
+            if not weight.any():  # a layer that starts as zeros would go unchecked
+                weight.normal_(std=0.2)
+    return head.freeze(torch.float32), load_target(model)
+
+
+@torch.no_grad()
+def all_logits(drafter, target):
+    """Of three levels in each of several steps, while ragged requests come and go."""
+    generator = torch.Generator().manual_seed(0)
+
+    def tokens(*shape):
+        return torch.randint(target.vocab_size, shape, generator=generator)
+
+    def states(*shape):
+        return torch.randn(*shape, len(drafter.taps) * target.hidden_size, generator=generator)
+
+    for id, length in (7, 41), (3, 2), (5, 9):
+        drafter.prefill(id, tokens(length).tolist(), states(1, length - 1))
+    first_level = torch.eye(3, dtype=torch.bool)
+    second_level = torch.tensor([[0, 0, 1, 1, 0], [1, 0, 0, 0, 1]]).bool()
+    logits = []
+    for ids, counts in ([7, 3, 5], [1, 3, 2]), ([5, 7], [4, 1]), ([3], [2]), ([3], [1]):
+        batch = len(ids)
+        logits.append(drafter.begin(ids, tokens(batch)))
+        for parents, mask in ([0, 0, 0], first_level), ([2, 0], second_level):
+            level = tokens(batch, len(parents))
+            logits.append(drafter.extend(level, torch.tensor([parents] * batch), mask.expand(batch, -1, -1)))
+        drafter.commit(ids, tokens(batch, 4), states(batch, 4), counts)
+    return torch.cat([part.flatten(0, 1) for part in logits])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_kernel_drafts_as_the_forward_does_and_nearly_so_in_int8(variant):
+    head, target = frozen_head(*VARIANTS[variant])
+    expected = all_logits(forward_drafter(head, target), target)
+    exact = head_drafter(head, target)
+    small = head_drafter(head, target, quantized=True)
+    assert isinstance(exact, CpuHeadDrafter)
+    assert small.memory() < exact.memory()
+    torch.testing.assert_close(all_logits(exact, target), expected, atol=2e-4, rtol=1e-4)
+    assert 1e-4 < logit_error(all_logits(small, target), expected) < 0.1
+
+
+def test_a_head_that_the_kernel_would_change_keeps_its_forward_and_says_why(caplog):
+    head, target = frozen_head("llama", "eagle3", {})
+    head.layers[0].mlp.register_forward_hook(lambda _, args, out: out * 2)
+    with caplog.at_level(logging.INFO, "drafthead"):
+        assert isinstance(head_drafter(head, target, quantized=True), HeadDrafter)
+    assert "its logits there differ" in caplog.text
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {"modules": 2}), ("mixtral", {})])
+def test_other_mtp_heads_keep_their_forward(family, options):
+    assert isinstance(head_drafter(*frozen_head(family, "mtp", options)), HeadDrafter)
