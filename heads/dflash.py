@@ -56,7 +56,7 @@ class BlockHead(ParallelHead):
         self._check_options()
         hidden = self.hidden_size
         self.max_depth = self.options.block_size - 1
-        self._embedding_factor = 1.0
+        self.embedding_factor = 1.0
         # The taps' scales are fixed, and so fold into `fc` for engines that have no such tensor.
         self.register_buffer("tap_scale", torch.ones(len(config.taps) * hidden))
         self.register_buffer("mask_embedding", torch.empty(0), persistent=False)
@@ -99,12 +99,12 @@ class BlockHead(ParallelHead):
         if scale is not None:
             if multiplier is None:
                 raise DraftheadError(f"{target.name} norms its embedding, which head.embedding_scale cannot undo.")
-            self._embedding_factor = scale / multiplier
-        self.mask_embedding = mask * self._embedding_factor
+            self.embedding_factor = scale / multiplier
+        self.mask_embedding = mask * self.embedding_factor
         return super().bind(target)
 
     def reembed(self, embedded: Tensor) -> Tensor:
-        return super().reembed(embedded) * self._embedding_factor
+        return super().reembed(embedded) * self.embedding_factor
 
     def calibrate(self, taps: Tensor) -> None:
         self.get_buffer("tap_scale").copy_(1 / taps.float().abs().quantile(0.68, 0).clamp(min=1e-3))

@@ -14,7 +14,7 @@ from torch import Tensor
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
 from drafthead.heads.layers import Attend, select
 from drafthead.inference.drafting.drafter import Drafter
-from drafthead.inference.drafting.heads_cpu import cpu_drafter
+from drafthead.inference.drafting.heads_cpu import kernel_drafter
 from drafthead.targets.attention import attend
 from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.cache.base import AttentionLayout, causal
@@ -192,4 +192,4 @@ def forward_drafter(head: Head, target: Target) -> Drafter:
 def head_drafter(head: Head, target: Target, quantized: bool = False) -> Drafter:
     """In the CPU kernel where that can run the head, and there with int8 weights if `quantized`."""
     drafter = forward_drafter(head, target)
-    return cpu_drafter(head, target, drafter, quantized) or drafter
+    return kernel_drafter(head, target, drafter, quantized) or drafter

@@ -5,10 +5,9 @@ only packed weights, and not the head that they were made from.
 """
 
 import logging
-from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,22 +16,26 @@ from torch import Tensor, nn
 from drafthead.heads.base import Head
 from drafthead.heads.config import LayerShape
 from drafthead.heads.dflash import DFlash
+from drafthead.heads.dspark import DSpark
 from drafthead.heads.eagle import Eagle
 from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.medusa import Medusa
 from drafthead.heads.mtp import Mtp
+from drafthead.inference.drafting.cpu_drafter import (
+    CpuAutoregressiveDrafter,
+    CpuHeadDrafter,
+    CpuParallelDrafter,
+    lm_head_rows,
+)
 from drafthead.inference.drafting.drafter import Drafter
-from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.backends.llama import FAMILIES
 from drafthead.targets.backends.probe import logit_error
-from drafthead.targets.cache.base import AttentionLayout, causal
-from drafthead.targets.cache.dense import DenseKVCache
+from drafthead.targets.cache.base import AttentionLayout
 from drafthead.targets.kernels import cpu
-from drafthead.targets.kernels.quantize import BLOCK_SIZE, Format, quantize
+from drafthead.targets.kernels.quantize import Format
 from drafthead.targets.rotary import frequencies
 from drafthead.targets.target import Target
 
-_CPU = torch.device("cpu")
 # The `logit_error` against the head's own forward that rounding explains.
 _EXACT_TOLERANCE = 1e-4
 _QUANTIZED_TOLERANCE = 0.1
@@ -49,136 +52,11 @@ def _norm_weights(*norms: Any) -> Tensor:
     return torch.stack([norm.weight.detach() for norm in norms])
 
 
-def _lm_head_rows(head: Head) -> Tensor:
-    rows: Tensor = head.own_rows[0] if head.config.own_outputs else head.output_rows
-    return rows
-
-
-@cache
-def _short_run(batch: int, tokens: int) -> Tensor:
-    return causal(batch, tokens, _CPU).contiguous()
-
-
-class CpuHeadDrafter(Drafter):
-    def __init__(self, head: Head, target: Target, format: Format | None) -> None:
-        self.taps = head.config.taps
-        self.vocab = head.vocab
-        self.max_depth = head.max_depth
-        self.format = format
-        self._epsilon = head.config.layer.norm_epsilon
-        self._weight_bytes = 0
-        self._embed: Callable[[Tensor], Tensor] = target.embed
-        if head.own_embedding is not None:
-            table = head.own_embedding.weight.detach()
-            self._embed = partial(torch.embedding, table)
-            self._weight_bytes += table.nbytes
-        self._lm_head = self._pack(_lm_head_rows(head))
-        self._load(head)
-        self.clear()
-
-    @abstractmethod
-    def _load(self, head: Any) -> None:
-        """Packs the weights of its kind."""
-
-    @abstractmethod
-    def _read(self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int) -> Tensor:
-        """Caches new slots. Returns the states from which a draft would start, for the last `keep`."""
-
-    def _pack(self, weight: Tensor, bias: Tensor | None = None) -> cpu.Matrix:
-        if self.format and weight.shape[1] % BLOCK_SIZE == 0:
-            matrix = cpu.Matrix(quantize(weight, self.format), bias)
-        else:
-            matrix = cpu.Matrix(weight, bias)
-        self._weight_bytes += matrix.nbytes
-        return matrix
-
-    def _pack_linear(self, linear: nn.Linear) -> cpu.Matrix:
-        return self._pack(linear.weight, linear.bias)
-
-    def _pack_layers(self, layers: nn.ModuleList) -> list[cpu.Layer]:
-        return [cpu.Layer.from_module(layer, self._pack_linear) for layer in layers]
-
-    def clear(self) -> None:
-        self.cache = DenseKVCache()
-        self._newest: dict[int, Tensor] = {}  # by request id, the state [1, 1, hidden] of its last slot
-        # Of the draft under way.
-        self._ids: list[int] = []
-        self._state = torch.empty(0)
-        self._depth = 0
-
-    def prefill(self, id: int, tokens: list[int], hidden_states: Tensor) -> None:
-        num_new = hidden_states.shape[1]
-        self.cache.truncate(id, len(tokens) - 1 - num_new)
-        following = torch.tensor([tokens[-num_new:]])
-        for start in range(0, num_new, PREFILL_CHUNK):
-            part = slice(start, start + PREFILL_CHUNK)
-            count = min(PREFILL_CHUNK, num_new - start)
-            layout = self.cache.layout([id], causal(1, count, _CPU))
-            self._newest[id] = self._read(following[:, part], hidden_states[:, part], layout, 1).clone()
-            self.cache.advance([id], [count])
-
-    def commit(self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]) -> None:
-        width = max(counts)
-        if width < tokens.shape[1]:
-            tokens = tokens[:, :width]
-        if width < hidden_states.shape[1]:
-            hidden_states = hidden_states[:, :width]
-        layout = self.cache.layout(ids, _short_run(len(ids), width))
-        if len(ids) == 1:
-            self._newest[ids[0]] = self._read(tokens, hidden_states, layout, 1)
-        else:
-            states = self._read(tokens, hidden_states, layout, width)
-            for index, id in enumerate(ids):
-                self._newest[id] = states[index, None, counts[index] - 1, None]
-        self.cache.advance(ids, counts)
-
-    def _start(self, ids: list[int]) -> Tensor:
-        """Begins a draft, and returns the state of each request's last slot."""
-        self._ids = ids
-        self._depth = 0
-        states = [self._newest[id] for id in ids]
-        return states[0] if len(ids) == 1 else torch.cat(states)
-
-    def transfer(self, source: int, id: int) -> None:
-        self.cache.transfer(source, id)
-        self._newest.pop(source, None)
-
-    def free(self, id: int) -> None:
-        self.cache.free(id)
-        self._newest.pop(id, None)
-
-    def memory(self) -> int:
-        return self._weight_bytes + self.cache.nbytes
-
-
-class _Autoregressive(CpuHeadDrafter):
-    _lm_head_norm: Tensor | None = None
-
-    @abstractmethod
-    def _step(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None) -> Tensor:
-        """As the head's `forward`."""
-
-    def _read(self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int) -> Tensor:
-        return self._step(tokens, hidden_states, layout, keep)
-
-    def begin(self, ids: list[int], roots: Tensor) -> Tensor:
-        self._state = self._start(ids)
-        return self._lm_head(self._state, self._lm_head_norm, self._epsilon)
-
-    def extend(self, tokens: Tensor, parents: Tensor, mask: Tensor) -> Tensor:
-        if len(self._ids) == 1:
-            state = self._state.index_select(1, parents[0])
-        else:
-            state = self._state.take_along_dim(parents[..., None], 1)
-        self._state = self._step(tokens, state, self.cache.layout(self._ids, mask), None)
-        return self._lm_head(self._state, self._lm_head_norm, self._epsilon)
-
-
-class _Eagle3(_Autoregressive):
+class _Eagle3(CpuAutoregressiveDrafter):
     def _load(self, head: Any) -> None:
         self._fc = self._pack_linear(head.fc)
         self._tap_norms = _norm_weights(*head.tap_norms) if head.tap_norms else None
-        layers = self._pack_layers(head.layers)
+        layers = self._pack_layers(head, head.layers)
         layers[0] = replace(
             layers[0],
             beside_norm=head.embedding_norm.weight,
@@ -196,17 +74,17 @@ class _Eagle3(_Autoregressive):
         return self._stack(state, layout, keep=keep, beside=self._embed(tokens))[0]
 
 
-class _Eagle(_Autoregressive):
+class _Eagle(CpuAutoregressiveDrafter):
     def _load(self, head: Any) -> None:
         self._fc = self._pack_linear(head.fc)
-        self._stack = cpu.Stack(self._pack_layers(head.layers), _geometry(head.config.layer), None)
+        self._stack = cpu.Stack(self._pack_layers(head, head.layers), _geometry(head.config.layer), None)
 
     def _step(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None) -> Tensor:
         x = self._fc(torch.cat([self._embed(tokens), state], -1))
         return self._stack(x, layout, keep=keep)[0]
 
 
-class _Mtp(_Autoregressive):
+class _Mtp(CpuAutoregressiveDrafter):
     def _load(self, head: Any) -> None:
         module = head.layers[0]
         model = module.block.model
@@ -216,7 +94,7 @@ class _Mtp(_Autoregressive):
         self._zero_first_embedding = head.options.zero_first_embedding
         self._input_norms = _norm_weights(module.enorm, module.hnorm)
         self._eh_proj = self._pack_linear(module.eh_proj)
-        self._stack = cpu.Stack(self._pack_layers(model.layers), geometry, model.norm.weight)
+        self._stack = cpu.Stack(self._pack_layers(head, model.layers), geometry, model.norm.weight)
 
     def _step(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None) -> Tensor:
         embedded = self._embed(tokens)
@@ -226,26 +104,7 @@ class _Mtp(_Autoregressive):
         return self._stack(x, layout, keep=keep)[0]
 
 
-class _Parallel(CpuHeadDrafter):
-    @abstractmethod
-    def _all_logits(self, state: Tensor, roots: Tensor) -> Tensor:
-        """[batch, depth, draft vocabulary]. All depths share one read of the lm_head."""
-
-    def _level(self, previous: Tensor) -> Tensor:
-        """Logits after each of the tokens `previous` [batch, width], at the present depth."""
-        return self._state[:, self._depth, None].expand(-1, previous.shape[1], -1)
-
-    def begin(self, ids: list[int], roots: Tensor) -> Tensor:
-        roots = roots[:, None]
-        self._state = self._all_logits(self._start(ids), roots)
-        return self._level(roots)
-
-    def extend(self, tokens: Tensor, parents: Tensor, mask: Tensor) -> Tensor:
-        self._depth += 1
-        return self._level(tokens)
-
-
-class _Medusa(_Parallel):
+class _Medusa(CpuParallelDrafter):
     def _load(self, head: Any) -> None:
         self._blocks = [[self._pack_linear(block.linear) for block in blocks] for blocks in head.blocks]
         self._lm_heads = [self._lm_head, *(self._pack(rows) for rows in list(head.own_rows)[1:])]
@@ -265,21 +124,21 @@ class _Medusa(_Parallel):
         return torch.cat([lm_head(x) for lm_head, x in zip(self._lm_heads, states, strict=True)], 1)
 
 
-class _DFlash(_Parallel):
+class _Block(CpuParallelDrafter):
+    # For a bias from the previous token: by token, the input of the matrix that gives the bias.
+    _bias_inputs: Callable[[Tensor], Tensor]
+    _bias: cpu.Matrix | None = None
+
     def _load(self, head: Any) -> None:
+        self._options = head.options
         self._tap_scale = head.tap_scale
         self._fc = self._pack_linear(head.fc)
         self._context_norm = head.hidden_norm.weight.detach()
-        self._stack = cpu.Stack(self._pack_layers(head.layers), _geometry(head.config.layer), head.norm.weight)
-        self._masks = head.mask_embedding.detach().expand(1, head.max_depth, -1)
-        self._places = torch.arange(head.max_depth + 1)
-        self._previous_out = None
-        if head.options.previous_token_rank:
-            self._previous_in = head.previous_in.weight.detach()
-            self._previous_out = self._pack_linear(head.previous_out)
-            # By token, its row of `previous_in`. The last row stands for all but the draft tokens.
-            self._previous_rows = torch.full((head.config.target.vocab_size,), len(head.vocab))
-            self._previous_rows[head.vocab] = torch.arange(len(head.vocab))
+        layers = self._pack_layers(head, head.layers)
+        self._stack = cpu.Stack(layers, _geometry(head.config.layer), head.norm.weight)
+        self._embedding_factor = head.embedding_factor
+        self._masks = head.mask_embedding.detach().expand(1, head.num_block_slots() - 1, -1)
+        self._places = torch.arange(head.num_block_slots())
 
     def _read(self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int) -> Tensor:
         fused = self._fc(hidden_states * self._tap_scale)
@@ -289,18 +148,48 @@ class _DFlash(_Parallel):
 
     def _all_logits(self, state: Tensor, roots: Tensor) -> Tensor:
         batch = len(roots)
-        block = len(self._places)
-        layout = self.cache.layout(self._ids, torch.ones(batch, block, block, dtype=torch.bool))
-        x = torch.cat([self._embed(roots), self._masks.expand(batch, -1, -1)], 1)
-        # Each mask predicts the token in its own place, so the root's result is not needed.
-        normed, _ = self._stack(x, layout, keep=block - 1, positions=layout.starts + self._places)
-        return self._lm_head(normed)
+        size = len(self._places)
+        layout = self.cache.layout(self._ids, torch.ones(batch, size, size, dtype=torch.bool))
+        embedded = self._embed(roots)
+        if self._embedding_factor != 1:
+            embedded = embedded * self._embedding_factor
+        x = torch.cat([embedded, self._masks.expand(batch, -1, -1)], 1)
+        normed, _ = self._stack(x, layout, keep=self.max_depth, positions=layout.starts + self._places)
+        logits = self._lm_head(normed)
+        if self._options.logit_scale != 1:
+            logits *= self._options.logit_scale
+        if cap := self._options.logit_softcap:
+            logits = (logits / cap).tanh() * cap
+        return logits
 
     def _level(self, previous: Tensor) -> Tensor:
         logits = super()._level(previous)
-        if self._previous_out is None:
+        if self._bias is None:
             return logits
-        return self._previous_out(self._previous_in[self._previous_rows[previous]]).add_(logits)
+        return self._bias(self._bias_inputs(previous)).add_(logits)
+
+
+class _DFlash(_Block):
+    def _load(self, head: Any) -> None:
+        super()._load(head)
+        if head.options.previous_token_rank:
+            table = head.previous_in.weight.detach()
+            # The last row stands for all but the draft tokens.
+            rows = torch.full((head.config.target.vocab_size,), len(head.vocab))
+            rows[head.vocab] = torch.arange(len(head.vocab))
+            self._bias_inputs = lambda previous: table[rows[previous]]
+            self._bias = self._pack_linear(head.previous_out)
+            self._weight_bytes += table.nbytes
+
+
+class _DSpark(_Block):
+    def _load(self, head: Any) -> None:
+        super()._load(head)
+        if head.options.markov_rank:
+            table = head.markov_w1.weight.detach()
+            self._bias_inputs = partial(torch.embedding, table)
+            self._bias = self._pack_linear(head.markov_w2)
+            self._weight_bytes += table.nbytes
 
 
 _KINDS: dict[type[Head], Callable[[Head, Target, Format | None], CpuHeadDrafter]] = {
@@ -309,6 +198,7 @@ _KINDS: dict[type[Head], Callable[[Head, Target, Format | None], CpuHeadDrafter]
     Mtp: _Mtp,
     Medusa: _Medusa,
     DFlash: _DFlash,
+    DSpark: _DSpark,
 }
 
 
@@ -327,13 +217,13 @@ def _sample_draft(drafter: Drafter, target: Target) -> Tensor:
 
 
 @torch.no_grad()
-def cpu_drafter(head: Head, target: Target, reference: Drafter, quantized: bool) -> CpuHeadDrafter | None:
+def kernel_drafter(head: Head, target: Target, reference: Drafter, quantized: bool) -> CpuHeadDrafter | None:
     """The head in the kernel, if it drafts there as `reference` does with the head's own `forward`.
 
     With `quantized` its weights are int8, unless that moves its logits far.
     """
     kind = _KINDS.get(type(head))
-    rows = _lm_head_rows(head)
+    rows = lm_head_rows(head)
     if kind is None or not rows.is_cpu or rows.dtype != torch.float32 or not cpu.available():
         return None
     expected = _sample_draft(reference, target)

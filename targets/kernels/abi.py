@@ -18,7 +18,7 @@ class Layer(Structure):
     _fields_ = (
         *_fields(Matrix, "q k v out gate up down"),
         *_fields(c_void_p, "mlp_norm attention_norm beside_norm q_norm k_norm"),
-        ("norm_before_residual", c_int64),
+        *_fields(c_int64, "norm_before_residual window causal"),
     )
 
 

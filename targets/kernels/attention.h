@@ -16,8 +16,17 @@ struct View {
     Int end;    // none from this one on,
     Int start;  // and in between, those for which mask[slot - start] is set
     const bool* mask;
+    Int first;  // but none before this one, where a sliding window ends
 
-    bool sees(Int slot) const { return slot < dense || (slot < end && mask[slot - start]); }
+    Int slot_of(Int position) const {
+        Int slot = smaller(position, dense);
+        for (Int left = position - slot; left > 0 && slot < end; slot++) left -= mask[slot - start];
+        return slot;
+    }
+
+    View without_first(Int slots) const {
+        return {dense - slots, end - slots, start - slots, mask, first - slots};
+    }
 };
 
 static View view_of(const bool* mask, Int start, Int scratch) {
@@ -25,12 +34,12 @@ static View view_of(const bool* mask, Int start, Int scratch) {
     while (dense < scratch && mask[dense]) dense++;
     Int end = scratch;
     while (end > dense && !mask[end - 1]) end--;
-    return {start + dense, start + end, start, mask};
+    return {start + dense, start + end, start, mask, 0};
 }
 
 struct Query {
     const float* vector;
-    const View* view;
+    View view;
     float* result;
 };
 
@@ -64,6 +73,7 @@ static float softmax(float* scores, Int stride, Int blocks, const View& view) {
     };
     Ints lane_numbers;
     for (int lane = 0; lane < LANES; lane++) lane_numbers[lane] = lane;
+    for (Int slot = 0; slot < view.first; slot++) score(slot) = -__builtin_inff();
     for (Int slot = view.dense; slot < view.end; slot++)
         score(slot) = view.mask[slot - view.start] ? score(slot) : -__builtin_inff();
     for (Int slot = view.end / LANES * LANES; slot < blocks * BLOCK; slot += LANES) {
@@ -168,8 +178,14 @@ static Int attention_room(Int width, Int slots) {
 
 static void attend(const Query* queries, Int count, const float* keys, const float* values,
                    Int width, float* room) {
-    SharedHead head{keys, values, width, count, 1};
-    for (Int q = 0; q < count; q++) head.end = larger(head.end, queries[q].view->end);
+    Int first = INT64_MAX;
+    Int end = 1;
+    for (Int q = 0; q < count; q++) {
+        first = smaller(first, smaller(queries[q].view.first, queries[q].view.dense));
+        end = larger(end, queries[q].view.end);
+    }
+    Int skipped = first / BLOCK * BLOCK;  // slots that lie before every query's window
+    SharedHead head{keys + skipped * width, values + skipped * width, width, count, end - skipped};
     float* scaled = room;
     float* mixed = scaled + count * head.padded_width();
     float* panel = mixed + count * head.padded_width();
@@ -183,7 +199,7 @@ static void attend(const Query* queries, Int count, const float* keys, const flo
     float totals[MAX_QUERIES];
     for (Int q = 0; q < count; q++)
         totals[q] = softmax(scores + q * BLOCK, count * BLOCK, divide_up(head.end, BLOCK),
-                            *queries[q].view);
+                            queries[q].view.without_first(skipped));
     head.mix(scores, panel, mixed);
     for (Int q = 0; q < count; q++)
         for (Int i = 0; i < width; i += BLOCK)

@@ -202,6 +202,8 @@ class Layer:
     k_norm: Tensor | None = None
     beside_norm: Tensor | None = None  # with it, attention reads a second input before the state
     norm_before_residual: bool = False  # whether attention is added to the normed state
+    window: int | None = None  # the positions that a token sees, with its own
+    causal: bool = False  # whether later slots are hidden, whatever the mask says
 
     @classmethod
     def from_module(cls, layer: Any, pack: Callable[[Any], Matrix]) -> Self:
@@ -283,6 +285,8 @@ class Stack:
             q_norm=self._hold(layer.q_norm, width),
             k_norm=self._hold(layer.k_norm, width),
             norm_before_residual=layer.norm_before_residual,
+            window=layer.window or 0,
+            causal=layer.causal,
         )
 
     @property

@@ -12,6 +12,8 @@ struct Layer {
     const float* q_norm;
     const float* k_norm;
     Int norm_before_residual;  // whether attention is added to the normed state
+    Int window;                // positions that a token sees, with its own; 0 for all
+    Int causal;                // whether later slots are hidden, whatever the mask says
 };
 
 struct Stack {
@@ -66,6 +68,7 @@ struct Forward {
     Int qkv_width = (s.heads + 2 * s.kv_heads) * s.width;
     Int room_size = 0;
     View* views;       // [tokens]
+    Int* positions;    // [tokens]
     float* rotations;  // [tokens, width]: cosines, then sines
     float* qkv;        // [tokens, qkv_width]
     float* mixed;      // [tokens, heads * width]
@@ -82,6 +85,7 @@ struct Forward {
         room_size =
             larger(attention_room(s.width, longest), divide_up(2 * s.hidden, BLOCK) * BLOCK);
         views = allocator.take<View>(tokens);
+        positions = allocator.take<Int>(tokens);
         rotations = allocator.take<float>(tokens * s.width);
         qkv = allocator.take<float>(tokens * qkv_width);
         mixed = allocator.take<float>(tokens * s.heads * s.width);
@@ -118,12 +122,27 @@ struct Forward {
         Int position = start - 1;
         for (Int slot = 0; slot < p.scratch; slot++) position += mask[slot];
         if (p.positions) position = p.positions[token];
+        positions[token] = position;
         Int half = s.width / 2;
         for (Int i = 0; i < half; i++) {
             double angle = float(position) * s.frequencies[i];  // rounded as transformers does
             rotations[token * s.width + i] = __builtin_cos(angle) * s.rotary_scale;
             rotations[token * s.width + half + i] = __builtin_sin(angle) * s.rotary_scale;
         }
+    }
+
+    Int slot_of(Int token) const {
+        return p.starts[token / p.fresh] + p.scratch - p.fresh + token % p.fresh;
+    }
+
+    View view_in(const Layer& layer, Int token) const {
+        View view = views[token];
+        if (layer.causal) {
+            view.end = smaller(view.end, slot_of(token) + 1);
+            view.dense = smaller(view.dense, view.end);
+        }
+        if (layer.window) view.first = view.slot_of(larger(0, positions[token] + 1 - layer.window));
+        return view;
     }
 
     void norm_and_rotate(float* __restrict head, const float* weight, Int token) const {
@@ -157,7 +176,7 @@ struct Forward {
         product(worker, &layer.q, 3, normed, qkv, OVERWRITE);
         worker.share(tokens, [&](Int token) {
             Int row = token / p.fresh;
-            Int slot = p.starts[row] + p.scratch - p.fresh + token % p.fresh;
+            Int slot = slot_of(token);
             float* head = qkv + token * qkv_width;
             for (Int i = 0; i < s.heads; i++, head += s.width)
                 norm_and_rotate(head, layer.q_norm, token);
@@ -187,7 +206,7 @@ struct Forward {
                     Int token = (row + 1) * p.fresh - kept + (first + q) / group;
                     Int head = kv_head * group + (first + q) % group;
                     queries[q].vector = qkv + token * qkv_width + head * s.width;
-                    queries[q].view = views + token;
+                    queries[q].view = view_in(s.layers[index], token);
                     queries[q].result = mixed + (token * s.heads + head) * s.width;
                 }
                 const float* keys = plane(row, index, kv_head);

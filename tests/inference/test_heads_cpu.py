@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tiny
+from drafthead.inference.drafting.cpu_drafter import CpuHeadDrafter
 from drafthead.inference.drafting.heads import HeadDrafter, forward_drafter, head_drafter
-from drafthead.inference.drafting.heads_cpu import CpuHeadDrafter
 from drafthead.targets.backends.probe import logit_error
 from drafthead.targets.kernels import build
 from drafthead.targets.loading import load_target
@@ -24,7 +24,16 @@ VARIANTS = {
     "mtp with qk norms": ("qwen3", "mtp", {}),
     "medusa": ("llama", "medusa", {"num_layers": 2}),
     "dflash": ("llama", "dflash", {}),
-    "dspark": ("yarn", "dflash", {"previous_token_rank": 8}),
+    "dflash with a bias": ("yarn", "dflash", {"previous_token_rank": 8}),
+    "dflash with scales": ("llama", "dflash", {"embedding_scale": 3, "logit_scale": 2, "logit_softcap": 4}),
+    "dspark": ("llama", "dspark", {"markov_rank": 32}),
+    "eagle3 with a window": ("llama", "eagle3", {"num_layers": 2, "sliding_window": 6, "full_attention_layers": [0]}),
+    "mtp with a window within the tree": ("llama", "mtp", {"sliding_window": 2}),
+    "dflash with a causal window": (
+        "llama",
+        "dflash",
+        {"sliding_window": 5, "full_attention_layers": [1], "causal_layers": "sliding"},
+    ),
 }
 
 
@@ -49,7 +58,7 @@ def all_logits(drafter, target):
     def states(*shape):
         return torch.randn(*shape, len(drafter.taps) * target.hidden_size, generator=generator)
 
-    for id, length in (7, 41), (3, 2), (5, 9):
+    for id, length in (7, 75), (3, 2), (5, 9):
         drafter.prefill(id, tokens(length).tolist(), states(1, length - 1))
     first_level = torch.eye(3, dtype=torch.bool)
     second_level = torch.tensor([[0, 0, 1, 1, 0], [1, 0, 0, 0, 1]]).bool()
@@ -84,6 +93,8 @@ def test_a_head_that_the_kernel_would_change_keeps_its_forward_and_says_why(capl
     assert "its logits there differ" in caplog.text
 
 
-@pytest.mark.parametrize(("family", "options"), [("llama", {"modules": 2}), ("mixtral", {})])
-def test_other_mtp_heads_keep_their_forward(family, options):
-    assert isinstance(head_drafter(*frozen_head(family, "mtp", options)), HeadDrafter)
+@pytest.mark.parametrize(
+    "variant", [("llama", "mtp", {"modules": 2}), ("mixtral", "mtp", {}), ("llama", "dflash2", {})]
+)
+def test_layers_of_other_shapes_keep_their_forward(variant):
+    assert isinstance(head_drafter(*frozen_head(*variant)), HeadDrafter)
