@@ -5,7 +5,12 @@ FOLDERS := targets heads inference evaluation training cli
 KINDS := eagle3 eagle medusa mtp dflash
 EVERY ?= 10
 
-.PHONY: demo test lint typecheck compare interop bench-gpu
+DEVICE = cuda
+RESULT = runs/gpu-check.json
+PATIENCE = 1
+AS_IT_IS = PYTHONPATH="$(CURDIR)/.typing$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+
+.PHONY: demo test lint typecheck compare interop bench-gpu gpu-check
 
 demo: .venv/installed
 	$(BIN)/drafthead generate "Write a Python function that checks whether a number is prime."
@@ -27,9 +32,12 @@ runs/compare/%.done: runs/compare/data/done
 	OMP_NUM_THREADS=1 $(BIN)/drafthead train $* --cpu --out runs/compare/$* data.store=runs/compare/data/store
 	touch $@
 
-# Needs no download: a random model of Llama-3.1-8B's shape.
-bench-gpu: .venv/installed
-	$(BIN)/python benchmarks/gpu_step.py
+# These two install and download nothing, and run on $(PYTHON) as it is. See docs/gpu.md.
+gpu-check: .typing/drafthead
+	$(AS_IT_IS) benchmarks/gpu_check.py --device $(DEVICE) --result "$(RESULT)" --patience $(PATIENCE) $(if $(ONLY),--only $(ONLY))
+
+bench-gpu: .typing/drafthead
+	$(AS_IT_IS) benchmarks/gpu_step.py --device $(DEVICE) $(ARGS)
 
 # Exports against real engines, each in an environment of its own.
 interop: .venv/installed
@@ -42,10 +50,12 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# The checkout is the package, so mypy (and an editor) needs a link to it that bears the package's name.
-typecheck: .venv/installed
-	mkdir -p .typing && ln -sfn .. .typing/drafthead
+typecheck: .venv/installed .typing/drafthead
 	cd .typing && ../$(BIN)/mypy --config-file ../pyproject.toml -m drafthead.__main__ $(FOLDERS:%=-p drafthead.%)
+
+# The checkout is the package, so mypy, an editor or a bare Python needs a link that bears the package's name.
+.typing/drafthead:
+	mkdir -p .typing && ln -sfn .. .typing/drafthead
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -42,12 +42,23 @@ def test_gpt2_a_base_model_without_a_template():
     assert done.tau > 1.5
 
 
+TRAIN_AND_AUDIT = """
+import sys
+from drafthead.cli import main
+
+target, folder = sys.argv[1:]
+for kind in "eagle3", "eagle", "medusa", "mtp", "dflash":
+    out = f"{folder}/{kind}"
+    assert main(["train", "--target", target, "--out", out, f"head.kind={kind}"]) == 0, kind
+    for dtype in "float32", "bfloat16", "float16":
+        assert main(["audit", "--head", out, "--dtype", dtype]) == 0, (kind, dtype)
+"""
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("kind", ["eagle3", "eagle", "medusa", "mtp", "dflash"])
-def test_train_and_audit_on_cuda(kind, dtype, toy_model, tmp_path):
+def test_train_and_audit_on_cuda(toy_model, tmp_path):
     # Accelerate keeps one device for a process, and the other tests train on the CPU.
-    command = [sys.executable, "-m", "drafthead"]
-    subprocess.run([*command, "train", "--target", toy_model, "--out", tmp_path, f"head.kind={kind}"], check=True)
-    report = subprocess.check_output([*command, "audit", "--head", tmp_path, "--dtype", dtype], text=True)
-    assert f"{dtype} on cuda" in report
+    command = [sys.executable, "-c", TRAIN_AND_AUDIT, toy_model, tmp_path]
+    reports = subprocess.check_output(command, text=True)
+    for dtype in "float32", "bfloat16", "float16":
+        assert reports.count(f" {dtype} on cuda") == 5

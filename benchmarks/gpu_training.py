@@ -1,0 +1,112 @@
+"""The stages of gpu_check.py that train."""
+
+import math
+import random
+import statistics
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from gpu_bench import free_memory, random_prompts, random_target, stage_target, tiny_config
+from gpu_report import Report
+
+from drafthead.cli import main as drafthead
+from drafthead.evaluation.timing import seconds
+from drafthead.heads.checkpoint import load_head
+from drafthead.targets.backends.base import Backend
+from drafthead.targets.backends.probe import choose_backend
+from drafthead.targets.backends.reading import read_states
+from drafthead.training.data.batches import Batch, batch_order, collate
+from drafthead.training.data.store import Example
+from drafthead.training.data.writer import Writer
+from drafthead.training.heads import prepare_head
+from drafthead.training.losses import Objective
+from drafthead.training.optimizer import make_optimizers
+from drafthead.training.plan import Plan
+from drafthead.training.recipe import Recipe, load_recipe
+
+
+def _generate_data(report: Report, backend: Backend, recipe: Recipe) -> list[Example]:
+    data = recipe.data
+    rng = random.Random(0)
+    writer = Writer(backend, (), data.batch_size, data.max_length)
+    lengths = [rng.randint(1, data.max_new_tokens // 2) for _ in range(data.batch_size)]
+    prompts = random_prompts(backend.target, lengths)
+    writer.answer(prompts, 3, 0, rng, math.inf)  # warms up
+    started = time.perf_counter()
+    examples = list(writer.answer(prompts, data.max_new_tokens, 0, rng, math.inf).values())
+    rate = len(examples) * data.max_new_tokens / (time.perf_counter() - started)
+    report.record("generating", {"batch_size": data.batch_size, "tokens_per_second": rate})
+    return examples
+
+
+def _online_batch(backend: Backend, examples: list[Example], taps: tuple[int, ...]) -> Batch:
+    texts = [example.tokens[:-1].tolist() for example in examples]
+    all_states = read_states(backend.fresh(), texts, taps)
+    pairs = zip(examples, all_states, strict=True)
+    return collate([replace(example, states=states.clone()) for example, states in pairs], backend.target)
+
+
+def _backward(objective: Objective, batch: Batch) -> None:
+    with torch.autocast(batch.tokens.device.type, torch.bfloat16):
+        loss = objective(batch) / len(batch.anchors)
+    loss.backward()
+
+
+def train(report: Report) -> None:
+    device = report.device
+    target = stage_target(device)
+    backend = choose_backend(target)
+    # A random head would follow hardly any draft, and so look faster than a trained one.
+    keys = ["train.follow_top=0", "train.precision=bfloat16", "train.learning_rate=1e-4"]
+    if report.on_gpu:
+        keys += ["data.max_new_tokens=256"]
+    else:
+        keys += ["data.max_new_tokens=12", "data.batch_size=6", "train.batch_tokens=30"]
+    head, recipe, *_ = prepare_head(load_recipe(None, keys, target=target.name), target)
+    examples = _generate_data(report, backend, recipe)
+    free_memory()
+
+    objective = Objective(head, recipe.train)
+    optimizers = make_optimizers(head, recipe.train)
+    order = batch_order([example.anchors for example in examples], recipe.train.batch_tokens, 0)
+    rates = []
+    norms = []
+
+    def step() -> None:
+        batch = _online_batch(backend, taken, head.config.taps)
+        _backward(objective, batch)
+        norms.append(float(torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)))
+        for optimizer in optimizers:
+            optimizer.step()
+        head.zero_grad()
+
+    if report.on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    for _ in range(10 if report.on_gpu else 2):
+        taken = [examples[index] for index in next(order)]
+        rates.append(sum(example.anchors for example in taken) / seconds(step, device))
+    report.record("training_tokens_per_second", statistics.median(rates))
+    memory = {"planned": sum(Plan.of(recipe, head, target, None, 1, 1).memory.values()) / 1e9}
+    if report.on_gpu:
+        memory["peak"] = torch.cuda.max_memory_allocated() / 1e9
+    report.record("memory_gb", memory)
+    report.require("gradients are finite, and not zero", all(0 < norm < math.inf for norm in norms))
+
+
+def learn(report: Report) -> None:
+    keys = ["dtype=bfloat16", "train.evaluations=1", "data.held_out=4", "data.max_new_tokens=16"]
+    keys += ["train.max_steps=100"] if report.on_gpu else ["--cpu", "train.max_steps=6", "data.tokens=300"]
+    with tempfile.TemporaryDirectory() as folder:
+        model = str(Path(folder, "target"))
+        head = str(Path(folder, "head"))
+        target = random_target(tiny_config(vocab_size=16), torch.device("cpu"), torch.bfloat16)
+        target.model.save_pretrained(model)
+        status = drafthead(["train", "--target", model, "--out", head, *keys])
+        report.require("drafthead train passes", status == 0)
+        report.record("acceptance_length", load_head(head).provenance["held_out_tau"])
+        options = ["--device", report.device.type, "--dtype", "bfloat16", "--max-new-tokens", "8"]
+        status = drafthead(["audit", "--head", head, "--samples", "50", *options])
+        report.require("drafthead audit passes", status == 0)

@@ -1,0 +1,95 @@
+"""`make gpu-check`, rehearsed on a CPU."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LACKING = ["datasets", "wandb", "pyarrow", "gguf", "fastapi", "llguidance", "torchao", "flash_attn"]
+
+
+def test_every_stage_runs_without_optional_libraries_and_says_that_it_was_a_cpu(tmp_path):
+    hide = f"import sys; sys.modules.update(dict.fromkeys({LACKING}))"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    path = tmp_path / "a folder" / "result.json"
+    command = ["make", "gpu-check", "DEVICE=cpu", "PATIENCE=5", f"PYTHON={sys.executable}", f"RESULT={path}"]
+    own = {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, cwd=ROOT, env=os.environ | own, check=True)
+
+    result = json.loads(path.read_text())
+    assert (result["format_version"], result["device"]) == (1, "cpu")
+    assert "CPU" in result["machine"]
+    stages = result["stages"]
+    assert {name: stage["status"] for name, stage in stages.items()} == {
+        "machine": "not checked",
+        "tests": "not checked",
+        **dict.fromkeys(["exact", "steps", "traffic", "train", "learn"], "passed"),
+    }
+    assert len(stages["tests"]["not_checked"]) == stages["tests"]["figures"]["selected"] > 10
+    assert "every step is captured" in stages["steps"]["not_checked"]
+    baseline = stages["steps"]["figures"]["transformers"]
+    assert baseline["ms"] == min(baseline["with_cudnn"], baseline["without_cudnn"])
+
+
+@pytest.fixture
+def check(monkeypatch, tmp_path):
+    """Runs the command with stages that the test defines, and gives its status and their results."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # so that it is put back
+    import gpu_check
+
+    def run(*words, **stages):
+        stages = {"machine": lambda report: report.record("name", "none"), **stages}
+        monkeypatch.setitem(sys.modules, "stages", SimpleNamespace(**stages))
+        limits = {name: gpu_check.Stage("stages", 3 if name == "hangs" else 60) for name in stages}
+        monkeypatch.setattr(gpu_check, "STAGES", limits)
+        path = tmp_path / "result.json"
+        monkeypatch.setattr(sys, "argv", ["", "--device", "cpu", "--result", str(path), *words])
+        return gpu_check.main(), json.loads(path.read_text())["stages"]
+
+    return run
+
+
+def hangs(report):
+    report.record("before", float("nan"))
+    time.sleep(60)
+
+
+def test_a_stage_that_fails_in_any_way_keeps_its_figures_and_spares_the_others(check, tmp_path):
+    def last(report):
+        so_far = json.loads((tmp_path / "result.json").read_text())["stages"]
+        report.require("the file is written after each stage", so_far["false"]["status"] == "failed")
+
+    status, stages = check(
+        hangs=hangs,
+        crashes=lambda report: os._exit(7),
+        raises=lambda report: 1 / 0,
+        warns=lambda report: warnings.warn("eager, and so slower", stacklevel=1),
+        logs=lambda report: logging.getLogger("drafthead").warning("a kernel is not used"),
+        false=lambda report: report.require("it holds", False),
+        last=last,
+    )
+    assert status == 1
+    assert {name: stage["errors"] for name, stage in stages.items() if stage["status"] == "failed"} == {
+        "hangs": ["stopped at its limit of 3 s"],
+        "crashes": ["its process ended with status 7"],
+        "raises": ["ZeroDivisionError: division by zero"],
+        "warns": ["fallback: eager, and so slower"],
+        "logs": ["fallback: a kernel is not used"],
+        "false": ["not true: it holds"],
+    }
+    assert stages["hangs"]["figures"] == {"before": "nan"}
+    assert stages["last"]["status"] == "passed"
+
+
+def test_only_runs_one_stage(check):
+    status, stages = check("--only", "good", hangs=hangs, good=lambda report: report.require("it holds", True))
+    assert (status, stages["hangs"]["status"], stages["good"]["status"]) == (0, "not run", "passed")
