@@ -17,7 +17,7 @@ class _Tally:
     """Of one core's decode steps with a full batch."""
 
     def __init__(self, core: EngineCore, requests: Sequence[Request], size: int) -> None:
-        self._core = core.with_config(max_batch_size=size)
+        self._core = core.with_config(max_batch_size=size, prefill_chunk=None)
         self._size = size
         for id, request in enumerate(islice(cycle(requests), max(len(requests), 2 * size))):
             self._core.add(replace(request, id=id))
@@ -31,6 +31,8 @@ class _Tally:
         deadline = time.perf_counter() + _TURN
         while not self.done and (started := time.perf_counter()) < deadline:
             outputs = self._core.step()
+            if outputs and outputs[0].error:
+                raise outputs[0].error
             if outputs and outputs[0].phase == "prefill":
                 continue
             self.done = len(outputs) < self._size  # no prompt is left to fill it

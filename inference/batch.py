@@ -29,6 +29,9 @@ class EngineConfig:
     lookup: bool = False
     acceptance: str = "match"
     max_batch_size: int = 16
+    # Prompt tokens after which a decode step is due. None prefills each prompt whole, and at once.
+    prefill_chunk: int | None = None
+    copy_prefixes: bool = False  # from running requests; those of ended ones are always reused
     # For a tree of fixed shape: [depth, rank], the log of how often a draft of that rank was accepted.
     rank_scores: Tensor | None = None
     capture: Capture | None = None  # with it, steps run as graphs where they can
@@ -36,7 +39,7 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class Batch:
-    """One request's prefill, or a decode step of each. Never both, so that forwards stay rectangular."""
+    """A chunk of one request's prefill, or a decode step of each. Never both: forwards stay rectangular."""
 
     phase: Phase
     requests: tuple[Request, ...]
@@ -108,12 +111,16 @@ class TokenLogprobs(NamedTuple):
 class StepResult:
     """What one target pass gave one request, before stops and limits."""
 
-    tokens: list[int]
+    tokens: list[int]  # none while a prefill has chunks left
     num_drafted: int = 0  # how many of the tokens, from the first, were drafts
     num_nodes: int = 0  # positions that the target computed for the draft
     logprobs: list[TokenLogprobs] | None = None
     # [tokens, taps * hidden]: of the token before each of `tokens`; after a prefill, of the whole text.
     hidden_states: Tensor | None = None
+    num_prefilled: int = 0  # tokens that a prefill computed
+    num_reused: int = 0  # and that it took from another request's cache
+    prompt_logprobs: list[TokenLogprobs] | None = None  # of the token after each that it computed
+    error: Exception | None = None  # ends this request alone
 
 
 @dataclass(frozen=True)
@@ -129,3 +136,9 @@ class StepOutput:
     logprobs: list[TokenLogprobs] | None
     hidden_states: Tensor | None
     completion: Completion | None  # once the request has finished
+    prompt_logprobs: list[TokenLogprobs] | None = None  # the next ones, from the prompt's second token on
+    error: Exception | None = None  # the request has failed, and these tokens mean nothing
+
+    @property
+    def is_last(self) -> bool:
+        return self.completion is not None or self.error is not None

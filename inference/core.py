@@ -23,7 +23,7 @@ class EngineCore:
         self.config = config
         self.lossy = config.acceptance == "typical"
         self.runner = Runner(self.backend, self.drafter, config)
-        self.scheduler = Scheduler(self.target, config.max_batch_size, backend.reread_at, self.lossy)
+        self.scheduler = Scheduler(self.target, config, backend.reread_at, self.lossy)
 
     def with_config(self, **changes: Any) -> "EngineCore":
         return EngineCore(self.backend, self.drafter, replace(self.config, **changes))
@@ -59,7 +59,10 @@ class EngineCore:
 
     @torch.inference_mode()
     def step(self) -> list[StepOutput]:
-        """One target pass. It gives no output if there is nothing to do. An error ends every request."""
+        """One target pass. It gives no output if there is nothing to do.
+
+        What fails for one request alone is its output's `error`. An error that is raised ends them all.
+        """
         try:
             batch = self.scheduler.schedule()
             if batch is None:
@@ -68,7 +71,7 @@ class EngineCore:
             outputs = self.scheduler.update(batch, results)
             self.runner.commit(batch, [len(output.tokens) for output in outputs])
             for output in outputs:
-                if output.completion:
+                if output.is_last:
                     self.runner.free(output.request_id)
             return outputs
         except BaseException:  # Ctrl-C included: the caches may be half written
@@ -81,7 +84,11 @@ class EngineCore:
             for request in requests:
                 self.add(request)
             while outputs := self.step():
-                yield from outputs
+                for output in outputs:
+                    if output.error:
+                        raise output.error
+                    if output.tokens:
+                        yield output
         finally:
             for id in self.scheduler.unfinished:
                 self.abort(id)

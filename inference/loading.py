@@ -17,6 +17,7 @@ from drafthead.inference.drafting.drafter import Drafter, ModelDrafter
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.graphs import cuda_capture
 from drafthead.inference.sampling.acceptance import RULES
+from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.backends.loading import open_target
 from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.backends.tree import TreeBackend
@@ -74,6 +75,8 @@ def load_core(
         lookup=lookup_alone or bool(lookup and stored and not fixed_tree),
         acceptance=acceptance,
         max_batch_size=16 if model.device.type == "cpu" else 32,
+        prefill_chunk=PREFILL_CHUNK,
+        copy_prefixes=True,
         rank_scores=_rank_scores(stored).to(model.device) if fixed_tree else None,
         capture=cuda_capture(model.device) if model.device.type == "cuda" else None,
     )

@@ -19,6 +19,7 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     eos_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    prompt_logprobs: bool = False  # `logprobs` also covers the prompt, which then reuses no prefix
 
     @property
     def penalised(self) -> bool:

@@ -1,6 +1,6 @@
 """What the engine returns."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -15,6 +15,7 @@ class Completion:
     _: KW_ONLY
     lossy: bool = False  # relaxed acceptance was on
     prompt_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)  # of those, reused from another request
     # With `logprobs=k`, from the target's raw logits: of each token, and of the k likeliest in its place.
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,9 +13,9 @@ from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.search import TreeSearch
 from drafthead.inference.drafting.topk import LookupChains
 from drafthead.inference.graphs import Graphs, capturable
+from drafthead.inference.prefill import prefill_chunk
 from drafthead.inference.request import Request
 from drafthead.inference.sampling.acceptance import Path
-from drafthead.inference.sampling.logprobs import Logprobs
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
 from drafthead.inference.state import PrefixCache, RequestState
 from drafthead.inference.step import Accepted, StepSpec
@@ -61,20 +61,23 @@ class Runner:
 
     def run(self, batch: Batch) -> list[StepResult]:
         if batch.phase == "prefill":
-            self._results = [self._prefill(request) for request in batch.requests]
+            self._results = [self._prefill_or_fail(request) for request in batch.requests]
         else:
             self._results = self._decode([self.states[request.id] for request in batch.requests])
         return self._results
 
     def commit(self, batch: Batch, counts: list[int]) -> None:
         """Makes each request's first `count` tokens final."""
+        if batch.phase == "prefill" and self._results[0].error:
+            return
         states = [self.states[request.id] for request in batch.requests]
         if self._decoded:
             self._commit_caches(self._decoded, states, counts)
             self._learn(self._decoded, states)
             self._decoded = None
         for state, result, count in zip(states, self._results, counts, strict=True):
-            state.extend(result.tokens[:count])
+            if count:
+                state.extend(result.tokens[:count])
             if result.hidden_states is not None and batch.phase == "decode":
                 state.recorded.append(result.hidden_states[:count])
             if self.drafter and (self._drafting or state.num_pending >= PREFILL_CHUNK):
@@ -87,13 +90,16 @@ class Runner:
 
     def clear(self) -> None:
         """Forgets every request, even in the middle of a step."""
-        for id in self.states:
-            self.backend.free(id)
-            if self.drafter:
-                self.drafter.free(id)
-        self.states.clear()
+        for id in list(self.states):
+            self._drop(id)
         self._prefixes.clear()
         self._decoded = None
+
+    def _drop(self, id: int) -> None:
+        self.states.pop(id, None)
+        self.backend.free(id)
+        if self.drafter:
+            self.drafter.free(id)
 
     def _taps(self, states: list[RequestState]) -> tuple[int, ...]:
         taps = set(self.drafter.taps if self.drafter else ())
@@ -108,30 +114,27 @@ class Runner:
         self.seconds[phase] += now - self._clock
         self._clock = now
 
+    def _prefill_or_fail(self, request: Request) -> StepResult:
+        """A prefill writes only to its own request's caches, so its failure need not end the others."""
+        try:
+            return self._prefill(request)
+        except Exception as error:  # most likely, the prompt is too long for the memory
+            self._drop(request.id)
+            return StepResult([], error=error)
+
     def _prefill(self, request: Request) -> StepResult:
-        target = self.backend.target
         state = self.states.get(request.id)
+        num_reused = 0
         if state is None:
+            target = self.backend.target
+            running = dict(self.states) if self.config.copy_prefixes else {}
             state = RequestState(request, SamplingState(request, target.vocab_size, target.device))
             self.states[request.id] = state
-            num_cached = self._prefixes.take(state)
-        else:  # its whole text is read again
-            state.forget_hidden_states()
-            num_cached = 0
-
-        taps = self._taps([state])
-        output = self.backend.prefill(request.id, state.tokens, num_cached, taps)
-        sampler = self._sampler([state])
-        token = sampler.draw(sampler.process(output.logits), 0)
-        if self.drafter:
-            state.hold(select_taps(output.hidden_states[0], taps, self.drafter.taps))
-        hidden_states = None
-        if request.taps:
-            hidden_states = torch.cat([*state.recorded, select_taps(output.hidden_states[0], taps, request.taps)])
-            state.recorded = [hidden_states]
-        k = request.params.logprobs
-        logprobs = None if k is None else Logprobs.of(output.logits, token, k).read(0, 1, k)
-        return StepResult([int(token)], logprobs=logprobs, hidden_states=hidden_states)
+            num_reused = self._prefixes.take(state, running)
+        elif state.sampling.num_generated:
+            state.start_over()
+        result = prefill_chunk(self.backend, self.drafter, state, self._taps([state]), self.config.prefill_chunk)
+        return replace(result, num_reused=num_reused)
 
     def _decode(self, states: list[RequestState]) -> list[StepResult]:
         self._clock = time.perf_counter()

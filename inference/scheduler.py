@@ -1,8 +1,9 @@
 """Decides what runs next: queues, admission, stops and aborts. It computes on no tensor."""
 
+import math
 from collections import deque
 
-from drafthead.inference.batch import Batch, Phase, StepOutput, StepResult
+from drafthead.inference.batch import Batch, EngineConfig, Phase, StepOutput, StepResult
 from drafthead.inference.detokenizer import Detokenizer
 from drafthead.inference.request import Request
 from drafthead.inference.sequence import Sequence
@@ -15,11 +16,17 @@ def _special_tokens(target: Target) -> dict[int, str]:
 
 
 class Scheduler:
-    """First come, first served. A waiting request is prefilled as soon as the batch has room for it."""
+    """First come, first served. A waiting request is prefilled as soon as the batch has room for it.
 
-    def __init__(self, target: Target, max_batch_size: int, reread_at: int | None, lossy: bool) -> None:
+    One prompt is prefilled at a time, and after each chunk's worth of tokens the others take a step.
+    """
+
+    def __init__(self, target: Target, config: EngineConfig, reread_at: int | None, lossy: bool) -> None:
         """A text is prefilled again when `reread_at` of its tokens are cached."""
-        self.max_batch_size = max_batch_size
+        self.max_batch_size = config.max_batch_size
+        self._prefill_chunk = config.prefill_chunk or math.inf
+        self._num_prefilled = 0  # tokens, since the last decode step
+        self._prefilling: Sequence | None = None  # the running request that has no token yet
         self._decode = target.decode
         self._special = _special_tokens(target)
         self._reread_at = reread_at
@@ -38,30 +45,43 @@ class Scheduler:
         self._waiting.append(request)
 
     def abort(self, id: int) -> None:
-        if self._running.pop(id, None) is None:
+        sequence = self._running.pop(id, None)
+        if sequence is None:
             self._waiting = deque(request for request in self._waiting if request.id != id)
+        elif sequence is self._prefilling:
+            self._prefilling = None
 
     def clear(self) -> None:
         self._waiting.clear()
         self._running.clear()
+        self._prefilling = None
 
     def schedule(self) -> Batch | None:
         vacant = [place for place, id in enumerate(self._places) if id not in self._running]
-        if self._waiting and len(self._running) < self.max_batch_size:
-            return self._admit(self._waiting.popleft(), vacant)
+        if (self._prefilling or self._waiting) and not self._decode_is_due():
+            if self._prefilling:
+                return Batch("prefill", (self._prefilling.request,))
+            if len(self._running) < self.max_batch_size:
+                return self._admit(self._waiting.popleft(), vacant)
+        self._num_prefilled = 0
         for place in reversed(vacant):
             last = self._places.pop()
             if place < len(self._places):
                 self._places[place] = last
-        sequences = [self._running[id] for id in self._places]
+        sequences = [self._running[id] for id in self._places if self._running[id].output]
         for sequence in sequences:
             if sequence.num_cached == self._reread_at:
                 return Batch("prefill", (sequence.request,))
         return Batch("decode", tuple(sequence.request for sequence in sequences)) if sequences else None
 
+    def _decode_is_due(self) -> bool:
+        decoding = any(sequence.output for sequence in self._running.values())
+        return decoding and self._num_prefilled >= self._prefill_chunk
+
     def _admit(self, request: Request, vacant: list[int]) -> Batch:
         detokenizer = Detokenizer(self._decode, self._special, request.prompt, request.params.stop)
-        self._running[request.id] = Sequence(request, detokenizer)
+        self._prefilling = Sequence(request, detokenizer)
+        self._running[request.id] = self._prefilling
         if request.id not in self._places:  # an id may be used again
             if vacant:
                 self._places[vacant[0]] = request.id
@@ -79,6 +99,11 @@ class Scheduler:
     def _update(self, sequence: Sequence, phase: Phase, result: StepResult) -> StepOutput:
         if sequence.output:
             sequence.steps += 1
+        else:
+            sequence.num_reused += result.num_reused
+            self._num_prefilled += result.num_prefilled
+            if result.tokens or result.error:
+                self._prefilling = None
         texts = sequence.append_until_stop(result.tokens)
         count = len(texts)
         logprobs = result.logprobs and result.logprobs[:count]
@@ -86,7 +111,7 @@ class Scheduler:
         hidden_states = result.hidden_states
         if hidden_states is not None and phase == "decode":
             hidden_states = hidden_states[:count]
-        if sequence.finish_reason:
+        if sequence.finish_reason or result.error:
             del self._running[sequence.request.id]
         return StepOutput(
             request_id=sequence.request.id,
@@ -97,5 +122,7 @@ class Scheduler:
             num_nodes=result.num_nodes,
             logprobs=logprobs,
             hidden_states=hidden_states,
-            completion=sequence.completion(self._lossy),
+            completion=None if result.error else sequence.completion(self._lossy),
+            prompt_logprobs=result.prompt_logprobs,
+            error=result.error,
         )

@@ -15,6 +15,7 @@ class Sequence:
     output: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     steps: int = 0
+    num_reused: int = 0  # tokens of the prompt that another request had cached
     finish_reason: FinishReason | None = None
 
     @property
@@ -50,6 +51,7 @@ class Sequence:
             steps=self.steps,
             lossy=lossy,
             prompt_tokens=len(self.request.prompt),
+            cached_tokens=self.num_reused,
             logprobs=[entry.chosen for entry in self.logprobs] if has_logprobs else None,
             top_logprobs=[entry.top for entry in self.logprobs] if has_logprobs else None,
         )

@@ -45,6 +45,8 @@ class SharedCore:
             while num_unfinished:
                 if call.outputs:
                     output = call.outputs.popleft()
+                    if output.error:
+                        raise output.error
                     num_unfinished -= output.completion is not None
                     yield output
                 elif call.error:
@@ -105,7 +107,7 @@ class SharedCore:
             for output in self._core.step():
                 call = owners[output.request_id]
                 call.outputs.append(replace(output, request_id=call.started[output.request_id]))
-                if output.completion:
+                if output.is_last:
                     del call.started[output.request_id]
         except BaseException as error:
             self._core.clear()

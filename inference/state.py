@@ -1,4 +1,4 @@
-"""What the runner keeps of each request, and how a new one takes over the caches of one that has ended."""
+"""What the runner keeps of each request, and how a new one reuses the caches of another."""
 
 from itertools import count
 
@@ -17,15 +17,21 @@ class RequestState:
     def __init__(self, request: Request, sampling: SamplingState) -> None:
         self.request = request
         self.sampling = sampling
-        self.tokens = list(request.prompt)  # and the output; the target has read all but the last
+        self.tokens = list(request.prompt)  # and the output
+        self.num_unread = len(self.tokens)  # by the target; after the prefill, only the last
         # Pieces [tokens, taps * hidden] of the target's hidden states.
         self.recorded: list[Tensor] = []  # all so far, for the request's own taps
         self.pending: list[Tensor] = []  # the newest, which the drafter has yet to read
         self.num_pending = 0
         self._lookup = Lookup(NgramIndex(), Trust())
 
+    @property
+    def num_read(self) -> int:
+        return len(self.tokens) - self.num_unread
+
     def extend(self, tokens: list[int]) -> None:
         self.tokens += tokens
+        self.num_unread = 1
         self.sampling.extend(tokens)
 
     def lookup(self) -> Lookup:
@@ -39,14 +45,16 @@ class RequestState:
         self.pending.append(hidden_states.clone())
         self.num_pending += len(hidden_states)
 
-    def forget_hidden_states(self) -> None:
+    def start_over(self) -> None:
+        """Its whole text is to be read again."""
+        self.num_unread = len(self.tokens)
         self.recorded = []
         self.pending = []
         self.num_pending = 0
 
     def catch_up(self, drafter: Drafter) -> None:
         if self.pending:
-            drafter.prefill(self.request.id, self.tokens, torch.cat(self.pending)[None])
+            drafter.prefill(self.request.id, self.tokens[: self.num_read + 1], torch.cat(self.pending)[None])
             self.pending = []
             self.num_pending = 0
 
@@ -59,7 +67,7 @@ def _num_shared(first: list[int], second: list[int]) -> int:
 class PrefixCache:
     """Ended requests keep their KV caches until a new request takes one over.
 
-    Each new request takes one if there is any, so there are never more than once ran together.
+    Each new request takes or evicts one if there is any, so there are never more than once ran together.
     """
 
     def __init__(self, backend: Backend, drafter: Drafter | None) -> None:
@@ -75,32 +83,50 @@ class PrefixCache:
             owner.transfer(state.request.id, id)
 
     def clear(self) -> None:
-        for id in self._ended:
-            for owner in self._owners:
-                owner.free(id)
-        self._ended.clear()
+        while self._ended:
+            self._evict_oldest()
 
-    def _reusable(self, id: int, state: RequestState) -> int:
-        ended = self._ended[id]
-        if state.request.taps and state.request.taps != ended.request.taps:
+    def _reusable(self, id: int, source: RequestState, state: RequestState) -> int:
+        if state.request.params.prompt_logprobs:
+            return 0
+        if state.request.taps and state.request.taps != source.request.taps:
             return 0
         # One fewer than is shared, since a head's slot also depends on the next token.
-        num_shared = max(_num_shared(ended.tokens, state.tokens) - 1, 0)
+        num_shared = max(_num_shared(source.tokens, state.tokens) - 1, 0)
         return self._backend.reusable(id, num_shared, len(state.tokens))
 
-    def take(self, state: RequestState) -> int:
-        """Gives a new request the caches that serve it best. Returns how many tokens they hold of it."""
-        if not self._ended:
+    def take(self, state: RequestState, running: dict[int, RequestState]) -> int:
+        """Gives a new request the caches that serve it best: an ended request's, or a copy of a running one's.
+
+        Returns how many tokens they hold of it.
+        """
+        sources = self._ended | running  # of equals, the first wins
+        lengths = {id: self._reusable(id, source, state) for id, source in sources.items()}
+        id = max(lengths, key=lengths.__getitem__, default=None)
+        if id is None or (id in running and not lengths[id]):
             return 0
-        lengths = {id: self._reusable(id, state) for id in self._ended}
-        id = max(lengths, key=lengths.__getitem__)
         num_cached = lengths[id]
-        ended = self._ended.pop(id)
-        for owner in self._owners:
-            owner.transfer(id, state.request.id)
+        if id in running:
+            self._evict_oldest()
+            for owner in self._owners:
+                owner.copy(id, state.request.id, num_cached)
+        else:
+            del self._ended[id]
+            for owner in self._owners:
+                owner.transfer(id, state.request.id)
+
+        source = sources[id]
+        state.num_unread -= num_cached
         if state.request.taps and num_cached:
-            state.recorded = [torch.cat(ended.recorded)[:num_cached]]
-        num_drafter_read = len(ended.tokens) - 1 - ended.num_pending
-        if ended.pending and num_cached > num_drafter_read:
-            state.hold(torch.cat(ended.pending)[: num_cached - num_drafter_read])
+            state.recorded = [torch.cat(source.recorded)[:num_cached]]
+        num_drafter_read = source.num_read - source.num_pending
+        if source.pending and num_cached > num_drafter_read:
+            state.hold(torch.cat(source.pending)[: num_cached - num_drafter_read])
         return num_cached
+
+    def _evict_oldest(self) -> None:
+        if self._ended:
+            id = next(iter(self._ended))
+            del self._ended[id]
+            for owner in self._owners:
+                owner.free(id)

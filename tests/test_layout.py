@@ -27,7 +27,19 @@ def test_imports_point_only_upwards_and_transformers_stays_in_targets(folder):
 
 TARGETS = ["cache", "kernels", "mapped", "backends"]
 INFERENCE = ["results", "tree", "request", "batch", "arguments", "sampling", "drafting", "tuning", "detokenizer"]
-INFERENCE += ["sequence", "scheduler", "state", "step", "graphs", "runner", "core", "sharing", "loading", "engine"]
+INFERENCE += [
+    "sequence",
+    "scheduler",
+    "state",
+    "prefill",
+    "step",
+    "graphs",
+    "runner",
+    "core",
+    "sharing",
+    "loading",
+    "engine",
+]
 
 
 @pytest.mark.parametrize(("folder", "order"), [("targets", TARGETS), ("inference", INFERENCE)])

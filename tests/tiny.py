@@ -218,6 +218,9 @@ class Scripted(Drafter):
     def transfer(self, source, id):
         self.free(source)
 
+    def copy(self, source, id, length):
+        pass
+
     def free(self, id):
         self.known.pop(id, None)
 

@@ -119,6 +119,9 @@ class CpuHeadDrafter(Drafter):
         self.cache.transfer(source, id)
         self._newest.pop(source, None)
 
+    def copy(self, source: int, id: int, length: int) -> None:
+        self.cache.copy(source, id, length)
+
     def free(self, id: int) -> None:
         self.cache.free(id)
         self._newest.pop(id, None)

@@ -67,6 +67,10 @@ class Drafter(ABC):
         """Gives a new request what it has cached of one that has ended, if anything."""
 
     @abstractmethod
+    def copy(self, source: int, id: int, length: int) -> None:
+        """Gives a new request what it has cached of the first `length` tokens of one that goes on."""
+
+    @abstractmethod
     def free(self, id: int) -> None: ...
 
     @abstractmethod
@@ -115,6 +119,9 @@ class ModelDrafter(Drafter):
     def transfer(self, source: int, id: int) -> None:
         self.backend.transfer(source, id)
         self._next_logits.pop(source, None)
+
+    def copy(self, source: int, id: int, length: int) -> None:
+        self.backend.copy(source, id, length)
 
     def free(self, id: int) -> None:
         self.backend.free(id)

@@ -90,6 +90,9 @@ class HeadDrafter(Drafter, Generic[H]):
     def transfer(self, source: int, id: int) -> None:
         self.cache.transfer(source, id)
 
+    def copy(self, source: int, id: int, length: int) -> None:
+        self.cache.copy(source, id, length)
+
     def free(self, id: int) -> None:
         self.cache.free(id)
 

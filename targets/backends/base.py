@@ -82,4 +82,8 @@ class Backend(ABC):
         """Gives a new request the cache of one that has ended."""
 
     @abstractmethod
+    def copy(self, source: int, id: int, length: int) -> None:
+        """Gives a new request the first tokens of one that goes on, as many as `reusable` allows."""
+
+    @abstractmethod
     def free(self, id: int) -> None: ...

@@ -112,5 +112,8 @@ class ChainBackend(Backend):
     def transfer(self, source: int, id: int) -> None:
         self._texts[id] = self._texts.pop(source)
 
+    def copy(self, source: int, id: int, length: int) -> None:
+        self._texts[id] = copy.deepcopy(self._texts[source])
+
     def free(self, id: int) -> None:
         self._texts.pop(id, None)

@@ -121,6 +121,9 @@ class KVCache(Protocol):
     def transfer(self, source: int, id: int) -> None:
         """Gives a new request all that `source` holds, if anything."""
 
+    def copy(self, source: int, id: int, length: int) -> None:
+        """Gives a new request what `source` holds of its first `length` tokens, if anything."""
+
     def free(self, id: int) -> None: ...
 
 

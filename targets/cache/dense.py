@@ -43,6 +43,16 @@ class DenseKVCache:
             self._rows[id] = self._rows.pop(source)
             self._lengths[id] = self._lengths.pop(source)
 
+    def copy(self, source: int, id: int, length: int) -> None:
+        if source not in self._rows:
+            return
+        length = min(length, self._lengths[source])
+        self.truncate(id, 0)
+        self.reserve(0)
+        for buffer in self.buffers.values():
+            buffer[self._rows[id], :, :length] = buffer[self._rows[source], :, :length]
+        self._lengths[id] = length
+
     def free(self, id: int) -> None:
         self._rows.pop(id, None)
         self._lengths.pop(id, None)
