@@ -1,0 +1,37 @@
+"""The manual's links lead somewhere, and its reference has every flag."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        linked = page.parent / file if file else page
+        assert linked.exists(), file
+        assert not anchor or anchor in anchors(linked), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_reference_has_every_flag():
+    flags = runpy.run_path(str(ROOT / "tests/released/surface.py"))["flags"]()
+    documented = set(re.findall(r"--[a-z-]+", (ROOT / "docs/commands.md").read_text()))
+    assert {name.split()[1] for name in flags if " --" in name} - documented == set()
