@@ -127,7 +127,8 @@ def _locate(name: str) -> tuple[Source, str | None]:
         if path.suffix != ".gguf":
             raise DraftheadError(f"{name} is a file. Give the head's folder, or a .gguf file.")
         return Source(Location.parse(path.parent.absolute())), path.name
-    if "/" not in location.repository:  # a mistyped folder is not sent to the hub
+    among_heads = not location.revision and any(Path(name).parent.glob(f"*/{CONFIG}"))
+    if "/" not in location.repository or among_heads:  # a mistyped folder is not sent to the hub
         raise DraftheadError(_no_head(name))
     location = location.pinned()
     folder, _, last = location.subfolder.rpartition("/")
