@@ -129,7 +129,8 @@ def _locate(name: str) -> tuple[Source, str | None]:
         return Source(Location.parse(path.parent.absolute())), path.name
     among_heads = not location.revision and any(Path(name).parent.glob(f"*/{CONFIG}"))
     if "/" not in location.repository or among_heads:  # a mistyped folder is not sent to the hub
-        raise DraftheadError(_no_head(name))
+        hint = f" For the one on the hub, write {name}@main." if "/" in name else ""
+        raise DraftheadError(_no_head(name) + hint)
     location = location.pinned()
     folder, _, last = location.subfolder.rpartition("/")
     gguf = last if last.endswith(".gguf") else None

@@ -59,7 +59,9 @@ def accept(tree: Tree, output: TargetOutput, spec: StepSpec, sampler: Sampler, c
     num_nodes = tree.tokens.shape[1]
 
     def along_paths(x: Tensor) -> Tensor:
-        return x if num_nodes == 1 else select(x, paths.nodes)
+        if num_nodes == 1:
+            return x
+        return x.index_select(1, paths.nodes[0]) if len(x) == 1 else select(x, paths.nodes)
 
     logprobs = None
     if spec.num_logprobs is not None:

@@ -75,6 +75,7 @@ class Tuner:
         self._drafter = _Ratio(0.6, 2)
         self._calibration = _Ratio(1, 4)  # accepted drafts for each one that the search expected
         self._choice: Choice | None = None
+        self._outcomes: list[Outcome] = []  # since the choice was made
         self._batch = 0
         self._steps_left = 0  # of the choice
         self._steps_drafted = 0  # in a row
@@ -90,7 +91,7 @@ class Tuner:
             on_trial = self._choice.depth and self._steps_drafted < _INTERVAL
             self._steps_left = 1 if on_trial else _INTERVAL
         self._steps_left -= 1
-        if self._routine >= min(4 << self._num_probes // 2, _LONGEST_ROUTINE):
+        if self._routine >= min(4 * 2 ** (self._num_probes // 2), _LONGEST_ROUTINE):
             return self._probe(self._choice)
         return self._choice
 
@@ -114,6 +115,11 @@ class Tuner:
         return tokens
 
     def _reconsider(self, batch: int, context: float) -> Choice:
+        # Learned in one go, since each target pass sweeps this code out of the processor's caches.
+        for outcome in self._outcomes:
+            self._learn(outcome)
+        self._outcomes.clear()
+
         speeds = self._expected_tokens() / self._costs.cost(Work(batch, context, self._nodes, self._depths))
         best = int(speeds.argmax())
         pauses_or_resumes = bool(self._depths[best]) != bool(self._depths[self._chosen])
@@ -137,10 +143,13 @@ class Tuner:
         return Choice(nodes, int(self._depths[self._chosen]), prices)
 
     def record(self, outcome: Outcome) -> None:
-        self._costs.record(outcome.work, outcome.seconds)
+        self._outcomes.append(outcome)
         self._routine = self._routine + 1 if outcome.work.nodes == self._last_nodes else 0
         self._last_nodes = int(outcome.work.nodes)
         self._steps_drafted = self._steps_drafted + 1 if outcome.work.levels else 0
+
+    def _learn(self, outcome: Outcome) -> None:
+        self._costs.record(outcome.work, outcome.seconds)
         # A search is small where it expects little, so its steps count as being of the chosen size.
         reach = float(_reach(outcome.work.nodes if outcome.expected is None else self._nodes[self._chosen]))
         if outcome.work.levels:

@@ -36,6 +36,14 @@ def test_only_the_config_and_one_set_of_weights_are_fetched_and_they_load_offlin
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
 
 
+def test_a_mistyped_folder_among_other_heads_is_not_sent_to_the_hub(hub, tmp_path):
+    for folder in hub["main"], tmp_path / "lab/heads":
+        save_head(noisy_head(TARGET, "medusa"), folder, {})
+    with pytest.raises(DraftheadError, match=r"no head lab/head\..*lab/head@main"):
+        load_head("lab/head")
+    assert load_head("lab/head@main").head.config.kind == "medusa"
+
+
 def test_a_mask_embedding_beside_the_weights_is_noticed(hub):
     publish(hub["main"], "DFlash")
     (hub["main"] / "mask_embedding.pt").write_text("rows")
