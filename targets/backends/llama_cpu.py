@@ -1,11 +1,13 @@
 """The common Llama shape as one call of cpu.cpp. It is used only if the probe passes it."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from drafthead.targets.backends.base import Taps, TargetOutput
 from drafthead.targets.cache.base import AttentionLayout
 from drafthead.targets.kernels import cpu
-from drafthead.targets.mapped.matrices import StoredEmbedding, StoredModule
+from drafthead.targets.mapped.matrices import StoredModule
 from drafthead.targets.target import Target
 
 
@@ -29,15 +31,15 @@ class CpuLlamaForward:
         lm_head = target.model.get_output_embeddings()
         # The largest matrices go first, while there is the most room for their temporary copies.
         self.output = _pack(lm_head)
-        embedding = target.embedding
-        if target.quantization and isinstance(embedding, StoredEmbedding):
-            tied = lm_head.weight is embedding.weight
-            embedding.packed_rows = self.output.rows if tied else _pack(embedding).rows
+        self._embed: Callable[[Tensor], Tensor] = target.embed
+        if target.quantization:  # `target.embed` gives the original's rows, for heads
+            tied = lm_head.weight is target.embedding.weight
+            self._embed = self.output.rows if tied else _pack(target.embedding).rows
         layers = [cpu.Layer.from_module(layer, _pack) for layer in target.layers]
         self.stack = cpu.Stack(layers, cpu.Geometry.from_decoder(target.decoder), target.decoder.norm.weight)
 
     def __call__(
         self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
     ) -> TargetOutput:
-        normed, states = self.stack(self.target.embed(tokens), layout, taps, num_logits)
+        normed, states = self.stack(self._embed(tokens), layout, taps, num_logits)
         return TargetOutput(self.output(normed), states)

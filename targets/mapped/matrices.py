@@ -1,7 +1,6 @@
 """Weight matrices as a checkpoint stores them, and the modules that compute with them in float32."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -62,12 +61,7 @@ class StoredModule(nn.Module):
 
 
 class StoredEmbedding(StoredModule):
-    # Reads the same rows from the kernel's copy, once there is one, and so quantizes nothing anew.
-    packed_rows: Callable[[Tensor], Tensor] | None = None
-
     def forward(self, tokens: Tensor) -> Tensor:
-        if self.packed_rows:
-            return self.packed_rows(tokens)
         return self.matrix.dequantized(tokens.flatten()).view(*tokens.shape, -1)
 
 

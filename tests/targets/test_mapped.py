@@ -106,6 +106,13 @@ def test_a_quantized_target_computes_with_ggufs_weights_and_is_known_as_the_orig
     assert replace(TargetRecord.of(target), name="") == replace(TargetRecord.of(load_target(model)), name="")
 
 
+def test_a_quantized_target_reads_quantized_embeddings():
+    model = tiny.make_model("llama", **SIZES)
+    backend = choose_backend(open_target(model, quantize="int8"))
+    expected = dequantized(model, "int8").get_input_embeddings()(torch.tensor([TEXT]))
+    assert torch.equal(backend.prefill(0, TEXT, 0, (0,)).hidden_states, expected)
+
+
 def test_a_model_that_the_caller_passes_is_quantized_without_being_changed():
     model = tiny.make_model(**SIZES).bfloat16().requires_grad_(True)
     before = copy.deepcopy(model)
