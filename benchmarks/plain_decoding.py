@@ -1,6 +1,9 @@
 """Plain decoding, prefill, load time and memory against llama.cpp, in each format of the weights.
 
-`make -C interop llama-tools gguf` builds what it needs. Each engine has a process of its own, and they take turns on
+`make -C interop llama-tools gguf` builds what it needs for the default target; for another, give --gguf the
+f16 file that llama.cpp's convert_hf_to_gguf.py makes.
+
+Each engine has a process of its own, and they take turns on
 the same random prompts. Memory is the peak of the resident memory less mapped files, read from Linux 50 times a second.
 """
 
@@ -62,8 +65,7 @@ def serve(connection: Connection, target: str, quantize: str | None) -> None:
     started = time.perf_counter()
     engine = Engine.from_pretrained(None, target, device="cpu", quantize=quantize)
     connection.send(time.perf_counter() - started)
-    while True:
-        prompt, count = connection.recv()
+    for prompt, count in iter(connection.recv, None):
         started = time.perf_counter()
         times = [time.perf_counter() for _ in engine.stream([prompt], count, 0, eos_token_id=[])]
         assert len(times) == count
@@ -77,7 +79,7 @@ def start_ours(stack: ExitStack, arguments: Namespace, kind: str, measures: Meas
     process.start()
     theirs.close()
     stack.callback(process.join)
-    stack.callback(process.terminate)
+    stack.callback(connection.send, None)
     measures.watch_memory(stack, process.pid)
     measures.load_seconds = connection.recv()
     connection.send((WARM_UP, 2))

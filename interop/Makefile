@@ -40,7 +40,7 @@ vllm:
 	$(CHECK) vllm_check.py $(VLLM_PYTHON) $(CASES)
 
 # For benchmarks against llama.cpp.
-llama-tools: $(addprefix $(BUILD)/bin/llama-,speculative-simple quantize server)
+llama-tools: $(addprefix $(BUILD)/bin/llama-,speculative-simple quantize server perplexity)
 gguf: $(WORK)/smollm2-135m-f16.gguf
 
 $(SOURCE)/CMakeLists.txt:
