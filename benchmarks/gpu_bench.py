@@ -71,7 +71,9 @@ def random_target(config: LlamaConfig, device: torch.device, dtype: torch.dtype)
     torch.manual_seed(0)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    return load_target(model.eval().requires_grad_(False))
+    target = load_target(model.eval().requires_grad_(False))
+    target.watch = None  # as if loaded by name: nobody else holds the model
+    return target
 
 
 def stage_target(device: torch.device) -> Target:

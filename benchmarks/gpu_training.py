@@ -5,15 +5,22 @@ import random
 import statistics
 import tempfile
 import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from gpu_bench import free_memory, random_prompts, random_target, stage_target, tiny_config
 from gpu_report import Report
+from torch import Tensor
 
 from drafthead.cli import main as drafthead
 from drafthead.evaluation.timing import seconds
+from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.probe import choose_backend
@@ -22,10 +29,13 @@ from drafthead.training.data.batches import Batch, batch_order, collate
 from drafthead.training.data.store import Example
 from drafthead.training.data.writer import Writer
 from drafthead.training.heads import prepare_head
-from drafthead.training.losses import Objective
+from drafthead.training.kernels import gradient_error, gradient_tolerance, gradients, prepare_for_device
 from drafthead.training.optimizer import make_optimizers
 from drafthead.training.plan import Plan
 from drafthead.training.recipe import Recipe, load_recipe
+from drafthead.training.unroll import PLAIN
+
+T = TypeVar("T")
 
 
 def _generate_data(report: Report, backend: Backend, recipe: Recipe) -> list[Example]:
@@ -49,10 +59,30 @@ def _online_batch(backend: Backend, examples: list[Example], taps: tuple[int, ..
     return collate([replace(example, states=states.clone()) for example, states in pairs], backend.target)
 
 
-def _backward(objective: Objective, batch: Batch) -> None:
-    with torch.autocast(batch.tokens.device.type, torch.bfloat16):
-        loss = objective(batch) / len(batch.anchors)
-    loss.backward()
+def _update(head: Head, optimizers: list[torch.optim.Optimizer], found: Sequence[Tensor]) -> None:
+    for weight, gradient in zip(head.parameters(), found, strict=True):
+        weight.grad = gradient
+    torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
+    for optimizer in optimizers:
+        optimizer.step()
+    head.zero_grad()
+
+
+def _timed(device: torch.device, function: Callable[..., T], *arguments: object) -> tuple[T, float]:
+    results = []
+    elapsed = seconds(lambda: results.append(function(*arguments)), device)
+    return results[0], elapsed
+
+
+def _waits_for_device(work: Callable[[], object]) -> int:
+    with warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in found)
 
 
 def train(report: Report) -> None:
@@ -69,31 +99,40 @@ def train(report: Report) -> None:
     examples = _generate_data(report, backend, recipe)
     free_memory()
 
-    objective = Objective(head, recipe.train)
+    kernels = prepare_for_device(head, target, recipe.train)
     optimizers = make_optimizers(head, recipe.train)
     order = batch_order([example.anchors for example in examples], recipe.train.batch_tokens, 0)
-    rates = []
-    norms = []
-
-    def step() -> None:
-        batch = _online_batch(backend, taken, head.config.taps)
-        _backward(objective, batch)
-        norms.append(float(torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)))
-        for optimizer in optimizers:
-            optimizer.step()
-        head.zero_grad()
-
-    if report.on_gpu:
-        torch.cuda.reset_peak_memory_stats()
+    rates: dict[str, list[float]] = defaultdict(list)
+    errors = []
+    peaks = []
     for _ in range(10 if report.on_gpu else 2):
         taken = [examples[index] for index in next(order)]
-        rates.append(sum(example.anchors for example in taken) / seconds(step, device))
-    report.record("training_tokens_per_second", statistics.median(rates))
-    memory = {"planned": sum(Plan.of(recipe, head, target, None, 1, 1).memory.values()) / 1e9}
-    if report.on_gpu:
-        memory["peak"] = torch.cuda.max_memory_allocated() / 1e9
-    report.record("memory_gb", memory)
-    report.require("gradients are finite, and not zero", all(0 < norm < math.inf for norm in norms))
+        if report.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        batch, reading = _timed(device, _online_batch, backend, taken, head.config.taps)
+        found, passing = _timed(device, gradients, head, recipe.train, batch, kernels)
+        if report.on_gpu:
+            peaks.append(torch.cuda.max_memory_allocated())
+        expected, passing_plainly = _timed(device, gradients, head, recipe.train, batch, PLAIN)
+        errors.append(gradient_error(found, expected))
+        finite = all(gradient.isfinite().all() for gradient in found)
+        report.require("gradients are finite", finite)
+        _, updating = _timed(device, _update, head, optimizers, found)
+        del found, expected
+        tokens = len(batch.anchors)
+        rates["online"].append(tokens / (reading + passing + updating))
+        rates["stored_states"].append(tokens / (passing + updating))
+        rates["stored_states_plain_pass"].append(tokens / (passing_plainly + updating))
+    report.record("training_tokens_per_second", {name: statistics.median(rates[name]) for name in rates})
+
+    report.record("planned_memory_gb", sum(Plan.of(recipe, head, target, None, 1, 1).memory.values()) / 1e9)
+    worst = float(torch.tensor(errors).max())
+    if report.on_gpu:  # a CPU has only the plain pass
+        report.record("peak_memory_gb", max(peaks) / 1e9)
+        report.record("worst_gradient_error", worst)
+    report.require_on_gpu("gradients are near the plain pass's", lambda: worst <= gradient_tolerance(recipe.train))
+    one_pass = partial(gradients, head, recipe.train, batch, kernels)
+    report.require_on_gpu("a pass never waits for the device", lambda: _waits_for_device(one_pass) == 0)
 
 
 def learn(report: Report) -> None:

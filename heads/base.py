@@ -90,7 +90,8 @@ class Head(nn.Module, ABC):
         features = self.features(state)
         if self._packed_output:
             return self._packed_output(features)
-        return nn.functional.linear(features, self.own_rows[0] if self.config.own_outputs else self.output_rows)
+        rows = self.own_rows[0] if self.config.own_outputs else self.output_rows
+        return nn.functional.linear(features.to(rows.dtype), rows)  # training may keep them in bfloat16
 
     def loss(self, token_loss: Tensor, state: Tensor, next_taps: Tensor) -> Tensor:
         """[anchors]. May add a loss on states: `next_taps` are those from which the target predicts the same token."""

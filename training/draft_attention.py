@@ -19,24 +19,34 @@ QUERY_CHUNK = 256
 KEPT_SLOTS = 1024
 
 
-def _mask(
-    positions: Tensor, num_slots: int, num_steps: int, num_queries: int, window: int | None, causal: bool
-) -> Tensor:
-    """[queries * anchors, slots + steps * anchors], for the anchors at `positions`.
+def query_offsets(num_steps: int, num_queries: int, device: torch.device) -> Tensor:
+    """How many positions each query lies after its anchor.
 
     Step s of a draft lies s + 1 positions after its anchor, and the queries are the newest steps.
     Before the first step, the one query is the anchor itself.
     """
-    device = positions.device
-    query_offsets = torch.arange(num_steps - num_queries, num_steps, device=device) + 1
+    return torch.arange(num_steps - num_queries, num_steps, device=device) + 1
+
+
+def steps_seen(num_steps: int, num_queries: int, window: int | None, causal: bool, device: torch.device) -> Tensor:
+    """[queries, steps]: which steps of its own draft a query sees."""
     step_offsets = torch.arange(num_steps, device=device) + 1
+    behind_query = query_offsets(num_steps, num_queries, device)[:, None] - step_offsets
+    seen = behind_query >= 0 if causal else torch.ones_like(behind_query, dtype=torch.bool)
+    return seen & (behind_query < window) if window else seen
+
+
+def _mask(
+    positions: Tensor, num_slots: int, num_steps: int, num_queries: int, window: int | None, causal: bool
+) -> Tensor:
+    """[queries * anchors, slots + steps * anchors], for the anchors at `positions`."""
+    device = positions.device
     behind_anchor = positions[:, None] - torch.arange(num_slots, device=device)
-    behind_query = query_offsets[:, None] - step_offsets
     context = (behind_anchor >= 0).expand(num_queries, -1, -1)
-    steps = behind_query >= 0 if causal else torch.ones_like(behind_query, dtype=torch.bool)
     if window:
-        context = context & (behind_anchor < window - query_offsets[:, None, None])
-        steps = steps & (behind_query < window)
+        offsets = query_offsets(num_steps, num_queries, device)
+        context = context & (behind_anchor < window - offsets[:, None, None])
+    steps = steps_seen(num_steps, num_queries, window, causal, device)
     same_anchor = torch.eye(len(positions), dtype=torch.bool, device=device)
     own = steps[:, None, :, None] & same_anchor[None, :, None, :]
     return torch.cat([context, own.flatten(2)], 2).flatten(0, 1)
@@ -54,20 +64,25 @@ def _attend_chunk(window: int | None, causal: bool, positions: Tensor, queries: 
 class DraftAttention:
     """A draft sees its example's slots up to its anchor, and what it has itself added so far."""
 
+    # Whether no shape may depend on a value. A draft that has ended is then masked, and not dropped.
+    static_shapes = False
+
     def __init__(self, head: Head, batch: Batch, recompute: bool = False) -> None:
         self.head = head
         self.batch, self.live, self.recompute = batch, batch.chosen, recompute
-        self._ends = torch.tensor(list(accumulate(batch.lengths)), device=self.live.device)
         # By layer, for keys and for values.
-        self._context: dict[int, list[tuple[Tensor, ...]]] = {}  # by example, [1, heads, slots, width]
+        self._context: dict[int, list[tuple[Tensor, ...]]] = {}  # in pieces [1, heads, slots, width]
         self._own: dict[int, list[Tensor]] = {}  # [1, heads, steps, live anchors, width]
 
     @property
     def slots(self) -> Tensor:
         return self.batch.anchors[self.live]
 
+    def _pieces(self, context: Tensor) -> tuple[Tensor, ...]:
+        return context.split_with_sizes(self.batch.lengths, 2)
+
     def set_context(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self._context[layer] = [x.split(self.batch.lengths, 2) for x in (keys, values)]
+        self._context[layer] = [self._pieces(keys), self._pieces(values)]
         self._own[layer] = [x.new_zeros(*x.shape[:2], 0, len(self.live), x.shape[-1]) for x in (keys, values)]
 
     def narrow(self, kept: Tensor) -> None:
@@ -100,7 +115,12 @@ class DraftAttention:
             self.set_context(layer, keys, values)
             slots = slots if query.shape[2] == len(slots) else torch.arange(keys.shape[2], device=slots.device)
             own = [x.new_zeros(*x.shape[:2], 0, len(slots), x.shape[-1]) for x in (keys, values)]
-        counts = torch.bincount(torch.bucketize(slots, self._ends, right=True), minlength=len(self._ends)).tolist()
+        return self._attend(layer, slots, query, own)
+
+    def _attend(self, layer: int, slots: Tensor, query: Tensor, own: list[Tensor]) -> Tensor:
+        """For the drafts from `slots`. The query's tokens are laid out as [step, anchor]."""
+        ends = torch.tensor(list(accumulate(self.batch.lengths)), device=slots.device)
+        counts = torch.bincount(torch.bucketize(slots, ends, right=True), minlength=len(ends)).tolist()
         # Example by example and in chunks, so that no score is computed between strangers.
         pieces = [(e, min(QUERY_CHUNK, n - i)) for e, n in enumerate(counts) for i in range(0, n, QUERY_CHUNK)]
         sizes = [size for _, size in pieces]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from drafthead.heads.base import Head
 from drafthead.training.data.batches import Batch
 from drafthead.training.recipe import TrainRecipe
-from drafthead.training.unroll import unroll
+from drafthead.training.unroll import PLAIN, Kernels, unroll
 
 _PACE_SMOOTHING = 0.5  # keeps a deep position's weight alive while the head is still poor
 
@@ -57,9 +57,11 @@ class Objective(nn.Module):
 
     draft_ids: Tensor  # for each of the target's ids, its place in the draft vocabulary or -1
 
-    def __init__(self, head: Head, recipe: TrainRecipe) -> None:
+    def __init__(self, head: Head, recipe: TrainRecipe, kernels: Kernels = PLAIN) -> None:
         super().__init__()
-        self.head, self.recipe = head, recipe
+        self.head = head
+        self.recipe = recipe
+        self.kernels = kernels
         draft_ids = head.vocab.new_full((head.config.target.vocab_size,), -1)
         draft_ids[head.vocab] = torch.arange(len(head.vocab), device=draft_ids.device)
         self.register_buffer("draft_ids", draft_ids, persistent=False)
@@ -69,16 +71,24 @@ class Objective(nn.Module):
         recipe = self.recipe
         assert recipe.depth and recipe.depth_decay is not None
         losses, overlaps, present = (batch.top_probs.new_zeros(recipe.depth, len(batch.anchors)) for _ in range(3))
-        for level in unroll(self.head, batch, recipe.depth, recipe.follow_top, recipe.checkpointing):
-            depth, anchors, state = level.depth, level.anchors, level.state
-            ids = self.draft_ids[batch.top_ids[anchors + depth]]
-            p = batch.top_probs[anchors + depth] * (ids >= 0)
-            log_q = level.log_probs(ids.clamp(min=0))
-            next_taps = batch.states[batch.anchors[anchors] + depth + 1]
+        levels = unroll(self.head, batch, recipe.depth, recipe.follow_top, recipe.checkpointing, self.kernels.attention)
+        for level in levels:
+            depth = level.depth
+            anchors = level.anchors
+            state = level.state
+            # Only a draft that has ended can point past the batch.
+            rows = (anchors + depth).clamp(max=len(batch.anchors) - 1)
+            ids = self.draft_ids[batch.top_ids[rows]]
+            p = batch.top_probs[rows] * (ids >= 0)
+            log_q = level.log_probs(ids.clamp(min=0), self.kernels.log_probs_at)
+            next_taps = batch.states[batch.anchors[rows] + 1]
             acceptance = overlap(p, log_q.detach())
             loss = self.head.loss(LOSSES[recipe.loss](p, log_q), state, next_taps)
-            losses[depth, anchors] = loss + self.head.confidence_loss(state, level.previous, acceptance)
-            overlaps[depth, anchors], present[depth, anchors] = acceptance, 1
+            loss = loss + self.head.confidence_loss(state, level.previous, acceptance)
+            valid = torch.ones_like(anchors, dtype=torch.bool) if level.valid is None else level.valid
+            losses[depth, anchors] = loss.where(valid, 0)
+            overlaps[depth, anchors] = acceptance
+            present[depth, anchors] = valid.to(present.dtype)
         if recipe.depth_weights == "dpace":
             return (losses * pace_weights(overlaps, present)).sum()
         return (losses.sum(1) * recipe.depth_decay ** torch.arange(recipe.depth, device=losses.device)).sum()

@@ -14,6 +14,7 @@ from drafthead._hub import Location
 from drafthead._schema import MOST_BYTES, assign, bounded, build, parse_pairs, parse_yaml
 from drafthead.heads.base import Head
 from drafthead.heads.kinds import head_class
+from drafthead.targets.backends import llama
 from drafthead.targets.loading import default_dtype
 from drafthead.targets.target import Target
 from drafthead.training.data.options import DataRecipe
@@ -185,6 +186,17 @@ def _filled(section: T, **defaults: Any) -> T:
     return replace(section, **{key: value for key, value in defaults.items() if getattr(section, key) is None})
 
 
+def _generation_batch_size(target: Target) -> int:
+    """A GPU computes over a hundred requests in about the time that it takes to read the weights.
+
+    But a dense KV cache gives each request the longest one's slots, and only the Llama shape has another.
+    """
+    if target.device.type == "cpu":
+        return 32
+    paged = target.device.type == "cuda" and target.config.model_type in llama.FAMILIES
+    return 128 if paged else 64
+
+
 def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
     """Fills what was left open from the head, the target and the hardware."""
     cpu, config = target.device.type == "cpu", head.config
@@ -206,7 +218,7 @@ def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
     data = _filled(
         recipe.data.limited(cpu, target.context),
         tokens=seen if recipe.data.sources or not seen else max(seen // _EPOCHS, train.batch_tokens),
-        batch_size=32 if cpu else 64,
+        batch_size=_generation_batch_size(target),
     )
     if data.states == "auto" and sum(weight.numel() for weight in target.model.parameters()) >= _BIG_TARGET:
         data = replace(data, states="online")

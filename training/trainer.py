@@ -17,6 +17,7 @@ from drafthead.targets.sharding import in_step
 from drafthead.training.data.batches import batch_order, collate, deal, steps_for
 from drafthead.training.data.corpus import Corpus
 from drafthead.training.folder import RunFolder
+from drafthead.training.kernels import prepare_for_device
 from drafthead.training.losses import Objective
 from drafthead.training.metrics import Metrics
 from drafthead.training.optimizer import make_optimizers, rate_factor
@@ -45,10 +46,12 @@ class Trainer:
         self.accelerator, self.head, self.corpus, self.folder = accelerator, head, corpus, folder
         self.recipe, self.seed = recipe.train, recipe.seed
         self.state = folder.checkpoint.state()
+        kernels = prepare_for_device(head, corpus.backend.target, recipe.train)
         self.optimizers = make_optimizers(head, recipe.train)
         if folder.checkpoint.exists():
             folder.checkpoint.restore_optimizers(self.optimizers)
-        self.objective, *self.optimizers = accelerator.prepare(Objective(head, recipe.train), *self.optimizers)
+        objective = Objective(head, recipe.train, kernels)
+        self.objective, *self.optimizers = accelerator.prepare(objective, *self.optimizers)
         self.validator: Validator | None = None
         with in_step(corpus.backend.target):
             if accelerator.is_main_process:
@@ -81,7 +84,9 @@ class Trainer:
         assert self.recipe.learning_rate
         rate = self.recipe.learning_rate * rate_factor(self.state.progress)
         # The gradients are the same everywhere by now, so all processes skip together.
-        norm = float(accelerator.clip_grad_norm_(self.head.parameters(), 1.0))
+        gradient_norm = accelerator.clip_grad_norm_(self.head.parameters(), 1.0)
+        # The update's one read of the device. The optimizers then run while the next batch is loaded.
+        norm, total_loss = torch.stack([gradient_norm, accelerator.reduce(loss, "sum")]).tolist()
         self._skips = 0 if math.isfinite(norm) else self._skips + 1
         if self._skips == _MOST_SKIPS:
             raise self._diverged(f"{_MOST_SKIPS} steps in a row were not finite")
@@ -92,7 +97,7 @@ class Trainer:
         self.state.tokens += tokens
         self.state.skipped += bool(self._skips)
         self._figures = {"learning_rate": rate, "gradient_norm": norm}
-        return float(accelerator.reduce(loss, "sum"))
+        return float(total_loss)
 
     def _validate(self) -> float:
         assert self.validator

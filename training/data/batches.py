@@ -8,6 +8,7 @@ from itertools import accumulate, count
 import torch
 from torch import Tensor
 
+from drafthead.targets.backends.reading import send
 from drafthead.targets.target import Target
 from drafthead.training.data.store import Example
 
@@ -69,7 +70,7 @@ def collate(
     """Each example draws from its own seed, so that it does not matter which process gets it."""
 
     def joined(parts: Sequence[Tensor | None]) -> Tensor:
-        return torch.cat([part.to(target.device) for part in parts if part is not None])
+        return torch.cat([send(part, target.device) for part in parts if part is not None])
 
     lengths = [len(example.tokens) - 1 for example in examples]
     tokens = joined([example.tokens[1:] for example in examples])
@@ -77,13 +78,19 @@ def collate(
     states = inputs = joined([example.states for example in examples])
     generators = [torch.Generator().manual_seed(seed) for seed in seeds or range(len(examples))]
     orders = [torch.randperm(e.anchors, generator=g) for e, g in zip(examples, generators, strict=True)]
+    chosen = torch.cat([order < len(order) * anchor_share for order in orders]).nonzero()[:, 0]
     if noise:
-        draws = [torch.rand(n, states.shape[1], generator=g) for n, g in zip(lengths, generators, strict=True)]
+        if target.device.type == "cuda":
+            generators = [torch.Generator(target.device).manual_seed(g.initial_seed()) for g in generators]
+        draws = [
+            torch.rand(length, states.shape[1], generator=generator, device=generator.device)
+            for length, generator in zip(lengths, generators, strict=True)
+        ]
         inputs = states + (joined(draws) * 2 - 1) * noise
     return Batch(
         states=states,
         inputs=inputs,
-        chosen=joined([order < len(order) * anchor_share for order in orders]).nonzero()[:, 0],
+        chosen=send(chosen, target.device),
         embedded=target.embed(tokens),
         tokens=tokens,
         positions=joined([torch.arange(length) for length in lengths]),

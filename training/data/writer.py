@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drafthead.inference.batch import EngineConfig, StepOutput
+from drafthead.inference.batch import Capture, EngineConfig, StepOutput
 from drafthead.inference.core import EngineCore
+from drafthead.inference.graphs import cuda_capture
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.reading import read_pieces
@@ -18,6 +19,10 @@ from drafthead.training.data.store import Example
 from drafthead.training.data.turns import Text, fit_prompt
 
 TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tokens
+
+
+def _capture(device: torch.device) -> Capture | None:
+    return cuda_capture(device) if device.type == "cuda" else None
 
 
 class Writer:
@@ -32,6 +37,7 @@ class Writer:
         self.on_tokens: Callable[[int], object] = lambda count: None
         self.counts: Counter[str] = Counter()  # what was dropped or cut, by reason
         self._top = min(TEACHER_TOP, self.target.vocab_size)
+        self._captured_core: EngineCore | None = None
 
     def fit(self, prompt: list[int], limit: int) -> list[int]:
         """The end of a prompt that would leave no room for `limit` tokens."""
@@ -43,13 +49,25 @@ class Writer:
         params = replace(params, seed=rng.getrandbits(62), eos_ids=self.target.eos_ids)
         return Request(id, tuple(self.fit(prompt, params.max_new_tokens)), params, taps)
 
-    def _generate(self, requests: list[Request], deadline: float) -> Iterator[StepOutput]:
+    def _core(self) -> EngineCore:
         """Without drafts: a tuned tree depends on timing, and so would the last bits of the data."""
-        core = EngineCore(self.backend, None, EngineConfig(max_batch_size=self.batch_size))
-        for output in core.run(requests):
-            yield output
-            if time.monotonic() > deadline:
-                return
+        if self._captured_core:
+            return self._captured_core
+        config = EngineConfig(max_batch_size=self.batch_size, capture=_capture(self.target.device))
+        core = EngineCore(self.backend, None, config)
+        if core.runner.graphs:  # which serve every round
+            self._captured_core = core
+        return core
+
+    def _generate(self, requests: list[Request], deadline: float) -> Iterator[StepOutput]:
+        core = self._core()
+        try:
+            for output in core.run(requests):
+                yield output
+                if time.monotonic() > deadline:
+                    return
+        finally:
+            core.clear()  # with cached prefixes, a round would depend on the rounds before it
 
     def _example(self, text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Tensor]) -> Example:
         # bfloat16, because a residual stream can exceed float16's range.

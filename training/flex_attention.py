@@ -1,0 +1,99 @@
+"""`DraftAttention` for a GPU: one `flex_attention` call for all examples, and no read of the device.
+
+A query sees one run of slots, which is all that the block mask has to say. The few keys that its
+own draft has added are scored apart, and the two softmaxes are joined by their log-sum-exps. So the
+compiled kernel has the same shapes at every depth.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from drafthead.training.draft_attention import DraftAttention, query_offsets, steps_seen
+
+BLOCK = 128
+_SHORTEST = 4 * BLOCK
+_MOST_SHAPES = 64  # pairs of buckets; Dynamo's own limit is 8
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+
+
+def _bucket(length: int) -> int:
+    """Each bucket costs a compile, while the block mask skips its padding. So there are few."""
+    return max(1 << (length - 1).bit_length(), _SHORTEST)
+
+
+def _padded(x: Tensor) -> Tensor:
+    """[1, heads, tokens, width], to a bucket of tokens."""
+    return nn.functional.pad(x, (0, 0, 0, _bucket(x.shape[2]) - x.shape[2])).contiguous()
+
+
+def _block_mask(first: Tensor, last: Tensor, num_slots: int) -> BlockMask:
+    """Query i sees the slots from `first[i]` to `last[i]`. The padding sees none."""
+    padding = (0, _bucket(len(first)) - len(first))
+    first = nn.functional.pad(first, padding, value=num_slots).int()
+    last = nn.functional.pad(last, padding, value=-1).int()
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
+        return (first[query] <= slot) & (slot <= last[query])
+
+    num_blocks = num_slots // BLOCK
+    first_blocks = first.view(-1, BLOCK).amin(1) // BLOCK
+    last_blocks = last.view(-1, BLOCK).amax(1) // BLOCK
+    counts = (last_blocks - first_blocks + 1).clamp(min=0)
+    blocks = (first_blocks[:, None] + torch.arange(num_blocks, device=first.device)) % num_blocks
+    return BlockMask.from_kv_blocks(counts[None, None], blocks.int()[None, None], BLOCK_SIZE=BLOCK, mask_mod=sees)
+
+
+def _attend_runs(query: Tensor, keys: Tensor, values: Tensor, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+    """The result [heads, queries, width], and the log-sum-exp [heads, queries] of the scores."""
+    # An empty run, which a window can leave, is computed as one slot and then given no weight.
+    mask = _block_mask(torch.minimum(first, last), last, keys.shape[2])
+    with torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES, optimize_ddp=False):
+        mixed, aux = _compiled()(
+            _padded(query), keys, values, block_mask=mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        )
+    num_queries = query.shape[2]
+    return mixed[0, :, :num_queries], aux.lse[0, :, :num_queries].masked_fill(first > last, -torch.inf)
+
+
+class FlexDraftAttention(DraftAttention):
+    static_shapes = True
+
+    def _pieces(self, context: Tensor) -> tuple[Tensor, ...]:
+        return (_padded(context),)
+
+    def _attend(self, layer: int, slots: Tensor, query: Tensor, own: list[Tensor]) -> Tensor:
+        (keys,), (values,) = self._context[layer]
+        own_keys, own_values = own
+        num_steps = own_keys.shape[2]
+        num_queries = query.shape[2] // len(slots)  # for each anchor
+        window = self.head.layer_window(layer)
+
+        last = slots.expand(num_queries, -1)
+        first = last - self.batch.positions[slots]
+        if window:
+            offsets = query_offsets(num_steps, num_queries, slots.device)
+            first = torch.maximum(first, last + offsets[:, None] - window + 1)
+        with torch.autocast("cpu" if query.is_cpu else "cuda", enabled=False):
+            dtype = values.dtype
+            mixed, log_sum = _attend_runs(query.to(dtype), keys.to(dtype), values, first.flatten(), last.flatten())
+            if num_steps:
+                # h: key heads, g: the query heads of each, q: queries, s: steps, a: anchors, w: width
+                shape = (keys.shape[1], -1, num_queries, len(slots))
+                grouped = query.float().reshape(*shape, query.shape[-1])
+                scores = torch.einsum("hgqaw,hsaw->hgqas", grouped, own_keys[0].float())
+                seen = steps_seen(num_steps, num_queries, window, self.head.layer_is_causal(layer), slots.device)
+                scores = (scores * query.shape[-1] ** -0.5).masked_fill(~seen[:, None], -torch.inf)
+                weights = torch.cat([log_sum.reshape(*shape, 1), scores], -1).softmax(-1).to(dtype)
+                from_context = weights[..., :1] * mixed.reshape(*shape, mixed.shape[-1])
+                from_steps = torch.einsum("hgqas,hsaw->hgqaw", weights[..., 1:], own_values[0])
+                mixed = (from_context + from_steps).reshape(mixed.shape)
+        return mixed.transpose(0, 1)[None]
