@@ -1,4 +1,4 @@
-"""Loads a target to be run. Where the CPU kernel takes it, its matrices stay in their mapped files."""
+"""Loads a target to be run. Where the CPU kernel takes it, its matrices stay in their files."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def open_target(
     trust_remote_code: bool = False,
     quantize: str | None = None,
 ) -> Target:
-    """As `load_target`, and also takes a GGUF file. A quantized target is in the kernel or is an error."""
+    """As `load_target`, and also takes a GGUF file. Quantizing never falls back to other weights."""
     format = _format(quantize)
     if format or is_gguf(source):
         _check_placement(dtype, device)
@@ -101,10 +101,11 @@ def _kernel_takes(target: Target) -> bool:
 
 def _check_shape(target: Target) -> None:
     if not _kernel_takes(target):
+        family = target.model.config.model_type
         raise DraftheadError(
-            f"cannot quantize {target.name} ({target.model.config.model_type}): the CPU kernel runs only "
-            f"{', '.join(llama.FAMILIES)} models with plain linear layers, SiLU, no sliding window, "
-            "and a RoPE that does not change with the length."
+            f"cannot quantize {target.name} ({family}): the CPU kernel runs only "
+            f"{', '.join(llama.FAMILIES)} models with plain linear layers, SiLU, "
+            "no sliding window, and a RoPE that does not change with the length."
         )
 
 
@@ -114,7 +115,7 @@ def _mapped(target: Target, format: Format | None) -> Target:
 
 
 def _stored_dtype(source: str | os.PathLike[str]) -> torch.dtype:
-    """The half precision that all of a checkpoint's tensors are in, if the kernel may run it. Otherwise float32."""
+    """The half precision of all of a checkpoint's tensors if the kernel may run it, or float32."""
     # `load_target` meets the same faults, and explains them.
     with suppress(OSError, ValueError, KeyError, TypeError, SafetensorError):
         location = Location.parse(source).pinned()
@@ -136,7 +137,7 @@ def _stored_dtype(source: str | os.PathLike[str]) -> torch.dtype:
 
 
 def _optional_file(location: Location, name: str) -> Path | None:
-    """Offline or behind a mirror, a file that does not exist looks like one that is out of reach."""
+    """Offline or behind a mirror, a file that does not exist looks like one out of reach."""
     with suppress(OSError):
         return location.file(name)
     return None
@@ -173,7 +174,7 @@ def _open_gguf(
         raise DraftheadError(f"there is no file {source}.")
     target = read_gguf(path, name, tokenizer)
     if format not in (None, target.quantization):
-        raise DraftheadError(f"{source} is already in {target.quantization}, and cannot be quantized to {format}.")
+        raise DraftheadError(f"{source} is already in {target.quantization}, not {format}.")
     if not llama_cpu.fits(target):
         raise DraftheadError(f"cannot load {source}: the CPU kernel does not run layers of its sizes.")
     return target

@@ -1,4 +1,4 @@
-"""int8 and int4 weights with a scale for each block of 32 inputs: GGUF's Q8_0 and Q4_0, bit for bit."""
+"""int8 and int4 weights with a scale for each 32 inputs: GGUF's Q8_0 and Q4_0, bit for bit."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +15,7 @@ BLOCK_BYTES = {"int8": 34, "int4": 18}  # with the scale
 
 # Few enough that the float32 temporaries stay in the processor's cache.
 _BLOCKS_AT_ONCE = 4096
-# The largest float32 below one half. Adding it and truncating rounds ties away from zero, as C does.
+# The largest float32 below one half. Adding it and truncating is C's roundf.
 _ALMOST_HALF = 0.5 - 2**-25
 
 
@@ -74,7 +74,7 @@ def _int4_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _extremes(blocks: Tensor) -> Tensor:
-    """Each block's first entry of the largest magnitude. argmax is slow, so it only settles ties."""
+    """Each block's first entry of the largest magnitude. argmax is slow, and only settles ties."""
     highest = blocks.amax(1, keepdim=True)
     lowest = blocks.amin(1, keepdim=True)
     extremes = torch.where(highest > -lowest, highest, lowest)

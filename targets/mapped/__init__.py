@@ -1,1 +1,1 @@
-"""Targets whose matrices stay in their mapped files, so that the CPU kernel holds the only copy in memory."""
+"""Targets whose matrices stay in their mapped files, so that the CPU kernel has the only copy."""

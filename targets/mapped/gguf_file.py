@@ -31,7 +31,7 @@ _FILE_TYPES: dict[int, Format] = {
 # Mistral's files say "llama". Each name is also the model type in transformers.
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>"}
-# Of a block's largest weight, how far quantizing can move another, with room for the scale's rounding.
+# Of a block's largest weight, how far quantizing can move another (1% is for the scale).
 _QUANTIZATION_ERROR = {"int8": 1 / 127, "int4": 1.01 / 8}
 
 
@@ -92,7 +92,7 @@ def _check_layout(reader: gguf.GGUFReader) -> None:
     if reader.byte_order != "I":
         raise DraftheadError("its byte order is not this machine's.")
     if _optional(reader, "split.count", 1) > 1:
-        raise DraftheadError("it is one part of a split file. Join the parts with llama-gguf-split --merge.")
+        raise DraftheadError("it is one part of a split file. Join them with llama-gguf-split.")
 
 
 def _format(reader: gguf.GGUFReader) -> Format:
@@ -100,8 +100,9 @@ def _format(reader: gguf.GGUFReader) -> Format:
     if file_type in _FILE_TYPES:
         return _FILE_TYPES[file_type]
     labels = {known.value: known.name.partition("_")[2] for known in gguf.LlamaFileType}
+    label = labels.get(file_type, f"type {file_type}")
     raise DraftheadError(
-        f"it is in {labels.get(file_type, f'type {file_type}')}, and only Q8_0 and Q4_0 files are supported.\n"
+        f"it is in {label}, and only Q8_0 and Q4_0 files are supported.\n"
         "Use one of those, or the original model with or without --quantize."
     )
 
@@ -176,8 +177,8 @@ def _tokenizer(reader: gguf.GGUFReader, path: Path) -> PreTrainedTokenizerBase |
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
     elif splits_like_gpt2 and rule not in ("default", "gpt-2"):
         warnings.warn(
-            f"{path.name} has the pre-tokenizer {rule!r}, which transformers does not know, so prompts "
-            "may be split differently than in the original model. Give the original's as tokenizer=.",
+            f"{path.name} has the pre-tokenizer {rule!r}, which transformers does not know, so "
+            "prompts may be split differently. Give the original model's as tokenizer=.",
             stacklevel=2,
         )
     return tokenizer

@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 64
 
 
 class GgufMatrix(StoredMatrix):
-    """`data` holds the file's bytes, a row for each output. `order` is the file's row for each of ours."""
+    """`data` holds the file's bytes, row by row. `order` is the file's row for each of ours."""
 
     def __init__(self, tensor: gguf.ReaderTensor, order: Tensor | None) -> None:
         self.type = tensor.tensor_type
@@ -45,10 +45,13 @@ class GgufMatrix(StoredMatrix):
         scales = torch.empty(len(ids), self.inputs // BLOCK_SIZE, dtype=torch.float16)
         for start in range(0, len(ids), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
-            some = quantize(self.original(ids[part]), "int8") if self.converted else self._unpack(ids[part])
+            some = self._convert(ids[part]) if self.converted else self._unpack(ids[part])
             values[part] = some.values
             scales[part] = some.scales
         return Quantized(self.format, values, scales)
+
+    def _convert(self, rows: Rows) -> Quantized:
+        return quantize(self.original(rows), "int8")
 
     def _unpack(self, rows: Rows) -> Quantized:
         """A block is a float16 scale and then its values."""
@@ -86,7 +89,8 @@ def fill_model(model: PreTrainedModel, architecture: str, tensors: dict[str, ggu
         if weight.ndim == 1:
             module.weight = nn.Parameter(_vector(take(name, "weight", weight)))
         elif isinstance(module, nn.Embedding):
-            model.set_submodule(name, StoredEmbedding(GgufMatrix(take(name, "weight", weight), None)))
+            matrix = GgufMatrix(take(name, "weight", weight), None)
+            model.set_submodule(name, StoredEmbedding(matrix))
         elif name == "lm_head" and config.tie_word_embeddings:
             model.set_submodule(name, StoredLinear(model.get_input_embeddings().matrix, None))
         else:
@@ -96,7 +100,8 @@ def fill_model(model: PreTrainedModel, architecture: str, tensors: dict[str, ggu
             if module.bias is not None:
                 bias = _vector(take(name, "bias", module.bias))
                 bias = bias if order is None else bias[order]
-            model.set_submodule(name, StoredLinear(GgufMatrix(take(name, "weight", weight), order), bias))
+            matrix = GgufMatrix(take(name, "weight", weight), order)
+            model.set_submodule(name, StoredLinear(matrix, bias))
 
     # Llama 3's scaling of RoPE is stored as a divisor for each frequency.
     if divisors := unused.pop("rope_freqs.weight", None):

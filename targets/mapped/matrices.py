@@ -1,4 +1,4 @@
-"""Weight matrices as a checkpoint stores them, and the modules that compute with them in float32."""
+"""Weight matrices as a checkpoint stores them, and modules that compute with them in float32."""
 
 from abc import ABC, abstractmethod
 

@@ -48,8 +48,9 @@ class MappedTarget(Target):
         return sum(matrix.nbytes for matrix in self.matrices)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        # Heads read the rows that they were trained on, which also spares quantizing them at each step.
-        return self._embedding.original(tokens.flatten()).view(*tokens.shape, self._embedding.inputs)
+        # Heads read the rows that they were trained on, which also spares quantizing them.
+        rows = self._embedding.original(tokens.flatten())
+        return rows.view(*tokens.shape, self._embedding.inputs)
 
     def output_rows(self, tokens: Tensor) -> Tensor:
         return self._lm_head.original(tokens)
@@ -72,7 +73,8 @@ class MappedTarget(Target):
                 plain = nn.Embedding(matrix.outputs, matrix.inputs, device="meta")
             plain.weight = dequantized(matrix)
             replacements[module] = plain
-        return Target(copy_with(self.model, replacements), self.tokenizer, self.name).made_from(self)
+        model = copy_with(self.model, replacements)
+        return Target(model, self.tokenizer, self.name).made_from(self)
 
 
 def copy_with(model: PreTrainedModel, replacements: Mapping[nn.Module, nn.Module]) -> PreTrainedModel:
@@ -108,9 +110,9 @@ def map_target(target: Target, quantization: Format | None) -> MappedTarget:
         else:
             replacements[module] = StoredEmbedding(matrix)
 
-    mapped = copy_with(model, replacements)
+    mapped = copy_with(model, replacements).requires_grad_(False)
     mapped.config.dtype = torch.float32
     for weight in mapped.parameters():
         if weight.ndim == 1:
             weight.data = weight.data.float()
-    return MappedTarget(mapped.requires_grad_(False), target.tokenizer, target.name, quantization).made_from(target)
+    return MappedTarget(mapped, target.tokenizer, target.name, quantization).made_from(target)
