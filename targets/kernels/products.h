@@ -129,14 +129,17 @@ struct Slice {
 };
 
 // The loads are volatile to keep their order: the hardware prefetches only what is read in order.
-template <Int STORAGE>
+template <bool PREFETCHING, Int STORAGE>
 INLINE void load_slice(Slice<STORAGE>& slice, const char* tile, Int first_output) {
+    if (PREFETCHING && first_output == 0) prefetch(tile + PREFETCH_DISTANCE);
     UNROLL for (int v = 0; v < SLICE_VECTORS; v++)
         slice.scales[v] = load_float16(tile + (first_output + v * LANES) * 2);
     constexpr int STORED_STEPS = stored_steps(STORAGE);
     auto* stored = (const volatile Ints*)(tile + quad_offset(STORAGE, first_output, 0));
     UNROLL for (int step = 0; step < STORED_STEPS; step++)
         UNROLL for (int v = 0; v < SLICE_VECTORS; v++) {
+            bool new_line = (step * SLICE_VECTORS + v) * sizeof(Ints) % CACHE_LINE == 0;
+            if (PREFETCHING && new_line) prefetch((const char*)stored + PREFETCH_DISTANCE);
             Ints bytes = *stored++;
             if constexpr (STORAGE == INT8) {
                 slice.values[step][v] = bytes;
@@ -174,17 +177,18 @@ template <Int STORAGE>
 static void multiply_quantized(const char* tile, const QuantizedBlock* x, Int tokens, Int blocks,
                                float* sums) {
     constexpr Int TILE_BYTES = tile_bytes(STORAGE);
-    // Prefetches are spread over the tokens, since the processor drops those of a long burst.
+    // The processor drops the prefetches of a long burst. So each goes with a load if there are few
+    // tokens, and otherwise they are spread over the tokens.
+    bool few = tokens <= 4;
     Int lines = divide_up(TILE_BYTES / CACHE_LINE, PANEL / SLICE * tokens);
-    // With few tokens the loads come fast enough for the hardware's prefetcher, which does better.
-    Int prefetched = tokens > 4 ? TILE_BYTES : 0;
     memset(sums, 0, tokens * PANEL * sizeof(float));
     for (Int block = 0; block < blocks; block++, tile += TILE_BYTES, x += tokens) {
         const char* ahead = tile + PREFETCH_DISTANCE;
-        const char* end = ahead + prefetched;
+        const char* end = few ? ahead : ahead + TILE_BYTES;
         for (Int first = 0; first < PANEL; first += SLICE) {
             Slice<STORAGE> slice;
-            load_slice(slice, tile, first);
+            if (few) load_slice<true>(slice, tile, first);
+            else load_slice<false>(slice, tile, first);
             for (Int t = 0; t < tokens; t++) {
                 for (Int line = 0; line < lines && ahead < end; line++, ahead += CACHE_LINE)
                     prefetch(ahead);
