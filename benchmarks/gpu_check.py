@@ -82,7 +82,12 @@ def _commit() -> str | None:
     """None in a copy without git."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
     try:
-        return subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL).strip()
+        return subprocess.check_output(
+            command,
+            cwd=ROOT,
+            text=True,
+            stderr=subprocess.DEVNULL,
+        ).strip()
     except (OSError, subprocess.CalledProcessError):
         return None
 
@@ -120,7 +125,7 @@ def main() -> int:
         print(f"== {name}: {stages[name]['status']}, {stages[name]['seconds']} s", flush=True)
         for error in stages[name]["errors"]:
             print(f"   {error}", flush=True)
-        if stages["machine"]["figures"].get("cuda_available") is False and arguments.device == "cuda":
+        if stages["machine"]["figures"].get("cuda_available") is False:
             print("To rehearse without a GPU: make gpu-check DEVICE=cpu")
             break
     print(f"wrote {arguments.result}")

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +46,13 @@ class Sizes(NamedTuple):
 
 def _sizes(report: Report) -> Sizes:
     if report.on_gpu:
-        return Sizes(context=1024, long_context=8192, batches=(1, 8, 32), num_steps=20, num_requests=64)
+        return Sizes(
+            context=1024,
+            long_context=8192,
+            batches=(1, 8, 32),
+            num_steps=20,
+            num_requests=64,
+        )
     return Sizes(context=16, long_context=64, batches=(2,), num_steps=2, num_requests=6)
 
 
@@ -77,7 +84,10 @@ def _check_tree_logits(report: Report, bench: Bench, prompt: list[int]) -> None:
 
     errors = {"ours": logit_error(ours, expected), "transformers": logit_error(theirs, expected)}
     report.record("logit_error_from_float32", errors)
-    changed = {"ours": _changed_share(ours, expected), "transformers": _changed_share(theirs, expected)}
+    changed = {
+        "ours": _changed_share(ours, expected),
+        "transformers": _changed_share(theirs, expected),
+    }
     report.record("share_of_changed_tokens", changed)
     report.require(
         "tree logits err from float32 at most 1.5 times as much as transformers' do",
@@ -135,7 +145,13 @@ class _Reads(TorchFunctionMode):
         super().__init__()
         self.count = 0
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Any,
+        types: Any,
+        args: Any = (),
+        kwargs: Any = None,
+    ) -> Any:
         if getattr(function, "__name__", "") in self._NAMES and args[0].is_cuda:
             self.count += 1
         return function(*args, **kwargs or {})
@@ -172,7 +188,7 @@ def _measure_step(
 
 
 def _transformers_ms(target: Target, sizes: Sizes) -> dict[str, float]:
-    """For a token of `generate` at batch 1. cuDNN plans for each new length, which can cost more."""
+    """For a token of `generate` at batch 1. cuDNN makes a plan for each new length."""
     (prompt,) = random_prompts(target, [sizes.context])
     request = Request(0, tuple(prompt), SamplingParams(sizes.num_steps + 1))
     generate = transformers_contender(target)
@@ -184,7 +200,11 @@ def _transformers_ms(target: Target, sizes: Sizes) -> dict[str, float]:
     with_cudnn = measure()
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         without_cudnn = measure()
-    return {"ms": min(with_cudnn, without_cudnn), "with_cudnn": with_cudnn, "without_cudnn": without_cudnn}
+    return {
+        "ms": min(with_cudnn, without_cudnn),
+        "with_cudnn": with_cudnn,
+        "without_cudnn": without_cudnn,
+    }
 
 
 def steps(report: Report) -> None:
@@ -193,7 +213,7 @@ def steps(report: Report) -> None:
     bench = Bench(stage_target(report.device))
     report.record("transformers", _transformers_ms(bench.target, sizes))
     for nodes in 1, 8, 32:
-        cases = [(batch, sizes.context, params) for batch in sizes.batches for params in (GREEDY, TOP_P)]
+        cases = list(product(sizes.batches, [sizes.context], [GREEDY, TOP_P]))
         if nodes == 32:
             cases.append((1, sizes.long_context, GREEDY))
         core = bench.core(nodes, max(sizes.batches))
@@ -232,7 +252,10 @@ def traffic(report: Report) -> None:
         counts[output.request_id] += len(output.tokens)
         if core.runner.graphs and core.runner.graphs.just_captured:
             late_captures += 1
-    report.record("tokens_per_second_forced", sum(counts.values()) / (time.perf_counter() - started))
+    report.record(
+        "tokens_per_second_forced",
+        sum(counts.values()) / (time.perf_counter() - started),
+    )
     # All requests arrive at once, so this includes their wait.
     report.record("median_seconds_to_first_token", statistics.median(first_token_seconds.values()))
     if report.on_gpu:

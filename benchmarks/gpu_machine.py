@@ -72,6 +72,9 @@ def tests(report: Report) -> None:
         for path in sorted(TESTS.rglob("test_*.py"))
         if _NEEDS_CUDA in path.read_text() and path.name != "test_real_models.py"
     ]
-    status = pytest.main([*files, "-q", "--tb=short", "-p", "no:cacheprovider"], [_CudaTests(report)])
+    status = pytest.main(
+        [*files, "-q", "--tb=short", "-p", "no:cacheprovider"],
+        [_CudaTests(report)],
+    )
     if status != pytest.ExitCode.OK:
         report.fail(f"pytest ended with {pytest.ExitCode(status).name}")

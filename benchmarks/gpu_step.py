@@ -6,13 +6,29 @@ The target has Llama-3.1-8B's shape and random weights, so acceptance means noth
 from argparse import ArgumentParser
 
 import torch
-from gpu_bench import DRAFT_VOCAB_SIZE, GREEDY, Bench, decoding, llama_config, random_target, time_steps
+from gpu_bench import (
+    DRAFT_VOCAB_SIZE,
+    GREEDY,
+    Bench,
+    decoding,
+    llama_config,
+    random_target,
+    time_steps,
+)
 from gpu_machine import bandwidth
 
 from drafthead.targets.loading import resolve_dtype
 
 STEPS = 20
-COLUMNS = ["nodes", "batch", "step, ms", "floor, ms", "times the floor", "times the first size", "captured"]
+COLUMNS = [
+    "nodes",
+    "batch",
+    "step, ms",
+    "floor, ms",
+    "times the floor",
+    "times the first size",
+    "captured",
+]
 
 
 def print_row(cells: list[object]) -> None:
@@ -32,7 +48,9 @@ def main() -> None:
     device = arguments.device
     context = arguments.context
     if device.type == "cuda" and not torch.cuda.is_available():
-        raise SystemExit("error: torch finds no CUDA device. To try without: --device cpu --shrink 8")
+        raise SystemExit(
+            "error: torch finds no CUDA device. To try without: --device cpu --shrink 8",
+        )
 
     rate = bandwidth(device)
     target = random_target(llama_config(arguments.shrink), device, resolve_dtype(None, device))

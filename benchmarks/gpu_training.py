@@ -29,7 +29,12 @@ from drafthead.training.data.batches import Batch, batch_order, collate
 from drafthead.training.data.store import Example
 from drafthead.training.data.writer import Writer
 from drafthead.training.heads import prepare_head
-from drafthead.training.kernels import gradient_error, gradient_tolerance, gradients, prepare_for_device
+from drafthead.training.kernels import (
+    gradient_error,
+    gradient_tolerance,
+    gradients,
+    prepare_for_device,
+)
 from drafthead.training.optimizer import make_optimizers
 from drafthead.training.plan import Plan
 from drafthead.training.recipe import Recipe, load_recipe
@@ -56,7 +61,10 @@ def _online_batch(backend: Backend, examples: list[Example], taps: tuple[int, ..
     texts = [example.tokens[:-1].tolist() for example in examples]
     all_states = read_states(backend.fresh(), texts, taps)
     pairs = zip(examples, all_states, strict=True)
-    return collate([replace(example, states=states.clone()) for example, states in pairs], backend.target)
+    return collate(
+        [replace(example, states=states.clone()) for example, states in pairs],
+        backend.target,
+    )
 
 
 def _update(head: Head, optimizers: list[torch.optim.Optimizer], found: Sequence[Tensor]) -> None:
@@ -123,21 +131,36 @@ def train(report: Report) -> None:
         rates["online"].append(tokens / (reading + passing + updating))
         rates["stored_states"].append(tokens / (passing + updating))
         rates["stored_states_plain_pass"].append(tokens / (passing_plainly + updating))
-    report.record("training_tokens_per_second", {name: statistics.median(rates[name]) for name in rates})
+    report.record(
+        "training_tokens_per_second",
+        {name: statistics.median(rates[name]) for name in rates},
+    )
 
-    report.record("planned_memory_gb", sum(Plan.of(recipe, head, target, None, 1, 1).memory.values()) / 1e9)
+    report.record(
+        "planned_memory_gb",
+        sum(Plan.of(recipe, head, target, None, 1, 1).memory.values()) / 1e9,
+    )
     worst = float(torch.tensor(errors).max())
     if report.on_gpu:  # a CPU has only the plain pass
         report.record("peak_memory_gb", max(peaks) / 1e9)
         report.record("worst_gradient_error", worst)
-    report.require_on_gpu("gradients are near the plain pass's", lambda: worst <= gradient_tolerance(recipe.train))
+    report.require_on_gpu(
+        "gradients are near the plain pass's",
+        lambda: worst <= gradient_tolerance(recipe.train),
+    )
     one_pass = partial(gradients, head, recipe.train, batch, kernels)
-    report.require_on_gpu("a pass never waits for the device", lambda: _waits_for_device(one_pass) == 0)
+    report.require_on_gpu(
+        "a pass never waits for the device",
+        lambda: _waits_for_device(one_pass) == 0,
+    )
 
 
 def learn(report: Report) -> None:
     keys = ["dtype=bfloat16", "train.evaluations=1", "data.held_out=4", "data.max_new_tokens=16"]
-    keys += ["train.max_steps=100"] if report.on_gpu else ["--cpu", "train.max_steps=6", "data.tokens=300"]
+    if report.on_gpu:
+        keys += ["train.max_steps=100"]
+    else:
+        keys += ["--cpu", "train.max_steps=6", "data.tokens=300"]
     with tempfile.TemporaryDirectory() as folder:
         model = str(Path(folder, "target"))
         head = str(Path(folder, "head"))

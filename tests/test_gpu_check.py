@@ -20,7 +20,14 @@ def test_every_stage_runs_without_optional_libraries_and_says_that_it_was_a_cpu(
     hide = f"import sys; sys.modules.update(dict.fromkeys({LACKING}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
     path = tmp_path / "a folder" / "result.json"
-    command = ["make", "gpu-check", "DEVICE=cpu", "PATIENCE=5", f"PYTHON={sys.executable}", f"RESULT={path}"]
+    command = [
+        "make",
+        "gpu-check",
+        "DEVICE=cpu",
+        "PATIENCE=5",
+        f"PYTHON={sys.executable}",
+        f"RESULT={path}",
+    ]
     own = {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(command, cwd=ROOT, env=os.environ | own, check=True)
 
@@ -66,7 +73,10 @@ def hangs(report):
 def test_a_stage_that_fails_in_any_way_keeps_its_figures_and_spares_the_others(check, tmp_path):
     def last(report):
         so_far = json.loads((tmp_path / "result.json").read_text())["stages"]
-        report.require("the file is written after each stage", so_far["false"]["status"] == "failed")
+        report.require(
+            "the file is written after each stage",
+            so_far["false"]["status"] == "failed",
+        )
 
     status, stages = check(
         hangs=hangs,
@@ -91,5 +101,10 @@ def test_a_stage_that_fails_in_any_way_keeps_its_figures_and_spares_the_others(c
 
 
 def test_only_runs_one_stage(check):
-    status, stages = check("--only", "good", hangs=hangs, good=lambda report: report.require("it holds", True))
+    status, stages = check(
+        "--only",
+        "good",
+        hangs=hangs,
+        good=lambda report: report.require("it holds", True),
+    )
     assert (status, stages["hangs"]["status"], stages["good"]["status"]) == (0, "not run", "passed")

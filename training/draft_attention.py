@@ -28,7 +28,13 @@ def query_offsets(num_steps: int, num_queries: int, device: torch.device) -> Ten
     return torch.arange(num_steps - num_queries, num_steps, device=device) + 1
 
 
-def steps_seen(num_steps: int, num_queries: int, window: int | None, causal: bool, device: torch.device) -> Tensor:
+def steps_seen(
+    num_steps: int,
+    num_queries: int,
+    window: int | None,
+    causal: bool,
+    device: torch.device,
+) -> Tensor:
     """[queries, steps]: which steps of its own draft a query sees."""
     step_offsets = torch.arange(num_steps, device=device) + 1
     behind_query = query_offsets(num_steps, num_queries, device)[:, None] - step_offsets
@@ -37,7 +43,12 @@ def steps_seen(num_steps: int, num_queries: int, window: int | None, causal: boo
 
 
 def _mask(
-    positions: Tensor, num_slots: int, num_steps: int, num_queries: int, window: int | None, causal: bool
+    positions: Tensor,
+    num_slots: int,
+    num_steps: int,
+    num_queries: int,
+    window: int | None,
+    causal: bool,
 ) -> Tensor:
     """[queries * anchors, slots + steps * anchors], for the anchors at `positions`."""
     device = positions.device
@@ -52,26 +63,38 @@ def _mask(
     return torch.cat([context, own.flatten(2)], 2).flatten(0, 1)
 
 
-def _attend_chunk(window: int | None, causal: bool, positions: Tensor, queries: Tensor, *seen: Tensor) -> Tensor:
+def _attend_chunk(
+    window: int | None,
+    causal: bool,
+    positions: Tensor,
+    queries: Tensor,
+    *seen: Tensor,
+) -> Tensor:
     """`seen` is the example's keys and values, and then those that these anchors' drafts have added."""
     context, own = seen[:2], seen[2:]
     mask = _mask(positions, context[0].shape[2], own[0].shape[2], queries.shape[2], window, causal)
     keys, values = (torch.cat([c, x.flatten(2, 3)], 2) for c, x in zip(context, own, strict=True))
-    mixed: Tensor = attend(queries.flatten(2, 3), keys, values, mask[None, None]).unflatten(1, (-1, len(positions)))
+    mixed: Tensor = attend(queries.flatten(2, 3), keys, values, mask[None, None]).unflatten(
+        1,
+        (-1, len(positions)),
+    )
     return mixed
 
 
 class DraftAttention:
     """A draft sees its example's slots up to its anchor, and what it has itself added so far."""
 
-    # Whether no shape may depend on a value. A draft that has ended is then masked, and not dropped.
+    # Whether no shape may depend on a value. An ended draft is then masked, and not dropped.
     static_shapes = False
 
     def __init__(self, head: Head, batch: Batch, recompute: bool = False) -> None:
         self.head = head
         self.batch, self.live, self.recompute = batch, batch.chosen, recompute
         # By layer, for keys and for values.
-        self._context: dict[int, list[tuple[Tensor, ...]]] = {}  # in pieces [1, heads, slots, width]
+        self._context: dict[
+            int,
+            list[tuple[Tensor, ...]],
+        ] = {}  # in pieces [1, heads, slots, width]
         self._own: dict[int, list[Tensor]] = {}  # [1, heads, steps, live anchors, width]
 
     @property
@@ -94,13 +117,20 @@ class DraftAttention:
         other._context, other._own = dict(self._context), dict(self._own)
         return other
 
-    def step(self, forward: Callable[..., Tensor], inputs: tuple[Tensor, Tensor, Tensor], *more: object) -> Tensor:
+    def step(
+        self,
+        forward: Callable[..., Tensor],
+        inputs: tuple[Tensor, Tensor, Tensor],
+        *more: object,
+    ) -> Tensor:
         """Calls a head's `forward` with this attention. With `recompute`, it keeps only the inputs for the backward."""
         if not self.recompute:
             return forward(*inputs, self, *more)
         before, first = self._copy(), [self]
 
-        def run(*inputs: Tensor) -> Tensor:  # a step adds to the attention, so a repeat needs it as it was
+        def run(
+            *inputs: Tensor,
+        ) -> Tensor:  # a step adds to the attention, so a repeat needs it as it was
             return forward(*inputs, first.pop() if first else before._copy(), *more)
 
         state: Tensor = checkpoint(run, *inputs, use_reentrant=False)
@@ -120,17 +150,29 @@ class DraftAttention:
     def _attend(self, layer: int, slots: Tensor, query: Tensor, own: list[Tensor]) -> Tensor:
         """For the drafts from `slots`. The query's tokens are laid out as [step, anchor]."""
         ends = torch.tensor(list(accumulate(self.batch.lengths)), device=slots.device)
-        counts = torch.bincount(torch.bucketize(slots, ends, right=True), minlength=len(ends)).tolist()
+        counts = torch.bincount(
+            torch.bucketize(slots, ends, right=True),
+            minlength=len(ends),
+        ).tolist()
         # Example by example and in chunks, so that no score is computed between strangers.
         pieces = [(e, min(QUERY_CHUNK, n - i)) for e, n in enumerate(counts) for i in range(0, n, QUERY_CHUNK)]
         sizes = [size for _, size in pieces]
         parts = (x.split(sizes, 3) for x in (query.unflatten(2, (-1, len(slots))), *own))
-        attend_chunk = partial(_attend_chunk, self.head.layer_window(layer), self.head.layer_is_causal(layer))
+        attend_chunk = partial(
+            _attend_chunk,
+            self.head.layer_window(layer),
+            self.head.layer_is_causal(layer),
+        )
         mixed = []
         for (example, _), positions, queries, *mine in zip(
             pieces, self.batch.positions[slots].split(sizes), *parts, strict=True
         ):
-            inputs = positions, queries, *(context[example] for context in self._context[layer]), *mine
+            inputs = (
+                positions,
+                queries,
+                *(context[example] for context in self._context[layer]),
+                *mine,
+            )
             long = self.batch.lengths[example] > KEPT_SLOTS
             mixed.append(checkpoint(attend_chunk, *inputs, use_reentrant=False) if long else attend_chunk(*inputs))
         return torch.cat(mixed, 2).flatten(1, 2)

@@ -1,4 +1,4 @@
-"""`DraftAttention` for a GPU: one `flex_attention` call for all examples, and no read of the device.
+"""`DraftAttention` for a GPU: one `flex_attention` call for all examples, with static shapes.
 
 A query sees one run of slots, which is all that the block mask has to say. The few keys that its
 own draft has added are scored apart, and the two softmaxes are joined by their log-sum-exps. So the
@@ -49,19 +49,62 @@ def _block_mask(first: Tensor, last: Tensor, num_slots: int) -> BlockMask:
     last_blocks = last.view(-1, BLOCK).amax(1) // BLOCK
     counts = (last_blocks - first_blocks + 1).clamp(min=0)
     blocks = (first_blocks[:, None] + torch.arange(num_blocks, device=first.device)) % num_blocks
-    return BlockMask.from_kv_blocks(counts[None, None], blocks.int()[None, None], BLOCK_SIZE=BLOCK, mask_mod=sees)
+    return BlockMask.from_kv_blocks(
+        counts[None, None],
+        blocks.int()[None, None],
+        BLOCK_SIZE=BLOCK,
+        mask_mod=sees,
+    )
 
 
-def _attend_runs(query: Tensor, keys: Tensor, values: Tensor, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
+def _attend_runs(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    first: Tensor,
+    last: Tensor,
+) -> tuple[Tensor, Tensor]:
     """The result [heads, queries, width], and the log-sum-exp [heads, queries] of the scores."""
     # An empty run, which a window can leave, is computed as one slot and then given no weight.
     mask = _block_mask(torch.minimum(first, last), last, keys.shape[2])
     with torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES, optimize_ddp=False):
         mixed, aux = _compiled()(
-            _padded(query), keys, values, block_mask=mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+            _padded(query),
+            keys,
+            values,
+            block_mask=mask,
+            enable_gqa=True,
+            return_aux=AuxRequest(lse=True),
         )
     num_queries = query.shape[2]
-    return mixed[0, :, :num_queries], aux.lse[0, :, :num_queries].masked_fill(first > last, -torch.inf)
+    return mixed[0, :, :num_queries], aux.lse[0, :, :num_queries].masked_fill(
+        first > last,
+        -torch.inf,
+    )
+
+
+def _join_steps(
+    mixed: Tensor,
+    log_sum: Tensor,
+    query: Tensor,
+    own: list[Tensor],
+    seen: Tensor,
+) -> Tensor:
+    """Adds a draft's own keys and values, of which a query sees `seen`, to `_attend_runs`' result.
+
+    The axes are key heads (h), the query heads of each (g), an anchor's queries (q), anchors (a),
+    steps (s) and width (w).
+    """
+    keys = own[0][0]
+    values = own[1][0]
+    shape = (len(keys), -1, len(seen), keys.shape[2])
+    width = query.shape[-1]
+    scores = torch.einsum("hgqaw,hsaw->hgqas", query.float().reshape(*shape, width), keys.float())
+    scores = (scores * width**-0.5).masked_fill(~seen[:, None], -torch.inf)
+    weights = torch.cat([log_sum.reshape(*shape, 1), scores], -1).softmax(-1).to(values.dtype)
+    from_context = weights[..., :1] * mixed.reshape(*shape, mixed.shape[-1])
+    from_steps = torch.einsum("hgqas,hsaw->hgqaw", weights[..., 1:], values)
+    return (from_context + from_steps).reshape(mixed.shape)
 
 
 class FlexDraftAttention(DraftAttention):
@@ -72,28 +115,22 @@ class FlexDraftAttention(DraftAttention):
 
     def _attend(self, layer: int, slots: Tensor, query: Tensor, own: list[Tensor]) -> Tensor:
         (keys,), (values,) = self._context[layer]
-        own_keys, own_values = own
-        num_steps = own_keys.shape[2]
+        num_steps = own[0].shape[2]
         num_queries = query.shape[2] // len(slots)  # for each anchor
         window = self.head.layer_window(layer)
+        causal = self.head.layer_is_causal(layer)
 
         last = slots.expand(num_queries, -1)
         first = last - self.batch.positions[slots]
         if window:
             offsets = query_offsets(num_steps, num_queries, slots.device)
             first = torch.maximum(first, last + offsets[:, None] - window + 1)
-        with torch.autocast("cpu" if query.is_cpu else "cuda", enabled=False):
-            dtype = values.dtype
-            mixed, log_sum = _attend_runs(query.to(dtype), keys.to(dtype), values, first.flatten(), last.flatten())
+        # Under autocast, norms and RoPE may have left these in float32.
+        query = query.to(values.dtype)
+        keys = keys.to(values.dtype)
+        with torch.autocast(query.device.type, enabled=False):
+            mixed, log_sum = _attend_runs(query, keys, values, first.flatten(), last.flatten())
             if num_steps:
-                # h: key heads, g: the query heads of each, q: queries, s: steps, a: anchors, w: width
-                shape = (keys.shape[1], -1, num_queries, len(slots))
-                grouped = query.float().reshape(*shape, query.shape[-1])
-                scores = torch.einsum("hgqaw,hsaw->hgqas", grouped, own_keys[0].float())
-                seen = steps_seen(num_steps, num_queries, window, self.head.layer_is_causal(layer), slots.device)
-                scores = (scores * query.shape[-1] ** -0.5).masked_fill(~seen[:, None], -torch.inf)
-                weights = torch.cat([log_sum.reshape(*shape, 1), scores], -1).softmax(-1).to(dtype)
-                from_context = weights[..., :1] * mixed.reshape(*shape, mixed.shape[-1])
-                from_steps = torch.einsum("hgqas,hsaw->hgqaw", weights[..., 1:], own_values[0])
-                mixed = (from_context + from_steps).reshape(mixed.shape)
+                seen = steps_seen(num_steps, num_queries, window, causal, slots.device)
+                mixed = _join_steps(mixed, log_sum, query, own, seen)
         return mixed.transpose(0, 1)[None]

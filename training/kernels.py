@@ -1,4 +1,4 @@
-"""Chooses the faster parts of a training pass on a GPU, once each has agreed there with the plain one."""
+"""Chooses the faster parts of a training pass on a GPU, and checks each against the plain one."""
 
 import logging
 from collections.abc import Sequence
@@ -42,15 +42,26 @@ def gradient_tolerance(recipe: TrainRecipe) -> float:
 
 def gradient_error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The worst relative error of any weight's gradient, and NaN if there is one."""
-    errors = torch.stack([(ours - theirs).norm() for ours, theirs in zip(got, expected, strict=True)])
+    errors = torch.stack(
+        [(ours - theirs).norm() for ours, theirs in zip(got, expected, strict=True)],
+    )
     sizes = torch.stack([gradient.norm() for gradient in expected])
     # A gradient far smaller than the others is mostly rounding.
     return float((errors / sizes.clamp(min=sizes.max() / 100)).max())
 
 
-def gradients(head: Head, recipe: TrainRecipe, batch: Batch, kernels: Kernels) -> tuple[Tensor, ...]:
+def gradients(
+    head: Head,
+    recipe: TrainRecipe,
+    batch: Batch,
+    kernels: Kernels,
+) -> tuple[Tensor, ...]:
     """Of one pass. The head's own `.grad` is left as it is."""
-    with torch.autocast(batch.tokens.device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
+    with torch.autocast(
+        batch.tokens.device.type,
+        torch.bfloat16,
+        enabled=recipe.precision == "bfloat16",
+    ):
         loss = Objective(head, recipe, kernels)(batch) / len(batch.anchors)
     trained = [weight for weight in head.parameters() if weight.requires_grad]
     return torch.autograd.grad(loss, trained, materialize_grads=True)
@@ -64,13 +75,17 @@ def _trial_batch(head: Head, target: Target) -> Batch:
         tokens = torch.randint(target.vocab_size, [length], generator=generator)
         top_ids = vocab[torch.randint(len(vocab), [length - 1, _TRIAL_TOP], generator=generator)]
         top_log_probs = torch.randn(top_ids.shape, generator=generator).log_softmax(-1)
-        states = torch.randn(length - 1, len(head.config.taps) * target.hidden_size, generator=generator)
+        states = torch.randn(
+            length - 1,
+            len(head.config.taps) * target.hidden_size,
+            generator=generator,
+        )
         examples.append(Example(tokens, 1, top_ids, top_log_probs, states.bfloat16()))
     return collate(examples, target)
 
 
 def checked_kernels(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
-    """Each is tried in a whole pass of this head, forward and backward. One that fails is dropped."""
+    """Each is tried in a forward and backward of this head. One that fails is dropped."""
     recipe = replace(recipe, follow_top=0)  # rounding could end a draft in one pass alone
     batch = _trial_batch(head, target)
     expected = gradients(head, recipe, batch, PLAIN)
@@ -86,7 +101,11 @@ def checked_kernels(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
             if error <= gradient_tolerance(recipe):
                 return True
             failure = f"its gradients differ from the plain ones by {error:.1%}"
-        logging.getLogger("drafthead").warning("training runs without %s, and so slower (%s)", name, failure)
+        logging.getLogger("drafthead").warning(
+            "training runs without %s, and so slower (%s)",
+            name,
+            failure,
+        )
         return False
 
     kernels = PLAIN
@@ -102,5 +121,6 @@ def prepare_for_device(head: Head, target: Target, recipe: TrainRecipe) -> Kerne
     if target.device.type != "cuda":
         return PLAIN
     if recipe.precision == "bfloat16" and target.dtype == torch.bfloat16:
-        head.output_rows = head.output_rows.bfloat16()  # autocast would convert them for every chunk
+        # Autocast would convert them for every chunk.
+        head.output_rows = head.output_rows.bfloat16()
     return checked_kernels(head, target, recipe)

@@ -71,7 +71,14 @@ class Objective(nn.Module):
         recipe = self.recipe
         assert recipe.depth and recipe.depth_decay is not None
         losses, overlaps, present = (batch.top_probs.new_zeros(recipe.depth, len(batch.anchors)) for _ in range(3))
-        levels = unroll(self.head, batch, recipe.depth, recipe.follow_top, recipe.checkpointing, self.kernels.attention)
+        levels = unroll(
+            self.head,
+            batch,
+            recipe.depth,
+            recipe.follow_top,
+            recipe.checkpointing,
+            self.kernels.attention,
+        )
         for level in levels:
             depth = level.depth
             anchors = level.anchors
@@ -85,7 +92,7 @@ class Objective(nn.Module):
             acceptance = overlap(p, log_q.detach())
             loss = self.head.loss(LOSSES[recipe.loss](p, log_q), state, next_taps)
             loss = loss + self.head.confidence_loss(state, level.previous, acceptance)
-            valid = torch.ones_like(anchors, dtype=torch.bool) if level.valid is None else level.valid
+            valid = torch.ones_like(anchors).bool() if level.valid is None else level.valid
             losses[depth, anchors] = loss.where(valid, 0)
             overlaps[depth, anchors] = acceptance
             present[depth, anchors] = valid.to(present.dtype)

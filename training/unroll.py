@@ -36,7 +36,8 @@ class Level:
     depth: int  # 0 for the first drafted token
     anchors: Tensor  # indices into the batch's anchors
     state: Tensor  # [anchors, hidden]
-    previous: Tensor | None = None  # [anchors] for a parallel head, the token before the one that it predicts
+    # [anchors] for a parallel head: the token before the one that it predicts.
+    previous: Tensor | None = None
     top: int = 0  # how many of the likeliest tokens the schedule will ask for
     valid: Tensor | None = None  # [anchors] with static shapes: false where the draft has ended
     _likeliest: Tensor | None = None
@@ -46,7 +47,13 @@ class Level:
         """[anchors, draft vocabulary], all at once."""
         return self.head.logits(self.state, self.previous)
 
-    def _chunk(self, pick: PickLogProbs, state: Tensor, ids: Tensor, previous: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _chunk(
+        self,
+        pick: PickLogProbs,
+        state: Tensor,
+        ids: Tensor,
+        previous: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
         logits = self.head.logits(state, previous)
         likeliest = logits.detach().topk(min(self.top, logits.shape[-1])).indices if self.top else ids[:, :0]
         return pick(logits, ids), likeliest
@@ -88,7 +95,14 @@ def _autoregressive(
     valid = None
     for level in range(depth):
         last = level + 1 == depth
-        drafted = Level(head, level, attention.live, state[0], top=0 if last else follow_top, valid=valid)
+        drafted = Level(
+            head,
+            level,
+            attention.live,
+            state[0],
+            top=0 if last else follow_top,
+            valid=valid,
+        )
         yield drafted
         if last:
             return
@@ -109,13 +123,22 @@ def _autoregressive(
         state = attention.step(head, inputs, None, level + 1)
 
 
-def _within_answers(batch: Batch, attention: DraftAttention, level: int) -> tuple[Tensor | slice, Tensor | None]:
+def _within_answers(
+    batch: Batch,
+    attention: DraftAttention,
+    level: int,
+) -> tuple[Tensor | slice, Tensor | None]:
     """Which of the chosen anchors a level holds, and its `valid`."""
     inside = batch.remaining[batch.chosen] > level
     return (slice(None), inside) if attention.static_shapes else (inside, None)
 
 
-def _cascade(head: AutoregressiveHead, batch: Batch, attention: DraftAttention, depth: int) -> Iterator[Level]:
+def _cascade(
+    head: AutoregressiveHead,
+    batch: Batch,
+    attention: DraftAttention,
+    depth: int,
+) -> Iterator[Level]:
     state = head.fuse(batch.inputs[None])
     for level in range(depth):
         # The roll brings a neighbour's tokens into an example's last slots, which nothing that counts can see.
@@ -126,12 +149,20 @@ def _cascade(head: AutoregressiveHead, batch: Batch, attention: DraftAttention, 
         yield Level(head, level, live, state[0, batch.anchors[live]], valid=valid)
 
 
-def _parallel(head: ParallelHead, batch: Batch, attention: DraftAttention, depth: int) -> Iterator[Level]:
+def _parallel(
+    head: ParallelHead,
+    batch: Batch,
+    attention: DraftAttention,
+    depth: int,
+) -> Iterator[Level]:
     state = head.fuse(batch.inputs[None])
     for layer, (keys, values) in enumerate(head.context(state, batch.positions[None])):
         attention.set_context(layer, keys, values)
     slots = attention.slots
-    block = attention.step(head, (batch.embedded[None, slots], state[:, slots], batch.positions[None, slots]))[0]
+    block = attention.step(
+        head,
+        (batch.embedded[None, slots], state[:, slots], batch.positions[None, slots]),
+    )[0]
     for level in range(depth):
         held, valid = _within_answers(batch, attention, level)
         previous = batch.tokens[_later(batch, slots[held], level)]

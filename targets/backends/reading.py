@@ -28,7 +28,12 @@ def send(x: Tensor, device: torch.device) -> Tensor:
 
 
 @torch.inference_mode()
-def read_pieces(backend: Backend, tokens: list[int], start: int, taps: Taps) -> Iterator[TargetOutput]:
+def read_pieces(
+    backend: Backend,
+    tokens: list[int],
+    start: int,
+    taps: Taps,
+) -> Iterator[TargetOutput]:
     """Piece by piece: the states of all tokens but the last, and the logits that predict `tokens[start:]`."""
     num_cached = 0
     for first in range(start - 1, len(tokens) - 1, _PIECE):
@@ -61,14 +66,26 @@ def _read_packed(forward: HFForward, pack: list[list[int]], taps: Taps) -> list[
 
 
 def _attend_by_text(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, text_lengths: list[int], **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    text_lengths: list[int],
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Without a mask, so that flash attention serves."""
     texts = zip(*(x.split(text_lengths, 2) for x in (query, key, value)), strict=True)
     mixed = []
     for text_query, text_key, text_value in texts:
         result = nn.functional.scaled_dot_product_attention(
-            text_query, text_key, text_value, is_causal=True, scale=options["scaling"], enable_gqa=True
+            text_query,
+            text_key,
+            text_value,
+            is_causal=True,
+            scale=options["scaling"],
+            enable_gqa=True,
         )
         mixed.append(result.transpose(1, 2))
     return torch.cat(mixed, 1), None

@@ -41,14 +41,20 @@ FLEX = replace(PLAIN, attention=FlexDraftAttention)
 HEADS = {
     "eagle3": ("eagle3", {}),
     "eagle3, window": ("eagle3", {"sliding_window": 2}),
-    "eagle3, two layers": ("eagle3", {"num_layers": 2, "sliding_window": 11, "full_attention_layers": [1]}),
+    "eagle3, two layers": (
+        "eagle3",
+        {"num_layers": 2, "sliding_window": 11, "full_attention_layers": [1]},
+    ),
     "eagle": ("eagle", {}),
     "medusa": ("medusa", {}),
     "mtp": ("mtp", {}),
     "mtp for each depth": ("mtp", {"modules": 3, "sliding_window": 3}),
     "dflash": ("dflash", {"previous_token_rank": 4}),
     "dflash2, causal": ("dflash2", {"causal_layers": "all"}),
-    "dspark, mixed": ("dspark", {"sliding_window": 4, "full_attention_layers": [1], "causal_layers": "sliding"}),
+    "dspark, mixed": (
+        "dspark",
+        {"sliding_window": 4, "full_attention_layers": [1], "causal_layers": "sliding"},
+    ),
 }
 
 
@@ -88,9 +94,15 @@ def head_and_batch(name, anchor_share=1):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_static_shapes_and_the_block_mask_change_neither_loss_nor_gradient(name, stand_in):
-    for share, recipe in (1, RECIPE), (0.5, replace(RECIPE, depth_weights="dpace", checkpointing=True)):
+    for share, recipe in (
+        (1, RECIPE),
+        (0.5, replace(RECIPE, depth_weights="dpace", checkpointing=True)),
+    ):
         head, batch = head_and_batch(name, share)
-        torch.testing.assert_close(Objective(head, recipe, FLEX)(batch), Objective(head, recipe)(batch))
+        torch.testing.assert_close(
+            Objective(head, recipe, FLEX)(batch),
+            Objective(head, recipe)(batch),
+        )
         got, expected = (gradients(head, recipe, batch, each) for each in (FLEX, PLAIN))
         torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-3)
 
@@ -99,8 +111,16 @@ def test_torchs_own_kernels_trace_once_for_all_depths_and_lengths_of_a_bucket(mo
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
     monkeypatch.setattr(flex_attention, "_compiled", cache(flex_attention._compiled.__wrapped__))
-    monkeypatch.setattr(kernels, "_compiled_log_probs", cache(kernels._compiled_log_probs.__wrapped__))
-    monkeypatch.setattr(torch_flex, "_validate_device", lambda *_: None)  # without Inductor it runs anywhere
+    monkeypatch.setattr(
+        kernels,
+        "_compiled_log_probs",
+        cache(kernels._compiled_log_probs.__wrapped__),
+    )
+    monkeypatch.setattr(
+        torch_flex,
+        "_validate_device",
+        lambda *_: None,
+    )  # without Inductor it runs anywhere
     head, batch = head_and_batch("eagle3, window")
     other = collate([example(head, 30)], TARGET)
     both = unroll.Kernels(FlexDraftAttention, kernels.compiled_log_probs_at)
@@ -131,7 +151,9 @@ class Reads(TorchDispatchMode):
         self.found = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(
+            operator.tags,
+        )
         if operator.overloadpacket.__name__ in ("index", "index_put", "index_put_"):
             reads = any(index is not None and index.dtype == torch.bool for index in args[1])
         if reads:
@@ -180,15 +202,29 @@ def gives_nan_gradients(query, *arguments, **options):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kernel", [fails, ignores_the_lses_gradient, gives_nan_gradients])
-def test_an_attention_that_fails_or_is_wrong_is_dropped_by_name(kernel, precision, stand_in, monkeypatch, caplog):
+def test_an_attention_that_fails_or_is_wrong_is_dropped_by_name(
+    kernel,
+    precision,
+    stand_in,
+    monkeypatch,
+    caplog,
+):
     monkeypatch.setattr(flex_attention, "_compiled", lambda: kernel)
-    chosen = checked_kernels(head_and_batch("eagle3")[0], TARGET, replace(RECIPE, precision=precision))
+    chosen = checked_kernels(
+        head_and_batch("eagle3")[0],
+        TARGET,
+        replace(RECIPE, precision=precision),
+    )
     assert chosen == replace(PLAIN, log_probs_at=kernels.compiled_log_probs_at)
     assert len(caplog.records) == 1 and "without flex_attention" in caplog.text
 
 
 def test_a_wrong_loss_is_dropped_by_name(stand_in, monkeypatch, caplog):
-    monkeypatch.setattr(kernels, "_compiled_log_probs", lambda: lambda logits, ids: logits.gather(1, ids))
+    monkeypatch.setattr(
+        kernels,
+        "_compiled_log_probs",
+        lambda: lambda logits, ids: logits.gather(1, ids),
+    )
     assert checked_kernels(head_and_batch("eagle3")[0], TARGET, RECIPE) == FLEX
     assert "without the compiled loss" in caplog.text
 
@@ -200,8 +236,15 @@ def test_validation_runs_on_lm_head_rows_in_bfloat16():
     assert (true_token_ranks(head, example(head, 40), TARGET) == expected).float().mean() > 0.95
 
 
-@pytest.mark.parametrize(("family", "taps"), [("llama", (0, 2)), ("qwen2", (1, 4)), ("qwen3", (3,))])
-def test_packed_reading_gives_each_texts_states_and_stops_at_the_last_tap(family, taps, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "taps"),
+    [("llama", (0, 2)), ("qwen2", (1, 4)), ("qwen3", (3,))],
+)
+def test_packed_reading_gives_each_texts_states_and_stops_at_the_last_tap(
+    family,
+    taps,
+    monkeypatch,
+):
     monkeypatch.setattr(reading, "_UNMASKED_PACK", 20)
     monkeypatch.setattr(reading, "_reads_by_text", lambda target: True)
     model = tiny.make_model(family)
@@ -214,7 +257,12 @@ def test_packed_reading_gives_each_texts_states_and_stops_at_the_last_tap(family
     assert max(ran) == max(taps) - 1 and ran.count(0) < len(texts)
     for text, states in zip(texts, all_states, strict=True):
         alone = model(torch.tensor([text]), output_hidden_states=True).hidden_states
-        torch.testing.assert_close(states, torch.cat([alone[tap][0] for tap in taps], -1), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            states,
+            torch.cat([alone[tap][0] for tap in taps], -1),
+            atol=1e-4,
+            rtol=1e-4,
+        )
 
 
 def test_data_from_graphs_equals_eager_data_and_a_second_round_captures_nothing(monkeypatch):
@@ -229,7 +277,11 @@ def test_data_from_graphs_equals_eager_data_and_a_second_round_captures_nothing(
 
     expected = [vars(each) for each in answers(writer.Writer(backend, (1, 4), 3, 40))]
     graphs = []
-    monkeypatch.setattr(writer, "_capture", lambda device: lambda work: graphs.append(recording(work)) or graphs[-1])
+    monkeypatch.setattr(
+        writer,
+        "_capture",
+        lambda device: lambda work: graphs.append(recording(work)) or graphs[-1],
+    )
     captured = writer.Writer(backend, (1, 4), 3, 40)
     first = [vars(each) for each in answers(captured)]
     num_graphs = len(graphs)
