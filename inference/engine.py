@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -13,6 +14,7 @@ from drafthead.inference.core import EngineCore
 from drafthead.inference.loading import ModelSource, load_core
 from drafthead.inference.request import Request
 from drafthead.inference.results import Chunk, Completion
+from drafthead.inference.sampling.grammar import response_grammar
 from drafthead.inference.sharing import SharedCore
 from drafthead.targets.target import Prompt
 from drafthead.targets.template import Template
@@ -129,6 +131,7 @@ class Engine:
         eos_token_id: int | Sequence[int] | None = None,
         batch_size: int | None = None,
         logprobs: Integers = None,
+        response_format: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
@@ -139,7 +142,8 @@ class Engine:
         A prompt is a string, a list of messages or a list of token ids; a lone prompt counts as a list
         of one. Each number is one value, or a list with one for each prompt. Temperature 0 is greedy.
         Prompt i draws from `seed + i`, or from `seed[i]`. At most `batch_size` of the prompts run at
-        once. Closing or dropping the stream frees them.
+        once. Closing or dropping the stream frees them. `response_format` is OpenAI's: it holds every
+        answer to JSON, or to a JSON schema.
         """
         arguments.refuse_keywords(unknown, _keywords(self.stream))
         target = self._core.target
@@ -166,8 +170,10 @@ class Engine:
             logprobs=logprobs,
         )
         template = Template(target, chat_template_kwargs)
+        grammar = response_grammar(target, all_params[0].eos_ids, response_format) if listed else None
         requests = []
         for index, (prompt, params) in enumerate(zip(listed, all_params, strict=True)):
+            params = replace(params, grammar=grammar)
             tokens = template.encode(prompt, tools, continue_final_message)
             label = f"prompt {index}" if len(listed) > 1 else "the prompt"
             requests.append(Request(index, tuple(tokens), arguments.fit_context(target, len(tokens), params, label)))

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from drafthead.inference.batch import StepResult, TokenLogprobs
 from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.sampling.guide import Guide
 from drafthead.inference.sampling.logprobs import Logprobs
 from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.state import RequestState
@@ -22,6 +23,16 @@ def _chunk_end(backend: Backend, state: RequestState, chunk: int | None) -> int:
 def _logprobs(logits: Tensor, tokens: list[int], k: int) -> list[TokenLogprobs]:
     ids = torch.tensor([tokens], dtype=torch.long, device=logits.device)
     return Logprobs.of(logits[:, : len(tokens)], ids, k).read(0, len(tokens), k)
+
+
+def _masked(logits: Tensor, guide: Guide | None) -> Tensor:
+    if guide is None:
+        return logits
+    mask = guide.next_mask()
+    if mask is None:
+        assert guide.error
+        raise guide.error
+    return logits.masked_fill(torch.from_numpy(~mask).to(logits.device), -torch.inf)
 
 
 def prefill_chunk(
@@ -48,7 +59,7 @@ def prefill_chunk(
 
     logits = output.logits[:, -1:]
     sampler = Sampler([state.sampling], backend.target.vocab_size, backend.target.device)
-    tokens = [int(sampler.draw(sampler.process(logits), 0))]
+    tokens = [int(sampler.draw(sampler.process(_masked(logits, state.guide)), 0))]
     hidden_states = None
     if request.taps:
         hidden_states = torch.cat(state.recorded)

@@ -1,7 +1,13 @@
 """A request: a prompt and how to continue it. `arguments.py` checks a caller's values once."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class SamplingParams:
     eos_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: bool = False  # `logprobs` also covers the prompt, which then reuses no prefix
+    grammar: LLMatcher | None = None  # at its start, and compiled for `eos_ids`
 
     @property
     def penalised(self) -> bool:
@@ -33,6 +40,6 @@ class Request:
     params: SamplingParams
     taps: tuple[int, ...] = ()  # the hidden states to return
 
-    def capped(self, max_new_tokens: int) -> "Request":
+    def capped(self, max_new_tokens: int) -> Request:
         limit = min(max_new_tokens, self.params.max_new_tokens)
         return replace(self, params=replace(self.params, max_new_tokens=limit))

@@ -16,6 +16,7 @@ from drafthead.inference.graphs import Graphs, capturable
 from drafthead.inference.prefill import prefill_chunk
 from drafthead.inference.request import Request
 from drafthead.inference.sampling.acceptance import Path
+from drafthead.inference.sampling.guide import Guide, GuidedTree, guide_tree
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
 from drafthead.inference.state import PrefixCache, RequestState
 from drafthead.inference.step import Accepted, StepSpec
@@ -24,6 +25,8 @@ from drafthead.inference.tuning.costs import Work
 from drafthead.inference.tuning.planner import Planner
 from drafthead.inference.tuning.tuner import Outcome
 from drafthead.targets.backends.base import PREFILL_CHUNK, Backend, select_taps
+
+_MAX_FORCED = 16  # nodes that grammars may add to a step. The rows of a batch have one size, and share them.
 
 
 @dataclass
@@ -128,7 +131,8 @@ class Runner:
         if state is None:
             target = self.backend.target
             running = dict(self.states) if self.config.copy_prefixes else {}
-            state = RequestState(request, SamplingState(request, target.vocab_size, target.device))
+            guide = Guide(request.params, target.vocab_size) if request.params.grammar else None
+            state = RequestState(request, SamplingState(request, target.vocab_size, target.device), guide)
             self.states[request.id] = state
             num_reused = self._prefixes.take(state, running)
         elif state.sampling.num_generated:
@@ -150,16 +154,23 @@ class Runner:
 
         started = time.perf_counter()  # what the drafter has just caught up on is no cost of this plan
         search = None
-        accepted = self.graphs.run(states, spec) if self.graphs and self.captured else None
+        guided = None
+        has_grammar = any(state.guide for state in states)  # its masks come from the host, in mid-step
+        accepted = self.graphs.run(states, spec) if self.graphs and self.captured and not has_grammar else None
         replayed = accepted is not None
         if accepted is None:
             sampler = self._sampler(states)
             tree, search = self._draft(states, plan, sampler)
+            if has_grammar:
+                guided = self._guide(tree, states)
+                tree = guided.tree
             self._lap("draft")
             output = self.backend.verify(_ids(states), tree.tokens, tree.mask, spec.taps)
             self._lap("score")
-            accepted = step.accept(tree, output, spec, sampler, self.config)
+            accepted = step.accept(tree, output, spec, sampler, self.config, guided.forbidden if guided else None)
         paths = accepted.paths.read()[: len(states)]  # the step's one read of the device
+        if guided:
+            paths = [_within(path, count) for path, count in zip(paths, guided.num_valid, strict=True)]
         self._lap("graph" if replayed else "accept")
         self._decoded = _Decoded(spec, accepted, paths, replayed, search, started)
         return self._results_of(self._decoded, states)
@@ -181,6 +192,11 @@ class Runner:
         root_tokens = torch.tensor(roots, device=device)
         return step.draft(self.drafter, _ids(states), root_tokens, chains, plan, sampler, self.config), None
 
+    def _guide(self, tree: Tree, states: list[RequestState]) -> GuidedTree:
+        is_plain = self.config.tree_nodes == 1 or not (self.drafter or self.config.lookup)
+        max_forced = 0 if is_plain else max(_MAX_FORCED // len(states), 1)
+        return guide_tree(tree, [state.guide for state in states], self.backend.target.vocab_size, max_forced)
+
     def _results_of(self, decoded: _Decoded, states: list[RequestState]) -> list[StepResult]:
         accepted = decoded.accepted
         all_logprobs = accepted.logprobs and accepted.logprobs.cpu()
@@ -195,7 +211,9 @@ class Runner:
             if request.taps:
                 own = accepted.hidden_states[index, : len(tokens)]
                 hidden_states = select_taps(own, decoded.spec.taps, request.taps).clone()
-            results.append(StepResult(tokens, len(path.tokens) - 1, accepted.num_nodes, logprobs, hidden_states))
+            error = state.guide.error if state.guide else None
+            num_drafted = len(path.tokens) - 1
+            results.append(StepResult(tokens, num_drafted, accepted.num_nodes, logprobs, hidden_states, error=error))
         return results
 
     def _commit_caches(self, decoded: _Decoded, states: list[RequestState], counts: list[int]) -> None:
@@ -238,6 +256,12 @@ class Runner:
             expected=search.expected if search and plan.prices.trees else None,
         )
         self.planner.tuner.record(outcome)
+
+
+def _within(path: Path, num_nodes: int) -> Path:
+    """Its part among a tree's first nodes."""
+    nodes = [node for node in path.nodes if node < num_nodes]
+    return Path(nodes, path.tokens[: len(nodes)])
 
 
 def _ids(states: list[RequestState]) -> list[int]:

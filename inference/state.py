@@ -9,14 +9,16 @@ from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.ngram import NgramIndex
 from drafthead.inference.drafting.search import Lookup, Trust
 from drafthead.inference.request import Request
+from drafthead.inference.sampling.guide import Guide
 from drafthead.inference.sampling.sampler import SamplingState
 from drafthead.targets.backends.base import Backend
 
 
 class RequestState:
-    def __init__(self, request: Request, sampling: SamplingState) -> None:
+    def __init__(self, request: Request, sampling: SamplingState, guide: Guide | None = None) -> None:
         self.request = request
         self.sampling = sampling
+        self.guide = guide
         self.tokens = list(request.prompt)  # and the output
         self.num_unread = len(self.tokens)  # by the target; after the prefill, only the last
         # Pieces [tokens, taps * hidden] of the target's hidden states.
@@ -33,6 +35,8 @@ class RequestState:
         self.tokens += tokens
         self.num_unread = 1
         self.sampling.extend(tokens)
+        if self.guide:
+            self.guide.extend(tokens)
 
     def lookup(self) -> Lookup:
         """Indexed on demand, since many steps do without."""
@@ -78,6 +82,7 @@ class PrefixCache:
 
     def add(self, state: RequestState) -> None:
         id = next(self._ids)
+        state.guide = None
         self._ended[id] = state
         for owner in self._owners:
             owner.transfer(state.request.id, id)

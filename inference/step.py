@@ -1,5 +1,6 @@
 """The parts of a decode step that work on tensors alone, and so run eagerly or inside a graph."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,9 +53,19 @@ def draft(
     return top_k_tree(drafter, ids, roots, plan, sampler, chains, config.rank_scores)
 
 
-def accept(tree: Tree, output: TargetOutput, spec: StepSpec, sampler: Sampler, config: EngineConfig) -> Accepted:
-    decisions = RULES[config.acceptance](tree, sampler.process(output.logits, tree), sampler)
-    max_length = None if spec.plan.builder is Builder.SEARCH else spec.plan.longest_path
+def accept(
+    tree: Tree,
+    output: TargetOutput,
+    spec: StepSpec,
+    sampler: Sampler,
+    config: EngineConfig,
+    forbidden: Tensor | None = None,
+) -> Accepted:
+    """`forbidden` is the mask of a `GuidedTree`, whose paths may be longer than the plan's."""
+    logits = output.logits if forbidden is None else output.logits.masked_fill(forbidden, -math.inf)
+    decisions = RULES[config.acceptance](tree, sampler.process(logits, tree), sampler)
+    unbounded = spec.plan.builder is Builder.SEARCH or forbidden is not None
+    max_length = None if unbounded else spec.plan.longest_path
     paths = longest_paths(tree, decisions, max_length)
     num_nodes = tree.tokens.shape[1]
 

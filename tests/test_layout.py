@@ -27,19 +27,8 @@ def test_imports_point_only_upwards_and_transformers_stays_in_targets(folder):
 
 TARGETS = ["cache", "kernels", "mapped", "backends"]
 INFERENCE = ["results", "tree", "request", "batch", "arguments", "sampling", "drafting", "tuning", "detokenizer"]
-INFERENCE += [
-    "sequence",
-    "scheduler",
-    "state",
-    "prefill",
-    "step",
-    "graphs",
-    "runner",
-    "core",
-    "sharing",
-    "loading",
-    "engine",
-]
+INFERENCE += ["sequence", "scheduler", "state", "prefill", "step", "graphs", "runner", "core", "sharing"]
+INFERENCE += ["loading", "engine"]
 
 
 @pytest.mark.parametrize(("folder", "order"), [("targets", TARGETS), ("inference", INFERENCE)])
@@ -54,6 +43,7 @@ def test_the_parts_of_a_folder_import_only_earlier_ones(folder, order):
 def test_heavy_libraries_are_imported_only_when_used():
     code = (
         "import sys, drafthead.cli; assert 'torch' not in sys.modules\n"
-        "import drafthead.inference, drafthead.training.run; print({'datasets', 'wandb'} & set(sys.modules))"
+        "import drafthead.inference, drafthead.training.run; "
+        "print({'datasets', 'wandb', 'llguidance'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
