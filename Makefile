@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := targets heads inference evaluation training cli
+FOLDERS := targets heads inference evaluation training serving cli
 
 KINDS := eagle3 eagle medusa mtp dflash
 EVERY ?= 10

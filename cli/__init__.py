@@ -5,10 +5,18 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from drafthead._console import run_command
-from drafthead.cli import audit, bench, data, export, generate
+from drafthead.cli import audit, bench, data, export, generate, serve
 from drafthead.training import command as train
 
-_COMMANDS = {"train": train, "generate": generate, "bench": bench, "audit": audit, "export": export, "data": data}
+_COMMANDS = {
+    "train": train,
+    "generate": generate,
+    "serve": serve,
+    "bench": bench,
+    "audit": audit,
+    "export": export,
+    "data": data,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -18,14 +18,22 @@ def _context(prompt: Sequence[int], decode: Decode, special: Mapping[int, str]) 
 
 
 class Detokenizer:
-    """`special` has the text of each special token: it is never shown, but may be part of a stop string."""
+    """`special` has the text of each special token: shown or not, it may be part of a stop string."""
 
-    def __init__(self, decode: Decode, special: Mapping[int, str], prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        decode: Decode,
+        special: Mapping[int, str],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        show_special: bool = False,
+    ) -> None:
         self.text = ""
         self.stopped = False
         self._decode = decode
         self._special = special
         self._stops = stops
+        self._show_special = show_special
         # A token's text can depend on its neighbours, so new tokens are decoded behind the last finished.
         self._window = _context(prompt, decode, special)
         self._num_finished = len(self._window)  # tokens of the window that are wholly read
@@ -37,9 +45,11 @@ class Detokenizer:
     def push(self, token: int | None, last: bool) -> str:
         """Adds a token (None for one without text), and returns the text that has become final."""
         final = self._read(token, last)
+        if self._show_special and token is not None:
+            final += self._special.get(token, "")
         if self._stops:
             self._held += [(character, True) for character in final]
-            if token is not None and token in self._special:
+            if token is not None and token in self._special and not self._show_special:
                 self._held += [(character, False) for character in self._special[token]]
             final = self._release(last)
         self.text += final

@@ -26,6 +26,7 @@ class SamplingParams:
     eos_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: bool = False  # `logprobs` also covers the prompt, which then reuses no prefix
+    show_special_tokens: bool = False  # in the text, but for EOS
     grammar: LLMatcher | None = None  # at its start, and compiled for `eos_ids`
 
     @property

@@ -79,7 +79,8 @@ class Scheduler:
         return decoding and self._num_prefilled >= self._prefill_chunk
 
     def _admit(self, request: Request, vacant: list[int]) -> Batch:
-        detokenizer = Detokenizer(self._decode, self._special, request.prompt, request.params.stop)
+        params = request.params
+        detokenizer = Detokenizer(self._decode, self._special, request.prompt, params.stop, params.show_special_tokens)
         self._prefilling = Sequence(request, detokenizer)
         self._running[request.id] = self._prefilling
         if request.id not in self._places:  # an id may be used again

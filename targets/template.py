@@ -85,11 +85,15 @@ class Template:
     def _encode_text(self, text: str, tools: Tools, continued: bool) -> list[int]:
         if not self.target.has_template:
             self._refuse_chat_settings(tools, continued, f"{self.target.name} has none")
-            self._refuse_oversized(text)
-            return self.target.tokenize(text)
+            return self.plain(text)
         if continued:
             raise DraftheadError("continue_final_message needs messages, and the prompt is a string.")
         return self._encode_messages([{"role": "user", "content": text}], tools, False)
+
+    def plain(self, text: str) -> list[int]:
+        """Text as it stands, without the chat template."""
+        self._refuse_oversized(text)
+        return self.target.tokenize(text)
 
     def _encode_messages(self, messages: Messages, tools: Tools, continued: bool) -> list[int]:
         name = self.target.name

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ["targets", "heads", "inference", "evaluation", "training", "cli"]
+FOLDERS = ["targets", "heads", "inference", "evaluation", "training", "serving", "cli"]
 
 
 def imported(paths):
@@ -44,6 +44,6 @@ def test_heavy_libraries_are_imported_only_when_used():
     code = (
         "import sys, drafthead.cli; assert 'torch' not in sys.modules\n"
         "import drafthead.inference, drafthead.training.run; "
-        "print({'datasets', 'wandb', 'llguidance'} & set(sys.modules))"
+        "print({'datasets', 'wandb', 'llguidance', 'fastapi', 'uvicorn'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -129,6 +129,21 @@ def test_a_graphs_padding_spares_the_caches_of_ended_requests():
     assert tiny.ids(engine.generate(prompts, 6)) == [tiny.reference(model, prompt, 6) for prompt in prompts]
 
 
+def test_graphs_spare_half_a_prompt_and_give_way_to_a_grammar():
+    model = tiny.make_model(vocab_size=257, eos_token_id=256)
+    core = graph_core(model, "eagle3", Recording).with_config(prefill_chunk=4, copy_prefixes=True)
+    core.target.tokenizer = tiny.byte_tokenizer()
+    engine = Engine(core)
+    prompts = [[1], [2], [3], [4], [5] * 3, [5] * 14]  # five run as six while the last is prefilled
+    free = engine.stream(prompts, 14)
+    chunks = [next(free) for _ in range(30)]
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": "forced"}}}
+    assert engine.generate([[6]], 14, response_format=schema)[0].text == '"forced"'
+    found = {chunk.index: chunk.completion.token_ids for chunk in [*chunks, *free] if chunk.completion}
+    assert found == {index: tiny.reference(model, prompt, 14) for index, prompt in enumerate(prompts)}
+    assert core.runner.captured
+
+
 def test_tuned_graphs_switch_between_drafting_and_pausing():
     model, prompts = small(), tiny.random_prompts(4, 8)
     core, shapes = (

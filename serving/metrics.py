@@ -1,0 +1,49 @@
+"""What /metrics reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from drafthead.inference.batch import StepOutput
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.requests = self._counter("requests", "Completion requests that have ended.", "outcome")
+        self.queue = self._gauge("choices_in_hand", "Choices that run or wait.")
+        self.first_token = Histogram(
+            "drafthead_time_to_first_token_seconds",
+            "From a request's arrival to its first token.",
+            buckets=_SECONDS,
+            registry=self.registry,
+        )
+        self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished choices.")
+        self._cached = self._counter("cached_tokens", "Of those, the ones that were reused.")
+        self._generated = self._counter("generated_tokens", "Tokens generated.")
+        self._steps = self._counter("decode_steps", "Decode steps, counted for each choice in them.")
+        self._accepted = self._counter("accepted_tokens", "Tokens that decode steps gave beyond one each.")
+        self._num_steps = 0
+        self._num_accepted = 0
+        length = self._gauge("acceptance_length", "Tokens for each decode step of a choice, since the start.")
+        length.set_function(lambda: 1 + self._num_accepted / max(self._num_steps, 1))
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"drafthead_{name}", description, labels, registry=self.registry)
+
+    def _gauge(self, name: str, description: str) -> Gauge:
+        return Gauge(f"drafthead_{name}", description, registry=self.registry)
+
+    def observe(self, output: StepOutput) -> None:
+        if output.error:
+            return
+        self._generated.inc(len(output.tokens))
+        if output.phase == "decode":
+            accepted = len(output.tokens) - 1
+            self._steps.inc()
+            self._accepted.inc(accepted)
+            self._num_steps += 1
+            self._num_accepted += accepted
+        if output.completion:
+            self._prompt.inc(output.completion.prompt_tokens)
+            self._cached.inc(output.completion.cached_tokens)
