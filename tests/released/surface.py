@@ -15,6 +15,7 @@ COMMANDS = {
     "audit": "drafthead.cli.audit",
     "export": "drafthead.cli.export",
     "data": "drafthead.cli.data",
+    "serve": "drafthead.cli.serve",
 }
 
 
