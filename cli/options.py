@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument
-    add("--head", help="a folder, a hub id, lookup, or smollm2-135m (the default unless --target is given)")
+    add("--head", help="a folder, a hub id, lookup, target-mtp, or smollm2-135m (the default unless --target is given)")
     add("--target", metavar="MODEL", help="the model or GGUF file, if not the head's own")
     add("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
     add("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, half precision elsewhere)")
@@ -74,7 +74,11 @@ class Workload:
             raise DraftheadError("--column takes a field and the column that holds it, as in prompt=body.")
         columns = dict(pair.split("=", 1) for pair in arguments.column)
         source = arguments.prompts and Source(arguments.prompts, columns=columns, encoding=arguments.encoding)
-        self.rows = read_rows(source) if source else []
+        try:
+            self.rows = read_rows(source) if source else []
+        except DraftheadError as error:  # the reader advises recipe keys, and here they are flags
+            message = str(error).replace("data.columns.", "--column ").replace("data.encoding", "--encoding")
+            raise DraftheadError(message) from error
         self.every = arguments.every
 
     def _tasks(self) -> list[str]:
@@ -96,6 +100,8 @@ class Workload:
 
         if self.rows:
             rows = self.rows[:: self.every]
+            if target.has_template and any(row.text is not None for row in rows):
+                note("Plain text is continued without the chat template. For questions, use a prompt column.")
             tasks = self._tasks()[:: self.every]
             prompts = [row_prompts(row, target)[0] for row in rows]
             labels = [f"{row.place}: the prompt" for row in rows]

@@ -108,14 +108,16 @@ def _likely_sequences(target: Target, prompt: Sequence[int], length: int) -> dic
     return classes
 
 
-def chi_square(observed: Sequence[float], expected: Sequence[float]) -> float:
-    """Pearson's p-value. The rarest classes are pooled until each expects at least five."""
+def chi_square(observed: Sequence[float], expected: Sequence[float]) -> float | None:
+    """Pearson's p-value, with the rarest classes pooled until each expects five. None if that leaves one."""
     cells: list[tuple[float, float]] = []
     for mean, seen in sorted(zip(expected, observed, strict=True)):
         pooled = cells.pop() if cells and cells[-1][0] < 5 else (0, 0)
         cells.append((pooled[0] + mean, pooled[1] + seen))
+    if len(cells) < 2:
+        return None
     statistic = sum((seen - mean) ** 2 / mean for mean, seen in cells)
-    halves = torch.tensor([max(len(cells) - 1, 1), statistic], dtype=torch.float64) / 2
+    halves = torch.tensor([len(cells) - 1, statistic], dtype=torch.float64) / 2
     return float(torch.special.gammaincc(*halves))
 
 
@@ -130,6 +132,8 @@ def sampled_distribution(core: EngineCore, stock: Target, prompt: tuple[int, ...
             starts = [tuple(output.completion.token_ids[:length]) for length in range(_SAMPLED_TOKENS + 1)]
             seen[max((start for start in starts if start in classes), key=len)] += 1
     p_value = chi_square([seen[start] for start in classes], [samples * share for share in classes.values()])
+    if p_value is None:
+        return Finding("sampled distribution", None, "no output is likely enough to count; give more --samples")
     detail = f"{samples} samples of {_SAMPLED_TOKENS} tokens against exact probabilities: chi-square p = {p_value:.2g}"
     return Finding("sampled distribution", p_value >= _SIGNIFICANCE, f"{detail} (fails below {_SIGNIFICANCE:.0e})")
 

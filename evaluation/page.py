@@ -7,9 +7,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from drafthead._console import printable
-from drafthead.evaluation.report import contender_rows, setting, sweep_rows, verdict
-
-_PHASES = {"score": "target's pass", "graph": "captured graph"}
+from drafthead.evaluation.report import PHASES, contender_rows, setting, sweep_rows, verdict
 
 
 def _bars(values: Mapping[Any, float | None], form: str, full: float = 0) -> list[dict[str, Any]]:
@@ -30,7 +28,7 @@ def bench_page(result: dict[str, Any]) -> str:
         first = "τ by task", _bars({task: figures["tau"] for task, figures in tasks.items()}, "{:.2f}")
     depths = {f"{depth} or more": share for depth, share in enumerate(overall["acceptance_by_depth"][:8], 1)}
     passes = {f"{nodes} node{'s' * (int(nodes) > 1)}": 1000 * cost for nodes, cost in result["pass_seconds"].items()}
-    phases = {_PHASES.get(phase, phase): 1000 * seconds for phase, seconds in result["step_phases"].items()}
+    phases = {PHASES.get(phase, phase): 1000 * seconds for phase, seconds in result["step_phases"].items()}
     charts = [
         first,
         ("Passes by drafts accepted", _bars(depths, "{:.0%}", 1)),

@@ -7,6 +7,7 @@ from drafthead._console import printable
 from drafthead.evaluation.bench import FEWEST_PROMPTS
 
 Rows = list[list[str]]
+PHASES = {"score": "verify", "graph": "captured graph"}  # where the JSON's key says less
 _YARDSTICKS = {"plain": "plain decoding", "lookup-only": "prompt lookup alone"}
 
 
@@ -117,7 +118,9 @@ def verdict(result: Mapping[str, Any]) -> str:
 
 def bench_report(result: Mapping[str, Any]) -> str:
     lengths = result["tasks"]["all"]["drafted"]["tau_by_position"].items()
-    phases = ", ".join(f"{phase} {1000 * seconds:.1f}" for phase, seconds in result["step_phases"].items())
+    phases = ", ".join(
+        f"{PHASES.get(phase, phase)} {1000 * seconds:.1f}" for phase, seconds in result["step_phases"].items()
+    )
     costs = ", ".join(f"{nodes}: {1000 * seconds:.1f}" for nodes, seconds in result["pass_seconds"].items())
     remarks = [
         f"τ is the acceptance length. Brackets hold 95% intervals, which take {FEWEST_PROMPTS} prompts or more.",

@@ -109,7 +109,7 @@ def save_head(head: Head, folder: Path, provenance: dict[str, Any], dtype: torch
 
 
 def _no_head(name: str) -> str:
-    return f"there is no head {name}. Give a folder from `drafthead train`, a hub id, or {SHIPPED}."
+    return f"there is no head {name}. Give a folder from `drafthead train`, a hub id, lookup or {SHIPPED}."
 
 
 def _locate(name: str) -> tuple[Source, str | None]:

@@ -45,6 +45,12 @@ _LIMITS = {
     "frequency_penalty": (-math.inf, math.inf),
 }
 _TRANSFORMERS_TOP_K = 50  # what `generate` applies to a config that samples and sets none
+# For keywords of transformers' `generate`.
+_INSTEAD = {
+    "do_sample": "A temperature of 0 is greedy, and any other samples.",
+    "max_length": "Did you mean max_new_tokens?",
+    "stop_strings": "Did you mean stop?",
+}
 
 
 class _UnknownKeyword(DraftheadError, TypeError):
@@ -53,7 +59,8 @@ class _UnknownKeyword(DraftheadError, TypeError):
 
 def refuse_keywords(unknown: Iterable[str], known: Iterable[str]) -> None:
     for name in unknown:
-        raise _UnknownKeyword(f"unknown keyword {name}. {suggestion(name, known)}")
+        hint = _INSTEAD.get(name) or suggestion(name, known)
+        raise _UnknownKeyword(f"unknown keyword {name}. {hint}")
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf, whole: bool = False) -> None:
@@ -68,8 +75,18 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf, whol
     raise DraftheadError(f"{name} must be {kind}, not {value!r}.")
 
 
+def _is_batch(input_ids: object) -> bool:
+    if isinstance(input_ids, list | tuple):
+        return bool(input_ids) and not isinstance(input_ids[0], Integral)
+    return getattr(input_ids, "ndim", 0) == 2
+
+
 def list_prompts(prompts: Any) -> list[Any]:
-    """A lone prompt counts as a list of one."""
+    """A lone prompt counts as a list of one, and a tokenizer's output for several texts as those."""
+    if isinstance(prompts, Mapping) and _is_batch(prompts.get("input_ids")):
+        masks = prompts.get("attention_mask", [None] * len(prompts["input_ids"]))
+        rows = zip(prompts["input_ids"], masks, strict=True)
+        return [{"input_ids": ids, "attention_mask": mask} for ids, mask in rows]
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     listed = list(prompts)
@@ -140,7 +157,7 @@ def _stop_strings(target: Target, given: str | Iterable[str] | None) -> tuple[st
 def _eos_ids(target: Target, given: int | Sequence[int] | None) -> frozenset[int]:
     if given is None:
         return target.eos_ids
-    tokens = list(given) if isinstance(given, Sequence) else [given]
+    tokens = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     for token in tokens:
         check_number("eos_token_id", token, 0, target.vocab_size - 1, whole=True)
     return frozenset(tokens)

@@ -43,6 +43,10 @@ def load_core(
     quantize: str | None = None,
 ) -> EngineCore:
     """`Engine.from_pretrained` explains the arguments."""
+    if not isinstance(head, str | PathLike | None):
+        raise DraftheadError(f"head is a name or a folder, not {type(head).__name__}. A model goes in target=.")
+    if isinstance(tokenizer, str | PathLike):
+        raise DraftheadError("tokenizer must be a loaded one, as from AutoTokenizer.from_pretrained.")
     # A head that was saved in a folder of that name is still that head.
     lookup_alone = head == LOOKUP and not Path(LOOKUP, CONFIG).exists()
     if head is None and target is None:

@@ -44,7 +44,7 @@ def _one_row(values: Any, name: str) -> list[int]:
     row = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(row, list | tuple) and row and not isinstance(row[0], Integral):
         if len(row) > 1:
-            raise DraftheadError(f"the encoding holds {len(row)} texts. Pass a list with the token ids of each.")
+            raise DraftheadError(f"the encoding holds {len(row)} texts. Tokenize each alone, without padding.")
         row = row[0]
     if not isinstance(row, list | tuple) or not all(isinstance(item, Integral) for item in row):
         raise DraftheadError(f"the encoding's {name} must be whole numbers.")

@@ -88,7 +88,14 @@ class Template:
             return self.plain(text)
         if continued:
             raise DraftheadError("continue_final_message needs messages, and the prompt is a string.")
-        return self._encode_messages([{"role": "user", "content": text}], tools, False)
+        tokens = self._encode_messages([{"role": "user", "content": text}], tools, False)
+        if any(special in text for special in self.target.tokenizer.all_special_tokens):
+            warnings.warn(
+                "a prompt has special tokens, as if a chat template had been applied. A string is a "
+                "user's message and gets the template again: pass messages or token ids instead.",
+                stacklevel=1,
+            )
+        return tokens
 
     def plain(self, text: str) -> list[int]:
         """Text as it stands, without the chat template."""

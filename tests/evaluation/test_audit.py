@@ -59,5 +59,11 @@ def test_a_head_on_other_weights_of_the_same_shape(audit, tmp_path):
     assert audit("--target", tiny.save(other, tmp_path))[0] == ["recorded τ"]
 
 
+def test_a_distribution_too_flat_to_test_is_not_called_ok(cli, tmp_path):
+    flat = tiny.save(tiny.make_model(vocab_size=2000, initializer_range=0.02), tmp_path)
+    report = cli("audit", "--device", "cpu", "--target", flat, "--max-new-tokens", 2, "--samples", 50)[1]
+    assert "skipped sampled distribution" in report
+
+
 def test_a_lossy_rule(audit):
     assert "acceptance rule" in audit("--acceptance", "typical")[0]

@@ -68,6 +68,8 @@ def test_task_names_stay_in_one_cell_and_one_task(cli, toy_model, tmp_path):
 def test_input_past_a_limit_is_named(cli, toy_head, tmp_path):
     (tmp_path / "rows.txt").write_text("w1\nw2\n" + "w3 " * 60)
     assert "rows.txt, line 3" in cli("bench", "--head", toy_head, "--prompts", tmp_path / "rows.txt", "--every", 2)[2]
+    (tmp_path / "rows.jsonl").write_text('{"subject": "w1"}')
+    assert "--column prompt=NAME" in cli("bench", "--head", toy_head, "--prompts", tmp_path / "rows.jsonl")[2]
     assert "from 1 to 1024" in cli("bench", "--head", toy_head, "--batch-sizes", 1_000_000)[2]
 
 

@@ -106,6 +106,24 @@ def test_a_dict_is_read_as_the_message_or_the_encoding_that_it_is(chat_model):
         engine.generate({"question": "Hi"})
 
 
+@pytest.mark.parametrize(("side", "kind"), [("left", "pt"), ("right", None)])
+def test_a_padded_batch_is_read_without_its_padding(chat_model, side, kind):
+    engine, texts = Engine.from_pretrained(None, chat_model, device="cpu"), ["a", "a longer text"]
+    engine.tokenizer.pad_token = "<end>"
+    padded = engine.tokenizer(texts, padding=True, padding_side=side, return_tensors=kind)
+    expected = tiny.ids(engine.generate([engine.tokenizer.encode(text) for text in texts], 6))
+    assert tiny.ids(engine.generate(padded, 6)) == expected
+
+
+def test_likely_slips_are_named(chat_model):
+    with pytest.warns(UserWarning, match="gets the template again"):
+        Engine.from_pretrained(None, chat_model, device="cpu").generate("u:Hi<end>a:", 1)
+    with pytest.raises(DraftheadError, match="A model goes in target="):
+        Engine.from_pretrained(tiny.make_model())
+    with pytest.raises(DraftheadError, match="tokenizer must be a loaded one"):
+        Engine.from_pretrained(None, chat_model, tokenizer=chat_model)
+
+
 def test_the_chat_templates_arguments_reach_it():
     template = "{{ mood }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + tiny.CHAT_TEMPLATE
     model, tokenizer = tiny.make_model(vocab_size=257), tiny.byte_tokenizer(template)

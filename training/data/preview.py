@@ -82,4 +82,5 @@ def preview(target: Target, data: DataRecipe, shown: int, color: bool) -> Iterat
     if +reader.counts:
         yield tally(reader.counts)
     if data.answers == "target":
-        yield "In training, the target writes every answer anew. data.answers=data keeps the data's own."
+        yield "In training, the target generates every answer anew; data.answers=data keeps the data's own."
+        yield "Rows of plain text are learned as they stand. To have them answered, put them in a prompt column."
