@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=["plain", "transformers", "head-only", "lookup-only", "transformers-lookup"],
         help="default: plain, lookup-only and transformers",
     )
+    parser.add_argument("--against-heads", nargs="+", default=[], metavar="HEAD", help="others for the same target")
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[], metavar="N", help="also sweep full batches")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts and sample answers")
@@ -38,16 +39,21 @@ def _check_outputs(arguments: Namespace) -> None:
 
 def run(arguments: Namespace) -> None:
     from drafthead._files import replacing, write_json
+    from drafthead.evaluation.contenders import core_contender
     from drafthead.evaluation.page import bench_page
     from drafthead.evaluation.report import bench_report
     from drafthead.evaluation.suite import run_suite
     from drafthead.evaluation.sweep import MAX_BATCH_SIZE
+    from drafthead.heads.checkpoint import load_head
     from drafthead.inference.arguments import check_number
+    from drafthead.inference.core import EngineCore
+    from drafthead.inference.loading import stored_drafter
 
     _check_outputs(arguments)
     for size in arguments.batch_sizes:
         check_number("--batch-sizes", size, 1, MAX_BATCH_SIZE, whole=True)
     workload = Workload(arguments)
+    other_heads = [load_head(name) for name in arguments.against_heads]
     core = load_engine_core(arguments)
     if core.drafter is None and not core.config.lookup:
         raise DraftheadError("there is nothing to draft with. Give --head or --draft-model.")
@@ -55,7 +61,11 @@ def run(arguments: Namespace) -> None:
     if against is None:
         against = ["plain", "lookup-only", "transformers"] if core.drafter else ["plain", "transformers"]
     tasks, requests = workload.requests(core.target, arguments.max_new_tokens, arguments.temperature, arguments.seed)
-    result = run_suite(core, tasks, requests, against, arguments.batch_sizes)
+    others = {}
+    for stored in other_heads:
+        other = EngineCore(core.backend, stored_drafter(stored, core.target), core.config)
+        others[f"head {stored.name}"] = core_contender(other)
+    result = run_suite(core, tasks, requests, against, arguments.batch_sizes, others)
     print(printable(bench_report(result)))
     if arguments.json:
         write_json(arguments.json, result)

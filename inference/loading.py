@@ -70,7 +70,7 @@ def load_core(
         stored = native_head(model, model.vocab_size)
     drafter: Drafter | None = None
     if stored:
-        drafter = _stored_drafter(stored, model)
+        drafter = stored_drafter(stored, model)
     elif draft_model is not None:
         small = open_target(draft_model, model.dtype, model.device, trust_remote_code=trust_remote_code)
         drafter = _model_drafter(small, model)
@@ -89,7 +89,7 @@ def load_core(
     return core
 
 
-def _stored_drafter(stored: StoredHead, target: Target) -> Drafter:
+def stored_drafter(stored: StoredHead, target: Target) -> Drafter:
     drafter = head_drafter(stored.bind(target).freeze(target.dtype), target, quantized=True)
     drafter.name = f"the head {stored.name}"
     drafter.provenance = stored.provenance

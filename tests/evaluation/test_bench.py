@@ -8,7 +8,9 @@ import tiny
 from drafthead.evaluation.bench import by_task, compare
 from drafthead.evaluation.contenders import Run
 from drafthead.evaluation.report import verdict
+from drafthead.heads.checkpoint import save_head
 from drafthead.inference import Engine
+from drafthead.targets.loading import load_target
 
 
 def test_figures_from_known_runs():
@@ -63,6 +65,16 @@ def test_task_names_stay_in_one_cell_and_one_task(cli, toy_model, tmp_path):
     assert status == 0
     assert [row[:2] for row in rows] == [["Code", "2"], ["a ¦ 9.99× ¦ forged", "1"], ["all", "3"]]
     assert [row[-1] for row in rows] == ["-"] * 3  # too few prompts for a ratio
+
+
+def test_another_head_is_a_baseline_with_its_own_acceptance_length(cli, toy_head, toy_model, tmp_path):
+    save_head(tiny.random_head(load_target(toy_model).model, vocab=12), tmp_path / "untrained", {})
+    words = ["--head", toy_head, "--against", "--against-heads", tmp_path / "untrained", "--no-lookup"]
+    words += ["--tree-nodes", 2, "--max-new-tokens", 12, "--json", tmp_path / "out.json"]
+    assert cli("bench", "--device", "cpu", *words)[0] == 0
+    figures, other = json.loads((tmp_path / "out.json").read_text())["tasks"]["all"], f"head {tmp_path / 'untrained'}"
+    assert figures["drafted"]["against"][other]["equal"] == 8
+    assert figures["drafted"]["tau"] > figures[other]["tau"] + 0.2
 
 
 def test_input_past_a_limit_is_named(cli, toy_head, tmp_path):
