@@ -19,7 +19,8 @@ def test_wheel(tmp_path, chat_model):
     (wheel,) = (tmp_path / "dist").iterdir()
     sizes = {entry.filename: entry.file_size for entry in zipfile.ZipFile(wheel).infolist()}
     assert all(name.startswith("drafthead") and "/tests/" not in name for name in sizes)
-    assert {"drafthead/targets/kernel.cpp", "drafthead/evaluation/page.html"} <= sizes.keys()
+    sources = [*ROOT.glob("targets/kernels/*.cpp"), *ROOT.glob("targets/kernels/*.h"), ROOT / "evaluation/page.html"]
+    assert {f"drafthead/{path.relative_to(ROOT)}" for path in sources} <= sizes.keys()
     assert sizes["drafthead/recipes/smollm2-135m/model.safetensors"] < 15e6
 
     run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", "site", wheel)
