@@ -14,9 +14,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from drafthead.heads.kinds import new_head
 from drafthead.inference.batch import EngineConfig
+from drafthead.inference.capture import cuda_capture
 from drafthead.inference.core import EngineCore
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.graphs import cuda_capture
+from drafthead.inference.gpu import prepare
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.acceptance import RULES, Decisions, match
 from drafthead.inference.sampling.sampler import Sampler
@@ -100,13 +101,18 @@ class Bench:
         self.backend = choose_backend(target)
         head = new_head("eagle3", target, draft_vocab_size).bind(target)
         self.drafter = head_drafter(head.freeze(target.dtype), target)
+        self._config: EngineConfig | None = None  # with the pool that all of its cores share
 
     def core(self, nodes: int, max_batch_size: int, captured: bool = True) -> EngineCore:
         """With a tree of fixed shape and forced acceptance. One node is plain decoding."""
         free_memory()
         device = self.target.device
+        if self._config is None:
+            self._config = EngineConfig(max_batch_size=64)
+            if device.type == "cuda":
+                self._config = prepare(self.backend, self.drafter, self._config)
         capture = cuda_capture(device) if captured and device.type == "cuda" else None
-        config = EngineConfig(nodes, max_batch_size=max_batch_size, capture=capture)
+        config = replace(self._config, tree_nodes=nodes, max_batch_size=max_batch_size, capture=capture)
         if nodes == 1:
             return EngineCore(self.backend, None, config)
         drafter = self.drafter.fresh()

@@ -245,13 +245,10 @@ def traffic(report: Report) -> None:
     requests = _mixed_requests(bench.target, sizes)
     first_token_seconds = {}
     counts: dict[int, int] = defaultdict(int)
-    late_captures = 0
     started = time.perf_counter()
     for output in core.run(requests):
         first_token_seconds.setdefault(output.request_id, time.perf_counter() - started)
         counts[output.request_id] += len(output.tokens)
-        if core.runner.graphs and core.runner.graphs.just_captured:
-            late_captures += 1
     report.record(
         "tokens_per_second_forced",
         sum(counts.values()) / (time.perf_counter() - started),
@@ -263,4 +260,5 @@ def traffic(report: Report) -> None:
     wanted = {request.id: request.params.max_new_tokens for request in requests}
     report.require("every request ends with all its tokens", counts == wanted)
     report.require_on_gpu("steps are captured", lambda: core.runner.captured)
-    report.require_on_gpu("nothing is captured after the warm-up", lambda: late_captures == 0)
+    report.require_on_gpu("nothing is captured after the warm-up", lambda: core.runner.graphs.num_late_captures == 0)
+    report.require_on_gpu("no page is lost", lambda: core.runner.room.num_pages_in_use == 0)

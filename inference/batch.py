@@ -10,10 +10,11 @@ from torch import Tensor
 
 from drafthead.inference.request import Request
 from drafthead.inference.results import Completion
+from drafthead.targets.cache.paged import PagePool
 
 MAX_NODES = 512
 MAX_DEPTH = 8
-_LOOKUP_LENGTH = 8
+LOOKUP_LENGTH = 8
 T = TypeVar("T")
 Phase = Literal["prefill", "decode"]
 
@@ -35,6 +36,8 @@ class EngineConfig:
     # For a tree of fixed shape: [depth, rank], the log of how often a draft of that rank was accepted.
     rank_scores: Tensor | None = None
     capture: Capture | None = None  # with it, steps run as graphs where they can
+    pool: PagePool | None = None  # with it, the KV cache is paged
+    fused_sampling: bool = False  # by the Triton kernel
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class DraftPlan:
     @property
     def lookup_length(self) -> int:
         """Of the one chain that lookup adds to a top-k tree."""
-        return min(_LOOKUP_LENGTH, self.nodes - 1) if self.lookup else 0
+        return min(LOOKUP_LENGTH, self.nodes - 1) if self.lookup else 0
 
     @property
     def longest_path(self) -> int:

@@ -8,10 +8,13 @@ import torch
 
 from drafthead.inference.batch import EngineConfig, StepOutput
 from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.heads import HeadDrafter
 from drafthead.inference.request import Request
 from drafthead.inference.runner import Runner
 from drafthead.inference.scheduler import Scheduler
+from drafthead.inference.warm_up import warm_up
 from drafthead.targets.backends.base import Backend
+from drafthead.targets.backends.tree import TreeBackend
 
 
 class EngineCore:
@@ -20,10 +23,17 @@ class EngineCore:
         self.target = backend.target
         self.backend = backend.fresh()
         self.drafter = drafter.fresh() if drafter else None
+        if config.pool:
+            assert isinstance(backend, TreeBackend)
+            self.backend = backend.on_pages(config.pool)
+            if isinstance(self.drafter, HeadDrafter):
+                self.drafter.share_pages(self.backend.cache)
         self.config = config
         self.lossy = config.acceptance == "typical"
         self.runner = Runner(self.backend, self.drafter, config)
-        self.scheduler = Scheduler(self.target, config, backend.reread_at, self.lossy)
+        self.scheduler = Scheduler(self.target, config, backend.reread_at, self.lossy, self.runner.has_room)
+        if config.pool:
+            warm_up(self.runner)
 
     def with_config(self, **changes: Any) -> "EngineCore":
         return EngineCore(self.backend, self.drafter, replace(self.config, **changes))
@@ -38,6 +48,8 @@ class EngineCore:
         if self.config.lookup:
             sources.append("prompt lookup")
         parts = [f"drafts from {' and '.join(sources)}" if sources else "no drafts", f"verifies {self.backend.summary}"]
+        if self.runner.room:
+            parts.append(f"a paged KV cache of {self.runner.room.max_length:,} tokens")
         if self.runner.captured:
             parts.append("CUDA graphs")
         if self.lossy:

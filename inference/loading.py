@@ -12,10 +12,11 @@ from drafthead._errors import DraftheadError, suggestion
 from drafthead.heads.checkpoint import CONFIG, NATIVE, StoredHead, load_head, native_head
 from drafthead.inference.arguments import check_number
 from drafthead.inference.batch import MAX_NODES, EngineConfig
+from drafthead.inference.capture import cuda_capture
 from drafthead.inference.core import EngineCore
 from drafthead.inference.drafting.drafter import Drafter, ModelDrafter
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.graphs import cuda_capture
+from drafthead.inference.gpu import prepare
 from drafthead.inference.sampling.acceptance import RULES
 from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.backends.loading import open_target
@@ -84,7 +85,10 @@ def load_core(
         rank_scores=_rank_scores(stored).to(model.device) if fixed_tree else None,
         capture=cuda_capture(model.device) if model.device.type == "cuda" else None,
     )
-    core = EngineCore(choose_backend(model), drafter, config)
+    backend = choose_backend(model)
+    if model.device.type == "cuda":
+        config = prepare(backend, drafter, config)
+    core = EngineCore(backend, drafter, config)
     logging.getLogger("drafthead").info(core.summary)
     return core
 

@@ -12,9 +12,10 @@ from drafthead.inference.batch import Batch, Builder, DraftPlan, EngineConfig, S
 from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.search import TreeSearch
 from drafthead.inference.drafting.topk import LookupChains
-from drafthead.inference.graphs import Graphs, capturable
+from drafthead.inference.graphs import Graphs, capturable, scratch_slots
 from drafthead.inference.prefill import prefill_chunk
 from drafthead.inference.request import Request
+from drafthead.inference.room import Room
 from drafthead.inference.sampling.acceptance import Path
 from drafthead.inference.sampling.guide import Guide, GuidedTree, guide_tree
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
@@ -25,6 +26,8 @@ from drafthead.inference.tuning.costs import Work
 from drafthead.inference.tuning.planner import Planner
 from drafthead.inference.tuning.tuner import Outcome
 from drafthead.targets.backends.base import PREFILL_CHUNK, Backend, select_taps
+from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.cache.paged import PagedKVCache
 
 _MAX_FORCED = 16  # nodes that grammars may add to a step. The rows of a batch have one size, and share them.
 
@@ -53,6 +56,10 @@ class Runner:
         self.seconds: dict[str, float] = defaultdict(float)  # on the host's clock, by phase of a decode step
         self.states: dict[int, RequestState] = {}
         self._prefixes = PrefixCache(backend, drafter)
+        self.room: Room | None = None  # a dense KV cache has no limit but the memory
+        if isinstance(backend, TreeBackend) and isinstance(backend.cache, PagedKVCache):
+            plans = self.planner.all_plans(1, sampling=False) + self.planner.all_plans(1, sampling=True)
+            self.room = Room(backend.cache, self._prefixes, max(scratch_slots(plan, drafter) for plan in plans))
         self._results: list[StepResult] = []
         self._decoded: _Decoded | None = None
         self._drafting = True  # whether the drafter took part in the last decode step
@@ -61,6 +68,9 @@ class Runner:
     @property
     def captured(self) -> bool:
         return bool(self.graphs and self.graphs.works)
+
+    def has_room(self, request: Request) -> bool:
+        return self.room is None or not self.room.must_wait(request)
 
     def run(self, batch: Batch) -> list[StepResult]:
         if batch.phase == "prefill":
@@ -110,7 +120,8 @@ class Runner:
 
     def _sampler(self, states: list[RequestState]) -> Sampler:
         target = self.backend.target
-        return Sampler([state.sampling for state in states], target.vocab_size, target.device)
+        fused = self.config.fused_sampling
+        return Sampler([state.sampling for state in states], target.vocab_size, target.device, fused)
 
     def _lap(self, phase: str) -> None:
         now = time.perf_counter()
@@ -131,10 +142,16 @@ class Runner:
         if state is None:
             target = self.backend.target
             running = dict(self.states) if self.config.copy_prefixes else {}
+            if self.room:
+                self.room.check(request)
+                if not self.room.is_free_for(request):  # a copy would need its pages at once
+                    running = {}
             guide = Guide(request.params, target.vocab_size) if request.params.grammar else None
             state = RequestState(request, SamplingState(request, target.vocab_size, target.device), guide)
             self.states[request.id] = state
             num_reused = self._prefixes.take(state, running)
+            if self.room:
+                self.room.reserve(request)
         elif state.sampling.num_generated:
             state.start_over()
         result = prefill_chunk(self.backend, self.drafter, state, self._taps([state]), self.config.prefill_chunk)
@@ -199,7 +216,8 @@ class Runner:
 
     def _results_of(self, decoded: _Decoded, states: list[RequestState]) -> list[StepResult]:
         accepted = decoded.accepted
-        all_logprobs = accepted.logprobs and accepted.logprobs.cpu()
+        wanted = decoded.spec.num_logprobs is not None  # a graph may compute them regardless
+        all_logprobs = accepted.logprobs.cpu() if accepted.logprobs and wanted else None
         results = []
         for index, (state, path) in enumerate(zip(states, decoded.paths, strict=True)):
             request = state.request

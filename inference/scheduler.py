@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 
 from drafthead.inference.batch import Batch, EngineConfig, Phase, StepOutput, StepResult
 from drafthead.inference.detokenizer import Detokenizer
@@ -21,8 +22,19 @@ class Scheduler:
     One prompt is prefilled at a time, and after each chunk's worth of tokens the others take a step.
     """
 
-    def __init__(self, target: Target, config: EngineConfig, reread_at: int | None, lossy: bool) -> None:
-        """A text is prefilled again when `reread_at` of its tokens are cached."""
+    def __init__(
+        self,
+        target: Target,
+        config: EngineConfig,
+        reread_at: int | None,
+        lossy: bool,
+        has_room: Callable[[Request], bool],
+    ) -> None:
+        """A text is prefilled again when `reread_at` of its tokens are cached.
+
+        A request for which the KV cache has no room waits for running ones to end.
+        """
+        self._has_room = has_room
         self.max_batch_size = config.max_batch_size
         self._prefill_chunk = config.prefill_chunk or math.inf
         self._num_prefilled = 0  # tokens, since the last decode step
@@ -61,7 +73,7 @@ class Scheduler:
         if (self._prefilling or self._waiting) and not self._decode_is_due():
             if self._prefilling:
                 return Batch("prefill", (self._prefilling.request,))
-            if len(self._running) < self.max_batch_size:
+            if self._can_admit(self._waiting[0]):
                 return self._admit(self._waiting.popleft(), vacant)
         self._num_prefilled = 0
         for place in reversed(vacant):
@@ -73,6 +85,11 @@ class Scheduler:
             if sequence.num_cached == self._reread_at:
                 return Batch("prefill", (sequence.request,))
         return Batch("decode", tuple(sequence.request for sequence in sequences)) if sequences else None
+
+    def _can_admit(self, request: Request) -> bool:
+        if len(self._running) >= self.max_batch_size:
+            return False
+        return not self._running or self._has_room(request)
 
     def _decode_is_due(self) -> bool:
         decoding = any(sequence.output for sequence in self._running.values())

@@ -80,6 +80,10 @@ class PrefixCache:
         self._ended: dict[int, RequestState] = {}  # by the id that their caches now have
         self._ids = count(-1, -1)  # no request's
 
+    @property
+    def ended_ids(self) -> list[int]:
+        return list(self._ended)
+
     def add(self, state: RequestState) -> None:
         id = next(self._ids)
         state.guide = None
@@ -89,7 +93,7 @@ class PrefixCache:
 
     def clear(self) -> None:
         while self._ended:
-            self._evict_oldest()
+            self.evict_oldest()
 
     def _reusable(self, id: int, source: RequestState, state: RequestState) -> int:
         if state.request.params.prompt_logprobs:
@@ -112,7 +116,7 @@ class PrefixCache:
             return 0
         num_cached = lengths[id]
         if id in running:
-            self._evict_oldest()
+            self.evict_oldest()
             for owner in self._owners:
                 owner.copy(id, state.request.id, num_cached)
         else:
@@ -129,7 +133,7 @@ class PrefixCache:
             state.hold(torch.cat(source.pending)[: num_cached - num_drafter_read])
         return num_cached
 
-    def _evict_oldest(self) -> None:
+    def evict_oldest(self) -> None:
         if self._ended:
             id = next(iter(self._ended))
             del self._ended[id]

@@ -63,7 +63,7 @@ def accept(
 ) -> Accepted:
     """`forbidden` is the mask of a `GuidedTree`, whose paths may be longer than the plan's."""
     logits = output.logits if forbidden is None else output.logits.masked_fill(forbidden, -math.inf)
-    decisions = RULES[config.acceptance](tree, sampler.process(logits, tree), sampler)
+    decisions = RULES[config.acceptance](tree, logits, sampler)
     unbounded = spec.plan.builder is Builder.SEARCH or forbidden is not None
     max_length = None if unbounded else spec.plan.longest_path
     paths = longest_paths(tree, decisions, max_length)

@@ -4,38 +4,28 @@ A head's KV cache has a slot for each token that the target has read.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
-from functools import partial
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
-from drafthead.heads.layers import Attend, select
+from drafthead.heads.layers import select
 from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.heads_cpu import kernel_drafter
-from drafthead.targets.attention import attend
 from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.cache.base import AttentionLayout, causal
 from drafthead.targets.cache.dense import DenseKVCache
+from drafthead.targets.cache.paged import PagedKVCache
 from drafthead.targets.kernels.linear import memory, packed_bytes
 from drafthead.targets.target import Target
 
 H = TypeVar("H", bound=Head)
 
 
-def _cached_attention(layout: AttentionLayout, mask_of: Callable[[int], Tensor], keep: Tensor | None = None) -> Attend:
-    """`mask_of` gives a layer's additive mask."""
-
-    def mix(layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        mask = mask_of(layer)
-        query_mask = mask if query.shape[2] == layout.num_new else select(mask[:, 0], keep)[:, None]
-        keys = layout.store((layer, "keys"), keys)
-        values = layout.store((layer, "values"), values)
-        return attend(query, keys, values, query_mask)
-
-    return mix
+def _window_start(positions: Tensor, window: int | None) -> Tensor | None:
+    """The first position that each query sees."""
+    return positions - (window - 1) if window else None
 
 
 class HeadDrafter(Drafter, Generic[H]):
@@ -48,11 +38,16 @@ class HeadDrafter(Drafter, Generic[H]):
         self.clear()
 
     def clear(self) -> None:
-        self.cache = DenseKVCache()
+        self.cache: DenseKVCache | PagedKVCache = DenseKVCache()
         # Of the draft under way.
         self._ids: list[int] = []
         self._state = torch.empty(0)
         self._depth = 0
+
+    def share_pages(self, cache: DenseKVCache | PagedKVCache) -> None:
+        """Moves a fresh drafter to the pages of the target's cache."""
+        assert isinstance(cache, PagedKVCache)
+        self.cache = cache.beside(self.head)
 
     @abstractmethod
     def _read(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, last: Tensor) -> Tensor:
@@ -63,7 +58,7 @@ class HeadDrafter(Drafter, Generic[H]):
         layout = self.cache.layout(ids, causal(len(tokens), tokens.shape[1], tokens.device))
         newest = self._read(tokens, self.head.fuse(hidden_states), layout, counts[:, None] - 1)
         # A draft starts from this. It is kept by slot, so that a repeated step finds the old one intact.
-        layout.store("start", newest[:, None].expand(-1, 1, layout.num_new, -1))
+        layout.remember("start", newest.expand(-1, layout.num_new, -1))
 
     def prefill(self, id: int, tokens: list[int], hidden_states: Tensor) -> None:
         num_new = hidden_states.shape[1]
@@ -84,8 +79,7 @@ class HeadDrafter(Drafter, Generic[H]):
         """Begins a draft, and returns the state of each request's last slot."""
         self._ids = ids
         self._depth = 0
-        kept = layout.buffer("start", self.cache.buffers["start"], 1)
-        return select(kept[:, 0], (layout.starts - 1).clamp(min=0))
+        return layout.recall("start", self.cache.buffers["start"], (layout.starts - 1).clamp(min=0))
 
     def transfer(self, source: int, id: int) -> None:
         self.cache.transfer(source, id)
@@ -101,12 +95,17 @@ class HeadDrafter(Drafter, Generic[H]):
 
 
 class AutoregressiveDrafter(HeadDrafter[AutoregressiveHead]):
-    def _mask(self, layout: AttentionLayout, dtype: torch.dtype, layer: int) -> Tensor:
-        return layout.additive_mask(dtype, self.head.layer_window(layer))
-
     def _run(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: Tensor | None, depth: int) -> Tensor:
-        mix = _cached_attention(layout, partial(self._mask, layout, state.dtype), keep)
-        result: Tensor = self.head(self.target.embed(tokens), state, layout.positions, mix, keep, depth)
+        positions = layout.positions
+
+        def mix(layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            queries = None if query.shape[2] == layout.num_new else keep
+            first = _window_start(positions, self.head.layer_window(layer))
+            if first is not None:
+                first = select(first, queries)
+            return layout.attend(layer, query, keys, values, select(layout.mask, queries), first)
+
+        result: Tensor = self.head(self.target.embed(tokens), state, positions, mix, keep, depth)
         return result
 
     def _read(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, last: Tensor) -> Tensor:
@@ -133,49 +132,48 @@ class CascadeDrafter(AutoregressiveDrafter):
         assert self.max_depth
         embedded = self.target.embed(tokens)
         positions = layout.positions
-        dtype = state.dtype
-        key_positions = (layout.additive_mask(dtype) == 0).cumsum(-1) - 1
-        parent_slots = (key_positions[:, 0] == positions[..., None] - 1).byte().argmax(-1)
+        # A node's parent is the scratch slot before it on its path, or else the last committed one.
+        path_lengths = layout.mask.cumsum(-1)
+        before_parent = (path_lengths < path_lengths[..., -1:] - 1).sum(-1)
+        has_drafted_parent = path_lengths[..., -1] > 1
+        parent_slots = (layout.starts + torch.where(has_drafted_parent, before_parent, -1)).clamp(min=0)
 
-        def mask_of(module: int) -> Tensor:
+        def mix(module: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             # Module k has nothing to read in a text's first k slots. Their own queries still see them,
             # since fused attention may give NaN for a query that sees nothing.
-            hidden = (key_positions < module) & (positions[:, None, :, None] >= module)
-            return self._mask(layout, dtype, module).masked_fill(hidden, torch.finfo(dtype).min)
+            first = (positions >= module) * module
+            window_start = _window_start(positions, self.head.layer_window(module))
+            if window_start is not None:
+                first = torch.maximum(first, window_start)
+            return layout.attend(module, query, keys, values, layout.mask, first)
 
-        mix = _cached_attention(layout, mask_of)
         outputs = []
         for module in range(depth, self.max_depth):
             if module:
-                state = select(layout.buffer((module - 1, "states"), state, 1)[:, 0], parent_slots)
+                state = layout.recall((module - 1, "states"), state, parent_slots)
             outputs.append(self.head(embedded, state, positions, mix, None, module))
-            layout.store((module, "states"), outputs[-1][:, None])
+            layout.remember((module, "states"), outputs[-1])
         return select(outputs[0], keep)
 
 
 class ParallelDrafter(HeadDrafter[ParallelHead]):
-    def _mask(self, layout: AttentionLayout, dtype: torch.dtype, layer: int) -> Tensor:
-        """A block is no tree, so each of its slots is at the position of that number."""
-        device = layout.starts.device
-        slots = torch.arange(layout.end, device=device)
-        queries = (layout.starts + torch.arange(layout.num_new, device=device))[:, None, :, None]
-        newest = queries if self.head.layer_is_causal(layer) else queries[:, :, -1:].expand_as(queries)
-        seen = slots <= newest
-        if window := self.head.layer_window(layer):
-            seen &= queries - slots < window
-        return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
-
     def _read(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, last: Tensor) -> Tensor:
         for layer, (keys, values) in enumerate(self.head.context(state, layout.positions)):
-            layout.store((layer, "keys"), keys)
-            layout.store((layer, "values"), values)
+            layout.store_keys_values(layer, keys, values)
         return select(state, last)
 
     def begin(self, ids: list[int], roots: Tensor) -> Tensor:
         block = self.head.num_block_slots()
         layout = self.cache.layout(ids, torch.ones(len(roots), block, block, dtype=torch.bool, device=roots.device))
         state = self._start(ids, layout)
-        mix = _cached_attention(layout, partial(self._mask, layout, state.dtype))
+
+        def mix(layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            mask = layout.mask.tril() if self.head.layer_is_causal(layer) else layout.mask
+            # A block is no tree, so each of its slots is at the position of that number.
+            positions = layout.starts + torch.arange(block, device=roots.device)
+            first = _window_start(positions, self.head.layer_window(layer))
+            return layout.attend(layer, query, keys, values, mask, first)
+
         self._state = self.head(self.target.embed(roots[:, None]), state, layout.starts - 1, mix)
         return self.head.logits(self._state[:, 0], roots[:, None])
 

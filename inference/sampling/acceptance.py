@@ -21,12 +21,15 @@ class Decisions(NamedTuple):
     next_token: Tensor  # the token that follows if the accepted path ends there
 
 
-Rule = Callable[[Tree, Tensor, Sampler], Decisions]  # the tensor is the target's processed logits
+Rule = Callable[[Tree, Tensor, Sampler], Decisions]  # the tensor is the target's raw logits
 
 
 def match(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
     """The target draws as it would alone; a node is accepted if it has the token drawn at its parent."""
-    drawn = sampler.draw(logits, tree.depths)
+    return _matching(tree, sampler.sample(logits, tree))
+
+
+def _matching(tree: Tree, drawn: Tensor) -> Decisions:
     return Decisions(drawn.gather(1, tree.parents) == tree.tokens, drawn)
 
 
@@ -34,6 +37,7 @@ def ratio(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
     """For a chain drawn from q: accept with probability min(1, p / q), or else draw from max(p - q, 0)."""
     if tree.proposal is None:
         return match(tree, logits, sampler)
+    logits = sampler.process(logits, tree)
     p = logits.softmax(-1)
     q = nn.functional.pad(tree.proposal, (0, 0, 0, 1))  # the last node has no child
     children = tree.tokens.roll(-1, 1)[..., None]
@@ -49,9 +53,10 @@ def ratio(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
 
 def typical(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
     """LOSSY: a sampled request also accepts a node that is likely enough, measured against the entropy."""
-    matched = match(tree, logits, sampler)
     if not sampler.stages.sampling:
-        return matched
+        return match(tree, logits, sampler)
+    logits = sampler.process(logits, tree)
+    matched = _matching(tree, sampler.draw(logits, tree.depths))
     p = logits.softmax(-1)
     entropy = torch.special.entr(p).sum(-1)
     threshold = (_TYPICAL_ALPHA * (-entropy).exp()).clamp(max=_TYPICAL_THRESHOLD)

@@ -9,6 +9,7 @@ from torch import Tensor
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling import noise
 from drafthead.inference.tree import Tree
+from drafthead.targets.kernels import gpu
 
 # A drafter's softmax says how likely the target is to sample a token, but a tree needs the probability
 # that it is the target's argmax (after noise), which is more peaked. Chosen on held-out prompts.
@@ -26,11 +27,32 @@ def _finite(value: float) -> float:
     return float(min(max(value, -_LARGEST), _LARGEST))
 
 
+def sampling_numbers(params: SamplingParams, vocab_size: int) -> dict[str, float]:
+    """Each is neutral where it does not apply, so that other requests' stages change nothing.
+
+    The Triton kernel reads the first four by their places.
+    """
+    sampled = params.temperature > 0
+    return {
+        "temperature": max(_finite(params.temperature), 1e-20) if sampled else 0,
+        "top_k": params.top_k if sampled and params.top_k < vocab_size else 0,
+        "top_p": params.top_p if sampled else 1,
+        "min_p": params.min_p if sampled else 0,
+        "repetition_penalty": _finite(params.repetition_penalty),
+        "presence_penalty": _finite(params.presence_penalty),
+        "frequency_penalty": _finite(params.frequency_penalty),
+    }
+
+
+_COLUMNS = tuple(sampling_numbers(SamplingParams(), 1))
+
+
 class SamplingState:
     """What the sampler keeps of one request between steps."""
 
     def __init__(self, request: Request, vocab_size: int, device: torch.device) -> None:
         self.params = request.params
+        self.numbers = list(sampling_numbers(self.params, vocab_size).values())
         self.num_generated = 0
         self.bias: Tensor | None = None
         self.counts: Tensor | None = None  # [2, vocabulary]: of each token in the prompt, and in the output
@@ -42,6 +64,11 @@ class SamplingState:
         if self.params.penalised:
             self.counts = torch.zeros(2, vocab_size, device=device)
             self._count(self.counts[0], list(request.prompt))
+
+    @property
+    def key(self) -> list[int]:
+        """What the noise of its next token depends on."""
+        return [noise.signed(self.params.seed), self.num_generated]
 
     @staticmethod
     def _count(counts: Tensor, tokens: list[int]) -> None:
@@ -77,20 +104,6 @@ class Stages(NamedTuple):
         )
 
 
-def _numbers(params: SamplingParams, vocab_size: int) -> dict[str, float]:
-    """Each is neutral where it does not apply, so that other requests' stages change nothing."""
-    sampled = params.temperature > 0
-    return {
-        "temperature": max(_finite(params.temperature), 1e-20) if sampled else 0,
-        "top_k": params.top_k if sampled and params.top_k < vocab_size else 0,
-        "top_p": params.top_p if sampled else 1,
-        "min_p": params.min_p if sampled else 0,
-        "repetition_penalty": _finite(params.repetition_penalty),
-        "presence_penalty": _finite(params.presence_penalty),
-        "frequency_penalty": _finite(params.frequency_penalty),
-    }
-
-
 def _stacked(rows: list[Tensor | None]) -> Tensor:
     zeros = torch.zeros_like(next(row for row in rows if row is not None))
     return torch.stack([zeros if row is None else row for row in rows])
@@ -103,29 +116,30 @@ class Sampler:
     is all greedy has none.
     """
 
-    def __init__(self, states: list[SamplingState], vocab_size: int, device: torch.device) -> None:
+    def __init__(self, states: list[SamplingState], vocab_size: int, device: torch.device, fused: bool = False) -> None:
+        """With `fused`, Triton kernels do the temperature, the cuts, the noise and the draw."""
         self.vocab_size = vocab_size
         self.device = device
-        self.stages = Stages.of([state.params for state in states], vocab_size)
-        self.inputs: dict[str, Tensor] = {}
-        self._columns: dict[str, Tensor] = {}  # views of inputs["numbers"], each [batch, 1, 1]
-        if self.stages.sampling:
-            keys = [[noise.signed(state.params.seed), state.num_generated] for state in states]
-            self.inputs["keys"] = torch.tensor(keys, device=device)
-        if self.stages.sampling or self.stages.penalties:
-            rows = [_numbers(state.params, vocab_size) for state in states]
-            numbers = torch.tensor([list(row.values()) for row in rows], dtype=torch.float32, device=device)
-            self.inputs["numbers"] = numbers
-            self._columns = dict(zip(rows[0], numbers[:, None].split(1, -1), strict=True))
-        if self.stages.bias:
-            self.inputs["bias"] = _stacked([state.bias for state in states])
-        if self.stages.penalties:
-            self.inputs["counts"] = _stacked([state.counts for state in states])
+        self.fused = fused
+        stages = Stages.of([state.params for state in states], vocab_size)
+        inputs = {}
+        if stages.sampling:
+            inputs["keys"] = torch.tensor([state.key for state in states], device=device)
+        if stages.sampling or stages.penalties:
+            numbers = [state.numbers for state in states]
+            inputs["numbers"] = torch.tensor(numbers, dtype=torch.float32, device=device)
+        if stages.bias:
+            inputs["bias"] = _stacked([state.bias for state in states])
+        if stages.penalties:
+            inputs["counts"] = _stacked([state.counts for state in states])
+        self.bind(stages, inputs)
 
-    def refill(self, other: "Sampler") -> None:
-        """Takes on the requests of one with the same stages and batch size, in place."""
-        for name, tensor in self.inputs.items():
-            tensor.copy_(other.inputs[name])
+    def bind(self, stages: Stages, inputs: dict[str, Tensor]) -> None:
+        self.stages = stages
+        self.inputs = inputs
+        self._columns: dict[str, Tensor] = {}  # views of inputs["numbers"], each [batch, 1, 1]
+        if "numbers" in inputs:
+            self._columns = dict(zip(_COLUMNS, inputs["numbers"][:, None].split(1, -1), strict=True))
 
     @property
     def greedy(self) -> Tensor:
@@ -134,7 +148,8 @@ class Sampler:
 
     def _penalise(self, logits: Tensor, tree: Tree | None = None, vocab: Tensor | None = None) -> Tensor:
         columns = slice(None) if vocab is None else vocab
-        logits = logits.float()
+        if self.stages.bias or self.stages.penalties or not self.fused:  # the kernels read any dtype
+            logits = logits.float()
         if self.stages.bias:
             logits = logits + self.inputs["bias"][:, None, columns]
         if not self.stages.penalties:
@@ -179,6 +194,8 @@ class Sampler:
         logits = self._penalise(logits, tree)
         if not self.stages.sampling:
             return logits
+        if self.fused:
+            return gpu.sample(logits, self.inputs["numbers"], self.inputs["keys"], None)
         temperature = self._columns["temperature"]
         # Shifted first, so that a tiny temperature cannot overflow.
         logits = (logits - logits.amax(-1, keepdim=True)) / temperature.masked_fill(temperature == 0, 1)
@@ -193,6 +210,8 @@ class Sampler:
     def _gumbel(self, stream: noise.Stream, depths: Tensor | int, vocab: Tensor | None = None) -> Tensor:
         keys = self.inputs["keys"]
         tokens = torch.arange(self.vocab_size, device=self.device) if vocab is None else vocab
+        if self.fused and isinstance(depths, int):
+            return gpu.gumbel(keys, stream, depths, tokens)
         return noise.gumbel(keys[:, 0], stream, keys[:, 1:] + depths, tokens)
 
     def draw(self, processed: Tensor, depths: Tensor | int, stream: noise.Stream = noise.Stream.TARGET) -> Tensor:
@@ -201,8 +220,15 @@ class Sampler:
         if self.stages.sampling:
             scores = torch.addcmul(processed, self._gumbel(stream, depths), self._columns["temperature"].sign())
         if may_look(scores):  # NumPy's argmax is vectorised, and about ten times as fast as torch's
-            return torch.from_numpy(scores.numpy().argmax(-1))
+            return torch.from_numpy(scores.float().numpy().argmax(-1))
         return scores.argmax(-1)
+
+    def sample(self, logits: Tensor, tree: Tree) -> Tensor:
+        """The target's draw at each node, from its raw logits."""
+        if self.fused and self.stages.sampling:
+            logits = self._penalise(logits, tree)
+            return gpu.sample(logits, self.inputs["numbers"], self.inputs["keys"], tree.depths)
+        return self.draw(self.process(logits, tree), tree.depths)
 
     def coins(self, depths: Tensor) -> Tensor:
         """Uniform numbers [batch, nodes] for the ratio rule."""
@@ -218,4 +244,4 @@ class Sampler:
         logits = self._penalise(logits, vocab=vocab)
         if self.stages.sampling:
             logits = logits + self._columns["temperature"] * self._gumbel(noise.Stream.TARGET, depth, vocab)
-        return logits / SHARPNESS
+        return logits.float() / SHARPNESS

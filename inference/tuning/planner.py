@@ -5,7 +5,7 @@ import torch
 from drafthead.inference.batch import PLAIN, Builder, DraftPlan, EngineConfig, Prices
 from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.tuning.costs import CostModel
-from drafthead.inference.tuning.tuner import Tuner
+from drafthead.inference.tuning.tuner import Choice, Tuner
 from drafthead.targets.backends.base import Backend
 
 _FIXED_DEPTH = 6
@@ -38,18 +38,28 @@ class Planner:
         self.tuner: Tuner | None = None
         if config.tree_nodes is None and (drafter or config.lookup):
             costs = CostModel(cpu=self._device.type == "cpu", batched=backend.supports_trees)
-            self.tuner = Tuner(costs, self._has_drafter, config.lookup, drafter.max_depth if drafter else None)
+            max_depth = drafter.max_depth if drafter else None
+            few_shapes = bool(config.capture or config.pool)
+            self.tuner = Tuner(costs, self._has_drafter, config.lookup, max_depth, few_shapes)
 
     def plan(self, batch: int, context: float, sampling: bool, captured: bool) -> DraftPlan:
         """`context` is the mean length of the requests' texts, and `sampling` whether any of them samples."""
-        static_shapes = captured or needs_static_shapes(self._device)
+        choice = self.tuner.choose(batch, context) if self.tuner else None
+        return self._plan(choice, sampling, captured or needs_static_shapes(self._device))
+
+    def all_plans(self, batch: int, sampling: bool) -> list[DraftPlan]:
+        """Every plan that `plan` can give for a captured step."""
+        if self.tuner is None:
+            return [self._plan(None, sampling, static_shapes=True)]
+        return [self._plan(choice, sampling, static_shapes=True) for choice in self.tuner.choices(batch)]
+
+    def _plan(self, choice: Choice | None, sampling: bool, static_shapes: bool) -> DraftPlan:
         builder = choose_builder(self._config, sampling and self._has_drafter, static_shapes)
         branching = self._supports_trees and builder is not Builder.SAMPLED_CHAIN
         nodes = self._config.tree_nodes or 1
         depth = fixed_depth(self._device, branching)
         prices = Prices()
-        if self.tuner:
-            choice = self.tuner.choose(batch, context)
+        if choice:
             nodes = choice.nodes
             depth = choice.depth
             if builder is Builder.SEARCH and nodes > 1 and choice.prices and choice.prices.trees:

@@ -3,12 +3,16 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from drafthead.inference.batch import Prices
 from drafthead.inference.tuning.costs import CostModel, Floats, Work
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _DEPTHS = (1, 2, 3, 4, 6, 8)
+# Where steps are graphs, each shape costs a capture, and the largest step sets their memory.
+_FEW_SHAPES = ((1, 0), (4, 3), (8, 0), (8, 4), (32, 6))  # nodes and depth
+_MOST_CAPTURED_POSITIONS = 512
 _MEMORY = 0.99  # of evidence, for each step that brings more
 _IDLE_MEMORY = 0.995  # and for each that does not
 _MIN_PROBABILITY = 0.03  # of a node that is worth the search's own time
@@ -61,13 +65,19 @@ class Outcome(NamedTuple):
 
 
 class Tuner:
-    def __init__(self, costs: CostModel, drafts: bool, lookup: bool, max_depth: int | None = None) -> None:
+    def __init__(
+        self, costs: CostModel, drafts: bool, lookup: bool, max_depth: int | None = None, few_shapes: bool = False
+    ) -> None:
         self._costs = costs
         self._has_lookup = lookup
         depths = [0] if lookup else []
         if drafts:
             depths += sorted({min(depth, max_depth or depth) for depth in _DEPTHS})
         shapes = [(1, 0)] + [(nodes, depth) for nodes in SIZES for depth in depths if nodes > max(depth, 1)]
+        self._few_shapes = few_shapes
+        if few_shapes:
+            usable = [(nodes, depth) for nodes, depth in _FEW_SHAPES if nodes == 1 or (drafts if depth else lookup)]
+            shapes = [(nodes, min(depth, max_depth or depth)) for nodes, depth in usable]
         self._nodes, self._depths = np.array(shapes, dtype=float).T
         self._chosen = 0  # among those
         # How often the first draft is accepted: for what lookup finds, and for what the drafter adds.
@@ -84,6 +94,16 @@ class Tuner:
         self._last_nodes = 0
         self._num_probes = 0  # since one tree last gave way to another
 
+    def _allowed(self, batch: int) -> NDArray[np.bool_]:
+        most_nodes = max(_MOST_CAPTURED_POSITIONS // batch, 1) if self._few_shapes else np.inf
+        allowed: NDArray[np.bool_] = self._nodes <= most_nodes
+        return allowed
+
+    def choices(self, batch: int) -> list[Choice]:
+        allowed = self._allowed(batch)
+        shapes = zip(self._nodes[allowed], self._depths[allowed], strict=True)
+        return [Choice(int(nodes), int(depth)) for nodes, depth in shapes]
+
     def choose(self, batch: int, context: float) -> Choice:
         if self._choice is None or batch != self._batch or not self._steps_left:
             self._choice = self._reconsider(batch, context)
@@ -98,6 +118,10 @@ class Tuner:
     def _probe(self, choice: Choice) -> Choice:
         """The next size up or down, in turns. A paused drafter stays so if lookup can fill the tree."""
         self._num_probes += 1
+        if self._few_shapes:  # each in turn
+            choices = self.choices(self._batch)
+            others = [other for other in choices if other.nodes != choice.nodes] or choices
+            return others[self._num_probes % len(others)]
         place = SIZES.index(choice.nodes)
         up = place == 0 or (place + 1 < len(SIZES) and self._num_probes % 2 == 0)
         nodes = SIZES[place + 1 if up else place - 1]
@@ -121,6 +145,7 @@ class Tuner:
         self._outcomes.clear()
 
         speeds = self._expected_tokens() / self._costs.cost(Work(batch, context, self._nodes, self._depths))
+        speeds *= self._allowed(batch)
         best = int(speeds.argmax())
         pauses_or_resumes = bool(self._depths[best]) != bool(self._depths[self._chosen])
         if pauses_or_resumes or speeds[best] > _INERTIA * speeds[self._chosen]:

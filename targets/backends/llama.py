@@ -1,13 +1,10 @@
-"""The common Llama shape in few torch operators: one forward, with operators for a CPU or a GPU."""
+"""The common Llama shape in few torch operators, for a CPU without the C++ kernel."""
 
-import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from drafthead._errors import first_line
 from drafthead.targets.attention import attend, fold_mask
 from drafthead.targets.backends.base import Taps, TargetOutput, join_taps
 from drafthead.targets.backends.hf import in_one_piece, layer_windows
@@ -21,7 +18,7 @@ Rotation = tuple[Tensor, ...]
 
 
 def fits(target: Target) -> bool:
-    """Whether the target has the shape that this forward and the C++ kernel are written for."""
+    """Whether the target has the shape that our own forwards are written for."""
     config = target.config
     if target.model.config.model_type not in FAMILIES or not in_one_piece(target):
         return False
@@ -31,25 +28,8 @@ def fits(target: Target) -> bool:
     return plain and unwindowed and config.hidden_act == "silu" and length_threshold(config) is None
 
 
-class Operators(Protocol):
-    """All of a forward but attention, on states [tokens, hidden]."""
-
-    @property
-    def label(self) -> str: ...
-
-    def rotation(self, cos: Tensor, sin: Tensor) -> Rotation:
-        """RoPE's tables [tokens, 1, width], in the form that `before_attention` takes."""
-
-    def before_attention(self, index: int, x: Tensor, rotation: Rotation) -> Tensor:
-        """[tokens, heads + 2 * kv_heads, width], with queries and keys rotated."""
-
-    def after_attention(self, index: int, x: Tensor, mixed: Tensor) -> Tensor: ...
-
-    def lm_head(self, x: Tensor) -> Tensor: ...
-
-
 class LlamaForward:
-    def __init__(self, target: Target, operators: Operators) -> None:
+    def __init__(self, target: Target, operators: "PackedOperators") -> None:
         self.target = target
         self.operators = operators
 
@@ -110,7 +90,7 @@ def _joined(*linears: nn.Linear, order: Tensor | slice = slice(None)) -> Linear:
 
 
 class PackedOperators:
-    """For a CPU on which the C++ kernel cannot be built: packed weights, and work in place."""
+    """All of a forward but attention, on states [tokens, hidden]: packed weights, and work in place."""
 
     label = ", packed weights"
 
@@ -168,67 +148,3 @@ class PackedOperators:
 
     def lm_head(self, x: Tensor) -> Tensor:
         return self._lm_head(x)
-
-
-def _before_attention(layer: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    attention = layer.self_attn
-    x = layer.input_layernorm(x)
-    query = attention.q_proj(x).unflatten(1, (-1, attention.head_dim))
-    keys = attention.k_proj(x).unflatten(1, (-1, attention.head_dim))
-    values = attention.v_proj(x).unflatten(1, (-1, attention.head_dim))
-    if hasattr(attention, "q_norm"):
-        query = attention.q_norm(query)
-        keys = attention.k_norm(keys)
-    both = torch.cat([query, keys], 1)
-    first, second = both.chunk(2, -1)
-    return torch.cat([both * cos + torch.cat([-second, first], -1) * sin, values], 1)
-
-
-def _after_attention(layer: Any, x: Tensor, mixed: Tensor) -> Tensor:
-    x = x + layer.self_attn.o_proj(mixed)
-    result: Tensor = x + layer.mlp(layer.post_attention_layernorm(x))
-    return result
-
-
-class CompiledOperators:
-    """For a GPU: the model's own modules, compiled in two pieces that serve every layer and length."""
-
-    def __init__(self, target: Target, compiler: str | Callable[..., Any] | None = "inductor") -> None:
-        self._target = target
-        self._compiled: dict[Callable[..., Tensor], Callable[..., Tensor]] = {}
-        if compiler:
-            for piece in _before_attention, _after_attention:
-                self._compiled[piece] = torch.compile(piece, fullgraph=True, backend=compiler)
-
-    @property
-    def label(self) -> str:
-        return ", compiled" if self._compiled else ""
-
-    def _run(self, piece: Callable[..., Tensor], index: int, *inputs: Tensor) -> Tensor:
-        layer = self._target.layers[index]
-        if self._compiled and not torch.compiler.is_compiling():
-            try:
-                # Detached, since guards would otherwise follow each view back to its base.
-                inputs = tuple(x.detach() for x in inputs)
-                for x in inputs:
-                    torch._dynamo.maybe_mark_dynamic(x, 0)
-                return self._compiled[piece](layer, *inputs)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # Triton, the C compiler and Dynamo each have their own kinds
-                self._compiled = {}
-                warnings.warn(f"the layers run uncompiled, and so slower: {first_line(error)}", stacklevel=2)
-        return piece(layer, *inputs)
-
-    def rotation(self, cos: Tensor, sin: Tensor) -> Rotation:
-        return cos, sin
-
-    def before_attention(self, index: int, x: Tensor, rotation: Rotation) -> Tensor:
-        return self._run(_before_attention, index, x, *rotation)
-
-    def after_attention(self, index: int, x: Tensor, mixed: Tensor) -> Tensor:
-        return self._run(_after_attention, index, x, mixed)
-
-    def lm_head(self, x: Tensor) -> Tensor:
-        logits: Tensor = self._target.model.get_output_embeddings()(x)
-        return logits

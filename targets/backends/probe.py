@@ -13,9 +13,11 @@ from drafthead.targets.backends import llama, llama_cpu
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.chain import ChainBackend
 from drafthead.targets.backends.hf import HFForward, HFModel, layer_windows
-from drafthead.targets.backends.llama import CompiledOperators, LlamaForward, PackedOperators
-from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.backends.llama import LlamaForward, PackedOperators
+from drafthead.targets.backends.llama_gpu import GpuLlamaForward
+from drafthead.targets.backends.tree import Forward, TreeBackend
 from drafthead.targets.cache.base import causal
+from drafthead.targets.kernels.checked import checked_kernels
 from drafthead.targets.kernels.linear import can_pack
 from drafthead.targets.mapped.target import MappedTarget
 from drafthead.targets.target import Target, model_lock
@@ -98,8 +100,8 @@ def _kernel(target: Target) -> _Candidate:
     return _Candidate("the CPU kernel", lambda: TreeBackend(target, llama_cpu.CpuLlamaForward(target)), True)
 
 
-def _llama(target: Target, operators: Callable[[Target], llama.Operators]) -> _Candidate:
-    return _Candidate("the Llama forward", lambda: TreeBackend(target, LlamaForward(target, operators(target))), True)
+def _llama(target: Target, forward: Callable[[], Forward]) -> _Candidate:
+    return _Candidate("the Llama forward", lambda: TreeBackend(target, forward()), True)
 
 
 def _candidates(target: Target) -> Iterator[_Candidate]:
@@ -114,11 +116,11 @@ def _candidates(target: Target) -> Iterator[_Candidate]:
     if reason is None:
         reason = "a tree pass fails the probe"
         if llama.fits(target) and target.device.type == "cuda":
-            yield _llama(target, CompiledOperators)
+            yield _llama(target, lambda: GpuLlamaForward(target, checked_kernels(target)))
         elif llama.fits(target) and can_pack(target.output_weight):
             if llama_cpu.fits(target):
                 yield _kernel(target)
-            yield _llama(target, PackedOperators)
+            yield _llama(target, lambda: LlamaForward(target, PackedOperators(target)))
         yield _Candidate("a tree in the stock forward", lambda: TreeBackend(target, HFForward(model())))
     yield _Candidate("a chain on a cropped cache", lambda: ChainBackend(model(), False, reason))
     yield _Candidate("a chain on a copied cache", lambda: ChainBackend(model(), True, reason))

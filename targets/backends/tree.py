@@ -8,6 +8,7 @@ from torch import Tensor
 from drafthead.targets.backends.base import PREFILL_CHUNK, Backend, Taps, TargetOutput
 from drafthead.targets.cache.base import AttentionLayout, causal
 from drafthead.targets.cache.dense import DenseKVCache
+from drafthead.targets.cache.paged import PagedKVCache, PagePool
 from drafthead.targets.target import Target
 
 
@@ -27,7 +28,8 @@ class TreeBackend(Backend):
     def __init__(self, target: Target, forward: Forward) -> None:
         super().__init__(target)
         self.forward = forward
-        self.cache = DenseKVCache()
+        self.prefill_forward = forward  # for one request's causal chunk
+        self.cache: DenseKVCache | PagedKVCache = DenseKVCache()
 
     @property
     def summary(self) -> str:
@@ -35,6 +37,12 @@ class TreeBackend(Backend):
 
     def fresh(self) -> "TreeBackend":
         return TreeBackend(self.target, self.forward)
+
+    def on_pages(self, pool: PagePool) -> "TreeBackend":
+        """As `fresh`, with a paged KV cache. Only `GpuLlamaForward` can read one."""
+        twin = self.fresh()
+        twin.cache = PagedKVCache(pool, self.target.model)
+        return twin
 
     def reusable(self, id: int, num_shared: int, prompt_length: int) -> int:
         num_cached = self.cache.length(id)
@@ -49,8 +57,9 @@ class TreeBackend(Backend):
         self.cache.truncate(id, num_cached)
         for chunk in torch.tensor([tokens[num_cached:]], device=device).split(PREFILL_CHUNK, 1):
             layout = self.cache.layout([id], causal(1, chunk.shape[1], device))
-            wanted = min(max(layout.end - first_with_logits, 1), layout.num_new)
-            outputs.append(self.forward(chunk, layout, taps, wanted, len(tokens)))
+            end = self.cache.length(id) + layout.num_new
+            wanted = min(max(end - first_with_logits, 1), layout.num_new)
+            outputs.append(self.prefill_forward(chunk, layout, taps, wanted, len(tokens)))
             self.cache.advance([id], [layout.num_new])
         logits = torch.cat([output.logits for output in outputs], 1)
         hidden_states = torch.cat([output.hidden_states for output in outputs], 1)

@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from drafthead.targets.attention import attend
+
 # (name, a tensor with the dtype, device and width, heads, slots) -> [batch, heads, slots or more, width]
 BufferSource = Callable[[Hashable, Tensor, int, int], Tensor]
 
@@ -19,6 +21,24 @@ class StaticLayout(NamedTuple):
 
     starts: Tensor  # [batch, 1], the lengths
     end: int  # attention reads this many slots
+
+
+def seen_slots(starts: Tensor, mask: Tensor, first: Tensor | None, end: int) -> Tensor:
+    """[batch, queries, end]: the committed slots, and the scratch slots that `mask` marks.
+
+    `first` [batch, queries] is the lowest committed slot that each query sees, if that is not 0.
+    """
+    slots = torch.arange(end, device=mask.device)
+    seen = (slots < starts)[:, None].repeat(1, mask.shape[1], 1)
+    if first is not None:
+        seen &= slots >= first[..., None]
+    scratch = starts + slots[: mask.shape[2]]
+    return seen.scatter_(2, scratch[:, None].expand_as(mask), mask)
+
+
+def additive(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """[batch, queries, slots] -> [batch, 1, queries, slots], to add to attention's scores."""
+    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)[:, None]
 
 
 class AttentionLayout:
@@ -84,9 +104,7 @@ class AttentionLayout:
 
     def additive_mask(self, dtype: torch.dtype, window: int | None = None, chunk: int | None = None) -> Tensor:
         """[batch, 1, new, slots]. Windows and chunks go by position, which for a node is not its slot."""
-        slots = torch.arange(self.end, device=self.mask.device)
-        seen = (slots < self.starts)[:, None].repeat(1, self.num_new, 1)
-        seen.scatter_(2, self._scratch_slots[:, None].expand_as(self.mask), self.mask)
+        seen = seen_slots(self.starts, self.mask, None, self.end)
         if window or chunk:
             query_positions = self.positions[..., None]
             key_positions = seen.cumsum(-1) - 1
@@ -94,8 +112,36 @@ class AttentionLayout:
                 seen &= query_positions // chunk == key_positions // chunk
             elif window:
                 seen &= query_positions - key_positions < window
-        additive = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)
-        return additive[:, None]
+        return additive(seen, dtype)
+
+    # A head needs only the methods below, which a paged cache has too.
+    def within(self, mask: Tensor, first: Tensor | None) -> Tensor:
+        """`mask` without the scratch slots whose position lies before `first`."""
+        if first is None:
+            return mask
+        key_positions = self.starts[..., None] + mask.cumsum(-1) - 1
+        return mask & (key_positions >= first[..., None])
+
+    def attend(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, first: Tensor | None
+    ) -> Tensor:
+        """Stores the new keys and values. A query sees its row of `mask`, from position `first` on."""
+        seen = seen_slots(self.starts, self.within(mask, first), first, self.end)
+        keys = self.store((layer, "keys"), keys)
+        values = self.store((layer, "values"), values)
+        return attend(query, keys, values, additive(seen, query.dtype))
+
+    def store_keys_values(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self.store((layer, "keys"), keys)
+        self.store((layer, "values"), values)
+
+    def remember(self, name: Hashable, states: Tensor) -> None:
+        """Keeps a state for each new slot: [batch, new, width]."""
+        self.store(name, states[:, None])
+
+    def recall(self, name: Hashable, like: Tensor, slots: Tensor) -> Tensor:
+        """The states remembered at `slots` [batch, count]."""
+        return self.buffer(name, like, 1)[:, 0].take_along_dim(slots[..., None], 1)
 
 
 class KVCache(Protocol):

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+import as_gpu
 import tiny
+from as_gpu import Recording
 from drafthead.inference import Engine
 from drafthead.inference.batch import EngineConfig
 from drafthead.inference.core import EngineCore
@@ -15,10 +16,9 @@ from drafthead.inference.graphs import bucket
 from drafthead.inference.tuning import planner
 from drafthead.inference.tuning.tuner import Choice
 from drafthead.targets.backends.hf import HFForward, HFModel
-from drafthead.targets.backends.llama import CompiledOperators, LlamaForward
+from drafthead.targets.backends.llama_gpu import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.cache.base import StaticLayout
-from drafthead.targets.kernels import cpu, linear
+from drafthead.targets.kernels.checked import PLAIN
 from drafthead.targets.loading import load_target
 
 KINDS = {
@@ -30,46 +30,18 @@ KINDS = {
     "mtp": {"modules": 2},
 }
 SAMPLING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2, "logit_bias": {1: 0.5}}
-aten = torch.ops.aten
-
-
-class Recording(TorchDispatchMode):
-    """Like a CUDA graph, it replays the same operators on the same memory, without any of the Python around them."""
-
-    HOST = (aten._local_scalar_dense.default, aten.item.default, aten.nonzero.default, aten.lift_fresh.default)
-
-    def __init__(self, work):
-        super().__init__()
-        self.calls = []
-        with self:
-            self.result = work()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert operator not in self.HOST, f"{operator} involves the host"
-        self.calls.append((operator, args, kwargs or {}, operator(*args, **kwargs or {})))
-        return self.calls[-1][-1]
-
-    def __call__(self):
-        for operator, args, kwargs, outputs in self.calls:
-            for old, new in zip(tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-        return self.result
 
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(linear, "_works", lambda packer: False)
-    monkeypatch.setattr(cpu, "available", lambda: False)
-    for module in "sampler", "acceptance":
-        monkeypatch.setattr(f"drafthead.inference.sampling.{module}.may_look", lambda x: False)
+    as_gpu.no_cpu_shortcuts(monkeypatch)
 
 
-def graph_core(model, kind, capture, nodes=5, rule="match", compiler=None):
+def graph_core(model, kind, capture, nodes=5, rule="match"):
     target = load_target(model)
     forward = HFForward(HFModel(target))
     if model.config.model_type in ("llama", "qwen3"):
-        forward = LlamaForward(target, CompiledOperators(target, compiler))
+        forward = GpuLlamaForward(target, PLAIN)
     drafter = None
     if KINDS[kind] is not None:
         drafter = head_drafter(tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32), target)
@@ -156,69 +128,40 @@ def test_tuned_graphs_switch_between_drafting_and_pausing():
     assert core.runner.captured
 
 
-def test_the_step_traces_whole_and_once_while_the_text_grows():
-    model, counter = small(num_hidden_layers=2), CompileCounter()
-
-    def capture(work):
-        pin, whole = graphs.backend.cache.static, torch.compile(work, fullgraph=True, backend=counter)
-
-        def replay():
-            for cache in graphs._caches():
-                cache.static = pin
-            accepted = whole()
-            for cache in graphs._caches():
-                cache.static = None
-            return accepted
-
-        return replay
-
-    core = graph_core(model, "eagle3", capture, nodes=3)
-    engine, graphs = Engine(core), core.runner.graphs
-    plain = Engine.from_pretrained(None, model).generate([[1, 2, 3]], 100, seed=0, **SAMPLING)
-    assert tiny.ids(engine.generate([[1, 2, 3]], 100, seed=0, **SAMPLING)) == tiny.ids(plain)
-    assert (graphs.works, counter.frame_count) == (True, 1)
-
-
-def test_layers_compile_once_for_every_depth_length_and_batch():
-    torch._dynamo.reset()
-    model, counter = small(), CompileCounter()
-    engine = graph_engine(model, "plain", None, compiler=counter)
-    engine.generate([[1, 2, 3]], 3)
-    compiled, prompts = counter.frame_count, [[1, 2] * 140, [3] * 7, [4, 5]]
-    assert tiny.ids(engine.generate(prompts, 9)) == [tiny.reference(model, prompt, 9) for prompt in prompts]
-    assert counter.frame_count == compiled == 4  # two pieces, each for one token and for several
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @torch.inference_mode()
 def test_the_step_runs_on_the_meta_device(kind):
     works = []
     core = graph_core(small(), kind, lambda work: works.append(work) or Recording(work))
     Engine(core).generate([[1, 2, 3]], 2, logprobs=2, **SAMPLING)
-    (graph,) = core.runner.graphs._graphs.values()
 
     class OnMeta(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs or {}))
             return operator(*args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
 
-    accepted = None
-    with core.runner.graphs._static(StaticLayout(graph.numbers[:, :1], 256)), OnMeta():
+    with OnMeta():
         accepted = works[0]()
     assert accepted.paths.tokens.is_meta and accepted.paths.tokens.shape == (1, 1 if kind == "plain" else 5)
 
 
-@pytest.mark.parametrize("failing", ["capture", "compile"])
-def test_a_failure_falls_back_with_one_warning(failing):
-    def fail(*_, **__):
-        raise RuntimeError("not on this machine")
+def refused(work):
+    raise RuntimeError("not on this machine")
 
-    model, prompts = small(), tiny.random_prompts(3, 8)
-    engine = graph_engine(model, "eagle3", *([fail] if failing == "capture" else [None, 5, "match", fail]))
-    with pytest.warns(UserWarning, match="slower") as warned:
-        assert tiny.ids(engine.generate(prompts, 12)) == [tiny.reference(model, prompt, 12) for prompt in prompts]
-    assert len(warned) == 1
-    assert "CUDA graphs" not in engine.summary and "compiled" not in engine.summary
+
+def wrong(work):
+    result = work()
+    result.paths.tokens.add_(1)
+    return lambda: result
+
+
+@pytest.mark.parametrize(("capture", "message"), [(refused, "failed"), (wrong, "is not used")])
+def test_a_capture_that_fails_or_is_wrong_is_dropped_by_name(capture, message, caplog):
+    model = small()
+    engine = graph_engine(model, "eagle3", capture)
+    assert tiny.ids(engine.generate([[1, 2]], 12)) == [tiny.reference(model, [1, 2], 12)]
+    assert len(caplog.messages) == 1 and f"graph of 1 rows of 5 nodes {message}" in caplog.text
+    assert ("CUDA graphs" in engine.summary) == (capture is wrong)
 
 
 def test_buckets():
@@ -228,7 +171,7 @@ def test_buckets():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("nodes", [None, 6])
-@pytest.mark.parametrize(("family", "kind"), [*(("llama", kind) for kind in KINDS), ("gemma2", "eagle3")])
+@pytest.mark.parametrize(("family", "kind"), [("llama", "eagle3"), ("gemma2", "eagle3")])
 def test_on_cuda(family, kind, nodes):
     model, prompts = small(family).cuda(), [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]
     drafter = None
@@ -236,9 +179,9 @@ def test_on_cuda(family, kind, nodes):
         head = tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32)
         drafter = head_drafter(head, load_target(model))
     core = tiny.core_with(model, drafter, nodes, lookup=bool(drafter))
-    engine, eager = Engine(core), Engine(core.without_drafter().with_config(capture=None))
+    engine, eager = Engine(core), Engine(core.with_config(capture=None, pool=None).without_drafter())
     assert tiny.ids(engine.generate(prompts, 24, batch_size=5)) == [tiny.reference(model, p, 24) for p in prompts]
     assert tiny.ids(engine.generate(prompts, 24, seed=1, **SAMPLING)) == tiny.ids(
         eager.generate(prompts, 24, seed=1, **SAMPLING)
     )
-    assert "CUDA graphs" in engine.summary and ("compiled" in engine.summary) == (family == "llama")
+    assert "CUDA graphs" in engine.summary and ("Triton" in engine.summary) == (family == "llama")

@@ -119,6 +119,7 @@ def test_the_test_fails_wrong_rules(name, monkeypatch):
         return Tree(torch.tensor(tokens), torch.zeros(len(rows), 3, dtype=torch.long)), None
 
     def rule(tree, logits, sampler):
+        logits = sampler.process(logits, tree)
         accepted, next_token = torch.zeros_like(tree.tokens, dtype=torch.bool), sampler.draw(logits, tree.depths)
         for row, mine in enumerate(children):
             p, q = logits[row, 0].softmax(0), Q.clone()

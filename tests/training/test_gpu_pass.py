@@ -5,10 +5,8 @@ flex_attention has no backward on a CPU, so most tests put a dense stand-in in t
 
 import math
 import random
-import runpy
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
+from as_gpu import Recording
 from drafthead.targets.backends import reading
 from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.kernels import linear
@@ -266,7 +265,6 @@ def test_packed_reading_gives_each_texts_states_and_stops_at_the_last_tap(
 
 
 def test_data_from_graphs_equals_eager_data_and_a_second_round_captures_nothing(monkeypatch):
-    recording = runpy.run_path(str(Path(__file__).parents[1] / "inference/test_graphs.py"))["Recording"]
     monkeypatch.setattr(linear, "_works", lambda packer: False)
     for module in "sampler", "acceptance":
         monkeypatch.setattr(f"drafthead.inference.sampling.{module}.may_look", lambda x: False)
@@ -280,7 +278,7 @@ def test_data_from_graphs_equals_eager_data_and_a_second_round_captures_nothing(
     monkeypatch.setattr(
         writer,
         "_capture",
-        lambda device: lambda work: graphs.append(recording(work)) or graphs[-1],
+        lambda device: lambda work: graphs.append(Recording(work)) or graphs[-1],
     )
     captured = writer.Writer(backend, (1, 4), 3, 40)
     first = [vars(each) for each in answers(captured)]

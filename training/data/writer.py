@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from drafthead.inference.batch import Capture, EngineConfig, StepOutput
+from drafthead.inference.capture import cuda_capture
 from drafthead.inference.core import EngineCore
-from drafthead.inference.graphs import cuda_capture
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.reading import read_pieces

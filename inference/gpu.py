@@ -1,0 +1,135 @@
+"""Readies an engine for a GPU. Each fast part is checked on the device, and left out if it fails."""
+
+import os
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from drafthead._errors import DraftheadError
+from drafthead.inference.batch import EngineConfig
+from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.drafting.heads import HeadDrafter
+from drafthead.inference.drafting.heads_gpu import remove_kernels, use_kernels
+from drafthead.inference.request import Request, SamplingParams
+from drafthead.inference.room import POOL_VARIABLE
+from drafthead.inference.sampling.sampler import Sampler, SamplingState
+from drafthead.inference.tree import Tree
+from drafthead.targets.backends.base import Backend
+from drafthead.targets.backends.llama_gpu import GpuLlamaForward
+from drafthead.targets.backends.probe import logit_error, tolerance
+from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.cache.base import causal
+from drafthead.targets.cache.paged import PagedAttention, PagePool, pages_for
+from drafthead.targets.kernels.checked import PLAIN, Kernels, has_triton, passes
+from drafthead.targets.target import Target
+
+# The rest is for activations and graphs, and for whatever else the program keeps on the device.
+_POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
+_DRAFT_SLOTS = 128  # about what a request needs past its text
+_TRIAL_TEXT = [0, 1, 1, 0, 1]
+_TRIAL_SETTINGS = [
+    SamplingParams(),
+    SamplingParams(temperature=0.7, top_k=5, seed=-1),
+    SamplingParams(temperature=1.3, top_p=0.8, seed=2),
+    SamplingParams(temperature=1, top_k=40, top_p=0.9, min_p=0.05, seed=3),
+]
+
+
+def _sampling_error(target: Target) -> float:
+    """The largest of: the share of other draws, of misplaced probability, and the noise's error."""
+    size = target.vocab_size
+    device = target.device
+    states = [SamplingState(Request(0, (0,), params), size, device) for params in _TRIAL_SETTINGS]
+    logits = 4 * torch.randn(len(states), 2, size, generator=torch.Generator().manual_seed(0))
+    logits = logits.to(device, target.dtype)
+    tree = Tree.chain(torch.zeros(len(states), 2, dtype=torch.long, device=device))
+    fused = Sampler(states, size, device, fused=True)
+    plain = Sampler(states, size, device)
+    other_draws = (fused.sample(logits, tree) != plain.sample(logits, tree)).float().mean()
+    misplaced = (fused.process(logits).softmax(-1) - plain.process(logits).softmax(-1)).abs().sum(-1).max()
+    noise_error = (fused.forecast(logits, None, 1) - plain.forecast(logits, None, 1)).abs().max()
+    return float(torch.stack([other_draws, misplaced, noise_error]).max())
+
+
+def _trial(backend: TreeBackend, drafter: Drafter | None) -> list[Tensor]:
+    """The target's logits for a short text, and a head's for two levels of a draft."""
+    tokens = torch.tensor([_TRIAL_TEXT], device=backend.target.device)
+    output = backend.prefill(0, _TRIAL_TEXT[:-1], 0, drafter.taps if drafter else ())
+    mask = causal(1, 1, tokens.device)
+    logits = [output.logits, backend.verify([0], tokens[:, -1:], mask, ()).logits]
+    if drafter:
+        drafter.prefill(0, _TRIAL_TEXT, output.hidden_states)
+        logits.append(drafter.begin([0], tokens[:, -1]))
+        if drafter.max_depth != 1:
+            logits.append(drafter.extend(tokens[:, :1], tokens[:, :1], mask))
+    return logits
+
+
+def _trial_error(got: list[Tensor], expected: list[Tensor]) -> float:
+    errors = [logit_error(ours, theirs) for ours, theirs in zip(got, expected, strict=True)]
+    return float(torch.tensor(errors).max())  # NaN if any is
+
+
+def _speed_up_head(backend: TreeBackend, drafter: Drafter, kernels: Kernels) -> None:
+    assert isinstance(drafter, HeadDrafter)
+    remove_kernels(drafter.head)
+    expected = _trial(backend.fresh(), drafter.fresh())
+
+    def error() -> float:
+        use_kernels(drafter.head, kernels)
+        return _trial_error(_trial(backend.fresh(), drafter.fresh()), expected)
+
+    if not passes("Triton in the head's layers", error, tolerance(backend.target)):
+        remove_kernels(drafter.head)
+
+
+def _page_bytes(backend: TreeBackend, drafter: Drafter | None, attend: PagedAttention) -> int | None:
+    """For target and head together, from a trial on a small pool. None if that goes wrong."""
+    pool = PagePool(2, backend.target.device, attend)
+    expected = _trial(backend.fresh(), drafter.fresh() if drafter else None)
+    paged = backend.on_pages(pool)
+    paged_drafter = drafter.fresh() if drafter else None
+    if isinstance(paged_drafter, HeadDrafter):
+        paged_drafter.share_pages(paged.cache)
+
+    def error() -> float:
+        return _trial_error(_trial(paged, paged_drafter), expected)
+
+    if not passes("the paged KV cache", error, tolerance(backend.target)):
+        return None
+    return pool.nbytes // (pool.num_pages + 1)
+
+
+def _num_pages(target: Target, max_batch_size: int, page_bytes: int) -> int:
+    if wanted := os.environ.get(POOL_VARIABLE):
+        if not wanted.isdecimal() or int(wanted) < 2 * _DRAFT_SLOTS:
+            raise DraftheadError(f"{POOL_VARIABLE} must be a number from {2 * _DRAFT_SLOTS} up, not {wanted!r}.")
+        return pages_for(int(wanted))
+    torch.cuda.empty_cache()
+    free_bytes, _ = torch.cuda.mem_get_info(target.device)
+    affordable = int(free_bytes * _POOL_SHARE) // page_bytes
+    useful = max_batch_size * pages_for(target.context + _DRAFT_SLOTS)
+    return max(min(affordable, useful), pages_for(2 * _DRAFT_SLOTS))
+
+
+@torch.inference_mode()
+def prepare(backend: Backend, drafter: Drafter | None, config: EngineConfig) -> EngineConfig:
+    """Gives the head its kernels, and the config a pool of pages and fused sampling, where they work."""
+    target = backend.target
+    if has_triton() and passes("the Triton kernel sample", lambda: _sampling_error(target), 0.01):
+        config = replace(config, fused_sampling=True)
+    if not isinstance(backend, TreeBackend) or not isinstance(backend.forward, GpuLlamaForward):
+        return config
+
+    kernels = backend.forward.kernels
+    head_drafter = drafter if isinstance(drafter, HeadDrafter) else None
+    if head_drafter and kernels != PLAIN:
+        _speed_up_head(backend, head_drafter, kernels)
+    if kernels.attend_pages is PLAIN.attend_pages:  # it copies whole tables, so a dense cache is faster
+        return config
+    page_bytes = _page_bytes(backend, head_drafter, kernels.attend_pages)
+    if page_bytes is None:
+        return config
+    num_pages = _num_pages(target, config.max_batch_size, page_bytes)
+    return replace(config, pool=PagePool(num_pages, target.device, kernels.attend_pages))

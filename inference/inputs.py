@@ -1,0 +1,78 @@
+"""What the host tells a captured step. It lies in one buffer, which goes to the device in one copy."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from drafthead.inference.batch import LOOKUP_LENGTH
+from drafthead.inference.request import SamplingParams
+from drafthead.inference.sampling.sampler import Stages, sampling_numbers
+from drafthead.inference.state import RequestState
+from drafthead.targets.target import Target
+
+_ALIGNMENT = 16  # bytes
+
+
+class StepInputs:
+    """For a number of rows. Those past the requests are padding: greedy, with an empty text."""
+
+    def __init__(self, target: Target, rows: int, table_width: int, stages: Stages) -> None:
+        self._padding_numbers = list(sampling_numbers(SamplingParams(), target.vocab_size).values())
+        fields = {
+            "starts": (torch.int64, (rows, 1)),
+            "roots": (torch.int64, (rows,)),
+            "lookup_tokens": (torch.int64, (rows, LOOKUP_LENGTH)),
+            "lookup_scores": (torch.float32, (rows, LOOKUP_LENGTH)),
+            "keys": (torch.int64, (rows, 2)),
+            "numbers": (torch.float32, (rows, len(self._padding_numbers))),
+            "tables": (torch.int32, (rows, table_width)),
+        }
+        spans = {}
+        size = 0
+        for name, (dtype, shape) in fields.items():
+            spans[name] = slice(size, size + math.prod(shape) * dtype.itemsize)
+            size = math.ceil(spans[name].stop / _ALIGNMENT) * _ALIGNMENT
+        self._host_bytes = torch.zeros(size, dtype=torch.uint8, pin_memory=target.device.type == "cuda")
+        self._device_bytes = torch.zeros(size, dtype=torch.uint8, device=target.device)
+
+        def views(memory: Tensor) -> dict[str, Tensor]:
+            return {name: memory[spans[name]].view(dtype).view(shape) for name, (dtype, shape) in fields.items()}
+
+        self.host = {name: view.numpy() for name, view in views(self._host_bytes).items()}
+        self.tensors = views(self._device_bytes)
+        # These two are as wide as the vocabulary, and each request has its own on the device already.
+        self._stages = stages
+        self._zeros = torch.zeros(2, target.vocab_size, device=target.device)
+        if stages.bias:
+            self.tensors["bias"] = self._zeros[0].repeat(rows, 1)
+        if stages.penalties:
+            self.tensors["counts"] = self._zeros.repeat(rows, 1, 1)
+
+    def send(self, states: list[RequestState], lookup_length: int) -> None:
+        """The page tables are the caller's to fill first.
+
+        The copy does not block. That is safe as each step ends in a read, before the next one writes.
+        """
+        host = self.host
+        count = len(states)
+        host["starts"][count:] = 0
+        host["starts"][:count, 0] = [len(state.tokens) - 1 for state in states]
+        host["roots"][:count] = [state.tokens[-1] for state in states]
+        if lookup_length:
+            chains = [state.lookup().ngrams.continuation(lookup_length) for state in states]
+            host["lookup_tokens"][:count, :lookup_length] = [chain.tokens for chain in chains]
+            host["lookup_scores"][:count, :lookup_length] = [chain.scores for chain in chains]
+        samplings = [state.sampling for state in states]
+        if self._stages.sampling or self._stages.penalties:
+            host["keys"][:count] = [sampling.key for sampling in samplings]
+            host["numbers"][:count] = [sampling.numbers for sampling in samplings]
+            host["numbers"][count:] = self._padding_numbers
+        self._device_bytes.copy_(self._host_bytes, non_blocking=True)
+
+        if self._stages.bias:
+            biases = [self._zeros[0] if one.bias is None else one.bias for one in samplings]
+            torch.stack(biases, out=self.tensors["bias"][:count])
+        if self._stages.penalties:
+            counts = [self._zeros if one.counts is None else one.counts for one in samplings]
+            torch.stack(counts, out=self.tensors["counts"][:count])

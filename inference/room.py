@@ -1,0 +1,62 @@
+"""Admission to a paged KV cache. A request reserves its whole length, so it never runs out later."""
+
+import weakref
+
+from drafthead._errors import DraftheadError
+from drafthead.inference.request import Request
+from drafthead.inference.state import PrefixCache
+from drafthead.targets.cache.paged import PAGE, PagedKVCache, PagePool, pages_for
+
+POOL_VARIABLE = "DRAFTHEAD_KV_TOKENS"
+# Cores that share a pool can evict each other's ended requests.
+_ROOMS: "weakref.WeakKeyDictionary[PagePool, weakref.WeakSet[Room]]" = weakref.WeakKeyDictionary()
+
+
+class Room:
+    def __init__(self, cache: PagedKVCache, prefixes: PrefixCache, num_scratch: int) -> None:
+        """`num_scratch` slots past a request's text hold any draft."""
+        self._cache = cache
+        self._pool = cache.pool
+        self._prefixes = prefixes
+        self._num_scratch = num_scratch
+        self._all_rooms = _ROOMS.setdefault(cache.pool, weakref.WeakSet())
+        self._all_rooms.add(self)
+
+    @property
+    def max_length(self) -> int:
+        """Of a prompt and its answer together."""
+        return self._pool.num_pages * PAGE - self._num_scratch
+
+    @property
+    def num_pages_in_use(self) -> int:
+        """By running requests, of any core: all that are neither free nor kept for their prefix."""
+        kept = sum(room._cache.num_pages(id) for room in self._all_rooms for id in room._prefixes.ended_ids)
+        return self._pool.num_pages - self._pool.num_free - kept
+
+    def _slots(self, request: Request) -> int:
+        return len(request.prompt) + request.params.max_new_tokens + self._num_scratch
+
+    def is_free_for(self, request: Request) -> bool:
+        """Without evicting anything."""
+        return pages_for(self._slots(request)) <= self._pool.num_free
+
+    def must_wait(self, request: Request) -> bool:
+        """One that can never fit does not wait: `check` refuses it."""
+        needed = pages_for(self._slots(request))
+        return self._pool.num_pages - self.num_pages_in_use < needed <= self._pool.num_pages
+
+    def check(self, request: Request) -> None:
+        if len(request.prompt) + request.params.max_new_tokens > self.max_length:
+            raise DraftheadError(
+                f"a prompt of {len(request.prompt)} tokens with max_new_tokens="
+                f"{request.params.max_new_tokens} can never fit the KV cache, which holds "
+                f"{max(self.max_length, 0)} tokens. Ask for fewer, or raise {POOL_VARIABLE}."
+            )
+
+    def reserve(self, request: Request) -> None:
+        """Ended requests give way, the oldest first."""
+        while not self._cache.reserve(request.id, self._slots(request)):
+            room = next((room for room in self._all_rooms if room._prefixes.ended_ids), None)
+            if room is None:
+                raise DraftheadError("the KV cache is full of the requests of another engine that shares it.")
+            room._prefixes.evict_oldest()

@@ -1,0 +1,139 @@
+"""Triton kernels for tree attention over a paged KV cache. gpu.py launches them.
+
+A request's pages are split over several programs, whose partial results `combine` joins. Lengths
+are read on the device, so one captured launch serves contexts of every length. Offsets into the
+cache are int64, as a pool has more than 2^31 elements.
+"""
+
+import triton
+import triton.language as tl
+
+_UNSEEN = tl.constexpr(-1e30)  # finite, so that a split which sees nothing gives no NaN
+
+
+@triton.jit(
+    do_not_specialize=[
+        "num_queries",
+        "num_scratch",
+        "table_stride",
+        "mask_row_stride",
+        "mask_query_stride",
+    ]
+)
+def attend_split(
+    query: tl.tensor,
+    cache: tl.tensor,
+    tables: tl.tensor,
+    starts: tl.tensor,
+    mask: tl.tensor,
+    first: tl.tensor,
+    partial: tl.tensor,
+    log_sums: tl.tensor,
+    scale: float,
+    num_queries: int,
+    num_scratch: int,
+    query_row_stride: int,
+    query_token_stride: int,
+    query_head_stride: int,
+    cache_head_stride: int,
+    table_stride: int,
+    mask_row_stride: int,
+    mask_query_stride: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_LINES: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    """A line is one query in one of the GROUP heads that share this program's keys."""
+    row = (tl.program_id(1) // KV_HEADS).to(tl.int64)
+    kv_head = (tl.program_id(1) % KV_HEADS).to(tl.int64)
+    split = tl.program_id(2)
+    num_splits = tl.num_programs(2)
+    lines = tl.program_id(0) * BLOCK_LINES + tl.arange(0, BLOCK_LINES)
+    tokens = lines // GROUP
+    heads = kv_head * GROUP + lines % GROUP
+    real = tokens < num_queries
+    channels = tl.arange(0, BLOCK_WIDTH)[None, :]
+    in_width = channels < WIDTH
+
+    query_offsets = row * query_row_stride + tokens * query_token_stride + heads * query_head_stride
+    queries = tl.load(query + query_offsets[:, None] + channels, real[:, None] & in_width, 0.0)
+    mask_lines = (mask + row * mask_row_stride + tokens * mask_query_stride)[:, None]
+    if first is not None:
+        first_seen = tl.load(first + row * num_queries + tokens, real, 0)[:, None]
+    start = tl.load(starts + row).to(tl.int32)
+    end = start + num_scratch
+    num_pages = (end + PAGE - 1) // PAGE
+    pages_per_split = (num_pages + num_splits - 1) // num_splits
+    first_page = split * pages_per_split
+    end_page = tl.minimum(first_page + pages_per_split, num_pages)
+
+    highest = tl.full([BLOCK_LINES], _UNSEEN, tl.float32)
+    total = tl.full([BLOCK_LINES], 0, tl.float32)
+    mixed = tl.full([BLOCK_LINES, BLOCK_WIDTH], 0, tl.float32)
+    within_page = tl.arange(0, PAGE)
+    for index in range(first_page, end_page):
+        page = tl.load(tables + row * table_stride + index).to(tl.int64)
+        slots = index * PAGE + within_page
+        # A slot past the end holds what an earlier request left there, which may be NaN.
+        written = (slots < end)[:, None] & in_width
+        places = cache + (page * PAGE + within_page)[:, None] * WIDTH + channels
+        keys = tl.load(places + kv_head * cache_head_stride, written, 0.0)
+        values = tl.load(places + (KV_HEADS + kv_head) * cache_head_stride, written, 0.0)
+
+        nodes = (slots - start)[None, :]
+        in_scratch = (nodes >= 0) & (nodes < num_scratch)
+        on_path = tl.load(mask_lines + nodes, real[:, None] & in_scratch, 0) != 0
+        committed = nodes < 0
+        if first is not None:
+            committed = committed & (slots[None, :] >= first_seen)
+        seen = committed | on_path
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.where(seen, scores, _UNSEEN)
+        new_highest = tl.maximum(highest, tl.max(scores, 1))
+        weights = tl.where(seen, tl.exp(scores - new_highest[:, None]), 0.0)
+        decay = tl.exp(highest - new_highest)
+        total = total * decay + tl.sum(weights, 1)
+        mixed = mixed * decay[:, None]
+        mixed += tl.dot(weights.to(values.dtype), values, input_precision="ieee")
+        highest = new_highest
+
+    total = tl.where(total == 0, 1.0, total)
+    outputs = ((row * num_queries + tokens) * KV_HEADS * GROUP + heads) * num_splits + split
+    tl.store(log_sums + outputs, highest + tl.log(total), real)
+    mixed = mixed / total[:, None]
+    tl.store(partial + outputs[:, None] * WIDTH + channels, mixed, real[:, None] & in_width)
+
+
+@triton.jit(do_not_specialize=["num_lines", "num_splits"])
+def combine(
+    partial: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    num_lines: int,
+    num_splits: int,
+    WIDTH: tl.constexpr,
+    BLOCK_LINES: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    """Weighs each split's result by its share of the softmax."""
+    lines = tl.program_id(0).to(tl.int64) * BLOCK_LINES + tl.arange(0, BLOCK_LINES)[:, None]
+    channels = tl.arange(0, BLOCK_WIDTH)[None, :]
+    real = lines < num_lines
+    inside = real & (channels < WIDTH)
+    highest = tl.full([BLOCK_LINES, 1], _UNSEEN, tl.float32)
+    total = tl.full([BLOCK_LINES, 1], 0, tl.float32)
+    mixed = tl.full([BLOCK_LINES, BLOCK_WIDTH], 0, tl.float32)
+    for split in range(num_splits):
+        inputs = lines * num_splits + split
+        log_sum = tl.load(log_sums + inputs, real, 0.0)
+        new_highest = tl.maximum(highest, log_sum)
+        decay = tl.exp(highest - new_highest)
+        weight = tl.exp(log_sum - new_highest)
+        total = total * decay + weight
+        mixed = mixed * decay + weight * tl.load(partial + inputs * WIDTH + channels, inside, 0.0)
+        highest = new_highest
+    tl.store(out + lines * WIDTH + channels, (mixed / total).to(out.dtype.element_ty), inside)

@@ -1,0 +1,160 @@
+"""The engine on a paged KV cache: with plain kernels, in Triton's interpreter, and on CUDA."""
+
+import gc
+from dataclasses import replace
+
+import pytest
+import torch
+
+import as_gpu
+import tiny
+from as_gpu import HEADS, Recording, interpreted, needs_cuda, parts
+from drafthead import DraftheadError
+from drafthead.inference import Engine, prefill_graphs
+from drafthead.inference.batch import EngineConfig
+from drafthead.inference.capture import cuda_capture
+from drafthead.inference.core import EngineCore
+from drafthead.inference.drafting.heads_gpu import use_kernels
+from drafthead.inference.gpu import prepare
+from drafthead.inference.request import Request, SamplingParams
+from drafthead.inference.tuning import planner
+from drafthead.targets.cache.paged import PagePool
+from drafthead.targets.kernels import gpu
+from drafthead.targets.kernels.checked import PLAIN, TRITON
+
+SAMPLING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    as_gpu.no_cpu_shortcuts(monkeypatch)
+    monkeypatch.setattr(planner, "needs_static_shapes", lambda device: True)
+    monkeypatch.setattr(prefill_graphs, "LENGTHS", (8, 80))
+
+
+def small(layers=2, **changes):
+    return tiny.make_model(vocab_size=8, max_position_embeddings=256, num_hidden_layers=layers, **changes)
+
+
+def config_with(pages, kernels=PLAIN, nodes=5, **changes):
+    pool = PagePool(pages, torch.device("cpu"), kernels.attend_pages)
+    config = EngineConfig(nodes, True, max_batch_size=4, prefill_chunk=70, copy_prefixes=True, pool=pool)
+    return replace(config, **changes)
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_pages_give_the_tokens_and_the_steps_of_the_dense_cache(kind):
+    model = small()
+    backend, drafter = parts(model, kind, PLAIN)
+    shared = tiny.random_prompts(1, 8, seed=1)[0] * 130
+    prompts = [shared[:120], [*shared[:90], 7, 1], [2], shared[:58], [5, 1, 4]]  # trees cross pages
+    config = config_with(12, capture=Recording if kind in ("eagle3", "mtp", "dflash") else None)
+    core = EngineCore(backend, drafter, config)
+    done = Engine(core).generate(prompts, 10)
+    assert done == Engine(core.with_config(pool=None, capture=None)).generate(prompts, 10)
+    assert tiny.ids(done[:2]) == [tiny.reference(model, prompt, 10) for prompt in prompts[:2]]
+    if config.capture:
+        assert core.runner.captured and core.runner.graphs.num_late_captures == 0
+        assert sorted(core.backend.prefill_forward.replays) == [8, 80]
+    assert core.runner.room.num_pages_in_use == 0
+    core.clear()
+    assert config.pool.num_free == 12
+
+
+def test_a_request_waits_for_room_and_one_that_can_never_fit_is_refused_alone():
+    model = small()
+    core = EngineCore(*parts(model, "eagle3", PLAIN), config_with(3))
+    prompts = {0: [1] * 70, 1: [2] * 70, 2: [3] * 200, 3: [4]}  # two pages, two, four and one
+    for id, prompt in prompts.items():
+        core.add(Request(id, tuple(prompt), SamplingParams(6)))
+    outputs = [output for step in iter(core.step, []) for output in step]
+    order = [output.request_id for output in outputs]
+    assert 0 not in order[order.index(1) :]
+    ended = {output.request_id: output for output in outputs if output.is_last}
+    assert "200 tokens with max_new_tokens=6 can never fit" in str(ended.pop(2).error)
+    assert {id: output.completion.token_ids for id, output in ended.items()} == {
+        id: tiny.reference(model, prompts[id], 6) for id in (0, 1, 3)
+    }
+
+
+def test_cores_share_a_pool_and_lose_no_page():
+    model = small()
+    config = config_with(2)
+    first = EngineCore(*parts(model, "eagle3", PLAIN), config)
+    second = first.without_drafter()
+    for core in first, second, first:  # each needs the pages that the other's ended request holds
+        assert tiny.ids(Engine(core).generate([[1] * 70], 3)) == [tiny.reference(model, [1] * 70, 3)]
+    assert config.pool.num_free == 0
+    del first, second, core
+    gc.collect()
+    assert config.pool.num_free == 2
+
+
+def test_the_tuner_asks_only_for_shapes_that_were_captured_at_load():
+    model = small()
+    core = EngineCore(*parts(model, "eagle3", PLAIN), config_with(8, nodes=None, capture=Recording, max_batch_size=1))
+    assert tiny.ids(Engine(core).generate([[1, 2]], 60)) == [tiny.reference(model, [1, 2], 60)]
+    assert core.runner.captured and core.runner.graphs.num_late_captures == 0
+
+
+@interpreted
+@pytest.mark.parametrize("kind", HEADS)
+def test_the_whole_engine_on_triton_gives_the_tokens_of_generate(kind):
+    model = small(num_attention_heads=2, num_key_value_heads=1)
+    backend, drafter = parts(model, kind, TRITON)
+    use_kernels(drafter.head, TRITON)
+    engine = Engine(EngineCore(backend, drafter, config_with(2, TRITON, nodes=3)))
+    assert tiny.ids(engine.generate([[1, 5]], 4)) == [tiny.reference(model, [1, 5], 4)]
+
+
+@interpreted
+def test_any_settings_run_in_the_graphs_captured_at_load():
+    backend, drafter = parts(small(), "eagle3", PLAIN)
+    config = config_with(4, nodes=3, capture=Recording, fused_sampling=True, max_batch_size=2)
+    core = EngineCore(backend, drafter, config)
+    eager = Engine(EngineCore(backend, None, EngineConfig()))
+    for settings in {"temperature": [0, 1.2], "top_p": 0.8, "seed": 1}, SAMPLING | {"logprobs": 2}:
+        ours, theirs = (engine.generate([[1, 2], [3]], 5, **settings) for engine in (Engine(core), eager))
+        assert tiny.ids(ours) == tiny.ids(theirs)
+    assert ours[0].logprobs == pytest.approx(theirs[0].logprobs, abs=1e-4)
+    assert core.runner.captured and core.runner.graphs.num_late_captures == 0
+
+
+@interpreted
+def test_loading_keeps_what_works_and_names_what_does_not(monkeypatch, caplog):
+    backend, drafter = parts(small(num_attention_heads=2, num_key_value_heads=1), "eagle3", PLAIN)
+    backend.forward.kernels = replace(PLAIN, attend_pages=gpu.attend_pages)
+    monkeypatch.setenv("DRAFTHEAD_KV_TOKENS", "300")
+    config = prepare(backend, drafter, EngineConfig())
+    assert (config.pool.num_pages, config.fused_sampling, caplog.messages) == (5, True, [])
+
+    backend.forward.kernels = replace(PLAIN, attend_pages=lambda query, *_: query)
+    monkeypatch.setattr(gpu, "sample", lambda *_: 1 / 0)
+    assert prepare(backend, drafter, EngineConfig()) == EngineConfig()
+    assert [message.split(" is not used")[0] for message in caplog.messages] == [
+        "the Triton kernel sample",
+        "the paged KV cache",
+    ]
+
+
+def test_a_pool_size_that_is_no_number_is_refused(monkeypatch):
+    backend, _ = parts(small(), None, replace(PLAIN, attend_pages=lambda *inputs: PLAIN.attend_pages(*inputs)))
+    monkeypatch.setenv("DRAFTHEAD_KV_TOKENS", "8k")
+    with pytest.raises(DraftheadError, match="DRAFTHEAD_KV_TOKENS must be a number"):
+        prepare(backend, None, EngineConfig())
+
+
+@needs_cuda
+@pytest.mark.parametrize("kind", HEADS)
+def test_on_cuda(kind, caplog):
+    model = small().cuda()
+    prompts = [*tiny.random_prompts(3, 8), [1, 2, 3] * 40]
+    backend, drafter = parts(model, kind, TRITON)
+    config = EngineConfig(6, True, max_batch_size=2, capture=cuda_capture(model.device))
+    core = EngineCore(backend, drafter, prepare(backend, drafter, config))
+    engine = Engine(core)
+    eager = Engine(EngineCore(backend, None, EngineConfig()))
+    assert tiny.ids(engine.generate(prompts, 24)) == [tiny.reference(model, prompt, 24) for prompt in prompts]
+    assert tiny.ids(engine.generate(prompts, 24, **SAMPLING)) == tiny.ids(eager.generate(prompts, 24, **SAMPLING))
+    assert core.runner.room and core.runner.graphs.num_late_captures == 0
+    assert "is not used" not in caplog.text and core.runner.captured
