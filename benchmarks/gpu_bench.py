@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,13 +16,17 @@ from drafthead.heads.kinds import new_head
 from drafthead.inference.batch import EngineConfig
 from drafthead.inference.capture import cuda_capture
 from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference.drafting.heads import forward_drafter
 from drafthead.inference.gpu import prepare
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.acceptance import RULES, Decisions, match
 from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.tree import Tree
+from drafthead.targets.backends.llama_gpu import GpuLlamaForward
 from drafthead.targets.backends.probe import choose_backend
+from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.cache.paged import PagePool
+from drafthead.targets.kernels.checked import PLAIN
 from drafthead.targets.loading import load_target
 from drafthead.targets.target import Target
 
@@ -31,6 +35,7 @@ DRAFT_VOCAB_SIZE = 32000
 GREEDY = SamplingParams()
 TOP_P = SamplingParams(temperature=0.8, top_p=0.9)
 _WARM_UP_STEPS = 2
+_MOST_REQUESTS = 64
 # How often a draft of each rank is taken to be right. A random head's own scores give flat trees.
 _RANK_SHARES = [0.7, 0.12, 0.05, 0.03, 0.02, 0.01]
 _LLAMA_8B = {
@@ -95,24 +100,32 @@ def free_memory() -> None:
 class Bench:
     """A target with a random EAGLE-3 head."""
 
-    def __init__(self, target: Target, draft_vocab_size: int = DRAFT_VOCAB_SIZE) -> None:
+    def __init__(
+        self,
+        target: Target,
+        draft_vocab_size: int = DRAFT_VOCAB_SIZE,
+        cpu_pages: int = 16,
+    ) -> None:
         RULES["forced"] = forced
         self.target = target
-        self.backend = choose_backend(target)
         head = new_head("eagle3", target, draft_vocab_size).bind(target)
-        self.drafter = head_drafter(head.freeze(target.dtype), target)
-        self._config: EngineConfig | None = None  # with the pool that all of its cores share
+        self.drafter = forward_drafter(head.freeze(target.dtype), target)
+        # All of its cores share one pool of pages.
+        config = EngineConfig(max_batch_size=_MOST_REQUESTS)
+        if target.device.type == "cuda":
+            self.backend = choose_backend(target)
+            self._config = prepare(self.backend, self.drafter, config)
+        else:  # the same code, with plain torch in place of each kernel
+            self.backend = TreeBackend(target, GpuLlamaForward(target, PLAIN))
+            pool = PagePool(cpu_pages, target.device, PLAIN.attend_pages)
+            self._config = replace(config, pool=pool)
 
-    def core(self, nodes: int, max_batch_size: int, captured: bool = True) -> EngineCore:
+    def core(self, nodes: int, max_batch_size: int, **options: Any) -> EngineCore:
         """With a tree of fixed shape and forced acceptance. One node is plain decoding."""
         free_memory()
         device = self.target.device
-        if self._config is None:
-            self._config = EngineConfig(max_batch_size=64)
-            if device.type == "cuda":
-                self._config = prepare(self.backend, self.drafter, self._config)
-        capture = cuda_capture(device) if captured and device.type == "cuda" else None
-        config = replace(self._config, tree_nodes=nodes, max_batch_size=max_batch_size, capture=capture)
+        options.setdefault("capture", cuda_capture(device) if device.type == "cuda" else None)
+        config = replace(self._config, tree_nodes=nodes, max_batch_size=max_batch_size, **options)
         if nodes == 1:
             return EngineCore(self.backend, None, config)
         drafter = self.drafter.fresh()

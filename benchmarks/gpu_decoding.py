@@ -16,7 +16,6 @@ from gpu_bench import (
     TOP_P,
     Bench,
     decoding,
-    free_memory,
     random_prompts,
     stage_target,
     time_steps,
@@ -32,6 +31,7 @@ from drafthead.evaluation.contenders import transformers_contender
 from drafthead.inference.core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.tree import Tree
+from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.backends.probe import logit_error, plain_logits, tolerance
 from drafthead.targets.target import Target
 
@@ -60,7 +60,8 @@ def _changed_share(logits: Tensor, expected: Tensor) -> float:
     return float((logits.argmax(-1) != expected.argmax(-1)).float().mean())
 
 
-def _check_tree_logits(report: Report, bench: Bench, prompt: list[int]) -> None:
+@torch.inference_mode()
+def _check_logits(report: Report, bench: Bench, prompt: list[int]) -> None:
     """Of two branches of 16 nodes, which take turns in the tree's slots."""
     target = bench.target
     device = target.device
@@ -75,9 +76,11 @@ def _check_tree_logits(report: Report, bench: Bench, prompt: list[int]) -> None:
 
     theirs = stock_logits(target)
     expected = stock_logits(Target(copy.deepcopy(target.model).float(), None, "float32"))
-    free_memory()
-    backend = bench.backend.fresh()
-    backend.prefill(0, prompt, 0, ())
+    core = bench.core(nodes=32, max_batch_size=1, capture=None)
+    report.record("engine", core.summary)
+    backend = core.backend
+    drafter = core.drafter
+    output = backend.prefill(0, prompt, 0, drafter.taps)
     tree = Tree(torch.tensor([tokens], device=device), torch.tensor([parents], device=device))
     logits = backend.verify([0], tree.tokens, tree.mask, ()).logits[0]
     ours = torch.cat([logits[path] for path in paths])
@@ -94,15 +97,12 @@ def _check_tree_logits(report: Report, bench: Bench, prompt: list[int]) -> None:
         errors["ours"] <= 1.5 * errors["transformers"],
     )
 
-
-def _check_draft_logits(report: Report, bench: Bench, prompt: list[int]) -> None:
-    drafter = bench.drafter.fresh()
-    output = bench.backend.fresh().prefill(0, prompt[:-1], 0, drafter.taps)
-    drafter.prefill(0, prompt, output.hidden_states)
-    logits = drafter.begin([0], torch.tensor(prompt[-1:], device=bench.target.device))
-    report.require("draft logits are finite", bool(logits.isfinite().all()))
+    drafter.prefill(0, [*prompt, tokens[0]], output.hidden_states)
+    draft_logits = drafter.begin([0], tree.tokens[:, 0])
+    report.require("draft logits are finite", bool(draft_logits.isfinite().all()))
 
 
+@torch.inference_mode()
 def _check_replay(report: Report, bench: Bench, prompt: list[int]) -> None:
     """Rounding may change a draft, so the hidden states are compared on the replays' own text."""
     target = bench.target
@@ -121,18 +121,15 @@ def _check_replay(report: Report, bench: Bench, prompt: list[int]) -> None:
     report.require("steps give the hidden states of an eager prefill", error <= tolerance(target))
     report.require_on_gpu("those steps were replays of a graph", lambda: captured)
 
-    *_, last = bench.core(nodes=8, max_batch_size=1, captured=False).run([request])
+    *_, last = bench.core(nodes=8, max_batch_size=1, capture=None).run([request])
     pairs = zip(tokens, last.completion.token_ids, strict=True)
     report.record("share_of_tokens_as_in_eager_steps", statistics.fmean(a == b for a, b in pairs))
 
 
-@torch.inference_mode()
 def exact(report: Report) -> None:
     bench = Bench(stage_target(report.device))
-    report.record("verifies", bench.backend.summary)
     (prompt,) = random_prompts(bench.target, [_sizes(report).context])
-    _check_tree_logits(report, bench, prompt)
-    _check_draft_logits(report, bench, prompt)
+    _check_logits(report, bench, prompt)
     _check_replay(report, bench, prompt)
 
 
@@ -220,7 +217,6 @@ def steps(report: Report) -> None:
         for batch, context, params in cases:
             floor = bench.bytes_read(batch, context) / rate
             _measure_step(report, core, batch, context, params, floor)
-        del core  # its KV cache makes room for the next one's
 
 
 def _mixed_requests(target: Target, sizes: Sizes) -> list[Request]:
@@ -239,7 +235,7 @@ def traffic(report: Report) -> None:
     sizes = _sizes(report)
     started = time.perf_counter()
     bench = Bench(stage_target(report.device))
-    core = bench.core(nodes=8, max_batch_size=max(sizes.batches))
+    core = bench.core(8, max(sizes.batches), prefill_chunk=PREFILL_CHUNK, copy_prefixes=True)
     report.record("load_seconds", time.perf_counter() - started)
 
     requests = _mixed_requests(bench.target, sizes)
@@ -260,5 +256,12 @@ def traffic(report: Report) -> None:
     wanted = {request.id: request.params.max_new_tokens for request in requests}
     report.require("every request ends with all its tokens", counts == wanted)
     report.require_on_gpu("steps are captured", lambda: core.runner.captured)
-    report.require_on_gpu("nothing is captured after the warm-up", lambda: core.runner.graphs.num_late_captures == 0)
-    report.require_on_gpu("no page is lost", lambda: core.runner.room.num_pages_in_use == 0)
+    report.require_on_gpu(
+        "nothing is captured after the warm-up",
+        lambda: core.runner.graphs.num_late_captures == 0,
+    )
+    in_use = core.runner.room.num_pages_in_use
+    core.clear()  # gives back the pages of cached prefixes
+    pool = core.config.pool
+    report.record("kv_cache_tokens", core.runner.room.max_length)
+    report.require("no page is lost", in_use == 0 and pool.num_free == pool.num_pages)

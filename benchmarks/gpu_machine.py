@@ -1,6 +1,7 @@
 """The stages of gpu_check.py that need no large model."""
 
 import platform
+import re
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from gpu_report import Report
 from drafthead.evaluation.timing import seconds
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
-_NEEDS_CUDA = "needs CUDA"  # the reason that such a test gives for its skip
+_NEEDS_CUDA = re.compile("needs[ _]cuda", re.IGNORECASE)  # such a test's reason to skip, or its mark
 _PACKAGES = ("torch", "transformers", "triton", "accelerate")
 
 
@@ -55,7 +56,7 @@ class _CudaTests:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         def needs_cuda(item: pytest.Item) -> bool:
             reasons = [mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif")]
-            return any(_NEEDS_CUDA in reason for reason in reasons)
+            return any(_NEEDS_CUDA.search(reason) for reason in reasons)
 
         items[:] = filter(needs_cuda, items)
         self._report.record("selected", len(items))
@@ -70,7 +71,7 @@ def tests(report: Report) -> None:
     files = [
         str(path)
         for path in sorted(TESTS.rglob("test_*.py"))
-        if _NEEDS_CUDA in path.read_text() and path.name != "test_real_models.py"
+        if _NEEDS_CUDA.search(path.read_text()) and path.name != "test_real_models.py"
     ]
     status = pytest.main(
         [*files, "-q", "--tb=short", "-p", "no:cacheprovider"],

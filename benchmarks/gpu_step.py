@@ -17,6 +17,7 @@ from gpu_bench import (
 )
 from gpu_machine import bandwidth
 
+from drafthead.targets.cache.paged import pages_for
 from drafthead.targets.loading import resolve_dtype
 
 STEPS = 20
@@ -54,7 +55,8 @@ def main() -> None:
 
     rate = bandwidth(device)
     target = random_target(llama_config(arguments.shrink), device, resolve_dtype(None, device))
-    bench = Bench(target, DRAFT_VOCAB_SIZE // arguments.shrink)
+    cpu_pages = max(arguments.batches) * pages_for(context + 512)
+    bench = Bench(target, DRAFT_VOCAB_SIZE // arguments.shrink, cpu_pages)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{name}, {target.precision}, {rate / 1e9:.0f} GB/s, {context} tokens of context")
     print(f"verifies {bench.backend.summary}")
@@ -69,7 +71,6 @@ def main() -> None:
             first = first_size.setdefault(batch, ms)
             captured = "yes" if core.runner.captured else "no"
             print_row([nodes, batch, ms, floor, ms / floor, ms / first, captured])
-        del core  # its KV cache makes room for the next one's
 
 
 if __name__ == "__main__":

@@ -42,6 +42,8 @@ def test_every_stage_runs_without_optional_libraries_and_says_that_it_was_a_cpu(
     }
     assert len(stages["tests"]["not_checked"]) == stages["tests"]["figures"]["selected"] > 10
     assert "every step is captured" in stages["steps"]["not_checked"]
+    assert "no page is lost" in stages["traffic"]["checked"]
+    assert any("test_gpu_kernels" in claim for claim in stages["tests"]["not_checked"])
     baseline = stages["steps"]["figures"]["transformers"]
     assert baseline["ms"] == min(baseline["with_cudnn"], baseline["without_cudnn"])
 

@@ -1,5 +1,6 @@
 """A whole training run: check, load, write data, train."""
 
+import gc
 import math
 import os
 import shlex
@@ -200,6 +201,7 @@ class _Run:
                 self.began -= store.seconds_spent(accelerator.num_processes)
             seconds = 60 * (recipe.train.minutes or math.inf) * recipe.data.time_share
             shards = Filler(store, backend, recipe, self.rows, self.server).fill(accelerator, seconds)
+        gc.collect()  # an engine with graphs holds its KV cache in a reference cycle
         corpus = Corpus(store, shards, backend, recipe)
         written = f"data: {len(corpus.anchors):,} examples, {sum(corpus.anchors):,} tokens to learn from"
         say("; ".join(filter(None, [written, tally(corpus.counts)])))

@@ -3,8 +3,10 @@
 flex_attention has no backward on a CPU, so most tests put a dense stand-in in the kernel's place.
 """
 
+import gc
 import math
 import random
+import weakref
 from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
@@ -18,9 +20,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from as_gpu import Recording
+from drafthead.inference.batch import EngineConfig
 from drafthead.targets.backends import reading
+from drafthead.targets.backends.llama_gpu import GpuLlamaForward
 from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.kernels import linear
+from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.cache.paged import PagePool
+from drafthead.targets.kernels import checked, linear
 from drafthead.targets.loading import load_target
 from drafthead.training import flex_attention, kernels, unroll
 from drafthead.training.acceptance import true_token_ranks
@@ -264,29 +270,40 @@ def test_packed_reading_gives_each_texts_states_and_stops_at_the_last_tap(
         )
 
 
-def test_data_from_graphs_equals_eager_data_and_a_second_round_captures_nothing(monkeypatch):
+@pytest.mark.parametrize("paged", [False, True])
+def test_data_from_graphs_equals_eager_data_and_a_second_round_captures_nothing(paged, monkeypatch):
     monkeypatch.setattr(linear, "_works", lambda packer: False)
     for module in "sampler", "acceptance":
         monkeypatch.setattr(f"drafthead.inference.sampling.{module}.may_look", lambda x: False)
-    backend = choose_backend(TARGET)
+    graphs = []
+
+    def capture(work):
+        graphs.append(Recording(work))
+        return graphs[-1]
 
     def answers(source):
-        return source.answer(tiny.random_prompts(5), 6, 0.8, random.Random(0), math.inf).values()
+        examples = source.answer(tiny.random_prompts(5), 6, 0.8, random.Random(0), math.inf)
+        return [vars(each) for each in examples.values()]
 
-    expected = [vars(each) for each in answers(writer.Writer(backend, (1, 4), 3, 40))]
-    graphs = []
-    monkeypatch.setattr(
-        writer,
-        "_capture",
-        lambda device: lambda work: graphs.append(Recording(work)) or graphs[-1],
-    )
+    expected = answers(writer.Writer(choose_backend(TARGET), (1, 4), 3, 40))
+    pool = PagePool(3, TARGET.device, checked.PLAIN.attend_pages) if paged else None
+    config = EngineConfig(max_batch_size=3, capture=capture, pool=pool)
+    monkeypatch.setattr(writer, "_engine_config", lambda *_: config)
+    backend = TreeBackend(TARGET, GpuLlamaForward(TARGET, checked.PLAIN))
     captured = writer.Writer(backend, (1, 4), 3, 40)
-    first = [vars(each) for each in answers(captured)]
+    first = answers(captured)
     num_graphs = len(graphs)
     torch.testing.assert_close(first, expected, atol=1e-2, rtol=1e-2)
-    assert [each["tokens"].tolist() for each in first] == [each["tokens"].tolist() for each in expected]
-    torch.testing.assert_close([vars(each) for each in answers(captured)], first, atol=0, rtol=0)
+    assert all(torch.equal(a["tokens"], b["tokens"]) for a, b in zip(first, expected, strict=True))
+    torch.testing.assert_close(answers(captured), first, atol=0, rtol=0)
     assert len(graphs) == num_graphs > 0
+
+    if paged:  # training needs the pool's memory
+        buffer = weakref.ref(pool.buffers_of(MODEL)["all"])
+        graphs.clear()
+        pool = config = captured = None
+        gc.collect()
+        assert buffer() is None
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

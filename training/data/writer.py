@@ -9,9 +9,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drafthead.inference.batch import Capture, EngineConfig, StepOutput
+from drafthead.inference.batch import EngineConfig, StepOutput
 from drafthead.inference.capture import cuda_capture
 from drafthead.inference.core import EngineCore
+from drafthead.inference.gpu import prepare
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.reading import read_pieces
@@ -21,8 +22,12 @@ from drafthead.training.data.turns import Text, fit_prompt
 TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tokens
 
 
-def _capture(device: torch.device) -> Capture | None:
-    return cuda_capture(device) if device.type == "cuda" else None
+def _engine_config(backend: Backend, batch_size: int) -> EngineConfig:
+    config = EngineConfig(max_batch_size=batch_size)
+    device = backend.target.device
+    if device.type != "cuda":
+        return config
+    return prepare(backend, None, replace(config, capture=cuda_capture(device)))
 
 
 class Writer:
@@ -53,9 +58,8 @@ class Writer:
         """Without drafts: a tuned tree depends on timing, and so would the last bits of the data."""
         if self._captured_core:
             return self._captured_core
-        config = EngineConfig(max_batch_size=self.batch_size, capture=_capture(self.target.device))
-        core = EngineCore(self.backend, None, config)
-        if core.runner.graphs:  # which serve every round
+        core = EngineCore(self.backend, None, _engine_config(self.backend, self.batch_size))
+        if core.config.capture:  # its graphs and its pool of pages serve every round
             self._captured_core = core
         return core
 
