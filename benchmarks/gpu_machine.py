@@ -1,5 +1,6 @@
 """The stages of gpu_check.py that need no large model."""
 
+import logging
 import platform
 import re
 from importlib.metadata import distributions
@@ -73,6 +74,7 @@ def tests(report: Report) -> None:
         for path in sorted(TESTS.rglob("test_*.py"))
         if _NEEDS_CUDA.search(path.read_text()) and path.name != "test_real_models.py"
     ]
+    logging.getLogger("drafthead").removeHandler(report)  # some tests provoke a fallback
     status = pytest.main(
         [*files, "-q", "--tb=short", "-p", "no:cacheprovider"],
         [_CudaTests(report)],
