@@ -3,9 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 
 from drafthead.inference.batch import Batch, EngineConfig, Phase, StepOutput, StepResult
-from drafthead.inference.detokenizer import Detokenizer
+from drafthead.inference.detokenizer import Decode, Detokenizer
 from drafthead.inference.request import Request
 from drafthead.inference.sequence import Sequence
 from drafthead.targets.target import Target
@@ -14,6 +15,12 @@ from drafthead.targets.target import Target
 def _special_tokens(target: Target) -> dict[int, str]:
     added = getattr(target.tokenizer, "added_tokens_decoder", {})
     return {index: token.content for index, token in added.items() if not target.decode([index])}
+
+
+def _remembering(decode: Decode) -> Decode:
+    """Half of a detokenizer's calls are for a single token, and a GPU waits while they run."""
+    decode_one = cache(lambda token: decode([token]))
+    return lambda tokens: decode_one(tokens[0]) if len(tokens) == 1 else decode(tokens)
 
 
 class Scheduler:
@@ -39,7 +46,7 @@ class Scheduler:
         self._prefill_chunk = config.prefill_chunk or math.inf
         self._num_prefilled = 0  # tokens, since the last decode step
         self._prefilling: Sequence | None = None  # the running request that has no token yet
-        self._decode = target.decode
+        self._decode = _remembering(target.decode)
         self._special = _special_tokens(target)
         self._reread_at = reread_at
         self._lossy = lossy
