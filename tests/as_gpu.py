@@ -16,6 +16,7 @@ from drafthead.targets.kernels.checked import has_triton
 from drafthead.targets.loading import load_target
 
 aten = torch.ops.aten
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 interpreted = pytest.mark.skipif(torch.cuda.is_available() or not has_triton(), reason="needs Triton's interpreter")
 HEADS = {
     "eagle3": {},

@@ -8,7 +8,7 @@ import torch
 
 import as_gpu
 import tiny
-from as_gpu import HEADS, Recording, interpreted, parts
+from as_gpu import HEADS, Recording, interpreted, needs_cuda, parts
 from drafthead import DraftheadError
 from drafthead.inference import Engine, prefill_graphs
 from drafthead.inference.batch import EngineConfig
@@ -22,7 +22,6 @@ from drafthead.targets.cache.paged import PagePool
 from drafthead.targets.kernels import gpu
 from drafthead.targets.kernels.checked import PLAIN, TRITON
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 SAMPLING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
 
 

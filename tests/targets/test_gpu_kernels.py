@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tiny
-from as_gpu import interpreted
+from as_gpu import interpreted, needs_cuda
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling import noise
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
@@ -20,7 +20,6 @@ from drafthead.targets.cache.paged import PAGE
 from drafthead.targets.kernels import checked, gpu, plain
 from drafthead.targets.loading import load_target
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 everywhere = pytest.mark.parametrize(
     ("device", "dtype"),
     [
