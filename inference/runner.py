@@ -264,7 +264,7 @@ class Runner:
         guessed = 0
         if plan.lookup and plan.depth:
             for state, tokens in zip(states, emitted, strict=True):
-                guessed += state.lookup().ngrams.num_guessed(tokens)
+                guessed += state.lookup().ngrams.num_guessed(tokens[:-1])
         levels = search.num_levels if search else plan.depth
         outcome = Outcome(
             work=Work(len(states), _mean_length(states), decoded.accepted.num_nodes, levels),

@@ -45,7 +45,7 @@ class _Ratio:
 
     @property
     def value(self) -> float:
-        return max(self._numerator + self._prior * self._weight, 0) / (self._denominator + self._weight)
+        return (self._numerator + self._prior * self._weight) / (self._denominator + self._weight)
 
 
 class Choice(NamedTuple):
@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
     work: Work
     seconds: float
     accepted: float  # drafts
-    guessed: float  # emitted tokens that lookup alone would have drafted
+    guessed: float  # of those, the ones that lookup alone would have found
     expected: float | None  # accepted drafts, as the search foresaw them
 
 

@@ -45,6 +45,15 @@ def test_a_useless_drafter_is_paused_and_comes_back_when_it_pays():
     assert sum(work.context >= 400 for work in steps) < 150
 
 
+def test_a_stretch_that_lookup_copies_is_not_held_against_a_good_drafter():
+    model = tiny.make_model(vocab_size=4, max_position_embeddings=1024, initializer_range=0.02)
+    text = [1, *tiny.reference(model, [1], 300)]  # it soon repeats itself
+    core, outcomes = tiny.core_with(model, tiny.Scripted([text], 4), nodes=None, lookup=True), []
+    core.runner.planner.tuner.record = outcomes.append
+    assert tiny.ids(Engine(core).generate([[1]], 300)) == [text[1:]]
+    assert outcomes[-1].guessed == outcomes[-1].accepted > 0
+
+
 def test_trees_shrink_to_none_as_the_batch_fills_and_come_back_as_it_empties():
     prompts, lengths = [[token] for token in range(12)], [200] + [100] * 11
     expected = tiny.ids(Engine.from_pretrained(None, MODEL).generate(prompts, lengths))
