@@ -15,7 +15,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a model's or a file's text cannot steer the terminal."""
+    """Spells out control characters, so that a model's or a file's text cannot steer
+    the terminal.
+    """
     return _CONTROL.sub(_spelled, text.replace("\r\n", "\n"))
 
 
@@ -31,7 +33,9 @@ def printable_json(text: str) -> str:
 
 def coloured(choice: str) -> bool:
     """Whether stdout gets colour, for a value of --color."""
-    return choice == "always" or (choice == "auto" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+    return choice == "always" or (
+        choice == "auto" and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    )
 
 
 def json_line(value: object) -> str:

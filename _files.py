@@ -77,7 +77,10 @@ def read_versioned(path: Path, version: int, required: Iterable[str] = ()) -> di
 
 @contextmanager
 def open_versioned(path: Path, version: int, remedy: str) -> Iterator[Any]:
-    """A safetensors file with `format_version` in its metadata. `remedy` says what to do if it is damaged."""
+    """A safetensors file with `format_version` in its metadata.
+
+    `remedy` says what to do if it is damaged.
+    """
     try:
         with safe_open(path, "pt") as file:
             _check_version(path, (file.metadata() or {}).get("format_version"), version)
@@ -88,9 +91,13 @@ def open_versioned(path: Path, version: int, remedy: str) -> Iterator[Any]:
 
 def _check_version(path: Path, found: object, version: int) -> None:
     if found is None:
-        raise DraftheadError(f"{path} has no format version: it is damaged, or drafthead did not write it.")
+        raise DraftheadError(
+            f"{path} has no format version: it is damaged, or drafthead did not write it."
+        )
     if str(found) != str(version):
-        raise DraftheadError(f"{path} has format version {found}, and this release reads {version}. Upgrade drafthead.")
+        raise DraftheadError(
+            f"{path} has format version {found}, and this release reads {version}. Upgrade drafthead."
+        )
 
 
 def checksum(tensor: Tensor) -> int:
@@ -102,9 +109,14 @@ def checksum(tensor: Tensor) -> int:
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as scratch:
         scratch.touch()
-        mode = scratch.stat().st_mode  # safetensors would leave the file readable by its owner alone
+        # safetensors would leave the file readable by its owner alone.
+        mode = scratch.stat().st_mode
         try:
-            save_file({name: value.detach().cpu().contiguous() for name, value in tensors.items()}, scratch, metadata)
+            save_file(
+                {name: value.detach().cpu().contiguous() for name, value in tensors.items()},
+                scratch,
+                metadata,
+            )
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
         scratch.chmod(mode)

@@ -47,7 +47,9 @@ class Location:
         if self.local:
             return self
         try:
-            found = huggingface_hub.resolve_revision(self.repository, repo_type=repo_type, revision=self.revision)
+            found = huggingface_hub.resolve_revision(
+                self.repository, repo_type=repo_type, revision=self.revision
+            )
         except (OSError, errors.RevisionResolutionError):
             return self
         return replace(self, revision=found.resolved)
@@ -88,7 +90,9 @@ def _is_repository(name: str) -> bool:
 
 
 def hub_problem(error: BaseException) -> str:
-    """The cause and the remedy, for an error that is the hub's or has one of the hub's behind it."""
+    """The cause and the remedy, for an error that is the hub's or has one of the hub's
+    behind it.
+    """
     causes: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in causes:
@@ -104,7 +108,9 @@ def hub_problem(error: BaseException) -> str:
 def _known_problem(error: BaseException) -> str | None:
     if isinstance(error, errors.GatedRepoError):
         said = f' The hub says: "{error.server_message}"' if error.server_message else ""
-        return f"the repository is gated. Ask for access on its page of the hub, and {_LOG_IN}.{said}"
+        return (
+            f"the repository is gated. Ask for access on its page of the hub, and {_LOG_IN}.{said}"
+        )
     if isinstance(error, errors.RepositoryNotFoundError):
         return f"the hub has no such repository, or it is private. Check the name, or {_LOG_IN}."
     if isinstance(error, errors.RevisionNotFoundError):

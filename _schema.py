@@ -24,7 +24,9 @@ def bounded(default: Any = MISSING, low: float = 1, high: float = math.inf) -> A
 
 
 class _Loader(yaml.SafeLoader):
-    """Warns of a key that is given twice, of which PyYAML silently drops the first, even a section."""
+    """Warns of a key that is given twice, of which PyYAML silently drops the first, even
+    a section.
+    """
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -33,7 +35,10 @@ class _Loader(yaml.SafeLoader):
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     line = key.start_mark.line + 1
-                    warnings.warn(f"{key.value} is given twice; only that of line {line} counts.", stacklevel=1)
+                    warnings.warn(
+                        f"{key.value} is given twice; only that of line {line} counts.",
+                        stacklevel=1,
+                    )
                 seen.add(key.value)
         return node
 
@@ -44,19 +49,27 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         value = yaml.load(text, _Loader)
     except RecursionError:
-        raise DraftheadError(f"{source} is nested too deeply: the limit is {_MOST_LEVELS} levels.") from None
+        raise DraftheadError(
+            f"{source} is nested too deeply: the limit is {_MOST_LEVELS} levels."
+        ) from None
     except ValueError as error:  # a date that does not exist, or a number of thousands of digits
-        raise DraftheadError(f"{source} is not valid YAML: {str(error).partition(';')[0]}.") from error
+        raise DraftheadError(
+            f"{source} is not valid YAML: {str(error).partition(';')[0]}."
+        ) from error
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
-        raise DraftheadError(f"{source}{place} is not valid YAML: {getattr(error, 'problem', error)}.") from error
+        raise DraftheadError(
+            f"{source}{place} is not valid YAML: {getattr(error, 'problem', error)}."
+        ) from error
     _check_size(value, source)
     return value
 
 
 def _check_size(value: object, source: str) -> None:
-    """An alias counts each time that it is used: a few lines of them can stand for billions of values."""
+    """An alias counts each time that it is used: a few lines of them can stand for billions of
+    values.
+    """
     pending = [(value, 1)]
     count = 0
     while pending:
@@ -65,7 +78,9 @@ def _check_size(value: object, source: str) -> None:
             continue
         count += len(item)
         if level > _MOST_LEVELS:
-            raise DraftheadError(f"{source} is nested too deeply: the limit is {_MOST_LEVELS} levels.")
+            raise DraftheadError(
+                f"{source} is nested too deeply: the limit is {_MOST_LEVELS} levels."
+            )
         if count > _MOST_VALUES:
             raise DraftheadError(f"{source} is over the limit of {_MOST_VALUES:,} values.")
         inner = item.values() if isinstance(item, dict) else item
@@ -74,7 +89,10 @@ def _check_size(value: object, source: str) -> None:
 
 def parse_pairs(words: Iterable[str]) -> dict[str, Any]:
     """`key=value` words, with YAML values."""
-    return {key: parse_yaml(value, f"the value of {key}") for key, _, value in (word.partition("=") for word in words)}
+    return {
+        key: parse_yaml(value, f"the value of {key}")
+        for key, _, value in (word.partition("=") for word in words)
+    }
 
 
 def assign(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,7 +111,9 @@ def assign(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 def build(cls: type[T], values: object, prefix: str = "") -> T:
     if not isinstance(values, Mapping):
-        raise DraftheadError(f"{prefix.rstrip('.') or 'the top level'} must hold keys and values, not {values!r}.")
+        raise DraftheadError(
+            f"{prefix.rstrip('.') or 'the top level'} must hold keys and values, not {values!r}."
+        )
     known = {entry.name: entry for entry in fields(cls) if "derived" not in entry.metadata}  # type: ignore[arg-type]
     hints = get_type_hints(cls)
     for key in values:
@@ -117,9 +137,14 @@ def build(cls: type[T], values: object, prefix: str = "") -> T:
 
 
 def _convert(hint: Any, value: Any, key: str) -> Any:
-    origin, arguments = get_origin(hint), get_args(hint)
+    origin = get_origin(hint)
+    arguments = get_args(hint)
     if origin in (Union, UnionType):
-        return None if value is None else _convert(next(a for a in arguments if a is not NoneType), value, key)
+        return (
+            None
+            if value is None
+            else _convert(next(a for a in arguments if a is not NoneType), value, key)
+        )
     if isinstance(hint, type) and is_dataclass(hint):
         return build(hint, value, key + ".")
     if origin is Literal:

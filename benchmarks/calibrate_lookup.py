@@ -1,4 +1,6 @@
-"""Fits prompt lookup's constants on a run's held-out answers, and shows how well the present ones hold."""
+"""Fits prompt lookup's constants on a run's held-out answers, and shows how well the present ones
+hold.
+"""
 
 from argparse import ArgumentParser
 from pathlib import Path
@@ -16,7 +18,8 @@ from drafthead.training.data.store import Shard
 
 def fit(features: list[tuple[float, ...]], right: list[bool]) -> list[float]:
     """Logistic regression by Newton's method, with the intercept first."""
-    x, y = torch.tensor([(1, *row) for row in features]).double(), torch.tensor(right).double()
+    x = torch.tensor([(1, *row) for row in features]).double()
+    y = torch.tensor(right).double()
     weights = x.new_zeros(x.shape[1])
     for _ in range(20):
         p = (x @ weights).sigmoid()
@@ -30,33 +33,52 @@ def main() -> None:
     parser.add_argument("head")
     parser.add_argument("answers", type=Path, help="held-out.safetensors, from the data of a run")
     arguments = parser.parse_args()
-    stored, shard = load_head(arguments.head), Shard(arguments.answers)
+    stored = load_head(arguments.head)
+    shard = Shard(arguments.answers)
     target = load_target(stored.head.config.target.name, device="cpu")
-    backend, drafter = choose_backend(target), head_drafter(stored.bind(target).freeze(target.dtype), target)
+    backend = choose_backend(target)
+    drafter = head_drafter(stored.bind(target).freeze(target.dtype), target)
     places = {token: place for place, token in enumerate(drafter.vocab_ids or [])}
     cases = []  # (guess, the head's chance for it, whether it was right)
     for example in (shard.read(index) for index in range(len(shard))):
-        tokens, text = example.tokens.tolist(), NgramIndex()
+        tokens = example.tokens.tolist()
+        text = NgramIndex()
         states = backend.prefill(0, tokens[:-1], 0, drafter.taps).hidden_states
         drafter.prefill(0, tokens[: example.start + 1], states[:, : example.start])
         for root in range(example.start, len(tokens) - 1):
             text.extend(tokens[text.size : root + 1])
             if guess := text.guess():
-                chances = (drafter.begin([0], example.tokens[root, None])[0, 0] / SHARPNESS).softmax(0)
+                chances = (
+                    drafter.begin([0], example.tokens[root, None])[0, 0] / SHARPNESS
+                ).softmax(0)
                 chance = float(chances[places[guess.token]]) if guess.token in places else None
                 cases.append((guess, chance, guess.token == tokens[root + 1]))
             drafter.commit([0], example.tokens[None, root + 1, None], states[:, root, None], [1])
 
     alone = fit([guess.features for guess, _, _ in cases], [right for *_, right in cases])
-    odds = [(alone[0] + alone[1] * g.features[0] + alone[2] * g.features[1], q, right) for g, q, right in cases]
-    inside, outside = ([case for case in odds if (case[1] is None) == wanted] for wanted in (False, True))
+    odds = [
+        (alone[0] + alone[1] * g.features[0] + alone[2] * g.features[1], q, right)
+        for g, q, right in cases
+    ]
+    inside, outside = (
+        [case for case in odds if (case[1] is None) == wanted] for wanted in (False, True)
+    )
     print(f"{len(cases)} guesses\nALONE = {alone}")
-    print("WITH_HEAD =", fit([(z, log_odds(q)) for z, q, _ in inside], [right for *_, right in inside]))
+    print(
+        "WITH_HEAD =",
+        fit([(z, log_odds(q)) for z, q, _ in inside], [right for *_, right in inside]),
+    )
     print("OUTSIDE_HEAD =", fit([(z,) for z, *_ in outside], [right for *_, right in outside]))
-    for name, chance_of in ("alone", lambda g, q: sigmoid(g.odds)), ("with the head", lambda g, q: g.probability(q)):
+    for name, chance_of in (
+        ("alone", lambda g, q: sigmoid(g.odds)),
+        ("with the head", lambda g, q: g.probability(q)),
+    ):
         said, came = torch.tensor([(chance_of(guess, q), right) for guess, q, right in cases]).T
         fifths = [(said * 5).long().clamp(max=4) == fifth for fifth in range(5)]
-        print(f"{name}, said → came true:", *(f"{said[i].mean():.2f} → {came[i].mean():.2f} " for i in fifths))
+        print(
+            f"{name}, said → came true:",
+            *(f"{said[i].mean():.2f} → {came[i].mean():.2f} " for i in fifths),
+        )
 
 
 if __name__ == "__main__":

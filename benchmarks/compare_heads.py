@@ -1,4 +1,7 @@
-"""The speed of heads for one target, without lookup. `make compare` trains one of each kind and runs this on them."""
+"""The speed of heads for one target, without lookup.
+
+`make compare` trains one of each kind and runs this on them.
+"""
 
 from argparse import ArgumentParser
 
@@ -27,7 +30,10 @@ def main() -> None:
     backend = choose_backend(target)
     _, requests = Workload(arguments).requests(target, 128)
     heads = {name: one.bind(target).freeze(target.dtype) for name, one in stored.items()}
-    cores = {name: EngineCore(backend, head_drafter(head, target), EngineConfig()) for name, head in heads.items()}
+    cores = {
+        name: EngineCore(backend, head_drafter(head, target), EngineConfig())
+        for name, head in heads.items()
+    }
     cores["plain"] = EngineCore(backend, None, EngineConfig())
     runs = race({name: core_contender(core) for name, core in cores.items()}, requests)
 
@@ -45,7 +51,9 @@ def main() -> None:
             ]
         )
     print(table(rows))
-    print(f"plain decoding: {bench.measure(runs['plain'])['tokens_per_second']:.1f} tokens a second")
+    print(
+        f"plain decoding: {bench.measure(runs['plain'])['tokens_per_second']:.1f} tokens a second"
+    )
 
 
 if __name__ == "__main__":

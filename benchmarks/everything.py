@@ -1,4 +1,5 @@
-"""The head against every other way of decoding, llama.cpp included, in one run that takes turns prompt by prompt.
+"""The head against every other way of decoding, llama.cpp included, in one run that takes turns
+prompt by prompt.
 
 `make -C interop llama-tools gguf` builds what it needs.
 """
@@ -36,7 +37,14 @@ def drafting_options(stack: ExitStack, arguments: Namespace, drafting: str) -> l
         if drafthead(["export", arguments.head, "--format", "llama.cpp", "--out", str(folder)]):
             raise SystemExit(1)
         (head,) = folder.glob("*.gguf")
-        return ["-md", str(head), "--spec-type", "draft-eagle3", "--spec-draft-n-max", str(arguments.drafts)]
+        return [
+            "-md",
+            str(head),
+            "--spec-type",
+            "draft-eagle3",
+            "--spec-draft-n-max",
+            str(arguments.drafts),
+        ]
     if drafting == "ngram":  # by default it matches 12 tokens and drafts 48
         return ["--spec-type", "ngram-simple"]
     if drafting == "short-ngram":
@@ -59,7 +67,9 @@ def llama_contender(stack: ExitStack, arguments: Namespace, name: str) -> Conten
         # It reports how many drafts were accepted in all, which gives τ, but not in which passes.
         passes = max(decoded - timings.get("draft_n_accepted", 0), 1)
         counts = [1] * (passes - 1) + [decoded - passes + 1] if decoded else []
-        return Run(reply["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000, counts)
+        return Run(
+            reply["tokens"], timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000, counts
+        )
 
     return run
 
@@ -78,7 +88,12 @@ def main() -> None:
     add("--head", default="smollm2-135m")
     add("--quantize", choices=["int8", "int4"], help="for every row but llama.cpp's")
     add("--against", nargs="*", choices=AGAINST, default=AGAINST)
-    add("--llama", nargs="*", choices=LLAMA, default=["f16", "q8_0", "f16+head", "q8_0+ngram", "q8_0+short-ngram"])
+    add(
+        "--llama",
+        nargs="*",
+        choices=LLAMA,
+        default=["f16", "q8_0", "f16+head", "q8_0+ngram", "q8_0+short-ngram"],
+    )
     add("--drafts", type=int, default=2, help="length of llama.cpp's drafts with the head")
     add("--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile")
     add("--gguf", default="smollm2-135m-f16.gguf", help="the head's target in f16, under --work")

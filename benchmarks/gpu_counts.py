@@ -15,7 +15,16 @@ from typing import Any
 from unittest import mock
 
 import torch
-from gpu_bench import GREEDY, TOP_P, Bench, decoding, llama_config, random_target, time_steps, tiny_config
+from gpu_bench import (
+    GREEDY,
+    TOP_P,
+    Bench,
+    decoding,
+    llama_config,
+    random_target,
+    time_steps,
+    tiny_config,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -51,11 +60,15 @@ class Counter(TorchDispatchMode):
         self.launches = 0
         self.bytes = 0
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = operator(*args, **kwargs or {})
         if not operator.is_view and not operator.__name__.startswith(NO_KERNEL):
             self.launches += 1
-            self.bytes += sum(x.nbytes for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor))
+            self.bytes += sum(
+                x.nbytes for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)
+            )
         return result
 
 
@@ -79,7 +92,9 @@ def count_launches(graphs: Graphs, launch: mock.Mock) -> None:
     for rows, nodes, depth in (1, 1, 0), (1, 32, 6), (32, 8, 4):
         for lookup, sampling in (False, False), (True, False), (True, True):
             plan = DraftPlan.of(Builder.TOP_K, nodes, True, depth, lookup and nodes > 1)
-            key = _Key(rows, 2048, StepSpec(plan, graphs.drafter.taps, None), Stages(sampling=sampling))
+            key = _Key(
+                rows, 2048, StepSpec(plan, graphs.drafter.taps, None), Stages(sampling=sampling)
+            )
             graph = graphs._new_graph(key)
             launch.reset_mock()
             with Counter() as counter:
@@ -121,11 +136,15 @@ def sampling_bytes(params: SamplingParams) -> None:
 
     with mock.patch.object(InterpreterBuilder, "create_masked_load", counted_load):
         sample(1, 1, CPU, fused=True)()
-    print(f"sampling, top-p: {256 * sum(loaded) / 1e9:.2f} GB in the kernel, {counter.bytes / 1e9:.1f} GB in torch")
+    print(
+        f"sampling, top-p: {256 * sum(loaded) / 1e9:.2f} GB in the kernel, {counter.bytes / 1e9:.1f} GB in torch"
+    )
 
 
 def host_time() -> None:
-    """Of a step of 32 requests whose replay takes no time, and gives each four tokens of the docs."""
+    """Of a step of 32 requests whose replay takes no time, and gives each four tokens of
+    the docs.
+    """
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     docs = "".join(path.read_text() for path in sorted(Path(__file__).parents[1].glob("docs/*.md")))
     text = torch.tensor(tokenizer(docs, verbose=False)["input_ids"][: 32 * 256]).view(32, 256)
@@ -145,10 +164,17 @@ def host_time() -> None:
     target.tokenizer = tokenizer
     forced = Bench(target, 256).core(8, 32)
     backend = TreeBackend(target, GpuLlamaForward(target, PLAIN))
-    drafter = forward_drafter(new_head("eagle3", target, 256).bind(target).freeze(target.dtype), target)
+    drafter = forward_drafter(
+        new_head("eagle3", target, 256).bind(target).freeze(target.dtype), target
+    )
     drafter.max_depth = 4
     for lookup in False, True:
-        config = replace(forced.config, lookup=lookup, capture=capture, pool=PagePool(256, CPU, PLAIN.attend_pages))
+        config = replace(
+            forced.config,
+            lookup=lookup,
+            capture=capture,
+            pool=PagePool(256, CPU, PLAIN.attend_pages),
+        )
         core = EngineCore(backend, drafter, config)
         with decoding(core, 32, 64, GREEDY):
             upcoming[:] = text.split(4, 1)[:40]

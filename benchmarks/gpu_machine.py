@@ -13,7 +13,8 @@ from gpu_report import Report
 from drafthead.evaluation.timing import seconds
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
-_NEEDS_CUDA = re.compile("needs[ _]cuda", re.IGNORECASE)  # such a test's reason to skip, or its mark
+# Such a test's reason to skip, or its mark.
+_NEEDS_CUDA = re.compile("needs[ _]cuda", re.IGNORECASE)
 _PACKAGES = ("torch", "transformers", "triton", "accelerate")
 
 

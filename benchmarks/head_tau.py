@@ -23,16 +23,29 @@ arguments = parser.parse_args()
 
 stored = [load_head(name) for name in arguments.heads]
 target = load_target(stored[0].target_name)
-heads, backend = [each.bind(target).freeze(target.dtype) for each in stored], choose_backend(target)
+heads = [each.bind(target).freeze(target.dtype) for each in stored]
+backend = choose_backend(target)
 taps = sorted({tap for head in heads for tap in head.config.taps})
 tasks, requests = Workload(arguments).requests(target, 128)
 prompts = [
-    list(request.prompt) for task, request in zip(tasks, requests, strict=True) if arguments.task in (None, task)
+    list(request.prompt)
+    for task, request in zip(tasks, requests, strict=True)
+    if arguments.task in (None, task)
 ]
-examples = Writer(backend, tuple(taps), 24, 2048).answer(prompts, 128, 0, random.Random(0), math.inf).values()
+examples = (
+    Writer(backend, tuple(taps), 24, 2048)
+    .answer(prompts, 128, 0, random.Random(0), math.inf)
+    .values()
+)
 for each, head in zip(stored, heads, strict=True):
     mine = [taps.index(tap) for tap in head.config.taps]
-    states = [e.states.unflatten(1, (len(taps), -1))[:, mine].flatten(1).to(target.dtype) for e in examples]
+    states = [
+        e.states.unflatten(1, (len(taps), -1))[:, mine].flatten(1).to(target.dtype)
+        for e in examples
+    ]
     answers = [Answer(e.tokens, e.start, own) for e, own in zip(examples, states, strict=True)]
     tau = replay(head_drafter(head, target), target, answers, backend.supports_trees)
-    print(f"{each.name}: τ {tau:.3f} on {len(prompts)} prompts, after {each.provenance.get('step')} steps", flush=True)
+    print(
+        f"{each.name}: τ {tau:.3f} on {len(prompts)} prompts, after {each.provenance.get('step')} steps",
+        flush=True,
+    )

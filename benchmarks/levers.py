@@ -1,4 +1,5 @@
-"""Trains changes to the shipped recipe, each for the same time on one core. head_tau.py then gives their τ.
+"""Trains changes to the shipped recipe, each for the same time on one core. head_tau.py then gives
+their τ.
 
 The clock is this process's own CPU time, so other work on the machine does not count against a run.
 """
@@ -35,7 +36,9 @@ if __name__ == "__main__":
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(LEVERS))
     parser.add_argument("--minutes", type=float, default=3.5)
-    parser.add_argument("--questions", default="gsm8k_train_questions.jsonl", help="prompts of one domain")
+    parser.add_argument(
+        "--questions", default="gsm8k_train_questions.jsonl", help="prompts of one domain"
+    )
     parser.add_argument("--out", type=Path, default=Path("runs/levers"))
     arguments = parser.parse_args()
     torch.set_num_threads(1)

@@ -1,4 +1,6 @@
-"""Decoding speed and memory behind a short and a long prompt, each made of a workload's prompts laid end to end."""
+"""Decoding speed and memory behind a short and a long prompt, each made of a workload's prompts
+laid end to end.
+"""
 
 from argparse import ArgumentParser
 
@@ -24,15 +26,29 @@ text = [token for passage in passages for token in target.tokenize(target.decode
 text *= 1 + arguments.count * max(arguments.lengths) // len(text)
 
 rows = [
-    ["context", "drafted", "plain", "speed-up", "τ", "first token, s", "target's cache", "head", "process", "equal"]
+    [
+        "context",
+        "drafted",
+        "plain",
+        "speed-up",
+        "τ",
+        "first token, s",
+        "target's cache",
+        "head",
+        "process",
+        "equal",
+    ]
 ]
 for length in arguments.lengths:
     starts = [index * max(arguments.lengths) for index in range(arguments.count)]
-    prompts = [target.encode(f"Summarize: {target.decode(text[at : at + length - 35])}") for at in starts]
+    prompts = [
+        target.encode(f"Summarize: {target.decode(text[at : at + length - 35])}") for at in starts
+    ]
     contenders = {"drafted": core_contender(core), "plain": core_contender(core.without_drafter())}
     params = SamplingParams(arguments.max_new_tokens, eos_ids=target.eos_ids)
     runs = race(contenders, [Request(0, tuple(prompt), params) for prompt in prompts])
-    drafted, plain = bench.measure(runs["drafted"]), bench.measure(runs["plain"])
+    drafted = bench.measure(runs["drafted"])
+    plain = bench.measure(runs["plain"])
     against = bench.compare(runs["drafted"], runs["plain"], comparable=True)
     cache = core.backend.cache.nbytes
     del contenders
@@ -41,7 +57,10 @@ for length in arguments.lengths:
         [
             str(sum(map(len, prompts)) // len(prompts)),
             *(f"{side['tokens_per_second']:.1f}" for side in (drafted, plain)),
-            *(f"{value:.2f}" for value in (against["speed_up"], drafted["tau"], drafted["first_token_seconds"])),
+            *(
+                f"{value:.2f}"
+                for value in (against["speed_up"], drafted["tau"], drafted["first_token_seconds"])
+            ),
             *(f"{size / 1e6:.0f} MB" for size in sizes),
             f"{against['equal']} of {len(prompts)}",
         ]

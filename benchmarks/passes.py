@@ -100,7 +100,9 @@ def measure(shape: Shape, format: str, options: argparse.Namespace, bandwidth: f
     prefill_seconds = min(prefill() for _ in range(options.prefill_repeats))
     kv_cache.advance([0], [options.context])
     # The sizes take turns, so that a busy spell does not fall on one of them.
-    rounds = [[timed_pass(binary_tree(nodes)) for nodes in options.nodes] for _ in range(options.repeats)]
+    rounds = [
+        [timed_pass(binary_tree(nodes)) for nodes in options.nodes] for _ in range(options.repeats)
+    ]
     weight_bytes = stack.nbytes + lm_head.nbytes
     kv_bytes = options.context * shape.layers * 2 * shape.kv_heads * HEAD_DIM * 4
     return [
@@ -129,10 +131,18 @@ def main() -> None:
         parser.exit(1, "The CPU kernel is not available. It needs a C++ compiler.\n")
 
     bandwidth = read_bandwidth(options.repeats)
-    print(f"{options.shape}, {options.context} tokens of context, {cpu.instruction_set()},", end=" ")
+    print(
+        f"{options.shape}, {options.context} tokens of context, {cpu.instruction_set()},", end=" "
+    )
     print(f"{torch.get_num_threads()} threads, read bandwidth {bandwidth / 1e9:.1f} GB/s\n")
     sizes = [f"Pass of {nodes}, ms" for nodes in options.nodes]
-    header = ["Format", "Weights, MB", "Reading weights and KV cache, ms", *sizes, "Prefill, tokens/s"]
+    header = [
+        "Format",
+        "Weights, MB",
+        "Reading weights and KV cache, ms",
+        *sizes,
+        "Prefill, tokens/s",
+    ]
     print_row(header)
     print_row(["---"] * len(header))
     for format in options.formats:

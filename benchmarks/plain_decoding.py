@@ -1,10 +1,10 @@
 """Plain decoding, prefill, load time and memory against llama.cpp, in each format of the weights.
 
-`make -C interop llama-tools gguf` builds what it needs for the default target; for another, give --gguf the
-f16 file that llama.cpp's convert_hf_to_gguf.py makes.
+`make -C interop llama-tools gguf` builds what it needs for the default target; for another, give
+--gguf the f16 file that llama.cpp's convert_hf_to_gguf.py makes.
 
-Each engine has a process of its own, and they take turns on
-the same random prompts. Memory is the peak of the resident memory less mapped files, read from Linux 50 times a second.
+Each engine has a process of its own, and they take turns on the same random prompts. Memory is the
+peak of the resident memory less mapped files, read from Linux 50 times a second.
 """
 
 import multiprocessing
@@ -61,7 +61,9 @@ class Measures:
 
 
 def serve(connection: Connection, target: str, quantize: str | None) -> None:
-    """Sends the seconds that loading took, and then those of prefill and decoding for each request."""
+    """Sends the seconds that loading took, and then those of prefill and decoding for
+    each request.
+    """
     started = time.perf_counter()
     engine = Engine.from_pretrained(None, target, device="cpu", quantize=quantize)
     connection.send(time.perf_counter() - started)
@@ -87,7 +89,9 @@ def start_ours(stack: ExitStack, arguments: Namespace, kind: str, measures: Meas
     return connection
 
 
-def start_llama(stack: ExitStack, arguments: Namespace, kind: str, measures: Measures) -> LlamaServer:
+def start_llama(
+    stack: ExitStack, arguments: Namespace, kind: str, measures: Measures
+) -> LlamaServer:
     model = gguf_file(arguments.work, arguments.work / arguments.gguf, kind)
     started = time.perf_counter()
     server = LlamaServer(stack, arguments.work, model, torch.get_num_threads())
@@ -114,7 +118,10 @@ def race(arguments: Namespace, kind: str) -> tuple[Measures, Measures]:
             ours.decode_rates.append(decoded / decode_seconds)
 
             timings = server.complete(prompt, arguments.new_tokens, ignore_eos=True)["timings"]
-            assert (timings["prompt_n"], timings["predicted_n"]) == (len(prompt), arguments.new_tokens)
+            assert (timings["prompt_n"], timings["predicted_n"]) == (
+                len(prompt),
+                arguments.new_tokens,
+            )
             llama.prefill_rates.append(1000 * len(prompt) / timings["prompt_ms"])
             llama.decode_rates.append(1000 * decoded / timings["predicted_ms"])
     return ours, llama
@@ -123,8 +130,12 @@ def race(arguments: Namespace, kind: str) -> tuple[Measures, Measures]:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile")
-    parser.add_argument("--gguf", default="smollm2-135m-f16.gguf", help="the target in f16, under --work")
+    parser.add_argument(
+        "--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile"
+    )
+    parser.add_argument(
+        "--gguf", default="smollm2-135m-f16.gguf", help="the target in f16, under --work"
+    )
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=33)

@@ -1,7 +1,9 @@
-"""How far int8 and int4 are from the original model, beside llama.cpp's Q8_0 and Q4_0 on the same tokens.
+"""How far int8 and int4 are from the original model, beside llama.cpp's Q8_0 and Q4_0 on the same
+tokens.
 
-`make -C interop llama-tools gguf` builds what it needs. The text is a workload's prompts, end to end. As in
-llama-perplexity, it is cut into chunks of 512 tokens, and the second half of each is scored.
+`make -C interop llama-tools gguf` builds what it needs. The text is a workload's prompts, end to
+end. As in llama-perplexity, it is cut into chunks of 512 tokens, and the second half of each is
+scored.
 """
 
 import re
@@ -54,19 +56,30 @@ def compare(backend: Backend, chunks: list[list[int]], originals: list[Tensor]) 
     divergence = torch.cat(divergences)
     agreement = 100 * torch.cat(agreements).float()
     root = len(divergence) ** 0.5
-    return cells(divergence.mean(), divergence.std() / root, agreement.mean(), agreement.std() / root)
+    return cells(
+        divergence.mean(), divergence.std() / root, agreement.mean(), agreement.std() / root
+    )
 
 
-def cells(divergence: float, divergence_error: float, agreement: float, agreement_error: float) -> list[str]:
-    return [f"{divergence:.5f} ± {divergence_error:.5f}", f"{agreement:.1f} ± {agreement_error:.1f}"]
+def cells(
+    divergence: float, divergence_error: float, agreement: float, agreement_error: float
+) -> list[str]:
+    return [
+        f"{divergence:.5f} ± {divergence_error:.5f}",
+        f"{agreement:.1f} ± {agreement_error:.1f}",
+    ]
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     add_prompt_options(parser)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile")
-    parser.add_argument("--gguf", default="smollm2-135m-f16.gguf", help="the target in f16, under --work")
+    parser.add_argument(
+        "--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile"
+    )
+    parser.add_argument(
+        "--gguf", default="smollm2-135m-f16.gguf", help="the target in f16, under --work"
+    )
     parser.add_argument("--chunks", type=int, default=12)
     arguments = parser.parse_args()
     f16 = arguments.work / arguments.gguf
@@ -76,7 +89,9 @@ def main() -> None:
     rows = [["weights", "KL divergence", "same top token, %"]]
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "text.txt")
-        text.write_text("\n\n".join(original.decode(request.prompt) for request in requests), encoding="utf-8")
+        text.write_text(
+            "\n\n".join(original.decode(request.prompt) for request in requests), encoding="utf-8"
+        )
         logits = Path(scratch, "logits")
         llama_perplexity(arguments, f16, "--file", text, "--kl-divergence-base", logits)
         chunks = saved_chunks(logits)
@@ -86,9 +101,13 @@ def main() -> None:
             backend = choose_backend(open_target(arguments.target, quantize=format))
             rows.append([f"drafthead {format}", *compare(backend, chunks, originals)])
             model = gguf_file(arguments.work, f16, kind)
-            report = llama_perplexity(arguments, model, "--kl-divergence-base", logits, "--kl-divergence")
+            report = llama_perplexity(
+                arguments, model, "--kl-divergence-base", logits, "--kl-divergence"
+            )
             pairs = re.findall(r"(?:Mean +KLD|Same top p): +([\d.]+) ± +([\d.]+)", report)
-            rows.append([f"llama.cpp {kind}", *cells(*(float(number) for pair in pairs for number in pair))])
+            rows.append(
+                [f"llama.cpp {kind}", *cells(*(float(number) for pair in pairs for number in pair))]
+            )
     print(table(rows))
     print(f"{len(chunks) * (CHUNK - FIRST_SCORED):,} tokens; ± is one standard error")
 

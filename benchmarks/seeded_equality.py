@@ -24,11 +24,18 @@ def main() -> int:
         ("drafted", drafted, 8),
         ("plain", plain, 8),
     ):
-        done = engine.generate([request.prompt for request in requests], temperature=0.8, seed=0, batch_size=batch)
+        done = engine.generate(
+            [request.prompt for request in requests], temperature=0.8, seed=0, batch_size=batch
+        )
         outputs.append([completion.token_ids for completion in done])
         equal = sum(ours == first for ours, first in zip(outputs[-1], outputs[0], strict=True))
-        tau = sum(len(tokens) - 1 for tokens in outputs[-1]) / sum(completion.steps for completion in done)
-        print(f"{name}, batch {batch}: {equal} of {len(done)} equal to plain at batch 1, τ {tau:.2f}", flush=True)
+        tau = sum(len(tokens) - 1 for tokens in outputs[-1]) / sum(
+            completion.steps for completion in done
+        )
+        print(
+            f"{name}, batch {batch}: {equal} of {len(done)} equal to plain at batch 1, τ {tau:.2f}",
+            flush=True,
+        )
     return int(any(output != outputs[0] for output in outputs))
 
 

@@ -25,7 +25,9 @@ from drafthead.training.plan import step_bytes
 from drafthead.training.processes import keep_freed_memory
 from drafthead.training.recipe import TrainRecipe
 
-VOCABULARY, HIDDEN, DEPTH = 150_000, 128, 3
+VOCABULARY = 150_000
+HIDDEN = 128
+DEPTH = 3
 
 
 def megabytes(field: str) -> float:
@@ -35,7 +37,12 @@ def megabytes(field: str) -> float:
 
 
 def model(vocabulary: int) -> LlamaForCausalLM:
-    sizes = {"hidden_size": HIDDEN, "intermediate_size": 448, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {
+        "hidden_size": HIDDEN,
+        "intermediate_size": 448,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
     return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=4, **sizes))
 
 
@@ -46,15 +53,22 @@ def step(length: int) -> None:
     recipe = TrainRecipe(depth=DEPTH, depth_decay=0.8, follow_top=0)
 
     def run(length: int) -> None:
-        ids, states = torch.randint(VOCABULARY, [length, 32]), torch.randn(length - 1, 3 * HIDDEN).bfloat16()
-        example = Example(ids[:, 0], 1, ids[1:], torch.randn(length - 1, 32).log_softmax(-1), states)
+        ids = torch.randint(VOCABULARY, [length, 32])
+        states = torch.randn(length - 1, 3 * HIDDEN).bfloat16()
+        example = Example(
+            ids[:, 0], 1, ids[1:], torch.randn(length - 1, 32).log_softmax(-1), states
+        )
         Objective(head, recipe)(collate([example], target)).backward()
 
     run(8)  # pages in the libraries' code
     before = megabytes("VmRSS")
     run(length)
-    used, planned = megabytes("VmHWM") - before, step_bytes(head, recipe, length, length, length) / 1e6
-    print(f"| {length:,} | {used:,.0f} | {planned:,.0f} | {DEPTH * length * VOCABULARY * 4 / 1e6:,.0f} |", flush=True)
+    used = megabytes("VmHWM") - before
+    planned = step_bytes(head, recipe, length, length, length) / 1e6
+    print(
+        f"| {length:,} | {used:,.0f} | {planned:,.0f} | {DEPTH * length * VOCABULARY * 4 / 1e6:,.0f} |",
+        flush=True,
+    )
 
 
 def rows(count: int) -> None:
@@ -66,19 +80,42 @@ def rows(count: int) -> None:
         data = Path(scratch) / "rows.jsonl"
         with data.open("w") as file:
             for index in range(count):
-                file.write(json.dumps({"prompt": f"w{index % 100} " * 50, "response": "w11 " * 200}) + "\n")
+                file.write(
+                    json.dumps({"prompt": f"w{index % 100} " * 50, "response": "w11 " * 200}) + "\n"
+                )
         paths = ["--target", f"{scratch}/model", "--data", str(data), "--out", f"{scratch}/head"]
-        assert main(["train", "--cpu", *paths, "train.max_steps=2", "data.max_new_tokens=16", "data.held_out=2"]) == 0
-        print(f"| {count:,} | {data.stat().st_size / 1e6:,.0f} | {megabytes('VmHWM'):,.0f} |", flush=True)
+        assert (
+            main(
+                [
+                    "train",
+                    "--cpu",
+                    *paths,
+                    "train.max_steps=2",
+                    "data.max_new_tokens=16",
+                    "data.held_out=2",
+                ]
+            )
+            == 0
+        )
+        print(
+            f"| {count:,} | {data.stat().st_size / 1e6:,.0f} | {megabytes('VmHWM'):,.0f} |",
+            flush=True,
+        )
 
 
 MEASURES = {
-    "step": (step, [512, 2816, 5120], "| Tokens | Measured, MB | Planned, MB | All logits would be, MB |"),
+    "step": (
+        step,
+        [512, 2816, 5120],
+        "| Tokens | Measured, MB | Planned, MB | All logits would be, MB |",
+    ),
     "rows": (rows, [20_000, 200_000], "| Rows | File, MB | Peak of the process, MB |"),
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("measure", choices=MEASURES)
     parser.add_argument("sizes", nargs="*", type=int)
     arguments = parser.parse_args()

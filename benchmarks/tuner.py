@@ -23,7 +23,10 @@ def decode_while_busy(core: EngineCore) -> None:
     _, prompt = builtin_prompts(core.target)[0]
     deadline = time.monotonic() + BUSY_SECONDS
     spin = f"import time\nend = time.time() + {BUSY_SECONDS}\nwhile time.time() < end: pass"
-    loops = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(max(torch.get_num_threads() // 2, 1))]
+    loops = [
+        subprocess.Popen([sys.executable, "-c", spin])
+        for _ in range(max(torch.get_num_threads() // 2, 1))
+    ]
     while time.monotonic() < deadline:
         for _ in core.run([Request(0, tuple(prompt), SamplingParams())]):
             if time.monotonic() > deadline:
@@ -56,7 +59,10 @@ def main() -> None:
         "tuned": core_contender(core),
         "tuned, after a busy spell": after_busy_spells(core.with_config(), firsts),
     }
-    fixed = {f"{size} nodes": core_contender(core.with_config(tree_nodes=size)) for size in arguments.sizes}
+    fixed = {
+        f"{size} nodes": core_contender(core.with_config(tree_nodes=size))
+        for size in arguments.sizes
+    }
     results = by_task(race(tuned | fixed, requests), tasks, dict.fromkeys(fixed, True))
 
     rows = [["task", "best fixed tree", *tuned, *(f"τ, {name}" for name in ["tuned", *fixed])]]
@@ -65,7 +71,9 @@ def main() -> None:
         best = max(speeds, key=speeds.get)
         against = [figures[name]["against"][best] for name in tuned]
         ratios = [ratio(one["speed_up"], one["interval"]) for one in against]
-        rows.append([task, best, *ratios, *(f"{figures[name]['tau']:.2f}" for name in ["tuned", *fixed])])
+        rows.append(
+            [task, best, *ratios, *(f"{figures[name]['tau']:.2f}" for name in ["tuned", *fixed])]
+        )
     print(table(rows))
 
 

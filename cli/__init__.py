@@ -1,4 +1,7 @@
-"""The `drafthead` command. Each subcommand imports what it needs only when it runs, so that --help is quick."""
+"""The `drafthead` command.
+
+Each subcommand imports what it needs only when it runs, so that --help is quick.
+"""
 
 import sys
 from argparse import ArgumentParser
@@ -21,10 +24,14 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = ArgumentParser(prog="drafthead", description="Generate faster without changing what the model says.")
+    parser = ArgumentParser(
+        prog="drafthead", description="Generate faster without changing what the model says."
+    )
     choices = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
-        module.add_arguments(choices.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False))
+        module.add_arguments(
+            choices.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False)
+        )
     if not words or words[0] not in _COMMANDS:
         parser.parse_args(words[:1])  # prints help or the error, and exits
     # Only a subcommand's own parser lets key=value pairs and flags come in any order.

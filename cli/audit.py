@@ -11,7 +11,9 @@ HELP = "check that drafting changes nothing, on your own model, head, dtype and 
 def add_arguments(parser: ArgumentParser) -> None:
     add_engine_options(parser, max_new_tokens=48)
     add_prompt_options(parser)
-    parser.add_argument("--samples", type=int, default=300, metavar="N", help="for the distribution (default: 300)")
+    parser.add_argument(
+        "--samples", type=int, default=300, metavar="N", help="for the distribution (default: 300)"
+    )
 
 
 def run(arguments: Namespace) -> int:

@@ -13,7 +13,9 @@ HELP = "time drafted decoding against plain decoding, prompt lookup and transfor
 def add_arguments(parser: ArgumentParser) -> None:
     add_engine_options(parser, max_new_tokens=128)
     add_prompt_options(parser)
-    parser.add_argument("--temperature", type=float, default=0, metavar="X", help="default: 0, greedy")
+    parser.add_argument(
+        "--temperature", type=float, default=0, metavar="X", help="default: 0, greedy"
+    )
     parser.add_argument("--seed", type=int, default=0, metavar="N")
     parser.add_argument(
         "--against",
@@ -21,10 +23,21 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=["plain", "transformers", "head-only", "lookup-only", "transformers-lookup"],
         help="default: plain, lookup-only and transformers",
     )
-    parser.add_argument("--against-heads", nargs="+", default=[], metavar="HEAD", help="others for the same target")
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[], metavar="N", help="also sweep full batches")
+    parser.add_argument(
+        "--against-heads", nargs="+", default=[], metavar="HEAD", help="others for the same target"
+    )
+    parser.add_argument(
+        "--batch-sizes",
+        nargs="+",
+        type=int,
+        default=[],
+        metavar="N",
+        help="also sweep full batches",
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts and sample answers")
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write a page with charts and sample answers"
+    )
 
 
 def _check_outputs(arguments: Namespace) -> None:
@@ -59,8 +72,12 @@ def run(arguments: Namespace) -> None:
         raise DraftheadError("there is nothing to draft with. Give --head or --draft-model.")
     against = arguments.against
     if against is None:
-        against = ["plain", "lookup-only", "transformers"] if core.drafter else ["plain", "transformers"]
-    tasks, requests = workload.requests(core.target, arguments.max_new_tokens, arguments.temperature, arguments.seed)
+        against = (
+            ["plain", "lookup-only", "transformers"] if core.drafter else ["plain", "transformers"]
+        )
+    tasks, requests = workload.requests(
+        core.target, arguments.max_new_tokens, arguments.temperature, arguments.seed
+    )
     others = {}
     for stored in other_heads:
         other = EngineCore(core.backend, stored_drafter(stored, core.target), core.config)

@@ -15,12 +15,30 @@ HELP = "show the rows of a data set as training reads them"
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("words", nargs="*", metavar="FILE | key=value", help="data, and data.* keys such as data.columns.prompt=query")
-    add("--target", metavar="MODEL", help="whose tokenizer and chat template to use; its weights are not loaded")
+    add(
+        "words",
+        nargs="*",
+        metavar="FILE | key=value",
+        help="data, and data.* keys such as data.columns.prompt=query",
+    )
+    add(
+        "--target",
+        metavar="MODEL",
+        help="whose tokenizer and chat template to use; its weights are not loaded",
+    )
     add("--recipe", help="take the target and the data.* keys from this recipe")
-    add("--json", action="store_true", help="print every row in normal form, one a line; this needs no target")
+    add(
+        "--json",
+        action="store_true",
+        help="print every row in normal form, one a line; this needs no target",
+    )
     add("--rows", type=int, metavar="N", help="how many to print (default: 3, or all with --json)")
-    add("--color", choices=["auto", "always", "never"], default="auto", help="without it, spans are marked ⟦so⟧")
+    add(
+        "--color",
+        choices=["auto", "always", "never"],
+        default="auto",
+        help="without it, spans are marked ⟦so⟧",
+    )
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
 
 
@@ -32,12 +50,17 @@ def _settings(arguments: Namespace) -> tuple[DataRecipe, str | None]:
         from drafthead.training.recipe import load_recipe
 
         recipe = load_recipe(
-            arguments.recipe, pairs, **keys, **{"target": arguments.target} if arguments.target else {}
+            arguments.recipe,
+            pairs,
+            **keys,
+            **{"target": arguments.target} if arguments.target else {},
         )
         return recipe.data, recipe.target
     values = assign({"data": {}}, parse_pairs(pairs) | keys)
     for other in values.keys() - {"data"}:
-        raise DraftheadError(f"unknown key {other}: this command takes only keys that begin with data.")
+        raise DraftheadError(
+            f"unknown key {other}: this command takes only keys that begin with data."
+        )
     return build(DataRecipe, values["data"], "data."), arguments.target
 
 
@@ -49,13 +72,17 @@ def run(arguments: Namespace) -> None:
         raise DraftheadError(f"--rows must be at least 0, not {arguments.rows}.")
     if arguments.json:
         reader = Reader(data.skip_broken)
-        for row in islice((row for source in data.sources for row in reader.rows(source)), arguments.rows):
+        for row in islice(
+            (row for source in data.sources for row in reader.rows(source)), arguments.rows
+        ):
             print(json_line(row.content()))
         if reader.counts:
             note(tally(reader.counts))
         return
     if not target:
-        raise DraftheadError("give --target MODEL to count tokens with, or --json for the rows alone.")
+        raise DraftheadError(
+            "give --target MODEL to count tokens with, or --json for the rows alone."
+        )
 
     from drafthead.targets.backends.loading import open_outline
     from drafthead.targets.loading import default_dtype, resolve_device

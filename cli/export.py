@@ -18,7 +18,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="HEAD",
         help="a folder, a GGUF file or owner/name[/folder][@revision], ours or published; or smollm2-135m",
     )
-    add("--format", required=True, choices=_FORMATS, help="eagle and medusa are those papers' own repositories")
+    add(
+        "--format",
+        required=True,
+        choices=_FORMATS,
+        help="eagle and medusa are those papers' own repositories",
+    )
     add("--out", required=True, metavar="DIR", help="a new or empty folder, or an earlier export")
     add("--target", metavar="MODEL", help="the model, if not the head's own")
     add(
@@ -26,9 +31,21 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=["float32", "bfloat16", "float16"],
         help="of the weights (default: whatever keeps them exact)",
     )
-    add("--adapt", action="store_true", help="drop a draft vocabulary that the engine lacks; changes some drafts")
-    add("--any-family", action="store_true", help="for a release of the engine that taps more models than we know of")
-    add("--license", metavar="ID", help="for the model card, as the hub spells it: apache-2.0, mit, llama3.1, ...")
+    add(
+        "--adapt",
+        action="store_true",
+        help="drop a draft vocabulary that the engine lacks; changes some drafts",
+    )
+    add(
+        "--any-family",
+        action="store_true",
+        help="for a release of the engine that taps more models than we know of",
+    )
+    add(
+        "--license",
+        metavar="ID",
+        help="for the model card, as the hub spells it: apache-2.0, mit, llama3.1, ...",
+    )
     add("--push-to-hub", metavar="REPO", help="then upload it, as user/name")
     add("--private", action="store_true", help="make a new repository private")
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
@@ -44,7 +61,9 @@ def run(arguments: Namespace) -> None:
     from drafthead.targets.loading import DTYPES, load_target
 
     # What can fail at once does so before a model is loaded.
-    out, repository, trust = Path(arguments.out), arguments.push_to_hub, arguments.trust_remote_code
+    out = Path(arguments.out)
+    repository = arguments.push_to_hub
+    trust = arguments.trust_remote_code
     earlier_files(out)
     licence = None if arguments.license is None else license_id(arguments.license)
     if repository is not None:
@@ -77,8 +96,12 @@ def run(arguments: Namespace) -> None:
     if arguments.format == "llama.cpp":
         note(LLAMA_CPP_CAUTION)
     if not stored.provenance.get("license"):
-        note("the model card states no licence. Before you publish the head, export it with --license.")
+        note(
+            "the model card states no licence. Before you publish the head, export it with --license."
+        )
     if repository:
         if Path(target.name).is_dir():
-            note("warning: the export is for a local folder, so others will have to give their own --target.")
+            note(
+                "warning: the export is for a local folder, so others will have to give their own --target."
+            )
         note(f"uploaded to {push(out, repository, arguments.private)}")

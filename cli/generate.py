@@ -15,7 +15,14 @@ if TYPE_CHECKING:
     from drafthead.inference import Engine
 
 HELP = "answer a prompt, or chat"
-_NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_NUMBERS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 _GREEN = "\x1b[32m{}\x1b[0m"
 
 
@@ -28,21 +35,33 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="leave it out to chat")
     add_engine_options(parser, max_new_tokens=256)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
-    parser.add_argument("--color", choices=["auto", "always", "never"], default="auto", help="drafted tokens in green")
+    parser.add_argument(
+        "--color",
+        choices=["auto", "always", "never"],
+        default="auto",
+        help="drafted tokens in green",
+    )
     sampling = parser.add_argument_group("sampling (defaults follow the model's generation_config)")
     for name in _NUMBERS:
         sampling.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="X")
     sampling.add_argument("--top-k", type=int, metavar="N")
     sampling.add_argument("--seed", type=int, metavar="N")
-    sampling.add_argument("--logit-bias", type=_bias, action="append", metavar="ID=X", help="may be repeated")
+    sampling.add_argument(
+        "--logit-bias", type=_bias, action="append", metavar="ID=X", help="may be repeated"
+    )
     sampling.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
 
 
 def _answer(engine: Engine, prompt: Any, arguments: Namespace) -> str:
     color = coloured(arguments.color)
-    options = {name: getattr(arguments, name) for name in (*_NUMBERS, "top_k", "seed", "stop", "max_new_tokens")}
+    options = {
+        name: getattr(arguments, name)
+        for name in (*_NUMBERS, "top_k", "seed", "stop", "max_new_tokens")
+    }
     first = None
-    for chunk in engine.stream([prompt], logit_bias=arguments.logit_bias and dict(arguments.logit_bias), **options):
+    for chunk in engine.stream(
+        [prompt], logit_bias=arguments.logit_bias and dict(arguments.logit_bias), **options
+    ):
         first = first or time.perf_counter()
         text = printable(chunk.text)
         print(_GREEN.format(text) if color and chunk.drafted else text, end="", flush=True)
@@ -60,7 +79,9 @@ def _answer(engine: Engine, prompt: Any, arguments: Namespace) -> str:
     return done.text
 
 
-def _chat(engine: Engine, messages: list[dict[str, str]], templated: bool, arguments: Namespace) -> None:
+def _chat(
+    engine: Engine, messages: list[dict[str, str]], templated: bool, arguments: Namespace
+) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         note("Ctrl-C stops an answer, and Ctrl-D ends the chat.")

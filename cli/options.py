@@ -16,20 +16,53 @@ if TYPE_CHECKING:
 
 def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument
-    add("--head", help="a folder, a hub id, lookup, target-mtp, or smollm2-135m (the default unless --target is given)")
+    add(
+        "--head",
+        help="a folder, a hub id, lookup, target-mtp, or smollm2-135m (the default unless --target is given)",
+    )
     add("--target", metavar="MODEL", help="the model or GGUF file, if not the head's own")
     add("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
-    add("--dtype", help="float32, bfloat16 or float16 (default: float32 on a CPU, half precision elsewhere)")
-    add("--quantize", choices=["int8", "int4"], help="the target's weights, on a CPU; this changes its output")
-    add("--device", help="such as cpu or cuda:1 (default: the best there is)")
-    add("--tree-nodes", type=int, metavar="N", help="size of the draft tree, root included (default: tuned)")
-    add("--no-lookup", dest="lookup", action="store_false", help="draft with the head alone, without prompt lookup")
-    add("--fixed-tree", action="store_true", help="draft one calibrated shape, not a tree grown at each step")
     add(
-        "--acceptance", choices=["match", "ratio", "typical"], default="match", help="typical is LOSSY (default: match)"
+        "--dtype",
+        help="float32, bfloat16 or float16 (default: float32 on a CPU, half precision elsewhere)",
+    )
+    add(
+        "--quantize",
+        choices=["int8", "int4"],
+        help="the target's weights, on a CPU; this changes its output",
+    )
+    add("--device", help="such as cpu or cuda:1 (default: the best there is)")
+    add(
+        "--tree-nodes",
+        type=int,
+        metavar="N",
+        help="size of the draft tree, root included (default: tuned)",
+    )
+    add(
+        "--no-lookup",
+        dest="lookup",
+        action="store_false",
+        help="draft with the head alone, without prompt lookup",
+    )
+    add(
+        "--fixed-tree",
+        action="store_true",
+        help="draft one calibrated shape, not a tree grown at each step",
+    )
+    add(
+        "--acceptance",
+        choices=["match", "ratio", "typical"],
+        default="match",
+        help="typical is LOSSY (default: match)",
     )
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
-    add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
+    add(
+        "--max-new-tokens",
+        type=int,
+        default=max_new_tokens,
+        metavar="N",
+        help="default: %(default)s",
+    )
 
 
 def load_engine_core(arguments: Namespace) -> EngineCore:
@@ -52,17 +85,37 @@ def load_engine_core(arguments: Namespace) -> EngineCore:
 
 
 def add_prompt_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--prompts", metavar="FILE", help="any file that train --data takes (default: built-in ones)")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth row, from the first")
-    parser.add_argument("--column", action="append", default=[], metavar="FIELD=NAME", help="such as prompt=body")
+    parser.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help="any file that train --data takes (default: built-in ones)",
+    )
+    parser.add_argument(
+        "--every", type=int, default=1, metavar="N", help="take every Nth row, from the first"
+    )
+    parser.add_argument(
+        "--column", action="append", default=[], metavar="FIELD=NAME", help="such as prompt=body"
+    )
     parser.add_argument("--encoding", help="of the prompts, if it is not a Unicode one")
 
 
 class Workload:
-    """The first turn of each chosen row. The file is read at once, so that a bad one fails before a model loads."""
+    """The first turn of each chosen row.
+
+    The file is read at once, so that a bad one fails before a model loads.
+    """
 
     # Spec-Bench counts these MT-Bench categories as one task.
-    _MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+    _MT_BENCH = (
+        "writing",
+        "roleplay",
+        "reasoning",
+        "math",
+        "coding",
+        "extraction",
+        "stem",
+        "humanities",
+    )
 
     def __init__(self, arguments: Namespace) -> None:
         from drafthead.training.data.files import read_rows
@@ -71,18 +124,28 @@ class Workload:
         if arguments.every < 1:
             raise DraftheadError(f"--every must be at least 1, not {arguments.every}.")
         if not all("=" in pair for pair in arguments.column):
-            raise DraftheadError("--column takes a field and the column that holds it, as in prompt=body.")
+            raise DraftheadError(
+                "--column takes a field and the column that holds it, as in prompt=body."
+            )
         columns = dict(pair.split("=", 1) for pair in arguments.column)
-        source = arguments.prompts and Source(arguments.prompts, columns=columns, encoding=arguments.encoding)
+        source = arguments.prompts and Source(
+            arguments.prompts, columns=columns, encoding=arguments.encoding
+        )
         try:
             self.rows = read_rows(source) if source else []
         except DraftheadError as error:  # the reader advises recipe keys, and here they are flags
-            message = str(error).replace("data.columns.", "--column ").replace("data.encoding", "--encoding")
+            message = (
+                str(error)
+                .replace("data.columns.", "--column ")
+                .replace("data.encoding", "--encoding")
+            )
             raise DraftheadError(message) from error
         self.every = arguments.every
 
     def _tasks(self) -> list[str]:
-        """Of each row. Names that differ only in case or spacing are one, spelt as it first came."""
+        """Of each row. Names that differ only in case or spacing are one, spelt as it
+        first came.
+        """
         names = [" ".join((row.task or "").split()) or "all" for row in self.rows]
         spellings = {name.casefold(): name for name in reversed(names)} | {"all": "all"}
         if spellings.keys() >= set(self._MT_BENCH):
@@ -101,7 +164,9 @@ class Workload:
         if self.rows:
             rows = self.rows[:: self.every]
             if target.has_template and any(row.text is not None for row in rows):
-                note("Plain text is continued without the chat template. For questions, use a prompt column.")
+                note(
+                    "Plain text is continued without the chat template. For questions, use a prompt column."
+                )
             tasks = self._tasks()[:: self.every]
             prompts = [row_prompts(row, target)[0] for row in rows]
             labels = [f"{row.place}: the prompt" for row in rows]
@@ -111,7 +176,9 @@ class Workload:
             prompts = [prompt for _, prompt in builtin]
             labels = ["a built-in prompt"] * len(builtin)
         note(f"{len(prompts)} prompts on {target.name}")
-        all_params = sampling_params(target, len(prompts), max_new_tokens, seed, temperature=temperature)
+        all_params = sampling_params(
+            target, len(prompts), max_new_tokens, seed, temperature=temperature
+        )
         requests = []
         for id, prompt in enumerate(prompts):
             params = fit_context(target, len(prompt), all_params[id], labels[id])

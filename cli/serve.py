@@ -13,9 +13,15 @@ HELP = "serve a model over OpenAI's HTTP API"
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_engine_options(parser, max_new_tokens=1024)
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    parser.add_argument("--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)")
-    parser.add_argument("--api-key", metavar="KEY", help="what clients must send as their bearer token")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="what clients must send as their bearer token"
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -24,7 +30,8 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError, TypeError) as error:
         raise DraftheadError(f"cannot listen on port {port} of {host}: {error}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is sent as soon as it is made
+    # A token is sent as soon as it is made.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
@@ -32,16 +39,21 @@ def run(arguments: Namespace) -> None:
     if arguments.api_key is not None and not arguments.api_key.strip():
         raise DraftheadError("--api-key is empty. Leave it out to serve without a key.")
     if arguments.max_new_tokens < 1:
-        raise DraftheadError(f"--max-new-tokens must be at least 1, not {arguments.max_new_tokens}.")
+        raise DraftheadError(
+            f"--max-new-tokens must be at least 1, not {arguments.max_new_tokens}."
+        )
     # Before the model loads, so that a port in use is found at once.
     with _listen(arguments.host, arguments.port) as listener:
         from drafthead.serving.app import make_server
 
         core = load_engine_core(arguments)
         if core.target.tokenizer is None:
-            raise DraftheadError(f"{core.target.name} has no tokenizer, and a server answers in text.")
+            raise DraftheadError(
+                f"{core.target.name} has no tokenizer, and a server answers in text."
+            )
         server = make_server(core, arguments.api_key, arguments.max_new_tokens)
-        # uvicorn takes the signal over while it runs, and passes it on once the requests in hand are done.
+        # uvicorn takes the signal over while it runs, and passes it on once the requests in hand
+        # are done.
         previous = signal.signal(signal.SIGTERM, server.handle_exit)
         try:
             host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host

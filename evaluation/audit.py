@@ -20,7 +20,8 @@ _TEMPERATURE = 0.9
 _SAMPLED_TOKENS = 3
 _BRANCHES = 3
 _SIGNIFICANCE = 1e-4
-_TAU_SHARE = 0.7  # of the recorded τ - 1; in another precision the answers drift apart, and τ with them
+# Of the recorded τ - 1; in another precision the answers drift apart, and τ with them.
+_TAU_SHARE = 0.7
 
 
 class Finding(NamedTuple):
@@ -40,10 +41,18 @@ def node_logits(backend: Backend, stock: Target, prompts: Sequence[Sequence[int]
     errors = []
     for prompt in prompts:
         text = list(prompt[:longest])
-        likely = backend.prefill(0, text, 0, ()).logits[0, 0].topk(min(32, target.vocab_size)).indices.tolist()
+        likely = (
+            backend.prefill(0, text, 0, ())
+            .logits[0, 0]
+            .topk(min(32, target.vocab_size))
+            .indices.tolist()
+        )
         for _ in range(2):
             tokens = rng.choices(likely, k=len(parents))
-            tree = Tree(torch.tensor([tokens], device=target.device), torch.tensor([parents], device=target.device))
+            tree = Tree(
+                torch.tensor([tokens], device=target.device),
+                torch.tensor([parents], device=target.device),
+            )
             logits = backend.verify([0], tree.tokens, tree.mask, ()).logits[0]
             for leaf in set(range(len(parents))) - set(parents):
                 path = tree.mask[0, leaf].nonzero()[:, 0].tolist()
@@ -79,27 +88,42 @@ def greedy_equality(core: EngineCore, stock: Target, requests: Sequence[Request]
         tie = gap <= tolerance(core.target) * float(logits.std())
         passed &= tie
         verdict = "a tie within rounding" if tie else "more than rounding explains"
-        notes.append(f"prompt {request.id} first differs at token {at}, with a logit gap of {gap:.2g}: {verdict}")
+        notes.append(
+            f"prompt {request.id} first differs at token {at}, with a logit gap of {gap:.2g}: {verdict}"
+        )
     equal = f"{len(requests) - len(notes)} of {len(requests)} outputs equal those of transformers' generate"
     return Finding("greedy output", passed, "; ".join([equal, *notes]))
 
 
 def plain_equality(core: EngineCore, requests: Sequence[Request]) -> Finding:
-    """For a quantized target, where no stock model rounds as the kernel does, and no tie is excused."""
+    """For a quantized target, where no stock model rounds as the kernel does, and no tie is
+    excused.
+    """
     plain = core_contender(core.without_drafter())
     expected = {request.id: plain(request).tokens for request in requests}
-    batched = {output.request_id: output.completion.token_ids for output in core.run(requests) if output.completion}
+    batched = {
+        output.request_id: output.completion.token_ids
+        for output in core.run(requests)
+        if output.completion
+    }
     equal = sum(batched[id] == tokens for id, tokens in expected.items())
     detail = f"{equal} of {len(expected)} outputs, drafted in a batch, equal plain decoding of one prompt at a time"
     return Finding("quantized output", equal == len(expected), detail)
 
 
-def _likely_sequences(target: Target, prompt: Sequence[int], length: int) -> dict[tuple[int, ...], float]:
-    """Splits all outputs into classes by their beginning. A short one stands for what no longer one covers."""
+def _likely_sequences(
+    target: Target, prompt: Sequence[int], length: int
+) -> dict[tuple[int, ...], float]:
+    """Splits all outputs into classes by their beginning.
+
+    A short one stands for what no longer one covers.
+    """
     classes: dict[tuple[int, ...], float] = {(): 1.0}
     for depth in range(length):
         for start in [start for start in classes if len(start) == depth]:
-            p = (plain_logits(target, [*prompt, *start])[-1].cpu().double() / _TEMPERATURE).softmax(-1)
+            p = (plain_logits(target, [*prompt, *start])[-1].cpu().double() / _TEMPERATURE).softmax(
+                -1
+            )
             top = p.topk(min(_BRANCHES, len(p)))
             shares = top.values.tolist()
             for token, share in zip(top.indices.tolist(), shares, strict=True):
@@ -109,7 +133,10 @@ def _likely_sequences(target: Target, prompt: Sequence[int], length: int) -> dic
 
 
 def chi_square(observed: Sequence[float], expected: Sequence[float]) -> float | None:
-    """Pearson's p-value, with the rarest classes pooled until each expects five. None if that leaves one."""
+    """Pearson's p-value, with the rarest classes pooled until each expects five.
+
+    None if that leaves one.
+    """
     cells: list[tuple[float, float]] = []
     for mean, seen in sorted(zip(expected, observed, strict=True)):
         pooled = cells.pop() if cells and cells[-1][0] < 5 else (0, 0)
@@ -122,20 +149,35 @@ def chi_square(observed: Sequence[float], expected: Sequence[float]) -> float | 
 
 
 @torch.inference_mode()
-def sampled_distribution(core: EngineCore, stock: Target, prompt: tuple[int, ...], samples: int) -> Finding:
+def sampled_distribution(
+    core: EngineCore, stock: Target, prompt: tuple[int, ...], samples: int
+) -> Finding:
     prompt = prompt[: stock.context - _SAMPLED_TOKENS]
     classes = _likely_sequences(stock, prompt, _SAMPLED_TOKENS)
-    requests = [Request(id, prompt, SamplingParams(_SAMPLED_TOKENS, _TEMPERATURE, seed=id)) for id in range(samples)]
+    requests = [
+        Request(id, prompt, SamplingParams(_SAMPLED_TOKENS, _TEMPERATURE, seed=id))
+        for id in range(samples)
+    ]
     seen: Counter[tuple[int, ...]] = Counter()
     for output in core.with_config(max_batch_size=8).run(requests):
         if output.completion:
-            starts = [tuple(output.completion.token_ids[:length]) for length in range(_SAMPLED_TOKENS + 1)]
+            starts = [
+                tuple(output.completion.token_ids[:length]) for length in range(_SAMPLED_TOKENS + 1)
+            ]
             seen[max((start for start in starts if start in classes), key=len)] += 1
-    p_value = chi_square([seen[start] for start in classes], [samples * share for share in classes.values()])
+    p_value = chi_square(
+        [seen[start] for start in classes], [samples * share for share in classes.values()]
+    )
     if p_value is None:
-        return Finding("sampled distribution", None, "no output is likely enough to count; give more --samples")
+        return Finding(
+            "sampled distribution", None, "no output is likely enough to count; give more --samples"
+        )
     detail = f"{samples} samples of {_SAMPLED_TOKENS} tokens against exact probabilities: chi-square p = {p_value:.2g}"
-    return Finding("sampled distribution", p_value >= _SIGNIFICANCE, f"{detail} (fails below {_SIGNIFICANCE:.0e})")
+    return Finding(
+        "sampled distribution",
+        p_value >= _SIGNIFICANCE,
+        f"{detail} (fails below {_SIGNIFICANCE:.0e})",
+    )
 
 
 def recorded_tau(core: EngineCore) -> Finding:

@@ -15,10 +15,15 @@ FEWEST_PROMPTS = 4  # for an interval
 
 
 def tau_by_position(runs: Sequence[Run]) -> dict[str, float]:
-    """By the length of the text at each pass, rounded up to a power of two. Heads may fade on long texts."""
+    """By the length of the text at each pass, rounded up to a power of two.
+
+    Heads may fade on long texts.
+    """
     groups: dict[int, list[int]] = defaultdict(list)
     for run in runs:
-        for length, count in zip(accumulate(run.counts, initial=run.prompt_length), run.counts, strict=False):
+        for length, count in zip(
+            accumulate(run.counts, initial=run.prompt_length), run.counts, strict=False
+        ):
             groups[max(128, 1 << length.bit_length())].append(count)
     return {str(limit): tau(sum(counts), len(counts)) for limit, counts in sorted(groups.items())}
 
@@ -30,7 +35,9 @@ def _decode_speed(runs: Sequence[Run]) -> float | None:
 
 def _request_speed(runs: Sequence[Run]) -> float | None:
     """With the prefill. It goes by tokens, since sampled answers may differ in length."""
-    return sum(len(run.tokens) for run in runs) / sum(run.first_seconds + run.decode_seconds for run in runs)
+    return sum(len(run.tokens) for run in runs) / sum(
+        run.first_seconds + run.decode_seconds for run in runs
+    )
 
 
 def measure(runs: Sequence[Run]) -> dict[str, Any]:
@@ -39,7 +46,9 @@ def measure(runs: Sequence[Run]) -> dict[str, Any]:
     return {
         "tau": tau(sum(counts), len(counts)),
         # Entry d - 1 is the share of passes in which at least d drafted tokens were accepted.
-        "acceptance_by_depth": [sum(count > depth for count in counts) / len(counts) for depth in depths],
+        "acceptance_by_depth": [
+            sum(count > depth for count in counts) / len(counts) for depth in depths
+        ],
         "tau_by_position": tau_by_position(runs),
         "tokens": sum(counts),
         "positions_per_token": sum(run.positions for run in runs) / max(sum(counts), 1) or None,
@@ -93,7 +102,10 @@ def compare(runs: Sequence[Run], baseline: Sequence[Run], comparable: bool) -> d
 def by_task(
     runs: Mapping[str, Sequence[Run]], tasks: Sequence[str], baselines: Mapping[str, bool]
 ) -> dict[str, dict[str, Any]]:
-    """Figures for each task and for all. `baselines` says of each whether its tokens are comparable."""
+    """Figures for each task and for all.
+
+    `baselines` says of each whether its tokens are comparable.
+    """
     groups: dict[str, list[int]] = defaultdict(list)
     for index, task in enumerate(tasks):
         if task != ALL:
@@ -106,7 +118,8 @@ def by_task(
         figures = {name: measure(own_runs) for name, own_runs in part.items()}
         for name in part.keys() - baselines.keys():
             figures[name]["against"] = {
-                other: compare(part[name], part[other], comparable) for other, comparable in baselines.items()
+                other: compare(part[name], part[other], comparable)
+                for other, comparable in baselines.items()
             }
         results[task] = {"prompts": len(members), **figures}
     return results

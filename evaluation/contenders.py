@@ -20,10 +20,12 @@ class Run:
     tokens: list[int]
     first_seconds: float  # to the first token
     decode_seconds: float  # from the first token to the last
-    counts: list[int] = field(default_factory=list)  # tokens from each target pass after the prefill
+    # Tokens from each target pass after the prefill.
+    counts: list[int] = field(default_factory=list)
     prompt_length: int = 0
     positions: int = 0  # that the target computed in those passes
-    pieces: list[tuple[str, bool]] = field(default_factory=list)  # each token's text, and if it was drafted
+    # Each token's text, and if it was drafted.
+    pieces: list[tuple[str, bool]] = field(default_factory=list)
 
 
 Contender = Callable[[Request], Run]
@@ -44,7 +46,11 @@ def core_contender(core: EngineCore) -> Contender:
             counts=[len(output.tokens) for output in outputs[1:]],
             prompt_length=len(request.prompt),
             positions=sum(output.num_nodes for output in outputs),
-            pieces=[(text, i < output.num_drafted) for output in outputs for i, text in enumerate(output.texts)],
+            pieces=[
+                (text, i < output.num_drafted)
+                for output in outputs
+                for i, text in enumerate(output.texts)
+            ],
         )
 
     return run
@@ -73,7 +79,11 @@ def transformers_contender(stock: Target, prompt_lookup_num_tokens: int | None =
         params = request.params
         options: dict[str, object] = {"do_sample": params.temperature > 0}
         if params.temperature:
-            options |= {"temperature": params.temperature, "top_k": params.top_k, "top_p": params.top_p}
+            options |= {
+                "temperature": params.temperature,
+                "top_k": params.top_k,
+                "top_p": params.top_p,
+            }
         if prompt_lookup_num_tokens:
             options["prompt_lookup_num_tokens"] = prompt_lookup_num_tokens
         prompt = torch.tensor([request.prompt], device=stock.device)
@@ -121,7 +131,9 @@ def race(contenders: Mapping[str, Contender], requests: Sequence[Request]) -> di
             contender(request.capped(_WARM_UP_TOKENS))
     names = list(contenders)
     runs: dict[str, list[Run]] = {name: [] for name in names}
-    for number, request in enumerate(tqdm(requests, desc="benchmark", unit="prompt", disable=None, leave=False)):
+    for number, request in enumerate(
+        tqdm(requests, desc="benchmark", unit="prompt", disable=None, leave=False)
+    ):
         first = number % len(names)  # none always goes first
         for name in names[first:] + names[:first]:
             runs[name].append(contenders[name](request))

@@ -28,5 +28,11 @@ def builtin_prompts(target: Target) -> list[tuple[str, list[int]]]:
     if not reads_english(target):
         rng = random.Random("builtin")
         return [("random tokens", random_prompt(target, rng)) for _ in range(8)]
-    tasks = yaml.safe_load((files("drafthead.evaluation") / "prompts.yaml").read_text(encoding="utf-8"))
-    return [(task, target.encode(text)[-(target.context // 2) :]) for task, texts in tasks.items() for text in texts]
+    tasks = yaml.safe_load(
+        (files("drafthead.evaluation") / "prompts.yaml").read_text(encoding="utf-8")
+    )
+    return [
+        (task, target.encode(text)[-(target.context // 2) :])
+        for task, texts in tasks.items()
+        for text in texts
+    ]

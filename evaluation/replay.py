@@ -1,4 +1,6 @@
-"""A head's own τ, without the target: drafts the engine's own trees against greedy answers whose states are known."""
+"""A head's own τ, without the target: drafts the engine's own trees against greedy answers whose
+states are known.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,13 +39,17 @@ def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branchin
     if not answers:
         return 1.0
     device = target.device
-    builder = choose_builder(EngineConfig(), sampling=False, static_shapes=needs_static_shapes(device))
+    builder = choose_builder(
+        EngineConfig(), sampling=False, static_shapes=needs_static_shapes(device)
+    )
     plan = DraftPlan.of(builder, NODES, branching, fixed_depth(device, branching))
     greedy = Sampler([], target.vocab_size, device)
     tokens = pad_sequence([answer.tokens for answer in answers], batch_first=True).to(device)
     states = pad_sequence([answer.states for answer in answers], batch_first=True).to(device)
     for id, answer in enumerate(answers):
-        drafter.prefill(id, answer.tokens[: answer.start + 1].tolist(), states[id : id + 1, : answer.start])
+        drafter.prefill(
+            id, answer.tokens[: answer.start + 1].tolist(), states[id : id + 1, : answer.start]
+        )
 
     ids = list(range(len(answers)))
     root_positions = [answer.start for answer in answers]
@@ -58,14 +64,17 @@ def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branchin
             tree = top_k_tree(drafter, ids, roots, plan, greedy)
         positions = (starts + tree.depths).clamp(max=states.shape[1] - 1)
         next_token = tokens[rows, positions + 1]
-        paths = longest_paths(tree, Decisions(next_token.gather(1, tree.parents) == tree.tokens, next_token))
+        paths = longest_paths(
+            tree, Decisions(next_token.gather(1, tree.parents) == tree.tokens, next_token)
+        )
         remaining = [len(answers[id].tokens) - 1 - root_positions[id] for id in ids]
         counts = list(map(min, paths.lengths.tolist(), remaining))
         drafter.commit(ids, paths.tokens, states[rows, select(positions, paths.nodes)], counts)
         steps += len(ids)
         for place in reversed(range(len(ids))):
             root_positions[ids[place]] += counts[place]
-            if counts[place] == remaining[place]:  # the last one takes its place, so that no other moves
+            # The last one takes its place, so that no other moves.
+            if counts[place] == remaining[place]:
                 drafter.free(ids[place])
                 ids[place] = ids[-1]
                 ids.pop()

@@ -66,7 +66,16 @@ def contender_rows(result: Mapping[str, Any]) -> Rows:
 def _task_rows(result: Mapping[str, Any]) -> Rows:
     """A ratio without an interval is mostly noise, and is left out."""
     baselines = [f"vs {name}" for name in result["tasks"]["all"]["drafted"]["against"]]
-    rows = [["task", "prompts", "τ", "passes that accept 1, 2, … drafts", "positions a token", *baselines]]
+    rows = [
+        [
+            "task",
+            "prompts",
+            "τ",
+            "passes that accept 1, 2, … drafts",
+            "positions a token",
+            *baselines,
+        ]
+    ]
     for task, figures in result["tasks"].items():
         drafted = figures["drafted"]
         against = drafted["against"].values()
@@ -77,7 +86,10 @@ def _task_rows(result: Mapping[str, Any]) -> Rows:
                 f"{drafted['tau']:.2f}",
                 " ".join(f"{share:.0%}" for share in drafted["acceptance_by_depth"][:6]) or "-",
                 number(drafted["positions_per_token"], "{:.2f}"),
-                *(ratio(other["speed_up"], other["interval"]) if other["interval"] else "-" for other in against),
+                *(
+                    ratio(other["speed_up"], other["interval"]) if other["interval"] else "-"
+                    for other in against
+                ),
             ]
         )
     return rows
@@ -107,8 +119,12 @@ def verdict(result: Mapping[str, Any]) -> str:
     if not compared:
         return f"To learn whether {drafter} pays here, run with --against plain lookup-only."
     if not all(other["interval"] for other in compared.values()):
-        return f"Whether {drafter} pays here cannot be told from fewer than {FEWEST_PROMPTS} answers."
-    speeds = " and ".join(f"{other['speed_up']:.2f}× as fast as {label}" for label, other in compared.items())
+        return (
+            f"Whether {drafter} pays here cannot be told from fewer than {FEWEST_PROMPTS} answers."
+        )
+    speeds = " and ".join(
+        f"{other['speed_up']:.2f}× as fast as {label}" for label, other in compared.items()
+    )
     if all(other["interval"][0] > 1 for other in compared.values()):
         return f"Here {drafter} pays: decoding is {speeds}."
     if any(other["interval"][1] < 1.05 for other in compared.values()):
@@ -119,17 +135,25 @@ def verdict(result: Mapping[str, Any]) -> str:
 def bench_report(result: Mapping[str, Any]) -> str:
     lengths = result["tasks"]["all"]["drafted"]["tau_by_position"].items()
     phases = ", ".join(
-        f"{PHASES.get(phase, phase)} {1000 * seconds:.1f}" for phase, seconds in result["step_phases"].items()
+        f"{PHASES.get(phase, phase)} {1000 * seconds:.1f}"
+        for phase, seconds in result["step_phases"].items()
     )
-    costs = ", ".join(f"{nodes}: {1000 * seconds:.1f}" for nodes, seconds in result["pass_seconds"].items())
+    costs = ", ".join(
+        f"{nodes}: {1000 * seconds:.1f}" for nodes, seconds in result["pass_seconds"].items()
+    )
     remarks = [
         f"τ is the acceptance length. Brackets hold 95% intervals, which take {FEWEST_PROMPTS} prompts or more.",
-        "τ by length of text: " + ", ".join(f"{value:.2f} up to {limit}" for limit, value in lengths),
+        "τ by length of text: "
+        + ", ".join(f"{value:.2f} up to {limit}" for limit, value in lengths),
         f"A step, in ms: {phases}",
         f"A target pass by nodes, in ms: {costs}",
         f"Drafting adds {result['added_bytes'] / 1e6:.1f} MB to a target of {result['target_bytes'] / 1e6:.0f} MB.",
     ]
-    parts = [f"{result['engine']}\n{setting(result)}", table(contender_rows(result)), table(_task_rows(result))]
+    parts = [
+        f"{result['engine']}\n{setting(result)}",
+        table(contender_rows(result)),
+        table(_task_rows(result)),
+    ]
     if result["sweep"]:
         parts.append(table(sweep_rows(result["sweep"])))
     return "\n\n".join([*parts, "\n".join(remarks), verdict(result)])

@@ -62,7 +62,11 @@ def run_suite(
         "step_phases": {phase: seconds / steps for phase, seconds in spent.items()},
         "pass_seconds": pass_seconds(core.backend, median.prompt),
         "samples": [
-            {"task": task, "prompt": core.target.decode(requests[i].prompt), "answer": runs["drafted"][i].pieces}
+            {
+                "task": task,
+                "prompt": core.target.decode(requests[i].prompt),
+                "answer": runs["drafted"][i].pieces,
+            }
             for task, i in firsts.items()
         ],
         "sweep": [sweep_point(core, requests, size) for size in batch_sizes],

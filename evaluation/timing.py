@@ -27,7 +27,10 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 @torch.inference_mode()
 def pass_seconds(backend: Backend, prompt: Sequence[int]) -> dict[int, float]:
-    """Of a target pass behind a prompt, by the number of nodes. Sizes take turns, and the best counts."""
+    """Of a target pass behind a prompt, by the number of nodes.
+
+    Sizes take turns, and the best counts.
+    """
     backend = backend.fresh()
     target = backend.target
     # Each pass commits one token, since a recurrent state cannot be left as it was.

@@ -24,25 +24,34 @@ class NoOptions:
 
 
 class Head(nn.Module, ABC):
-    """The embedding and the output rows are the target's and stay frozen, unless an imported head brings its own."""
+    """The embedding and the output rows are the target's and stay frozen, unless an imported head
+    brings its own.
+    """
 
     Options: ClassVar[type] = NoOptions  # a dataclass of the kind's own `head.*` recipe keys
     train_defaults: ClassVar[Mapping[str, Any]] = {}  # for `train.*` keys that a recipe leaves open
-    input_noise: ClassVar[float] = 0  # half the width of uniform noise on the target's states, in training
+    # Half the width of uniform noise on the target's states, in training.
+    input_noise: ClassVar[float] = 0
     max_depth: int | None = None  # the most tokens that it can draft in a row
     vocab: Tensor  # [draft vocabulary] the target's ids, ascending
     output_rows: Tensor
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
-        self.config, self.hidden_size = config, config.own_embedding or config.target.hidden_size
+        self.config = config
+        self.hidden_size = config.own_embedding or config.target.hidden_size
         self.options: Any = build(self.Options, config.options, "head.")
         self.register_buffer("vocab", torch.arange(config.draft_vocab_size))
         self.register_buffer("output_rows", torch.empty(0), persistent=False)
         self._packed_output: Linear | None = None
-        self.own_embedding = OwnEmbedding(config.target.vocab_size, self.hidden_size) if config.own_embedding else None
+        self.own_embedding = (
+            OwnEmbedding(config.target.vocab_size, self.hidden_size)
+            if config.own_embedding
+            else None
+        )
         self.own_rows = nn.ParameterList(
-            torch.zeros(config.draft_vocab_size, self.hidden_size) for _ in range(config.own_outputs)
+            torch.zeros(config.draft_vocab_size, self.hidden_size)
+            for _ in range(config.own_outputs)
         )
 
     @staticmethod
@@ -86,19 +95,27 @@ class Head(nn.Module, ABC):
         return state
 
     def logits(self, state: Tensor, previous: Tensor | None = None) -> Tensor:
-        """Over the draft vocabulary. A parallel head is also told the token before the one that it predicts."""
+        """Over the draft vocabulary.
+
+        A parallel head is also told the token before the one that it predicts.
+        """
         features = self.features(state)
         if self._packed_output:
             return self._packed_output(features)
         rows = self.own_rows[0] if self.config.own_outputs else self.output_rows
-        return nn.functional.linear(features.to(rows.dtype), rows)  # training may keep them in bfloat16
+        # Training may keep them in bfloat16.
+        return nn.functional.linear(features.to(rows.dtype), rows)
 
     def loss(self, token_loss: Tensor, state: Tensor, next_taps: Tensor) -> Tensor:
-        """[anchors]. May add a loss on states: `next_taps` are those from which the target predicts the same token."""
+        """[anchors]. May add a loss on states: `next_taps` are those from which the target predicts
+        the same token.
+        """
         return token_loss
 
     def confidence_loss(self, state: Tensor, previous: Tensor | None, acceptance: Tensor) -> Tensor:
-        """[anchors], for a head that also predicts `acceptance`, the chance that its draft is accepted."""
+        """[anchors], for a head that also predicts `acceptance`, the chance that its draft is
+        accepted.
+        """
         return torch.zeros_like(acceptance)
 
     def bind(self, target: Target) -> Self:
@@ -106,7 +123,9 @@ class Head(nn.Module, ABC):
         first = self.vocab[:1].to(target.device)
         widths = {target.output_rows(first).shape[-1], target.embed(first).shape[-1]}
         if widths != {target.hidden_size}:
-            raise DraftheadError(f"the embeddings and states of {target.name} differ in width; heads need one width.")
+            raise DraftheadError(
+                f"the embeddings and states of {target.name} differ in width; heads need one width."
+            )
         if not self.config.own_outputs:
             self.output_rows = target.output_rows(self.vocab).to(next(self.parameters()).dtype)
         if self.own_embedding is not None:
@@ -114,11 +133,16 @@ class Head(nn.Module, ABC):
         return self.to(target.device)
 
     def freeze(self, dtype: torch.dtype) -> Self:
-        """Readies a bound head for drafting, with packed weights where they help. It cannot be trained afterwards."""
+        """Readies a bound head for drafting, with packed weights where they help.
+
+        It cannot be trained afterwards.
+        """
         for module in self.modules():  # not `to`, which would round buffers too
             for weight in module.parameters(recurse=False):
                 weight.data = weight.data.to(dtype)
-        self.output_rows = self.own_rows[0].data if self.config.own_outputs else self.output_rows.to(dtype)
+        self.output_rows = (
+            self.own_rows[0].data if self.config.own_outputs else self.output_rows.to(dtype)
+        )
         for layer, forward in pack_layers(self).items():
             vars(layer)["forward"] = forward
         self._packed_output = pack(self.output_rows)
@@ -126,38 +150,58 @@ class Head(nn.Module, ABC):
 
 
 class AutoregressiveHead(Head):
-    """Slot p joins the target's state at p with token p + 1, and predicts token p + 2. Each further step takes the
-    head's own state and the token just drafted."""
+    """Slot p joins the target's state at p with token p + 1, and predicts token p + 2. Each further
+    step takes the head's own state and the token just drafted.
+    """
 
-    # Whether each depth has a module of its own, which reads the previous module's states along the whole text.
+    # Whether each depth has a module of its own, which reads the previous module's states along the
+    # whole text.
     cascade = False
 
     @abstractmethod
     def forward(
-        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, depth: int
+        self,
+        embedded: Tensor,
+        state: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        keep: Tensor | None,
+        depth: int,
     ) -> Tensor:
-        """One step for [batch, slots]. All slots give keys and values; those in `keep` give the next state."""
+        """One step for [batch, slots].
+
+        All slots give keys and values; those in `keep` give the next state.
+        """
 
 
 class ParallelHead(Head):
-    """From the target's states up to p and token p + 1 (the root), predicts tokens p + 2 onwards in one pass."""
+    """From the target's states up to p and token p + 1 (the root), predicts tokens p + 2 onwards in
+    one pass.
+    """
 
     max_depth: int
 
     def num_block_slots(self) -> int:
-        """How many slots `forward` hands to `attend` for each anchor. The first is at the root's position."""
+        """How many slots `forward` hands to `attend` for each anchor.
+
+        The first is at the root's position.
+        """
         return self.max_depth + 1
 
     def layer_is_causal(self, layer: int) -> bool:
         return False
 
     def context(self, state: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For each attention layer, the keys and values [batch, heads, slots, width] of the fused states."""
+        """For each attention layer, the keys and values [batch, heads, slots, width] of the fused
+        states.
+        """
         return []
 
     @abstractmethod
     def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The root's embedding, the fused state at p, and p, for [batch, anchors] -> [batch, depth, anchors, hidden].
+        """The root's embedding, the fused state at p, and p, for [batch, anchors] -> [batch, depth,
+        anchors, hidden].
 
-        `attend` takes blocks laid out as [place in the block, anchor]; each sees itself and its context up to p.
+        `attend` takes blocks laid out as [place in the block, anchor]; each sees itself and its
+        context up to p.
         """

@@ -1,4 +1,7 @@
-"""A head on disk: ours, as `config.json` and `model.safetensors`, or another project's. See docs/formats.md."""
+"""A head on disk: ours, as `config.json` and `model.safetensors`, or another project's.
+
+See docs/formats.md.
+"""
 
 import hashlib
 import warnings
@@ -27,8 +30,10 @@ from drafthead.heads.weights import Weights
 from drafthead.targets.mtp_weights import read_mtp
 from drafthead.targets.target import Target
 
-FORMAT, VERSION = "drafthead", 1
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+FORMAT = "drafthead"
+VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
 SHIPPED = "smollm2-135m"
 NATIVE = "target-mtp"  # stands for the MTP weights in the target's own checkpoint
 
@@ -50,7 +55,9 @@ class StoredHead:
     @property
     def head(self) -> Head:
         if isinstance(self.content, ForeignHead):
-            raise DraftheadError(f"{self.name} is in another project's layout, and needs a target. Give --target.")
+            raise DraftheadError(
+                f"{self.name} is in another project's layout, and needs a target. Give --target."
+            )
         return self.content
 
     @property
@@ -65,7 +72,9 @@ class StoredHead:
             cause = f"was exported for a local folder named {record.name}, and does not say where that lies"
         else:
             cause = "does not say which model it drafts for; its model card should"
-        raise DraftheadError(f"{self.name} {cause}. Give that model as --target (in Python, target=).")
+        raise DraftheadError(
+            f"{self.name} {cause}. Give that model as --target (in Python, target=)."
+        )
 
     def bind(self, target: Target) -> Head:
         if not isinstance(self.content, ForeignHead):
@@ -79,7 +88,11 @@ class StoredHead:
     def _check_target(self, trained: TargetRecord, target: Target) -> None:
         """Another shape is an error; other weights only draft worse, so they get a warning."""
         given = TargetRecord.of(target)
-        for size, label in ("hidden_size", "hidden size"), ("num_layers", "depth"), ("vocab_size", "vocabulary size"):
+        for size, label in (
+            ("hidden_size", "hidden size"),
+            ("num_layers", "depth"),
+            ("vocab_size", "vocabulary size"),
+        ):
             if getattr(trained, size) != getattr(given, size):
                 raise DraftheadError(
                     f"{self.name} was trained for {trained.name} ({label} {getattr(trained, size)}), but the target "
@@ -101,8 +114,12 @@ def _digest(tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def save_head(head: Head, folder: Path, provenance: dict[str, Any], dtype: torch.dtype = torch.float32) -> None:
-    tensors = head.state_dict() | {name: weight.to(dtype) for name, weight in head.named_parameters()}
+def save_head(
+    head: Head, folder: Path, provenance: dict[str, Any], dtype: torch.dtype = torch.float32
+) -> None:
+    tensors = head.state_dict() | {
+        name: weight.to(dtype) for name, weight in head.named_parameters()
+    }
     write_tensors(folder / WEIGHTS, tensors, {"format": "pt", "sha256": _digest(tensors)})
     stamp = {"format": FORMAT, "format_version": VERSION}
     write_json(folder / CONFIG, {**stamp, **asdict(head.config), "provenance": provenance})
@@ -151,7 +168,9 @@ def _lone_gguf(source: Source) -> str:
     if not names:
         raise DraftheadError(f"it has no {CONFIG}, and no .gguf file.")
     if len(names) > 1:
-        raise DraftheadError(f"it has several GGUF files. Add one to its name, after a slash: {', '.join(names)}.")
+        raise DraftheadError(
+            f"it has several GGUF files. Add one to its name, after a slash: {', '.join(names)}."
+        )
     return names[0]
 
 
@@ -181,19 +200,32 @@ def load_head(name: str | Path) -> StoredHead:
 
 def native_head(target: Target, draft_vocab_size: int) -> StoredHead:
     modules = read_mtp(target)
-    head = new_head("mtp", target, draft_vocab_size, options={"modules": len(modules), "zero_first_embedding": False})
-    tensors = {f"layers.{k}.{name}": value for k, module in enumerate(modules) for name, value in module.items()}
+    head = new_head(
+        "mtp",
+        target,
+        draft_vocab_size,
+        options={"modules": len(modules), "zero_first_embedding": False},
+    )
+    tensors = {
+        f"layers.{k}.{name}": value
+        for k, module in enumerate(modules)
+        for name, value in module.items()
+    }
     try:
         Weights(tensors).fill(head, {"vocab": head.vocab})
     except DraftheadError as error:
-        raise DraftheadError(f"the MTP weights of {target.name} do not fit an mtp head: {error}") from error
+        raise DraftheadError(
+            f"the MTP weights of {target.name} do not fit an mtp head: {error}"
+        ) from error
     return StoredHead(NATIVE, head, {})
 
 
 def _read_ours(values: dict[str, Any], source: Source) -> tuple[Head, dict[str, Any]]:
     del values["format"]
     if (version := values.pop("format_version", None)) != VERSION:
-        raise DraftheadError(f"it has format version {version}, and this release reads {VERSION}. Upgrade drafthead.")
+        raise DraftheadError(
+            f"it has format version {version}, and this release reads {VERSION}. Upgrade drafthead."
+        )
     if not isinstance(provenance := values.pop("provenance", {}), dict):
         raise DraftheadError(f"{CONFIG} is damaged: provenance must hold keys and values.")
     config = _with_true_target(build(HeadConfig, values), provenance)
@@ -209,7 +241,8 @@ def _read_ours(values: dict[str, Any], source: Source) -> tuple[Head, dict[str, 
 def _with_true_target(config: HeadConfig, provenance: dict[str, Any]) -> HeadConfig:
     """Release 0.1.0 left a continued head with the target of the head that it started from.
 
-    Its recipe names the true one, of whose weights it has no sample. Later releases record a lineage.
+    Its recipe names the true one, of whose weights it has no sample. Later releases record a
+    lineage.
     """
     recipe = provenance.get("recipe")
     if "lineage" in provenance or not isinstance(recipe, dict) or not recipe.get("head.init"):

@@ -26,13 +26,18 @@ class TargetRecord:
 
     def same_weights(self, other: "TargetRecord", error: float = 0) -> bool:
         """Up to a cast to half precision, and to the `error` of quantized weights."""
-        mine, theirs = torch.tensor(self.signature), torch.tensor(other.signature)
-        return mine.shape == theirs.shape and torch.allclose(mine, theirs, rtol=0.01, atol=1e-6 + error)
+        mine = torch.tensor(self.signature)
+        theirs = torch.tensor(other.signature)
+        return mine.shape == theirs.shape and torch.allclose(
+            mine, theirs, rtol=0.01, atol=1e-6 + error
+        )
 
 
 @dataclass(frozen=True)
 class LayerShape:
-    """A Llama-shaped layer, whatever the target's family: that is the shape that serving engines load."""
+    """A Llama-shaped layer, whatever the target's family: that is the shape that serving engines
+    load.
+    """
 
     num_heads: int = bounded()
     num_kv_heads: int = bounded()
@@ -56,7 +61,9 @@ class LayerShape:
 
         heads = read("num_attention_heads", max(1, target.hidden_size // 64))
         kv_heads = read("num_key_value_heads", heads)
-        theta = max((settings.get("rope_theta", 0) for settings in rope_settings(target.config)), default=0)
+        theta = max(
+            (settings.get("rope_theta", 0) for settings in rope_settings(target.config)), default=0
+        )
         return cls(
             num_heads=heads,
             num_kv_heads=kv_heads if heads % kv_heads == 0 else heads,
@@ -73,11 +80,13 @@ class HeadConfig:
     kind: str
     target: TargetRecord
     layer: LayerShape
-    # Tap i enters layer i. Of n layers, tap n has passed the final norm, and tap n + 1 is the same before it.
+    # Tap i enters layer i. Of n layers, tap n has passed the final norm, and tap n + 1 is the same
+    # before it.
     taps: tuple[int, ...]
     draft_vocab_size: int = bounded()
     options: dict[str, Any] = field(default_factory=dict)  # the fields of the kind's `Options`
-    block: dict[str, Any] = field(default_factory=dict)  # transformers' config of a layer in the target's own style
+    # transformers' config of a layer in the target's own style.
+    block: dict[str, Any] = field(default_factory=dict)
     # What an imported head may bring in place of the target's:
     own_outputs: int = bounded(0, low=0)  # output matrices: one, or for medusa one for each offset
     own_embedding: int = bounded(0, low=0)  # the width of an embedding, and so of the head
@@ -89,9 +98,15 @@ def spread_taps(num_layers: int) -> tuple[int, ...]:
     if usual[0] < usual[1] < usual[2]:
         return usual
     # Serving engines cannot tap the embedding or the final state, so those are the last resort.
-    return (1, num_layers // 2, num_layers - 1) if num_layers > 3 else tuple(range(num_layers + 1))[-3:]
+    return (
+        (1, num_layers // 2, num_layers - 1)
+        if num_layers > 3
+        else tuple(range(num_layers + 1))[-3:]
+    )
 
 
 def require_final_tap(config: HeadConfig) -> None:
     if config.taps != (config.target.num_layers,):
-        raise DraftheadError(f"{config.kind} reads only the final state, so taps must be [{config.target.num_layers}].")
+        raise DraftheadError(
+            f"{config.kind} reads only the final state, so taps must be [{config.target.num_layers}]."
+        )

@@ -1,4 +1,6 @@
-"""DFlash: a block of mask tokens, filled in one pass by layers that all attend to the target's fused states."""
+"""DFlash: a block of mask tokens, filled in one pass by layers that all attend to the target's
+fused states.
+"""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
@@ -23,7 +25,8 @@ class BlockOptions(WindowOptions):
     mask_token_id: int | None = bounded(None, low=0)
     # The layers in which a slot of the block does not see the slots after it.
     causal_layers: Literal["none", "sliding", "all"] = "none"
-    # Multiplies the stored rows of the embedding. None takes what the target's module makes of them.
+    # Multiplies the stored rows of the embedding. None takes what the target's module makes of
+    # them.
     embedding_scale: float | None = bounded(None, low=1e-6)
     logit_scale: float = bounded(1.0, low=1e-6)
     logit_softcap: float | None = bounded(None, low=1e-6)
@@ -48,7 +51,9 @@ class BlockHead(ParallelHead):
             options["block_size"] = 4 if target.device.type == "cpu" else 8
         if options["mask_token_id"] is None:
             # Any id serves, since only its embedding is used, and only in the head.
-            options["mask_token_id"] = getattr(target.tokenizer, "mask_token_id", None) or target.vocab_size - 1
+            options["mask_token_id"] = (
+                getattr(target.tokenizer, "mask_token_id", None) or target.vocab_size - 1
+            )
         return replace(config, options=options)
 
     def __init__(self, config: HeadConfig) -> None:
@@ -62,14 +67,18 @@ class BlockHead(ParallelHead):
         self.register_buffer("mask_embedding", torch.empty(0), persistent=False)
         self.fc = nn.Linear(len(config.taps) * hidden, hidden, bias=False)
         self.hidden_norm = Norm(hidden, config.layer.norm_epsilon)
-        self.layers = nn.ModuleList(self.new_layer(index) for index in range(self.options.num_layers))
+        self.layers = nn.ModuleList(
+            self.new_layer(index) for index in range(self.options.num_layers)
+        )
         self.norm = Norm(hidden, config.layer.norm_epsilon)
 
     def _check_options(self) -> None:
         options = self.options
         vocab_size = self.config.target.vocab_size
         if options.block_size is None or options.mask_token_id not in range(vocab_size):
-            raise DraftheadError(f"{self.config.kind} needs a block_size, and a mask_token_id below {vocab_size}.")
+            raise DraftheadError(
+                f"{self.config.kind} needs a block_size, and a mask_token_id below {vocab_size}."
+            )
         options.check_layers(options.num_layers)
         # Engines disagree on whether a window also hides the later slots of a block.
         if options.sliding_window and options.sliding_window < options.block_size:
@@ -98,7 +107,9 @@ class BlockHead(ParallelHead):
             multiplier = embedding_multiplier(target)
         if scale is not None:
             if multiplier is None:
-                raise DraftheadError(f"{target.name} norms its embedding, which head.embedding_scale cannot undo.")
+                raise DraftheadError(
+                    f"{target.name} norms its embedding, which head.embedding_scale cannot undo."
+                )
             self.embedding_factor = scale / multiplier
         self.mask_embedding = mask * self.embedding_factor
         return super().bind(target)
@@ -110,20 +121,31 @@ class BlockHead(ParallelHead):
         self.get_buffer("tap_scale").copy_(1 / taps.float().abs().quantile(0.68, 0).clamp(min=1e-3))
 
     def fuse(self, taps: Tensor) -> Tensor:
-        state: Tensor = self.hidden_norm(self.fc((taps * self.get_buffer("tap_scale")).to(self.fc.weight.dtype)))
+        state: Tensor = self.hidden_norm(
+            self.fc((taps * self.get_buffer("tap_scale")).to(self.fc.weight.dtype))
+        )
         return state
 
     def context(self, state: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return [layer.self_attn.keys_values(state, positions) for layer in self.layers if isinstance(layer, Layer)]
+        return [
+            layer.self_attn.keys_values(state, positions)
+            for layer in self.layers
+            if isinstance(layer, Layer)
+        ]
 
     def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         size = self.num_block_slots()
         masks = self.mask_embedding.expand(len(embedded), size - 1, *embedded.shape[1:])
-        x = torch.cat([self.reembed(embedded)[:, None], masks], 1).flatten(1, 2).to(self.fc.weight.dtype)
+        x = (
+            torch.cat([self.reembed(embedded)[:, None], masks], 1)
+            .flatten(1, 2)
+            .to(self.fc.weight.dtype)
+        )
         places = torch.arange(1, size + 1, device=x.device)[:, None] + positions[:, None]
         for layer in self.layers:
             x = layer(x, places.flatten(1), attend, None)
-        # Each mask predicts the token in its own place. If the root's slot counts too, each predicts the next.
+        # Each mask predicts the token in its own place. If the root's slot counts too, each
+        # predicts the next.
         return torch.unflatten(x, 1, (size, -1))[:, -self.max_depth :]
 
     def features(self, state: Tensor) -> Tensor:

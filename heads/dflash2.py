@@ -1,4 +1,6 @@
-"""DFlash 2: DFlash's body, with convolutions along the block and a selector among each slot's best tokens."""
+"""DFlash 2: DFlash's body, with convolutions along the block and a selector among each slot's best
+tokens.
+"""
 
 from dataclasses import dataclass
 
@@ -25,8 +27,8 @@ class _Options(BlockOptions):
 class _Convolution(nn.Module):
     """Mixes each slot with those before it in its block, before and after a sublayer.
 
-    A weight is the sum of a learned constant for its channel and of a part that the sublayer's input
-    predicts for its group of channels. A new module is the identity.
+    A weight is the sum of a learned constant for its channel and of a part that the sublayer's
+    input predicts for its group of channels. A new module is the identity.
     """
 
     def __init__(self, hidden: int, options: _Options) -> None:
@@ -38,7 +40,9 @@ class _Convolution(nn.Module):
         identity = torch.zeros(2, self.kernel_size, hidden)
         identity[:, 0] = 1
         self.base_kernel = nn.Parameter(identity)
-        self.kernel_projection = nn.Linear(hidden, 2 * self.kernel_size * hidden // self.group_size, bias=False)
+        self.kernel_projection = nn.Linear(
+            hidden, 2 * self.kernel_size * hidden // self.group_size, bias=False
+        )
         nn.init.zeros_(self.kernel_projection.weight)
 
     def predict(self, normed: Tensor) -> Tensor:
@@ -51,7 +55,9 @@ class _Convolution(nn.Module):
         mixed = torch.zeros_like(x)
         for lag in range(self.kernel_size):
             earlier = nn.functional.pad(x, (0, 0, lag * anchors, 0))[:, :slots]
-            weights = self.base_kernel[side, lag] + predicted[:, :, side, lag].repeat_interleave(self.group_size, -1)
+            weights = self.base_kernel[side, lag] + predicted[:, :, side, lag].repeat_interleave(
+                self.group_size, -1
+            )
             mixed = mixed + weights * earlier
         return mixed
 
@@ -65,11 +71,18 @@ class _ConvolvedLayer(Layer):
         self.mlp_conv = _Convolution(hidden, options)
 
     def forward(
-        self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, beside: Tensor | None = None
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        keep: Tensor | None,
+        beside: Tensor | None = None,
     ) -> Tensor:
         normed = self.input_layernorm(x)
         predicted = self.attention_conv.predict(normed)
-        mixed = self.self_attn(self.attention_conv(normed, predicted, _BEFORE), positions, attend, None)
+        mixed = self.self_attn(
+            self.attention_conv(normed, predicted, _BEFORE), positions, attend, None
+        )
         x = x + self.attention_conv(mixed, predicted, _AFTER)
 
         normed = self.post_attention_layernorm(x)
@@ -90,8 +103,12 @@ class _Selector(nn.Module):
 
     def forward(self, features: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
         """[..., candidates]: how well each follows `previous`. Both are the target's ids."""
-        query = nn.functional.embedding(previous, self.predecessor_codebook) * self.hidden_projection(features)
-        scores: Tensor = nn.functional.embedding(candidates, self.successor_codebook) @ query[..., None]
+        query = nn.functional.embedding(
+            previous, self.predecessor_codebook
+        ) * self.hidden_projection(features)
+        scores: Tensor = (
+            nn.functional.embedding(candidates, self.successor_codebook) @ query[..., None]
+        )
         return scores[..., 0]
 
 
@@ -100,28 +117,38 @@ class DFlash2(BlockHead):
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
-        self.candidate_selector = _Selector(self.hidden_size, config.target.vocab_size, self.options.selector_rank)
+        self.candidate_selector = _Selector(
+            self.hidden_size, config.target.vocab_size, self.options.selector_rank
+        )
 
     def new_layer(self, index: int) -> Layer:
         if self.hidden_size % self.options.conv_group_size:
-            raise DraftheadError(f"head.conv_group_size must divide the hidden size, {self.hidden_size}.")
+            raise DraftheadError(
+                f"head.conv_group_size must divide the hidden size, {self.hidden_size}."
+            )
         return _ConvolvedLayer(index, self.hidden_size, self.config.layer, self.options)
 
     def token_tables(self) -> list[Tensor]:
-        return [self.candidate_selector.predecessor_codebook, self.candidate_selector.successor_codebook]
+        return [
+            self.candidate_selector.predecessor_codebook,
+            self.candidate_selector.successor_codebook,
+        ]
 
     def logits(self, state: Tensor, previous: Tensor | None = None) -> Tensor:
         """The selector shares out anew the probability that the candidates have together.
 
         The other tokens keep theirs, which is at most the candidates' mean. So the likeliest token
-        is always the selector's choice, and one cross-entropy trains both the body and the selector.
+        is always the selector's choice, and one cross-entropy trains both the body and the
+        selector.
         """
         logits = super().logits(state)
         if previous is None:
             return logits
         best, candidates = logits.topk(min(self.options.selector_top_k, len(self.vocab)))
         best = best.float()
-        scores = best + self.candidate_selector(self.features(state), previous, self.vocab[candidates])
+        scores = best + self.candidate_selector(
+            self.features(state), previous, self.vocab[candidates]
+        )
         chosen = scores.log_softmax(-1) + best.logsumexp(-1, keepdim=True)
         # In drafting, one state serves several previous tokens.
         logits = logits.expand(*chosen.shape[:-1], -1)

@@ -58,4 +58,6 @@ class DSpark(BlockHead):
             inputs = torch.cat([inputs, self.markov_w1(previous)], -1)
         # Detached, so that the confidence costs the drafts nothing.
         logit = self.confidence(inputs.detach())[:, 0]
-        return nn.functional.binary_cross_entropy_with_logits(logit.float(), acceptance, reduction="none")
+        return nn.functional.binary_cross_entropy_with_logits(
+            logit.float(), acceptance, reduction="none"
+        )

@@ -27,13 +27,18 @@ class Eagle3(AutoregressiveHead):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
         self.options.check_layers(self.options.num_layers)
-        hidden, epsilon, taps = self.hidden_size, config.layer.norm_epsilon, len(config.taps)
-        joined, parts = taps * config.target.hidden_size, {"joined": 1, "each": taps, "none": 0}[self.options.tap_norm]
+        hidden = self.hidden_size
+        epsilon = config.layer.norm_epsilon
+        taps = len(config.taps)
+        joined = taps * config.target.hidden_size
+        parts = {"joined": 1, "each": taps, "none": 0}[self.options.tap_norm]
         self.tap_norms = nn.ModuleList(Norm(joined // parts, epsilon) for _ in range(parts))
         self.fc = nn.Linear(joined, hidden, bias=False)
         self.embedding_norm = Norm(hidden, epsilon)
         widths = [2 * hidden] + [hidden] * (self.options.num_layers - 1)
-        self.layers = nn.ModuleList(Layer(index, width, hidden, config.layer) for index, width in enumerate(widths))
+        self.layers = nn.ModuleList(
+            Layer(index, width, hidden, config.layer) for index, width in enumerate(widths)
+        )
         self.layers[0].norm_before_residual = self.options.norm_before_residual
         self.norm = Norm(hidden, epsilon)
 
@@ -51,11 +56,19 @@ class Eagle3(AutoregressiveHead):
         return state
 
     def forward(
-        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, depth: int
+        self,
+        embedded: Tensor,
+        state: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        keep: Tensor | None,
+        depth: int,
     ) -> Tensor:
         for index, layer in enumerate(self.layers):
             beside = None if index else self.embedding_norm(self.reembed(embedded))
-            state = layer(state, positions, attend, keep if index + 1 == len(self.layers) else None, beside)
+            state = layer(
+                state, positions, attend, keep if index + 1 == len(self.layers) else None, beside
+            )
         return self.norm(state) if self.options.norm_output else state
 
     def features(self, state: Tensor) -> Tensor:

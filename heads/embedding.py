@@ -1,4 +1,6 @@
-"""The embedding that a head reads: the target's, which some families scale or norm, or one of its own."""
+"""The embedding that a head reads: the target's, which some families scale or norm, or one of its
+own.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -34,13 +36,17 @@ def embedding_multiplier(target: Target) -> float | None:
 
 
 def keeps_directions(target: Target) -> bool:
-    """Whether a head that norms the embedding gets the same from the module as from the stored rows."""
+    """Whether a head that norms the embedding gets the same from the module as from the stored
+    rows.
+    """
     stored, embedded = (nn.functional.normalize(rows, dim=-1) for rows in _sample(target))
     return bool((stored - embedded).norm(dim=-1).max() <= _ROUNDING)
 
 
 class OwnEmbedding(nn.Module):
-    """A frozen table. Heads are handed the target's embedding of a token and not its id, so a hash recovers the id."""
+    """A frozen table. Heads are handed the target's embedding of a token and not its id, so a hash
+    recovers the id.
+    """
 
     factors: Tensor
     hashes: Tensor  # of the target's rows, ascending
@@ -49,7 +55,11 @@ class OwnEmbedding(nn.Module):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(vocab_size, width), requires_grad=False)
-        for name, x in ("factors", torch.randint(1 << 62, [_COLUMNS])), ("hashes", None), ("tokens", None):
+        for name, x in (
+            ("factors", torch.randint(1 << 62, [_COLUMNS])),
+            ("hashes", None),
+            ("tokens", None),
+        ):
             self.register_buffer(name, x, persistent=False)
 
     def _hash(self, embedded: Tensor) -> Tensor:
@@ -59,8 +69,12 @@ class OwnEmbedding(nn.Module):
     def bind(self, target: Target) -> None:
         self.to(target.device)
         ids = torch.arange(len(self.weight), device=target.device)
-        self.hashes, self.tokens = torch.cat([self._hash(target.embed(part)) for part in ids.split(4096)]).sort()
+        self.hashes, self.tokens = torch.cat(
+            [self._hash(target.embed(part)) for part in ids.split(4096)]
+        ).sort()
 
     def forward(self, embedded: Tensor) -> Tensor:
-        places = torch.searchsorted(self.hashes, self._hash(embedded)).clamp(max=len(self.hashes) - 1)
+        places = torch.searchsorted(self.hashes, self._hash(embedded)).clamp(
+            max=len(self.hashes) - 1
+        )
         return self.weight[self.tokens[places]]

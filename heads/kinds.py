@@ -44,19 +44,27 @@ def register(kind: str) -> Callable[[H], H]:
 
 
 def head_class(kind: str) -> type[Head]:
-    """Installed packages offer kinds as entry points. A checkpoint names only a kind, and never code to import."""
+    """Installed packages offer kinds as entry points.
+
+    A checkpoint names only a kind, and never code to import.
+    """
     if kind not in KINDS:
         offered = entry_points(group="drafthead.heads")
         if kind not in offered.names:
-            raise DraftheadError(f"unknown kind of head {kind!r}. {suggestion(kind, {*KINDS, *offered.names})}")
+            raise DraftheadError(
+                f"unknown kind of head {kind!r}. {suggestion(kind, {*KINDS, *offered.names})}"
+            )
         register(kind)(offered[kind].load())
     return KINDS[kind]
 
 
 def build_head(config: HeadConfig, seed: int = 0) -> Head:
-    taps, layers = list(config.taps), config.target.num_layers
+    taps = list(config.taps)
+    layers = config.target.num_layers
     if not taps or taps != sorted(set(taps)) or taps[0] < 0 or taps[-1] > layers + 1:
-        raise DraftheadError(f"taps must be distinct, ascending and within 0..{layers + 1}, not {taps}.")
+        raise DraftheadError(
+            f"taps must be distinct, ascending and within 0..{layers + 1}, not {taps}."
+        )
     with torch.random.fork_rng([]):  # nothing is drawn from the caller's random stream
         torch.default_generator.manual_seed(seed)
         return head_class(config.kind)(config)

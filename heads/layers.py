@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from drafthead.heads.config import LayerShape
 from drafthead.targets.rotary import frequencies
 
-# (layer, query, keys, values) -> mixed. In: [batch, heads, tokens, width]; out: [batch, queries, heads, width].
-# The schedule adds the keys and values of earlier calls: from a cache in drafting, from the unroll in training.
+# (layer, query, keys, values) -> mixed. In: [batch, heads, tokens, width]; out: [batch, queries,
+# heads, width].
+# The schedule adds the keys and values of earlier calls: from a cache in drafting, from the unroll
+# in training.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -23,14 +25,21 @@ class Norm(nn.Module):
 
     def __init__(self, width: int, epsilon: float) -> None:
         super().__init__()
-        self.weight, self.epsilon = nn.Parameter(torch.ones(width)), epsilon
+        self.weight = nn.Parameter(torch.ones(width))
+        self.epsilon = epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.epsilon).to(self.weight.dtype) * self.weight
+        return (
+            nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.epsilon).to(self.weight.dtype)
+            * self.weight
+        )
 
     @torch.no_grad()
     def even_out(self, sample: Tensor) -> None:
-        """Late taps and a few outlying channels are far larger than the rest. This gives all channels one size."""
+        """Late taps and a few outlying channels are far larger than the rest.
+
+        This gives all channels one size.
+        """
         self.weight.div_(self(sample).square().mean(0).sqrt().clamp(min=1e-2))
 
 
@@ -42,7 +51,9 @@ class Rotary(nn.Module):
     def __init__(self, shape: LayerShape) -> None:
         super().__init__()
         half, self.scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
-        self.register_buffer("bits", torch.cat([-half, half]).float().view(torch.int32), persistent=False)
+        self.register_buffer(
+            "bits", torch.cat([-half, half]).float().view(torch.int32), persistent=False
+        )
 
     @property
     def frequencies(self) -> Tensor:
@@ -56,25 +67,37 @@ class Rotary(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, index: int, inputs: int, hidden: int, shape: LayerShape, qk_norm: bool) -> None:
+    def __init__(
+        self, index: int, inputs: int, hidden: int, shape: LayerShape, qk_norm: bool
+    ) -> None:
         super().__init__()
-        self.index, self.width, self.rotary = index, shape.head_dim, Rotary(shape)
+        self.index = index
+        self.width = shape.head_dim
+        self.rotary = Rotary(shape)
         self.q_proj = nn.Linear(inputs, shape.num_heads * shape.head_dim, bias=shape.qkv_bias)
         self.k_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.v_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.o_proj = nn.Linear(shape.num_heads * shape.head_dim, hidden, bias=shape.output_bias)
-        self.q_norm, self.k_norm = (Norm(self.width, shape.norm_epsilon) if qk_norm else nn.Identity() for _ in "qk")
+        self.q_norm, self.k_norm = (
+            Norm(self.width, shape.norm_epsilon) if qk_norm else nn.Identity() for _ in "qk"
+        )
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.view(*x.shape[:-1], -1, self.width).transpose(1, 2)
 
     def keys_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         values = self._heads(self.v_proj(x))
-        return self.rotary(self.k_norm(self._heads(self.k_proj(x))), positions).to(values.dtype), values
+        return self.rotary(self.k_norm(self._heads(self.k_proj(x))), positions).to(
+            values.dtype
+        ), values
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None) -> Tensor:
-        query = self.rotary(self.q_norm(self._heads(self.q_proj(select(x, keep)))), select(positions, keep))
-        mixed: Tensor = self.o_proj(attend(self.index, query, *self.keys_values(x, positions)).flatten(2))
+        query = self.rotary(
+            self.q_norm(self._heads(self.q_proj(select(x, keep)))), select(positions, keep)
+        )
+        mixed: Tensor = self.o_proj(
+            attend(self.index, query, *self.keys_values(x, positions)).flatten(2)
+        )
         return mixed
 
 
@@ -91,12 +114,21 @@ class GatedMLP(nn.Module):
 
 
 class Layer(nn.Module):
-    """A pre-norm decoder layer. Its attention may read a second input, which goes in front of the normed state."""
+    """A pre-norm decoder layer.
+
+    Its attention may read a second input, which goes in front of the normed state.
+    """
 
     norm_before_residual = False  # whether attention is added to the normed state
 
     def __init__(
-        self, index: int, inputs: int, hidden: int, shape: LayerShape, input_norm: bool = True, qk_norm: bool = False
+        self,
+        index: int,
+        inputs: int,
+        hidden: int,
+        shape: LayerShape,
+        input_norm: bool = True,
+        qk_norm: bool = False,
     ) -> None:
         super().__init__()
         self.input_layernorm = Norm(hidden, shape.norm_epsilon) if input_norm else nn.Identity()
@@ -105,10 +137,17 @@ class Layer(nn.Module):
         self.mlp = GatedMLP(hidden, shape)
 
     def forward(
-        self, x: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, beside: Tensor | None = None
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        keep: Tensor | None,
+        beside: Tensor | None = None,
     ) -> Tensor:
         normed = self.input_layernorm(x)
-        mixed = self.self_attn(normed if beside is None else torch.cat([beside, normed], -1), positions, attend, keep)
+        mixed = self.self_attn(
+            normed if beside is None else torch.cat([beside, normed], -1), positions, attend, keep
+        )
         x = select(normed if self.norm_before_residual else x, keep) + mixed
         result: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return result

@@ -1,4 +1,7 @@
-"""Medusa (Cai et al., 2024): for each offset, residual blocks on the target's final state. It sees no token."""
+"""Medusa (Cai et al., 2024): for each offset, residual blocks on the target's final state.
+
+It sees no token.
+"""
 
 from dataclasses import dataclass
 
@@ -39,8 +42,11 @@ class Medusa(ParallelHead):
 
     def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         states = [blocks(state.to(next(blocks.parameters()).dtype)) for blocks in self.blocks]
-        if self.config.own_outputs > 1:  # `logits` is not told the offset, so the logits stand in for the states
-            states = [nn.functional.linear(x, rows) for x, rows in zip(states, self.own_rows, strict=True)]
+        # `logits` is not told the offset, so the logits stand in for the states.
+        if self.config.own_outputs > 1:
+            states = [
+                nn.functional.linear(x, rows) for x, rows in zip(states, self.own_rows, strict=True)
+            ]
         return torch.stack(states, 1)
 
     def logits(self, state: Tensor, previous: Tensor | None = None) -> Tensor:

@@ -21,8 +21,10 @@ LLAMA_LIKE = ("llama", "mistral", "qwen2")
 class _Module(nn.Module):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
-        hidden, shape = config.target.hidden_size, config.layer
-        self.enorm, self.hnorm = Norm(hidden, shape.norm_epsilon), Norm(hidden, shape.norm_epsilon)
+        hidden = config.target.hidden_size
+        shape = config.layer
+        self.enorm = Norm(hidden, shape.norm_epsilon)
+        self.hnorm = Norm(hidden, shape.norm_epsilon)
         self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
         self.block = FamilyBlock(config.block)  # with the final norm
 
@@ -63,7 +65,13 @@ class Mtp(AutoregressiveHead):
         self.max_depth = self.options.modules if self.cascade else None
 
     def forward(
-        self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend, keep: Tensor | None, depth: int
+        self,
+        embedded: Tensor,
+        state: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        keep: Tensor | None,
+        depth: int,
     ) -> Tensor:
         index = depth if self.cascade else 0
         module = self.layers[index]

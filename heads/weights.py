@@ -1,4 +1,6 @@
-"""Strict loading: a tensor that is missing, unknown, misshapen or damaged is named as its file names it."""
+"""Strict loading: a tensor that is missing, unknown, misshapen or damaged is named as its file
+names it.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -16,7 +18,8 @@ class Weights:
     """Hands out each tensor once. `spell` turns the name asked for into the file's."""
 
     def __init__(self, tensors: dict[str, Tensor], spell: Callable[[str], str] = str) -> None:
-        self.left, self.spell = dict(tensors), spell
+        self.left = dict(tensors)
+        self.spell = spell
 
     def get(self, name: str) -> Tensor | None:
         """A look, which leaves the tensor to be taken."""
@@ -37,13 +40,19 @@ class Weights:
             raise TensorMismatch(f"{name} has shape {list(tensor.shape)}, not {list(shape)}.")
         if tensor.is_floating_point() != floating or (floating and tensor.element_size() < 2):
             wanted = "unquantized weights" if floating else "whole numbers"
-            raise DraftheadError(f"{name} holds {str(tensor.dtype).removeprefix('torch.')}, not {wanted}.")
+            raise DraftheadError(
+                f"{name} holds {str(tensor.dtype).removeprefix('torch.')}, not {wanted}."
+            )
         if not tensor.isfinite().all():
             raise DraftheadError(f"{name} is damaged: not all of its values are finite.")
         return tensor
 
-    def fill(self, head: Head, known: dict[str, Tensor] | None = None, rename: Callable[[str], str] = str) -> Head:
-        """Loads what is not `known` already from the tensors that are left, which must all be used."""
+    def fill(
+        self, head: Head, known: dict[str, Tensor] | None = None, rename: Callable[[str], str] = str
+    ) -> Head:
+        """Loads what is not `known` already from the tensors that are left, which must all
+        be used.
+        """
         state = dict(known or {})
         for name, wanted in head.state_dict().items():
             if name not in state:

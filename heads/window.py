@@ -20,4 +20,6 @@ class WindowOptions:
         if exempt and not self.sliding_window:
             raise DraftheadError("head.full_attention_layers needs a head.sliding_window.")
         if any(layer not in range(num_layers) for layer in exempt):
-            raise DraftheadError(f"head.full_attention_layers must lie within 0..{num_layers - 1}, not {exempt}.")
+            raise DraftheadError(
+                f"head.full_attention_layers must lie within 0..{num_layers - 1}, not {exempt}."
+            )

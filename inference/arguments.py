@@ -1,4 +1,6 @@
-"""From a caller's arguments to requests: checked, with the gaps filled from the `generation_config`."""
+"""From a caller's arguments to requests: checked, with the gaps filled from the
+`generation_config`.
+"""
 
 import math
 import secrets
@@ -34,7 +36,12 @@ _UNSUPPORTED: dict[str, object] = {
     "max_time": None,
     "watermarking_config": None,
 }
-_UNSUPPORTED_IN_SAMPLING: dict[str, object] = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_UNSUPPORTED_IN_SAMPLING: dict[str, object] = {
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+}
 _LIMITS = {
     "temperature": (0, math.inf),
     "top_k": (0, math.inf),
@@ -63,7 +70,9 @@ def refuse_keywords(unknown: Iterable[str], known: Iterable[str]) -> None:
         raise _UnknownKeyword(f"unknown keyword {name}. {hint}")
 
 
-def check_number(name: str, value: Any, low: float, high: float = math.inf, whole: bool = False) -> None:
+def check_number(
+    name: str, value: Any, low: float, high: float = math.inf, whole: bool = False
+) -> None:
     numeric = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if numeric and low <= value <= high and abs(value) != math.inf:
         return
@@ -82,7 +91,9 @@ def _is_batch(input_ids: object) -> bool:
 
 
 def list_prompts(prompts: Any) -> list[Any]:
-    """A lone prompt counts as a list of one, and a tokenizer's output for several texts as those."""
+    """A lone prompt counts as a list of one, and a tokenizer's output for several texts
+    as those.
+    """
     if isinstance(prompts, Mapping) and _is_batch(prompts.get("input_ids")):
         masks = prompts.get("attention_mask", [None] * len(prompts["input_ids"]))
         rows = zip(prompts["input_ids"], masks, strict=True)
@@ -99,7 +110,9 @@ def _for_each(name: str, value: Any, count: int) -> list[Any]:
     if isinstance(value, str) or not isinstance(value, Sequence):
         return [value] * count
     if len(value) != count:
-        raise DraftheadError(f"{name} must be one value, or a list of {count}: one for each prompt.")
+        raise DraftheadError(
+            f"{name} must be one value, or a list of {count}: one for each prompt."
+        )
     return list(value)
 
 
@@ -110,7 +123,9 @@ def _seeds(seed: object, count: int) -> list[int]:
         return [int(seed) + index for index in range(count)]
     seeds = [secrets.randbits(63) if one is None else one for one in _for_each("seed", seed, count)]
     if not all(isinstance(one, Integral) for one in seeds):
-        raise DraftheadError(f"seed must be a whole number, or a list of {count}: one for each prompt.")
+        raise DraftheadError(
+            f"seed must be a whole number, or a list of {count}: one for each prompt."
+        )
     return [int(one) for one in seeds]
 
 
@@ -131,7 +146,9 @@ def _logit_bias(target: Target, given: Mapping[int, float] | None) -> dict[int, 
             raise _refusal(target, "sequence_bias", "but the engine can bias single tokens only")
         given = {tokens[0]: bias for tokens, bias in pairs}
     if not isinstance(given, Mapping):
-        raise DraftheadError(f"logit_bias must map token ids to numbers, not be {type(given).__name__}.")
+        raise DraftheadError(
+            f"logit_bias must map token ids to numbers, not be {type(given).__name__}."
+        )
     for token, bias in given.items():
         check_number("a token id in logit_bias", token, 0, target.vocab_size - 1, whole=True)
         if bias != -math.inf:
@@ -148,9 +165,13 @@ def _stop_strings(target: Target, given: str | Iterable[str] | None) -> tuple[st
         given = target.model.generation_config.stop_strings or ()
     stops = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
     if not all(isinstance(text, str) and text for text in stops):
-        raise DraftheadError(f"stop must be one or more strings, none of them empty, not {given!r}.")
+        raise DraftheadError(
+            f"stop must be one or more strings, none of them empty, not {given!r}."
+        )
     if stops and target.tokenizer is None:
-        raise DraftheadError(f"stop strings need a tokenizer, and {target.name} has none. Give tokenizer=.")
+        raise DraftheadError(
+            f"stop strings need a tokenizer, and {target.name} has none. Give tokenizer=."
+        )
     return stops
 
 
@@ -204,7 +225,9 @@ def sampling_params(
 
     result = []
     for index, own_seed in enumerate(_seeds(seed, count)):
-        given = {name: column[index] for name, column in columns.items() if column[index] is not None}
+        given = {
+            name: column[index] for name, column in columns.items() if column[index] is not None
+        }
         values = defaults | given
         check_number("max_new_tokens", caps[index], 1, whole=True)
         for name, value in values.items():
@@ -215,8 +238,13 @@ def sampling_params(
     return result
 
 
-def fit_context(target: Target, prompt_length: int, params: SamplingParams, label: str) -> SamplingParams:
-    """With `max_new_tokens` cut to what the context leaves. `label` names the prompt in an error."""
+def fit_context(
+    target: Target, prompt_length: int, params: SamplingParams, label: str
+) -> SamplingParams:
+    """With `max_new_tokens` cut to what the context leaves.
+
+    `label` names the prompt in an error.
+    """
     room = target.context - prompt_length
     if room < 1:
         raise DraftheadError(

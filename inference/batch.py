@@ -21,7 +21,9 @@ Phase = Literal["prefill", "decode"]
 
 class Capture(Protocol):
     def __call__(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Takes repeatable work whose inputs and outputs are fixed tensors, and gives what replays it."""
+        """Takes repeatable work whose inputs and outputs are fixed tensors, and gives what replays
+        it.
+        """
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class EngineConfig:
     # Prompt tokens after which a decode step is due. None prefills each prompt whole, and at once.
     prefill_chunk: int | None = None
     copy_prefixes: bool = False  # from running requests; those of ended ones are always reused
-    # For a tree of fixed shape: [depth, rank], the log of how often a draft of that rank was accepted.
+    # For a tree of fixed shape: [depth, rank], the log of how often a draft of that rank was
+    # accepted.
     rank_scores: Tensor | None = None
     capture: Capture | None = None  # with it, steps run as graphs where they can
     pool: PagePool | None = None  # with it, the KV cache is paged
@@ -42,7 +45,10 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class Batch:
-    """A chunk of one request's prefill, or a decode step of each. Never both: forwards stay rectangular."""
+    """A chunk of one request's prefill, or a decode step of each.
+
+    Never both: forwards stay rectangular.
+    """
 
     phase: Phase
     requests: tuple[Request, ...]
@@ -118,7 +124,8 @@ class StepResult:
     num_drafted: int = 0  # how many of the tokens, from the first, were drafts
     num_nodes: int = 0  # positions that the target computed for the draft
     logprobs: list[TokenLogprobs] | None = None
-    # [tokens, taps * hidden]: of the token before each of `tokens`; after a prefill, of the whole text.
+    # [tokens, taps * hidden]: of the token before each of `tokens`; after a prefill, of the whole
+    # text.
     hidden_states: Tensor | None = None
     num_prefilled: int = 0  # tokens that a prefill computed
     num_reused: int = 0  # and that it took from another request's cache
@@ -139,7 +146,8 @@ class StepOutput:
     logprobs: list[TokenLogprobs] | None
     hidden_states: Tensor | None
     completion: Completion | None  # once the request has finished
-    prompt_logprobs: list[TokenLogprobs] | None = None  # the next ones, from the prompt's second token on
+    # The next ones, from the prompt's second token on.
+    prompt_logprobs: list[TokenLogprobs] | None = None
     error: Exception | None = None  # the request has failed, and these tokens mean nothing
 
     @property

@@ -26,7 +26,9 @@ def _no_waiting() -> Iterator[None]:
 
 
 def cuda_capture(device: torch.device) -> Capture:
-    """Its graphs share their memory, so a result holds only until the next replay of any of them."""
+    """Its graphs share their memory, so a result holds only until the next replay of any
+    of them.
+    """
     stream = torch.cuda.Stream(device)
     first: list[torch.cuda.CUDAGraph] = []  # kept, since the shared pool ends with its last graph
 
@@ -35,8 +37,9 @@ def cuda_capture(device: torch.device) -> Capture:
         pool = first[0].pool() if first else None
         stream.wait_stream(torch.cuda.current_stream(device))
         try:
-            # A capture that fails can leave the allocator capturing, so work that would fail is found
-            # out by a rehearsal. That also lets libraries set up their workspaces for this stream.
+            # A capture that fails can leave the allocator capturing, so work that would fail is
+            # found out by a rehearsal. That also lets libraries set up their workspaces for this
+            # stream.
             with torch.cuda.device(device), torch.cuda.stream(stream):
                 with _no_waiting():
                     work()

@@ -1,4 +1,7 @@
-"""The engine without its conveniences: add requests, abort them, and step. For one thread at a time."""
+"""The engine without its conveniences: add requests, abort them, and step.
+
+For one thread at a time.
+"""
 
 from collections.abc import Generator, Iterable
 from dataclasses import replace
@@ -31,7 +34,9 @@ class EngineCore:
         self.config = config
         self.lossy = config.acceptance == "typical"
         self.runner = Runner(self.backend, self.drafter, config)
-        self.scheduler = Scheduler(self.target, config, backend.reread_at, self.lossy, self.runner.has_room)
+        self.scheduler = Scheduler(
+            self.target, config, backend.reread_at, self.lossy, self.runner.has_room
+        )
         if config.pool:
             warm_up(self.runner)
 
@@ -47,7 +52,10 @@ class EngineCore:
         sources = [self.drafter.name] if self.drafter else []
         if self.config.lookup:
             sources.append("prompt lookup")
-        parts = [f"drafts from {' and '.join(sources)}" if sources else "no drafts", f"verifies {self.backend.summary}"]
+        parts = [
+            f"drafts from {' and '.join(sources)}" if sources else "no drafts",
+            f"verifies {self.backend.summary}",
+        ]
         if self.runner.room:
             parts.append(f"a paged KV cache of {self.runner.room.max_length:,} tokens")
         if self.runner.captured:
@@ -73,7 +81,8 @@ class EngineCore:
     def step(self) -> list[StepOutput]:
         """One target pass. It gives no output if there is nothing to do.
 
-        What fails for one request alone is its output's `error`. An error that is raised ends them all.
+        What fails for one request alone is its output's `error`. An error that is raised ends them
+        all.
         """
         try:
             batch = self.scheduler.schedule()

@@ -9,7 +9,10 @@ _LONGEST_CHARACTER = 4  # bytes, and so tokens
 
 
 def _context(prompt: Sequence[int], decode: Decode, special: Mapping[int, str]) -> list[int]:
-    """The prompt's last whole character, as tokens. Some decoders drop the space that begins a text."""
+    """The prompt's last whole character, as tokens.
+
+    Some decoders drop the space that begins a text.
+    """
     if prompt and prompt[-1] not in special:
         for length in range(1, _LONGEST_CHARACTER + 1):
             if _INCOMPLETE not in decode(prompt[-length:]):
@@ -18,7 +21,9 @@ def _context(prompt: Sequence[int], decode: Decode, special: Mapping[int, str]) 
 
 
 class Detokenizer:
-    """`special` has the text of each special token: shown or not, it may be part of a stop string."""
+    """`special` has the text of each special token: shown or not, it may be part of a
+    stop string.
+    """
 
     def __init__(
         self,
@@ -34,11 +39,13 @@ class Detokenizer:
         self._special = special
         self._stops = stops
         self._show_special = show_special
-        # A token's text can depend on its neighbours, so new tokens are decoded behind the last finished.
+        # A token's text can depend on its neighbours, so new tokens are decoded behind the last
+        # finished.
         self._window = _context(prompt, decode, special)
         self._num_finished = len(self._window)  # tokens of the window that are wholly read
         self._num_read = len(decode(self._window))  # characters of its text that are read
-        self._unsettled: deque[str] = deque(maxlen=_LONGEST_CHARACTER)  # its last texts that ended in U+FFFD
+        # Its last texts that ended in U+FFFD.
+        self._unsettled: deque[str] = deque(maxlen=_LONGEST_CHARACTER)
         # Characters that may begin a stop string, each with whether it is shown.
         self._held: list[tuple[str, bool]] = []
 
@@ -74,8 +81,9 @@ class Detokenizer:
         settled = decoded.rstrip(_INCOMPLETE)
         self._unsettled.append(decoded)
         if len(self._unsettled) == _LONGEST_CHARACTER:
-            # A character has ended within these tokens, so the text itself holds U+FFFD. An unfinished
-            # character adds one or more of them, so the shortest text is right up to its last.
+            # A character has ended within these tokens, so the text itself holds U+FFFD. An
+            # unfinished character adds one or more of them, so the shortest text is right up to its
+            # last.
             settled = max(settled, min(self._unsettled, key=len)[:-1], key=len)
         fresh = settled[self._num_read :]
         self._num_read += len(fresh)

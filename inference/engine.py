@@ -58,13 +58,14 @@ class Engine:
     ) -> "Engine":
         """Loads a head (a folder, a hub id or "smollm2-135m") and its target, or the target given.
 
-        `head="lookup"` drafts by prompt lookup alone, and `head=None` without a draft model is plain
-        decoding. `target` and `draft_model` are hub ids, folders or loaded models. `tree_nodes` counts
-        the root; None lets the engine choose. `lookup` adds continuations found in the text so far to
-        a head's tree. `acceptance` is "match" (same tokens as plain decoding), "ratio" (same
-        distribution) or "typical" (lossy). `fixed_tree` drafts one shape, the best by the acceptance
-        measured in training, in place of a tree grown at each step. `quantize` is "int8" or "int4",
-        on a CPU: it changes the target, and so its output. A target may also be a GGUF file.
+        `head="lookup"` drafts by prompt lookup alone, and `head=None` without a draft model is
+        plain decoding. `target` and `draft_model` are hub ids, folders or loaded models.
+        `tree_nodes` counts the root; None lets the engine choose. `lookup` adds continuations found
+        in the text so far to a head's tree. `acceptance` is "match" (same tokens as plain
+        decoding), "ratio" (same distribution) or "typical" (lossy). `fixed_tree` drafts one shape,
+        the best by the acceptance measured in training, in place of a tree grown at each step.
+        `quantize` is "int8" or "int4", on a CPU: it changes the target, and so its output. A target
+        may also be a GGUF file.
         """
         arguments.refuse_keywords(unknown, _keywords(cls.from_pretrained))
         core = load_core(
@@ -109,7 +110,9 @@ class Engine:
         **options: Any,
     ) -> list[Completion]:
         """One completion for each prompt, in order. `stream` explains the arguments."""
-        with closing(self.stream(prompts, max_new_tokens, temperature, top_k, top_p, seed, **options)) as chunks:
+        with closing(
+            self.stream(prompts, max_new_tokens, temperature, top_k, top_p, seed, **options)
+        ) as chunks:
             finished = {chunk.index: chunk.completion for chunk in chunks if chunk.completion}
         return [finished[index] for index in range(len(finished))]
 
@@ -139,11 +142,11 @@ class Engine:
     ) -> Generator[Chunk, None, None]:
         """Yields each token as it is settled. All input is checked before this returns.
 
-        A prompt is a string, a list of messages or a list of token ids; a lone prompt counts as a list
-        of one. Each number is one value, or a list with one for each prompt. Temperature 0 is greedy.
-        Prompt i draws from `seed + i`, or from `seed[i]`. At most `batch_size` of the prompts run at
-        once. Closing or dropping the stream frees them. `response_format` is OpenAI's: it holds every
-        answer to JSON, or to a JSON schema.
+        A prompt is a string, a list of messages or a list of token ids; a lone prompt counts as a
+        list of one. Each number is one value, or a list with one for each prompt. Temperature 0 is
+        greedy. Prompt i draws from `seed + i`, or from `seed[i]`. At most `batch_size` of the
+        prompts run at once. Closing or dropping the stream frees them. `response_format` is
+        OpenAI's: it holds every answer to JSON, or to a JSON schema.
         """
         arguments.refuse_keywords(unknown, _keywords(self.stream))
         target = self._core.target
@@ -170,13 +173,19 @@ class Engine:
             logprobs=logprobs,
         )
         template = Template(target, chat_template_kwargs)
-        grammar = response_grammar(target, all_params[0].eos_ids, response_format) if listed else None
+        grammar = (
+            response_grammar(target, all_params[0].eos_ids, response_format) if listed else None
+        )
         requests = []
         for index, (prompt, params) in enumerate(zip(listed, all_params, strict=True)):
             params = replace(params, grammar=grammar)
             tokens = template.encode(prompt, tools, continue_final_message)
             label = f"prompt {index}" if len(listed) > 1 else "the prompt"
-            requests.append(Request(index, tuple(tokens), arguments.fit_context(target, len(tokens), params, label)))
+            requests.append(
+                Request(
+                    index, tuple(tokens), arguments.fit_context(target, len(tokens), params, label)
+                )
+            )
         return self._chunks(requests, batch_size)
 
     def _chunks(self, requests: list[Request], batch_size: int) -> Generator[Chunk, None, None]:

@@ -1,4 +1,6 @@
-"""Readies an engine for a GPU. Each fast part is checked on the device, and left out if it fails."""
+"""Readies an engine for a GPU. Each fast part is checked on the device, and left out if
+it fails.
+"""
 
 import os
 from dataclasses import replace
@@ -47,7 +49,9 @@ def _sampling_error(target: Target) -> float:
     fused = Sampler(states, size, device, fused=True)
     plain = Sampler(states, size, device)
     other_draws = (fused.sample(logits, tree) != plain.sample(logits, tree)).float().mean()
-    misplaced = (fused.process(logits).softmax(-1) - plain.process(logits).softmax(-1)).abs().sum(-1).max()
+    misplaced = (
+        (fused.process(logits).softmax(-1) - plain.process(logits).softmax(-1)).abs().sum(-1).max()
+    )
     noise_error = (fused.forecast(logits, None, 1) - plain.forecast(logits, None, 1)).abs().max()
     return float(torch.stack([other_draws, misplaced, noise_error]).max())
 
@@ -84,7 +88,9 @@ def _speed_up_head(backend: TreeBackend, drafter: Drafter, kernels: Kernels) -> 
         remove_kernels(drafter.head)
 
 
-def _page_bytes(backend: TreeBackend, drafter: Drafter | None, attend: PagedAttention) -> int | None:
+def _page_bytes(
+    backend: TreeBackend, drafter: Drafter | None, attend: PagedAttention
+) -> int | None:
     """For target and head together, from a trial on a small pool. None if that goes wrong."""
     pool = PagePool(2, backend.target.device, attend)
     expected = _trial(backend.fresh(), drafter.fresh() if drafter else None)
@@ -104,7 +110,9 @@ def _page_bytes(backend: TreeBackend, drafter: Drafter | None, attend: PagedAtte
 def _num_pages(target: Target, max_batch_size: int, page_bytes: int) -> int:
     if wanted := os.environ.get(POOL_VARIABLE):
         if not wanted.isdecimal() or int(wanted) < 2 * _DRAFT_SLOTS:
-            raise DraftheadError(f"{POOL_VARIABLE} must be a number from {2 * _DRAFT_SLOTS} up, not {wanted!r}.")
+            raise DraftheadError(
+                f"{POOL_VARIABLE} must be a number from {2 * _DRAFT_SLOTS} up, not {wanted!r}."
+            )
         return pages_for(int(wanted))
     torch.cuda.empty_cache()
     free_bytes, _ = torch.cuda.mem_get_info(target.device)
@@ -115,7 +123,9 @@ def _num_pages(target: Target, max_batch_size: int, page_bytes: int) -> int:
 
 @torch.inference_mode()
 def prepare(backend: Backend, drafter: Drafter | None, config: EngineConfig) -> EngineConfig:
-    """Gives the head its kernels, and the config a pool of pages and fused sampling, where they work."""
+    """Gives the head its kernels, and the config a pool of pages and fused sampling, where they
+    work.
+    """
     target = backend.target
     if has_triton() and passes("the Triton kernel sample", lambda: _sampling_error(target), 0.01):
         config = replace(config, fused_sampling=True)
@@ -126,7 +136,8 @@ def prepare(backend: Backend, drafter: Drafter | None, config: EngineConfig) -> 
     head_drafter = drafter if isinstance(drafter, HeadDrafter) else None
     if head_drafter and kernels != PLAIN:
         _speed_up_head(backend, head_drafter, kernels)
-    if kernels.attend_pages is PLAIN.attend_pages:  # it copies whole tables, so a dense cache is faster
+    # It copies whole tables, so a dense cache is faster.
+    if kernels.attend_pages is PLAIN.attend_pages:
         return config
     page_bytes = _page_bytes(backend, head_drafter, kernels.attend_pages)
     if page_bytes is None:

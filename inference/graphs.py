@@ -46,7 +46,11 @@ def bucket(size: int, least: int = 1) -> int:
 
 
 def capturable(backend: Backend, drafter: Drafter | None) -> bool:
-    fixed = isinstance(backend, TreeBackend) and backend.threshold is None and in_one_piece(backend.target)
+    fixed = (
+        isinstance(backend, TreeBackend)
+        and backend.threshold is None
+        and in_one_piece(backend.target)
+    )
     return fixed and (drafter is None or isinstance(drafter, HeadDrafter))
 
 
@@ -91,7 +95,11 @@ class Graphs:
         self._buffers: list[torch.Tensor] = []  # of the caches, as the graphs know them
 
     def _caches(self, drafting: bool = True) -> list[DenseKVCache | PagedKVCache]:
-        return [self.backend.cache, self.drafter.cache] if self.drafter and drafting else [self.backend.cache]
+        return (
+            [self.backend.cache, self.drafter.cache]
+            if self.drafter and drafting
+            else [self.backend.cache]
+        )
 
     @contextmanager
     def _static(self, inputs: StepInputs, key: _Key) -> Iterator[None]:
@@ -99,7 +107,9 @@ class Graphs:
         starts = inputs.tensors["starts"]
         rows = None
         if self.config.pool:
-            rows = PagedRows.of(starts, inputs.tensors["tables"], scratch_slots(key.spec.plan, self.drafter))
+            rows = PagedRows.of(
+                starts, inputs.tensors["tables"], scratch_slots(key.spec.plan, self.drafter)
+            )
         try:
             for cache in self._caches():
                 if isinstance(cache, PagedKVCache):
@@ -120,16 +130,22 @@ class Graphs:
         chains = None
         if plan.lookup:
             length = plan.lookup_length
-            chains = LookupChains(tensors["lookup_tokens"][:, :length], tensors["lookup_scores"][:, :length])
+            chains = LookupChains(
+                tensors["lookup_tokens"][:, :length], tensors["lookup_scores"][:, :length]
+            )
         with self._static(graph.inputs, key):
-            tree = draft(self.drafter, [], tensors["roots"], chains, plan, graph.sampler, self.config)
+            tree = draft(
+                self.drafter, [], tensors["roots"], chains, plan, graph.sampler, self.config
+            )
             output = self.backend.verify([], tree.tokens, tree.mask, spec.taps)
             accepted = accept(tree, output, spec, graph.sampler, self.config)
             if plan.nodes > 1:
                 self.backend.cache.compact(accepted.paths.nodes)
             if self.drafter and plan.depth:
                 hidden_states = select_taps(accepted.hidden_states, spec.taps, self.drafter.taps)
-                self.drafter.absorb([], accepted.paths.tokens, hidden_states, accepted.paths.lengths)
+                self.drafter.absorb(
+                    [], accepted.paths.tokens, hidden_states, accepted.paths.lengths
+                )
         return accepted
 
     def _num_rows(self, batch: int) -> int:
@@ -147,7 +163,9 @@ class Graphs:
         return key._replace(spec=replace(key.spec, num_logprobs=num_logprobs), stages=_ALL_STAGES)
 
     def _key(self, states: list[RequestState], spec: StepSpec) -> _Key:
-        stages = Stages.of([state.request.params for state in states], self.backend.target.vocab_size)
+        stages = Stages.of(
+            [state.request.params for state in states], self.backend.target.vocab_size
+        )
         if self.config.fused_sampling:  # the kernel reads each row's cuts from its inputs
             stages = Stages(stages.bias, stages.penalties, stages.sampling)
         key = _Key(self._num_rows(len(states)), self._num_slots(states, spec.plan), spec, stages)
@@ -202,14 +220,23 @@ class Graphs:
             graph.is_wrong = not _agree(replay(), expected, batch)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # a family's forward may read a value, or use what cannot be captured
+        except (
+            Exception
+        ) as error:  # a family's forward may read a value, or use what cannot be captured
             self.works = False
             self._loaded.clear()
             self._late.clear()
-            _logger.warning("%s failed, so steps run without graphs, and slower (%s)", key.name, first_line(error))
+            _logger.warning(
+                "%s failed, so steps run without graphs, and slower (%s)",
+                key.name,
+                first_line(error),
+            )
             return
         if graph.is_wrong:
-            _logger.warning("%s is not used, so those steps are slower (it differs from an eager step)", key.name)
+            _logger.warning(
+                "%s is not used, so those steps are slower (it differs from an eager step)",
+                key.name,
+            )
         else:
             graph.replay = replay
 
@@ -222,7 +249,9 @@ class Graphs:
             for sampling in (False, True) if fused else (False,):
                 for plan in planner.all_plans(rows, sampling):
                     spec = StepSpec(plan, taps, None)
-                    key = _Key(rows, self._num_slots([state], plan), spec, Stages(sampling=sampling))
+                    key = _Key(
+                        rows, self._num_slots([state], plan), spec, Stages(sampling=sampling)
+                    )
                     keys += [self._with_all_stages(key), key] if fused else [key]
             rows //= 2
         for key in keys:

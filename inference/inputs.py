@@ -1,4 +1,7 @@
-"""What the host tells a captured step. It lies in one buffer, which goes to the device in one copy."""
+"""What the host tells a captured step.
+
+It lies in one buffer, which goes to the device in one copy.
+"""
 
 import math
 
@@ -33,15 +36,21 @@ class StepInputs:
         for name, (dtype, shape) in fields.items():
             spans[name] = slice(size, size + math.prod(shape) * dtype.itemsize)
             size = math.ceil(spans[name].stop / _ALIGNMENT) * _ALIGNMENT
-        self._host_bytes = torch.zeros(size, dtype=torch.uint8, pin_memory=target.device.type == "cuda")
+        self._host_bytes = torch.zeros(
+            size, dtype=torch.uint8, pin_memory=target.device.type == "cuda"
+        )
         self._device_bytes = torch.zeros(size, dtype=torch.uint8, device=target.device)
 
         def views(memory: Tensor) -> dict[str, Tensor]:
-            return {name: memory[spans[name]].view(dtype).view(shape) for name, (dtype, shape) in fields.items()}
+            return {
+                name: memory[spans[name]].view(dtype).view(shape)
+                for name, (dtype, shape) in fields.items()
+            }
 
         self.host = {name: view.numpy() for name, view in views(self._host_bytes).items()}
         self.tensors = views(self._device_bytes)
-        # These two are as wide as the vocabulary, and each request has its own on the device already.
+        # These two are as wide as the vocabulary, and each request has its own on the device
+        # already.
         self._stages = stages
         self._zeros = torch.zeros(2, target.vocab_size, device=target.device)
         if stages.bias:
@@ -52,7 +61,8 @@ class StepInputs:
     def send(self, states: list[RequestState], lookup_length: int) -> None:
         """The page tables are the caller's to fill first.
 
-        The copy does not block. That is safe as each step ends in a read, before the next one writes.
+        The copy does not block. That is safe as each step ends in a read, before the next one
+        writes.
         """
         host = self.host
         count = len(states)

@@ -45,9 +45,13 @@ def load_core(
 ) -> EngineCore:
     """`Engine.from_pretrained` explains the arguments."""
     if not isinstance(head, str | PathLike | None):
-        raise DraftheadError(f"head is a name or a folder, not {type(head).__name__}. A model goes in target=.")
+        raise DraftheadError(
+            f"head is a name or a folder, not {type(head).__name__}. A model goes in target=."
+        )
     if isinstance(tokenizer, str | PathLike):
-        raise DraftheadError("tokenizer must be a loaded one, as from AutoTokenizer.from_pretrained.")
+        raise DraftheadError(
+            "tokenizer must be a loaded one, as from AutoTokenizer.from_pretrained."
+        )
     # A head that was saved in a folder of that name is still that head.
     lookup_alone = head == LOOKUP and not Path(LOOKUP, CONFIG).exists()
     if head is None and target is None:
@@ -55,11 +59,15 @@ def load_core(
     if (lookup_alone or head == NATIVE) and target is None:
         raise DraftheadError(f"{head} needs a target.")
     if lookup_alone and not lookup:
-        raise DraftheadError(f"{LOOKUP} as the head has nothing to draft with if lookup is turned off.")
+        raise DraftheadError(
+            f"{LOOKUP} as the head has nothing to draft with if lookup is turned off."
+        )
     if head is not None and draft_model is not None:
         raise DraftheadError("give a head or a draft model, not both.")
     if acceptance not in RULES:
-        raise DraftheadError(f"unknown acceptance rule {acceptance!r}. {suggestion(acceptance, RULES)}")
+        raise DraftheadError(
+            f"unknown acceptance rule {acceptance!r}. {suggestion(acceptance, RULES)}"
+        )
     if tree_nodes is not None:
         check_number("tree_nodes", tree_nodes, 1, MAX_NODES, whole=True)
 
@@ -73,7 +81,9 @@ def load_core(
     if stored:
         drafter = stored_drafter(stored, model)
     elif draft_model is not None:
-        small = open_target(draft_model, model.dtype, model.device, trust_remote_code=trust_remote_code)
+        small = open_target(
+            draft_model, model.dtype, model.device, trust_remote_code=trust_remote_code
+        )
         drafter = _model_drafter(small, model)
     config = EngineConfig(
         tree_nodes=tree_nodes,
@@ -102,7 +112,9 @@ def stored_drafter(stored: StoredHead, target: Target) -> Drafter:
 
 def _rank_scores(stored: StoredHead | None) -> Tensor:
     if not stored or not stored.provenance.get("acceptance_by_rank"):
-        raise DraftheadError("a fixed tree needs a head from `drafthead train`, which measures its acceptance.")
+        raise DraftheadError(
+            "a fixed tree needs a head from `drafthead train`, which measures its acceptance."
+        )
     return torch.tensor(stored.provenance["acceptance_by_rank"]).clamp(1e-6, 1).log()
 
 
@@ -112,8 +124,12 @@ def _model_drafter(small: Target, target: Target) -> ModelDrafter:
         theirs = target.tokenizer.get_vocab()
         # A few special tokens often differ within a family, which costs only their drafts.
         if sum(theirs.get(token) == index for token, index in ours.items()) < 0.99 * len(ours):
-            raise DraftheadError(f"{small.name} cannot draft for {target.name}: their tokenizers differ.")
+            raise DraftheadError(
+                f"{small.name} cannot draft for {target.name}: their tokenizers differ."
+            )
     backend = choose_backend(small)
     if not isinstance(backend, TreeBackend):
-        raise DraftheadError(f"{small.name} cannot draft: it allows only {backend.summary}. Train a head instead.")
+        raise DraftheadError(
+            f"{small.name} cannot draft: it allows only {backend.summary}. Train a head instead."
+        )
     return ModelDrafter(backend, target.vocab_size)

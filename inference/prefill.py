@@ -36,7 +36,11 @@ def _masked(logits: Tensor, guide: Guide | None) -> Tensor:
 
 
 def prefill_chunk(
-    backend: Backend, drafter: Drafter | None, state: RequestState, taps: tuple[int, ...], chunk: int | None
+    backend: Backend,
+    drafter: Drafter | None,
+    state: RequestState,
+    taps: tuple[int, ...],
+    chunk: int | None,
 ) -> StepResult:
     """Reads at most `chunk` more tokens, where the target allows."""
     request = state.request
@@ -44,7 +48,9 @@ def prefill_chunk(
     start = state.num_read
     end = _chunk_end(backend, state, chunk)
     scores_prompt = request.params.prompt_logprobs and not state.sampling.num_generated
-    output = backend.prefill(request.id, state.tokens[:end], start, taps, end - start if scores_prompt else 1)
+    output = backend.prefill(
+        request.id, state.tokens[:end], start, taps, end - start if scores_prompt else 1
+    )
     state.num_unread -= end - start
 
     if drafter:

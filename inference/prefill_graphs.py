@@ -23,7 +23,9 @@ class CapturedPrefill:
     The padding comes after the chunk, so no token sees it. It lands in scratch slots or in page 0.
     """
 
-    def __init__(self, forward: GpuLlamaForward, cache: PagedKVCache, taps: Taps, capture: Capture) -> None:
+    def __init__(
+        self, forward: GpuLlamaForward, cache: PagedKVCache, taps: Taps, capture: Capture
+    ) -> None:
         target = forward.target
         self.label = forward.label
         self._forward = forward
@@ -62,7 +64,12 @@ class CapturedPrefill:
             pool.give_back(pages)
 
     def __call__(
-        self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
+        self,
+        tokens: Tensor,
+        layout: AttentionLayout,
+        taps: Taps,
+        num_logits: int,
+        prompt_length: int = 0,
     ) -> TargetOutput:
         assert isinstance(layout, PagedLayout)
         count = tokens.shape[1]

@@ -10,19 +10,24 @@ FinishReason = Literal["stop", "length"]
 class Completion:
     text: str  # without special tokens, and cut before a stop string
     token_ids: list[int]  # the new tokens, EOS included
-    finish_reason: FinishReason  # "stop": EOS or a stop string; "length": the cap or the context's end
+    # "stop": EOS or a stop string; "length": the cap or the context's end.
+    finish_reason: FinishReason
     steps: int  # target passes after the prefill
     _: KW_ONLY
     lossy: bool = False  # relaxed acceptance was on
     prompt_tokens: int = 0
     cached_tokens: int = field(default=0, compare=False)  # of those, reused from another request
-    # With `logprobs=k`, from the target's raw logits: of each token, and of the k likeliest in its place.
+    # With `logprobs=k`, from the target's raw logits: of each token, and of the k likeliest in its
+    # place.
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
 
     @property
     def tau(self) -> float:
-        """The acceptance length: tokens for each target pass. The prefill and its token count in neither."""
+        """The acceptance length: tokens for each target pass.
+
+        The prefill and its token count in neither.
+        """
         return (len(self.token_ids) - 1) / self.steps if self.steps else 1.0
 
 
@@ -32,6 +37,7 @@ class Chunk:
 
     index: int  # of the prompt
     token_id: int
-    text: str  # what has become final: empty while a character or a possible stop string is incomplete
+    # What has become final: empty while a character or a possible stop string is incomplete.
+    text: str
     drafted: bool  # the drafter proposed it
     completion: Completion | None  # on a prompt's last chunk

@@ -1,4 +1,7 @@
-"""Admission to a paged KV cache. A request reserves its whole length, so it never runs out later."""
+"""Admission to a paged KV cache.
+
+A request reserves its whole length, so it never runs out later.
+"""
 
 import weakref
 
@@ -30,7 +33,9 @@ class Room:
     @property
     def num_pages_in_use(self) -> int:
         """By running requests, of any core: all that are neither free nor kept for their prefix."""
-        kept = sum(room._cache.num_pages(id) for room in self._all_rooms for id in room._prefixes.ended_ids)
+        kept = sum(
+            room._cache.num_pages(id) for room in self._all_rooms for id in room._prefixes.ended_ids
+        )
         return self._pool.num_pages - self._pool.num_free - kept
 
     def _slots(self, request: Request) -> int:
@@ -58,5 +63,7 @@ class Room:
         while not self._cache.reserve(request.id, self._slots(request)):
             room = next((room for room in self._all_rooms if room._prefixes.ended_ids), None)
             if room is None:
-                raise DraftheadError("the KV cache is full of the requests of another engine that shares it.")
+                raise DraftheadError(
+                    "the KV cache is full of the requests of another engine that shares it."
+                )
             room._prefixes.evict_oldest()

@@ -1,4 +1,6 @@
-"""Runs what the scheduler has decided: a prefill, or draft, verify and accept; and then the commit."""
+"""Runs what the scheduler has decided: a prefill, or draft, verify and accept; and then
+the commit.
+"""
 
 import time
 from collections import defaultdict
@@ -29,7 +31,8 @@ from drafthead.targets.backends.base import PREFILL_CHUNK, Backend, select_taps
 from drafthead.targets.backends.tree import TreeBackend
 from drafthead.targets.cache.paged import PagedKVCache
 
-_MAX_FORCED = 16  # nodes that grammars may add to a step. The rows of a batch have one size, and share them.
+# Nodes that grammars may add to a step. The rows of a batch have one size, and share them.
+_MAX_FORCED = 16
 
 
 @dataclass
@@ -52,14 +55,23 @@ class Runner:
         self.drafter = drafter
         self.config = config
         self.planner = Planner(backend, drafter, config)
-        self.graphs = Graphs(backend, drafter, config) if config.capture and capturable(backend, drafter) else None
-        self.seconds: dict[str, float] = defaultdict(float)  # on the host's clock, by phase of a decode step
+        self.graphs = (
+            Graphs(backend, drafter, config)
+            if config.capture and capturable(backend, drafter)
+            else None
+        )
+        # On the host's clock, by phase of a decode step.
+        self.seconds: dict[str, float] = defaultdict(float)
         self.states: dict[int, RequestState] = {}
         self._prefixes = PrefixCache(backend, drafter)
         self.room: Room | None = None  # a dense KV cache has no limit but the memory
         if isinstance(backend, TreeBackend) and isinstance(backend.cache, PagedKVCache):
-            plans = self.planner.all_plans(1, sampling=False) + self.planner.all_plans(1, sampling=True)
-            self.room = Room(backend.cache, self._prefixes, max(scratch_slots(plan, drafter) for plan in plans))
+            plans = self.planner.all_plans(1, sampling=False) + self.planner.all_plans(
+                1, sampling=True
+            )
+            self.room = Room(
+                backend.cache, self._prefixes, max(scratch_slots(plan, drafter) for plan in plans)
+            )
         self._results: list[StepResult] = []
         self._decoded: _Decoded | None = None
         self._drafting = True  # whether the drafter took part in the last decode step
@@ -121,7 +133,9 @@ class Runner:
     def _sampler(self, states: list[RequestState]) -> Sampler:
         target = self.backend.target
         fused = self.config.fused_sampling
-        return Sampler([state.sampling for state in states], target.vocab_size, target.device, fused)
+        return Sampler(
+            [state.sampling for state in states], target.vocab_size, target.device, fused
+        )
 
     def _lap(self, phase: str) -> None:
         now = time.perf_counter()
@@ -129,7 +143,9 @@ class Runner:
         self._clock = now
 
     def _prefill_or_fail(self, request: Request) -> StepResult:
-        """A prefill writes only to its own request's caches, so its failure need not end the others."""
+        """A prefill writes only to its own request's caches, so its failure need not end the
+        others.
+        """
         try:
             return self._prefill(request)
         except Exception as error:  # most likely, the prompt is too long for the memory
@@ -147,14 +163,18 @@ class Runner:
                 if not self.room.is_free_for(request):  # a copy would need its pages at once
                     running = {}
             guide = Guide(request.params, target.vocab_size) if request.params.grammar else None
-            state = RequestState(request, SamplingState(request, target.vocab_size, target.device), guide)
+            state = RequestState(
+                request, SamplingState(request, target.vocab_size, target.device), guide
+            )
             self.states[request.id] = state
             num_reused = self._prefixes.take(state, running)
             if self.room:
                 self.room.reserve(request)
         elif state.sampling.num_generated:
             state.start_over()
-        result = prefill_chunk(self.backend, self.drafter, state, self._taps([state]), self.config.prefill_chunk)
+        result = prefill_chunk(
+            self.backend, self.drafter, state, self._taps([state]), self.config.prefill_chunk
+        )
         return replace(result, num_reused=num_reused)
 
     def _decode(self, states: list[RequestState]) -> list[StepResult]:
@@ -162,18 +182,26 @@ class Runner:
         params = [state.request.params for state in states]
         sampling = any(one.temperature for one in params)
         plan = self.planner.plan(len(states), _mean_length(states), sampling, self.captured)
-        num_logprobs = max((one.logprobs for one in params if one.logprobs is not None), default=None)
+        num_logprobs = max(
+            (one.logprobs for one in params if one.logprobs is not None), default=None
+        )
         spec = StepSpec(plan, self._taps(states), num_logprobs)
         self._drafting = plan.depth > 0
         if self.drafter and self._drafting:
             for state in states:
                 state.catch_up(self.drafter)
 
-        started = time.perf_counter()  # what the drafter has just caught up on is no cost of this plan
+        # What the drafter has just caught up on is no cost of this plan.
+        started = time.perf_counter()
         search = None
         guided = None
-        has_grammar = any(state.guide for state in states)  # its masks come from the host, in mid-step
-        accepted = self.graphs.run(states, spec) if self.graphs and self.captured and not has_grammar else None
+        # Its masks come from the host, in mid-step.
+        has_grammar = any(state.guide for state in states)
+        accepted = (
+            self.graphs.run(states, spec)
+            if self.graphs and self.captured and not has_grammar
+            else None
+        )
         replayed = accepted is not None
         if accepted is None:
             sampler = self._sampler(states)
@@ -184,15 +212,21 @@ class Runner:
             self._lap("draft")
             output = self.backend.verify(_ids(states), tree.tokens, tree.mask, spec.taps)
             self._lap("score")
-            accepted = step.accept(tree, output, spec, sampler, self.config, guided.forbidden if guided else None)
+            accepted = step.accept(
+                tree, output, spec, sampler, self.config, guided.forbidden if guided else None
+            )
         paths = accepted.paths.read()[: len(states)]  # the step's one read of the device
         if guided:
-            paths = [_within(path, count) for path, count in zip(paths, guided.num_valid, strict=True)]
+            paths = [
+                _within(path, count) for path, count in zip(paths, guided.num_valid, strict=True)
+            ]
         self._lap("graph" if replayed else "accept")
         self._decoded = _Decoded(spec, accepted, paths, replayed, search, started)
         return self._results_of(self._decoded, states)
 
-    def _draft(self, states: list[RequestState], plan: DraftPlan, sampler: Sampler) -> tuple[Tree, TreeSearch | None]:
+    def _draft(
+        self, states: list[RequestState], plan: DraftPlan, sampler: Sampler
+    ) -> tuple[Tree, TreeSearch | None]:
         device = self.backend.target.device
         roots = [state.tokens[-1] for state in states]
         lookups = [state.lookup() for state in states] if plan.lookup else None
@@ -207,12 +241,16 @@ class Runner:
                 scores=torch.tensor([chain.scores for chain in found], device=device),
             )
         root_tokens = torch.tensor(roots, device=device)
-        return step.draft(self.drafter, _ids(states), root_tokens, chains, plan, sampler, self.config), None
+        return step.draft(
+            self.drafter, _ids(states), root_tokens, chains, plan, sampler, self.config
+        ), None
 
     def _guide(self, tree: Tree, states: list[RequestState]) -> GuidedTree:
         is_plain = self.config.tree_nodes == 1 or not (self.drafter or self.config.lookup)
         max_forced = 0 if is_plain else max(_MAX_FORCED // len(states), 1)
-        return guide_tree(tree, [state.guide for state in states], self.backend.target.vocab_size, max_forced)
+        return guide_tree(
+            tree, [state.guide for state in states], self.backend.target.vocab_size, max_forced
+        )
 
     def _results_of(self, decoded: _Decoded, states: list[RequestState]) -> list[StepResult]:
         accepted = decoded.accepted
@@ -231,19 +269,29 @@ class Runner:
                 hidden_states = select_taps(own, decoded.spec.taps, request.taps).clone()
             error = state.guide.error if state.guide else None
             num_drafted = len(path.tokens) - 1
-            results.append(StepResult(tokens, num_drafted, accepted.num_nodes, logprobs, hidden_states, error=error))
+            results.append(
+                StepResult(
+                    tokens, num_drafted, accepted.num_nodes, logprobs, hidden_states, error=error
+                )
+            )
         return results
 
-    def _commit_caches(self, decoded: _Decoded, states: list[RequestState], counts: list[int]) -> None:
+    def _commit_caches(
+        self, decoded: _Decoded, states: list[RequestState], counts: list[int]
+    ) -> None:
         ids = _ids(states)
         if self.graphs and decoded.replayed:
             self.graphs.commit(ids, counts, self._drafting)
         else:
-            self.backend.commit(ids, [path.nodes[:count] for path, count in zip(decoded.paths, counts, strict=True)])
+            self.backend.commit(
+                ids, [path.nodes[:count] for path, count in zip(decoded.paths, counts, strict=True)]
+            )
         self._lap("commit")
         if self.drafter is None:
             return
-        hidden_states = select_taps(decoded.accepted.hidden_states, decoded.spec.taps, self.drafter.taps)
+        hidden_states = select_taps(
+            decoded.accepted.hidden_states, decoded.spec.taps, self.drafter.taps
+        )
         if not self._drafting:
             for index, state in enumerate(states):
                 state.hold(hidden_states[index, : counts[index]])
@@ -259,7 +307,9 @@ class Runner:
         emitted = [path.tokens for path in decoded.paths]
         if search:
             search.observe(emitted)
-        if self.planner.tuner is None or (self.graphs and decoded.replayed and self.graphs.just_captured):
+        if self.planner.tuner is None or (
+            self.graphs and decoded.replayed and self.graphs.just_captured
+        ):
             return
         guessed = 0
         if plan.lookup and plan.depth:

@@ -24,9 +24,12 @@ def _remembering(decode: Decode) -> Decode:
 
 
 class Scheduler:
-    """First come, first served. A waiting request is prefilled as soon as the batch has room for it.
+    """First come, first served.
 
-    One prompt is prefilled at a time, and after each chunk's worth of tokens the others take a step.
+    A waiting request is prefilled as soon as the batch has room for it.
+
+    One prompt is prefilled at a time, and after each chunk's worth of tokens the others take a
+    step.
     """
 
     def __init__(
@@ -52,8 +55,8 @@ class Scheduler:
         self._lossy = lossy
         self._waiting: deque[Request] = deque()
         self._running: dict[int, Sequence] = {}
-        # The order of the batch. Requests keep their places where they can, since a dense KV cache has
-        # to copy one that moves. An id that is no longer running marks a vacant place.
+        # The order of the batch. Requests keep their places where they can, since a dense KV cache
+        # has to copy one that moves. An id that is no longer running marks a vacant place.
         self._places: list[int] = []
 
     @property
@@ -91,7 +94,11 @@ class Scheduler:
         for sequence in sequences:
             if sequence.num_cached == self._reread_at:
                 return Batch("prefill", (sequence.request,))
-        return Batch("decode", tuple(sequence.request for sequence in sequences)) if sequences else None
+        return (
+            Batch("decode", tuple(sequence.request for sequence in sequences))
+            if sequences
+            else None
+        )
 
     def _can_admit(self, request: Request) -> bool:
         if len(self._running) >= self.max_batch_size:
@@ -104,7 +111,9 @@ class Scheduler:
 
     def _admit(self, request: Request, vacant: list[int]) -> Batch:
         params = request.params
-        detokenizer = Detokenizer(self._decode, self._special, request.prompt, params.stop, params.show_special_tokens)
+        detokenizer = Detokenizer(
+            self._decode, self._special, request.prompt, params.stop, params.show_special_tokens
+        )
         self._prefilling = Sequence(request, detokenizer)
         self._running[request.id] = self._prefilling
         if request.id not in self._places:  # an id may be used again

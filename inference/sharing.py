@@ -1,7 +1,8 @@
-"""Lets the calls of several threads, and several open streams, share one core and its running batch.
+"""Lets the calls of several threads, and several open streams, share one core and its running
+batch.
 
-There is no thread of its own. Whichever reader needs an output steps the core, and keeps the others'
-outputs for them.
+There is no thread of its own. Whichever reader needs an output steps the core, and keeps the
+others' outputs for them.
 """
 
 import threading
@@ -23,7 +24,8 @@ class _Call:
     waiting: deque[Request]
     batch_size: int
     outputs: deque[StepOutput] = field(default_factory=deque)
-    started: dict[int, int] = field(default_factory=dict)  # the core's id -> the caller's, while unfinished
+    # The core's id -> the caller's, while unfinished.
+    started: dict[int, int] = field(default_factory=dict)
     error: BaseException | None = None
     closed: bool = False
 
@@ -31,7 +33,8 @@ class _Call:
 class SharedCore:
     def __init__(self, core: EngineCore) -> None:
         self._core = core
-        self._core_lock = threading.Lock()  # never waited for: a waiting reader would miss its outputs
+        # Never waited for: a waiting reader would miss its outputs.
+        self._core_lock = threading.Lock()
         self._released = threading.Condition()
         self._calls: list[_Call] = []
         self._ids = count()
@@ -51,11 +54,14 @@ class SharedCore:
                     yield output
                 elif call.error:
                     cause = first_line(call.error)
-                    raise RuntimeError(f"a step that this call shared with another failed: {cause}") from call.error
+                    raise RuntimeError(
+                        f"a step that this call shared with another failed: {cause}"
+                    ) from call.error
                 else:
                     self._step_or_wait(call)
         finally:
-            # The garbage collector may run this in the middle of a step. The next one then drops the call.
+            # The garbage collector may run this in the middle of a step. The next one then drops
+            # the call.
             call.closed = True
             if self._core_lock.acquire(blocking=False):
                 try:

@@ -15,7 +15,9 @@ from drafthead.targets.backends.base import Backend
 
 
 class RequestState:
-    def __init__(self, request: Request, sampling: SamplingState, guide: Guide | None = None) -> None:
+    def __init__(
+        self, request: Request, sampling: SamplingState, guide: Guide | None = None
+    ) -> None:
         self.request = request
         self.sampling = sampling
         self.guide = guide
@@ -58,7 +60,9 @@ class RequestState:
 
     def catch_up(self, drafter: Drafter) -> None:
         if self.pending:
-            drafter.prefill(self.request.id, self.tokens[: self.num_read + 1], torch.cat(self.pending)[None])
+            drafter.prefill(
+                self.request.id, self.tokens[: self.num_read + 1], torch.cat(self.pending)[None]
+            )
             self.pending = []
             self.num_pending = 0
 
@@ -71,7 +75,8 @@ def _num_shared(first: list[int], second: list[int]) -> int:
 class PrefixCache:
     """Ended requests keep their KV caches until a new request takes one over.
 
-    Each new request takes or evicts one if there is any, so there are never more than once ran together.
+    Each new request takes or evicts one if there is any, so there are never more than once ran
+    together.
     """
 
     def __init__(self, backend: Backend, drafter: Drafter | None) -> None:
@@ -105,7 +110,8 @@ class PrefixCache:
         return self._backend.reusable(id, num_shared, len(state.tokens))
 
     def take(self, state: RequestState, running: dict[int, RequestState]) -> int:
-        """Gives a new request the caches that serve it best: an ended request's, or a copy of a running one's.
+        """Gives a new request the caches that serve it best: an ended request's, or a copy of a
+        running one's.
 
         Returns how many tokens they hold of it.
         """

@@ -6,10 +6,15 @@ from torch import Tensor
 
 class Tree:
     def __init__(
-        self, tokens: Tensor, parents: Tensor, proposal: Tensor | None = None, mask: Tensor | None = None
+        self,
+        tokens: Tensor,
+        parents: Tensor,
+        proposal: Tensor | None = None,
+        mask: Tensor | None = None,
     ) -> None:
         self.tokens = tokens  # [batch, nodes]
-        self.parents = parents  # [batch, nodes]; parents precede their children, and the root is its own
+        # [batch, nodes]; parents precede their children, and the root is its own.
+        self.parents = parents
         # Of a sampled chain: [batch, nodes - 1, vocabulary], the distribution of each node's child.
         self.proposal = proposal
         self.mask = ancestor_mask(parents) if mask is None else mask

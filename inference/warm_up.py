@@ -1,4 +1,6 @@
-"""Before a paged engine serves: its buffers are allocated, and its graphs are captured and checked."""
+"""Before a paged engine serves: its buffers are allocated, and its graphs are captured
+and checked.
+"""
 
 import torch
 
@@ -10,7 +12,9 @@ from drafthead.targets.backends.llama_gpu import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend
 from drafthead.targets.cache.paged import PagedKVCache
 
-_PARAMS = SamplingParams(max_new_tokens=2, temperature=0.8, top_k=8, top_p=0.9, repetition_penalty=1.1)
+_PARAMS = SamplingParams(
+    max_new_tokens=2, temperature=0.8, top_k=8, top_p=0.9, repetition_penalty=1.1
+)
 _REQUEST = Request(0, (0,), _PARAMS)
 
 
@@ -33,4 +37,6 @@ def warm_up(runner: Runner) -> None:
         runner.clear()
     has_failed = runner.graphs and not runner.graphs.works
     if runner.config.capture and not has_failed:
-        backend.prefill_forward = CapturedPrefill(backend.forward, backend.cache, taps, runner.config.capture)
+        backend.prefill_forward = CapturedPrefill(
+            backend.forward, backend.cache, taps, runner.config.capture
+        )

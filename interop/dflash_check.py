@@ -28,7 +28,13 @@ CASES: dict[str, dict[str, Any]] = {
     },
     "dflash2": SELECTOR,
     "dflash2, window and scales": SELECTOR
-    | {"sliding_window": 6, "conv_kernel_size": 3, "embedding_scale": 2.0, "logit_scale": 0.5, "logit_softcap": 2.0},
+    | {
+        "sliding_window": 6,
+        "conv_kernel_size": 3,
+        "embedding_scale": 2.0,
+        "logit_scale": 0.5,
+        "logit_softcap": 2.0,
+    },
 }
 TEXT = list(range(5, 47, 2))
 ROOTS = range(2, len(TEXT))
@@ -47,11 +53,14 @@ def agreeing(head: Head, target: Target, folder: Path) -> int:
     for root in ROOTS:
         block = torch.tensor([[TEXT[root]] + [model.mask_token_id] * (model.block_size - 1)])
         positions = torch.arange(root + model.block_size)[None]
-        hidden = model(positions, noise_embedding=scale * target.embed(block), target_hidden=taps[:, :root])[:, 1:]
+        hidden = model(
+            positions, noise_embedding=scale * target.embed(block), target_hidden=taps[:, :root]
+        )[:, 1:]
         drafted, ours = chains.at(root, model.block_size - 1)
         if selects:
             ids = model.propose(hidden, block[:, 0], target.model.lm_head, 0)[0]
-            # Only a sampled draft comes with its distribution, and only the first is sure to be on our path.
+            # Only a sampled draft comes with its distribution, and only the first is sure to be on
+            # our path.
             _, candidates, theirs = model.propose(hidden, block[:, 0], target.model.lm_head, 1)
             same = torch.allclose(ours[0, candidates[0, 0]].softmax(0), theirs[0, 0], atol=1e-4)
         else:
@@ -69,7 +78,9 @@ def main(work: Path) -> bool:
         head = noisy_head(target, vocab=48, **settings)
         count = agreeing(head, target, exported(head, target, "vllm", work / str(number)))
         results.append(count == len(ROOTS))
-        print(f"{'ok  ' if results[-1] else 'FAIL'} DFlash's authors, {name}: {count} of {len(ROOTS)} blocks are ours")
+        print(
+            f"{'ok  ' if results[-1] else 'FAIL'} DFlash's authors, {name}: {count} of {len(ROOTS)} blocks are ours"
+        )
     return all(results)
 
 

@@ -1,4 +1,7 @@
-"""llama.cpp drafts the same ids as we do from random heads. Usage: llama_drafts.py PROGRAM TARGET_F32.gguf"""
+"""llama.cpp drafts the same ids as we do from random heads.
+
+Usage: llama_drafts.py PROGRAM TARGET_F32.gguf
+"""
 
 import sys
 from pathlib import Path
@@ -15,8 +18,17 @@ from drafthead.targets.loading import load_target
 CASES: dict[str, dict[str, Any]] = {
     "eagle3": {"kind": "eagle3", "taps": (4, 11, 20)},
     "dflash": {"kind": "dflash", "taps": (3, 9, 17, 25)},
-    "eagle3, normed residual, Llama-3 RoPE": {"kind": "eagle3", "norm_before_residual": True, "rope": LLAMA3},
-    "eagle3, narrow, own tables": {"kind": "eagle3", "tap_norm": "none", "own_embedding": 256, "own_outputs": 1},
+    "eagle3, normed residual, Llama-3 RoPE": {
+        "kind": "eagle3",
+        "norm_before_residual": True,
+        "rope": LLAMA3,
+    },
+    "eagle3, narrow, own tables": {
+        "kind": "eagle3",
+        "tap_norm": "none",
+        "own_embedding": 256,
+        "own_outputs": 1,
+    },
     "dflash, whole vocabulary, YaRN": {"kind": "dflash", "vocab": 49152, "rope": YARN},
 }
 CONTROLLED = ("eagle3", "dflash")
@@ -25,7 +37,8 @@ EXACT = "-ctk f32 -ctv f32 -ctkd f32 -ctvd f32 -fa off -n 32"
 
 def main(program: str, model: str) -> bool:
     target = load_target("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", "cpu")
-    prompt, results = target.encode("Explain how a rainbow forms."), []
+    prompt = target.encode("Explain how a rainbow forms.")
+    results = []
 
     def run(head: Head) -> Run:
         with TemporaryDirectory() as scratch:
@@ -35,7 +48,11 @@ def main(program: str, model: str) -> bool:
     for name, settings in CASES.items():
         head = noisy_head(target, **{"vocab": 4096} | settings)
         control = run(with_taps_moved(head)).agreeing(head, target) if name in CONTROLLED else None
-        results.append(verdict(f"llama.cpp, {name}", theirs := run(head), theirs.agreeing(head, target), control))
+        results.append(
+            verdict(
+                f"llama.cpp, {name}", theirs := run(head), theirs.agreeing(head, target), control
+            )
+        )
     return all(results)
 
 

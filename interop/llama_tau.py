@@ -1,4 +1,7 @@
-"""A head's chain τ in llama.cpp is within 3% of ours. Usage: llama_tau.py PROGRAM TARGET_F16.gguf HEAD"""
+"""A head's chain τ in llama.cpp is within 3% of ours.
+
+Usage: llama_tau.py PROGRAM TARGET_F16.gguf HEAD
+"""
 
 import sys
 from pathlib import Path
@@ -15,21 +18,27 @@ from drafthead.inference import Engine
 from drafthead.targets.loading import load_target
 from drafthead.targets.target import Target
 
-TOKENS, DEPTH = 96, 3
+TOKENS = 96
+DEPTH = 3
 
 
 def our_roots(head: Head, target: Target, prompt: list[int], answer: list[int]) -> list[int]:
     """As llama.cpp goes: its first draft follows the prompt's last token."""
-    text, roots = prompt + answer, [len(prompt) - 1]
+    text = prompt + answer
+    roots = [len(prompt) - 1]
     chains = Chains(head, target, text)
     while roots[-1] < len(text) - 1:
         pairs = zip(chains.at(roots[-1], DEPTH)[0], text[roots[-1] + 1 :], strict=False)
-        roots.append(roots[-1] + 1 + [*(drafted == true for drafted, true in pairs), False].index(False))
+        roots.append(
+            roots[-1] + 1 + [*(drafted == true for drafted, true in pairs), False].index(False)
+        )
     return roots
 
 
 def tau(answers: list[list[int]]) -> float:
-    """From each answer's roots, over the rounds that the limit on its length cannot have cut short."""
+    """From each answer's roots, over the rounds that the limit on its length cannot have
+    cut short.
+    """
     whole = [[root for root in roots if root - roots[0] < TOKENS - DEPTH] for roots in answers]
     return sum(roots[-1] - roots[0] for roots in whole) / sum(len(roots) - 1 for roots in whole)
 
@@ -37,12 +46,20 @@ def tau(answers: list[list[int]]) -> float:
 def main(program: str, model: str, name: str) -> bool:
     stored = load_head(name)
     target = load_target(stored.target_name, "float32", "cpu")
-    head, prompts = stored.bind(target), [ids for _, ids in builtin_prompts(target)]
+    head = stored.bind(target)
+    prompts = [ids for _, ids in builtin_prompts(target)]
     with TemporaryDirectory() as scratch:
         export(stored, target, "llama.cpp", Path(scratch))
-        kind, options = head.config.kind, f"-n {TOKENS}"
-        runs = [run_llama(program, model, Path(scratch), kind, target, prompt, options) for prompt in prompts]
-    answers = [done.token_ids for done in Engine.from_pretrained(None, target.model).generate(prompts, TOKENS, 0)]
+        kind = head.config.kind
+        options = f"-n {TOKENS}"
+        runs = [
+            run_llama(program, model, Path(scratch), kind, target, prompt, options)
+            for prompt in prompts
+        ]
+    answers = [
+        done.token_ids
+        for done in Engine.from_pretrained(None, target.model).generate(prompts, TOKENS, 0)
+    ]
     # Neither side counts the round in which its answer ends.
     ours = tau([our_roots(head, target, *pair)[:-1] for pair in zip(prompts, answers, strict=True)])
     theirs = tau([[root for root, _ in run.drafts] for run in runs])

@@ -11,15 +11,26 @@ from drafthead.heads.checkpoint import StoredHead
 from drafthead.heads.formats.export import export
 from drafthead.targets.target import Target
 
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 1000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 1000.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 
 
 @dataclass(frozen=True)
 class Run:
     text: list[int]  # prompt and answer
-    drafts: list[tuple[int, list[int]]]  # each round's root, as an index into the text, and the ids drafted behind it
+    # Each round's root, as an index into the text, and the ids drafted behind it.
+    drafts: list[tuple[int, list[int]]]
 
     def agreeing(self, head: Head, target: Target) -> int:
         chains = Chains(head, target, self.text)
@@ -33,7 +44,9 @@ def with_taps_moved(head: Head) -> Head:
 
 
 def exported(head: Head, target: Target, engine: str, out: Path) -> Path:
-    """In float32: an engine rounds its activations to the type of the weights, which would flip near-ties."""
+    """In float32: an engine rounds its activations to the type of the weights, which would flip
+    near-ties.
+    """
     export(StoredHead(out.name, head, {}), target, engine, out, target.dtype)
     return out
 
@@ -43,5 +56,8 @@ def verdict(name: str, run: Run, agreeing: int, control: int | None = None) -> b
     rounds = len(run.drafts)
     passed = rounds >= 8 and agreeing == rounds and (control is None or control < rounds)
     moved = "" if control is None else f"; with the taps moved, {control}"
-    print(f"{'ok  ' if passed else 'FAIL'} {name}: {agreeing} of {rounds} rounds drafted our ids{moved}", flush=True)
+    print(
+        f"{'ok  ' if passed else 'FAIL'} {name}: {agreeing} of {rounds} rounds drafted our ids{moved}",
+        flush=True,
+    )
     return passed

@@ -1,4 +1,7 @@
-"""vLLM drafts the same ids as we do from random heads. Usage: vllm_check.py ITS_PYTHON [CASE ...]"""
+"""vLLM drafts the same ids as we do from random heads.
+
+Usage: vllm_check.py ITS_PYTHON [CASE ...]
+"""
 
 import json
 import subprocess
@@ -38,7 +41,9 @@ tiny.FAMILIES["glm4_moe"] = ("glm4_moe", True, {"head_dim": 32, "n_routed_expert
 
 
 def share_key_norms(head: Head) -> None:
-    """The CPU build of vLLM 0.32 norms every DFlash layer's context keys with the first layer's weights."""
+    """The CPU build of vLLM 0.32 norms every DFlash layer's context keys with the first layer's
+    weights.
+    """
     norms = [x for name, x in head.state_dict().items() if name.endswith("k_norm.weight")]
     for weight in norms[1:]:
         weight.copy_(norms[0])
@@ -48,33 +53,46 @@ def main(python: str, names: list[str], work: Path) -> bool:
     version = "from importlib.metadata import packages_distributions as p, version; print(version(p()['vllm'][0]))"
     found = subprocess.run([python, "-c", version], capture_output=True, text=True)
     if found.returncode:
-        print(f"SKIPPED vLLM: {python} does not have it. Name one that does: make interop VLLM_PYTHON=...")
+        print(
+            f"SKIPPED vLLM: {python} does not have it. Name one that does: make interop VLLM_PYTHON=..."
+        )
         return True
     release = tuple(map(int, found.stdout.split(".")[:2]))
     if release > (0, 32) and "medusa" in names:
         print("SKIPPED vLLM, medusa: releases after 0.32 do not have it.")
         names.remove("medusa")
 
-    heads, jobs, results = {}, {}, []
+    heads = {}
+    jobs = {}
+    results = []
     for name in names:
         family, engine, settings = CASES[name]
-        target = load_target(tiny.save(tiny.make_model(family, **SIZES), work / f"{name}-target"), "float32", "cpu")
+        target = load_target(
+            tiny.save(tiny.make_model(family, **SIZES), work / f"{name}-target"), "float32", "cpu"
+        )
         share_key_norms(head := noisy_head(target, **{"vocab": 100} | settings))
         heads[name] = head, target
         jobs[name] = vllm_options(head, target, str(exported(head, target, engine, work / name)))
-        if family == "glm4_moe" and release < (0, 35):  # its later steps read the state before the final norm
+        # Its later steps read the state before the final norm.
+        if family == "glm4_moe" and release < (0, 35):
             jobs[name]["speculative_config"]["num_speculative_tokens"] = 1
     (work / "job.json").write_text(json.dumps({"prompt": PROMPT, "options": jobs}))
     subprocess.run([python, str(Path(__file__).with_name("vllm_side.py")), str(work)], check=True)
 
     for name, (head, target) in heads.items():
         if not (work / f"{name}.json").exists():
-            print((work / f"{name}.log").read_text()[-3000:], f"\nFAIL vLLM, {name}: it did not run")
+            print(
+                (work / f"{name}.log").read_text()[-3000:], f"\nFAIL vLLM, {name}: it did not run"
+            )
             results.append(False)
             continue
         run = Run(**json.loads((work / f"{name}.json").read_text()))
         control = run.agreeing(with_taps_moved(head), target)
-        results.append(verdict(f"vLLM {found.stdout.strip()}, {name}", run, run.agreeing(head, target), control))
+        results.append(
+            verdict(
+                f"vLLM {found.stdout.strip()}, {name}", run, run.agreeing(head, target), control
+            )
+        )
     return all(results)
 
 

@@ -1,4 +1,6 @@
-"""Runs in vLLM's environment: serves each export as its launch command would, and records the drafts."""
+"""Runs in vLLM's environment: serves each export as its launch command would, and records the
+drafts.
+"""
 
 import json
 import multiprocessing
@@ -20,8 +22,18 @@ os.environ |= {
 from vllm import LLM, SamplingParams
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-SMALL = {"max_model_len": 128, "max_num_seqs": 1, "max_num_batched_tokens": 128, "kv_cache_memory_bytes": 1 << 27}
-PLAIN = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "async_scheduling": False}
+SMALL = {
+    "max_model_len": 128,
+    "max_num_seqs": 1,
+    "max_num_batched_tokens": 128,
+    "kv_cache_memory_bytes": 1 << 27,
+}
+PLAIN = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "async_scheduling": False,
+}
 
 
 def listed(rows: Any) -> list[int]:
@@ -32,8 +44,10 @@ def serve(options: dict[str, Any], prompt: list[int], stem: Path) -> None:
     log = os.open(f"{stem}.log", os.O_WRONLY | os.O_CREAT, 0o644)
     for stream in 1, 2:
         os.dup2(log, stream)
-    engine, propose = LLM(**options, **SMALL, **PLAIN), GPUModelRunner.propose_draft_token_ids
-    text, drafts = list(prompt), []
+    engine = LLM(**options, **SMALL, **PLAIN)
+    propose = GPUModelRunner.propose_draft_token_ids
+    text = list(prompt)
+    drafts = []
 
     def recording(runner: Any, scheduled: Any, sampled: Any, *rest: Any) -> Any:
         text.extend(listed(sampled))
@@ -42,14 +56,19 @@ def serve(options: dict[str, Any], prompt: list[int], stem: Path) -> None:
         return drafted
 
     GPUModelRunner.propose_draft_token_ids = recording
-    engine.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=32, detokenize=False))
+    engine.generate(
+        {"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=32, detokenize=False)
+    )
     Path(f"{stem}.json").write_text(json.dumps({"text": text, "drafts": drafts}))
 
 
 if __name__ == "__main__":
     work = Path(sys.argv[1])
     job = json.loads((work / "job.json").read_text())
-    for name, options in job["options"].items():  # a process for each engine, forked so that vLLM is imported once
-        child = multiprocessing.get_context("fork").Process(target=serve, args=(options, job["prompt"], work / name))
+    # A process for each engine, forked so that vLLM is imported once.
+    for name, options in job["options"].items():
+        child = multiprocessing.get_context("fork").Process(
+            target=serve, args=(options, job["prompt"], work / name)
+        )
         child.start()
         child.join()

@@ -19,7 +19,15 @@ from drafthead.inference.core import EngineCore
 from drafthead.serving.exchange import Exchange, api_error, error_response
 from drafthead.serving.jobs import Job, chat_job, completion_job
 from drafthead.serving.metrics import Metrics
-from drafthead.serving.protocol import MAX_BODY_BYTES, MAX_CHOICES, MAX_QUEUE, ApiError, Body, ChatBody, CompletionBody
+from drafthead.serving.protocol import (
+    MAX_BODY_BYTES,
+    MAX_CHOICES,
+    MAX_QUEUE,
+    ApiError,
+    Body,
+    ChatBody,
+    CompletionBody,
+)
 from drafthead.serving.worker import Worker
 
 B = TypeVar("B", bound=Body)
@@ -64,16 +72,27 @@ class _Routes:
             return
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         # Headers arrive as Latin-1, so this gives back the client's bytes.
-        if not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()) or scheme.lower() != "bearer":
+        if (
+            not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode())
+            or scheme.lower() != "bearer"
+        ):
             raise ApiError(401, "the API key is missing or wrong.", code="invalid_api_key")
 
     def _admit(self, body: Body) -> None:
         if body.model not in (None, self._model):
-            raise ApiError(404, f"this server has only the model {self._model}.", "model", "model_not_found")
+            raise ApiError(
+                404, f"this server has only the model {self._model}.", "model", "model_not_found"
+            )
         if body.num_choices > MAX_CHOICES:
-            raise ApiError(400, f"a request may have at most {MAX_CHOICES} choices: n for each prompt.", "n")
+            raise ApiError(
+                400, f"a request may have at most {MAX_CHOICES} choices: n for each prompt.", "n"
+            )
         if self._num_in_hand + body.num_choices > MAX_QUEUE:
-            raise ApiError(429, f"the queue holds at most {MAX_QUEUE} choices. Try again later.", code="queue_full")
+            raise ApiError(
+                429,
+                f"the queue holds at most {MAX_QUEUE} choices. Try again later.",
+                code="queue_full",
+            )
         self._num_in_hand += body.num_choices
 
     def _end(self, num_choices: int, outcome: str) -> None:
@@ -96,7 +115,15 @@ class _Routes:
             refusal = api_error(error)
             self._end(num_admitted, "refused" if refusal.status < 500 else "failed")
             return error_response(refusal)
-        return Exchange(body, job, self._model, self._worker, self._metrics, arrived, partial(self._end, num_admitted))
+        return Exchange(
+            body,
+            job,
+            self._model,
+            self._worker,
+            self._metrics,
+            arrived,
+            partial(self._end, num_admitted),
+        )
 
     async def chat_completions(self, request: Request) -> Response:
         return await self._complete(request, ChatBody, chat_job)
@@ -106,7 +133,12 @@ class _Routes:
 
     async def models(self, request: Request) -> Response:
         self._check_key(request)
-        model = {"id": self._model, "object": "model", "created": self._started, "owned_by": "drafthead"}
+        model = {
+            "id": self._model,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "drafthead",
+        }
         return JSONResponse({"object": "list", "data": [model]})
 
     async def health(self) -> Response:
@@ -121,12 +153,17 @@ class _Routes:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:100]}")
+        error = ApiError(
+            error.status_code, f"{error.detail}: {request.method} {request.url.path[:100]}"
+        )
     return error_response(api_error(error))
 
 
 def make_server(core: EngineCore, api_key: str | None, max_tokens: int) -> uvicorn.Server:
-    """`max_tokens` is for requests that set no limit. Told to exit, it finishes the requests in hand."""
+    """`max_tokens` is for requests that set no limit.
+
+    Told to exit, it finishes the requests in hand.
+    """
     routes = _Routes(core, api_key, max_tokens)
     app = FastAPI(lifespan=routes.lifespan, openapi_url=None)
     app.post("/v1/chat/completions")(routes.chat_completions)
@@ -136,4 +173,6 @@ def make_server(core: EngineCore, api_key: str | None, max_tokens: int) -> uvico
     app.get("/metrics")(routes.metrics)
     for kind in ApiError, HTTPException:
         app.add_exception_handler(kind, _refuse)
-    return uvicorn.Server(uvicorn.Config(app, lifespan="on", ws="none", log_config=None, access_log=False))
+    return uvicorn.Server(
+        uvicorn.Config(app, lifespan="on", ws="none", log_config=None, access_log=False)
+    )

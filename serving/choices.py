@@ -72,12 +72,15 @@ class Choice(ABC):
 
 
 class TextChoice(Choice):
-    def __init__(self, request: Request, pieces: LLTokenizer | None, echo: str | None, generates: bool) -> None:
+    def __init__(
+        self, request: Request, pieces: LLTokenizer | None, echo: str | None, generates: bool
+    ) -> None:
         """Without `generates`, the one token that a prefill gives is dropped."""
         super().__init__(request, pieces)
         self._echo = echo  # until it is sent
         self._generates = generates
-        self._prompt_logprobs: list[TokenLogprobs | None] = [None]  # nothing predicts the first token
+        # Nothing predicts the first token.
+        self._prompt_logprobs: list[TokenLogprobs | None] = [None]
         self._offset = 0  # in the text, of the next token
 
     def push(self, output: StepOutput) -> Json | None:
@@ -101,7 +104,12 @@ class TextChoice(Choice):
             finish_reason = "length"
         if not (text or logprobs or finish_reason):
             return None
-        return {"index": self.request.id, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
+        return {
+            "index": self.request.id,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": finish_reason,
+        }
 
     def _describe(self, logprobs: Json, token: int, entry: TokenLogprobs | None) -> None:
         top: Json | None = None
@@ -160,7 +168,12 @@ class ChatChoice(Choice):
             logprobs = {"content": list(map(self._describe, output.tokens, output.logprobs))}
         if not (delta or logprobs or finish_reason):
             return None
-        return {"index": self.request.id, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
+        return {
+            "index": self.request.id,
+            "delta": delta,
+            "logprobs": logprobs,
+            "finish_reason": finish_reason,
+        }
 
     def whole(self, chunks: list[Json]) -> Json:
         total = super().whole(chunks)

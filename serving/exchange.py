@@ -80,8 +80,13 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
         put = self._outputs.put_nowait
-        abort = self._worker.add(self._job.requests, lambda output: loop.call_soon_threadsafe(put, output))
-        tasks = [asyncio.create_task(self._respond(scope, receive, send)), asyncio.create_task(_disconnect(receive))]
+        abort = self._worker.add(
+            self._job.requests, lambda output: loop.call_soon_threadsafe(put, output)
+        )
+        tasks = [
+            asyncio.create_task(self._respond(scope, receive, send)),
+            asyncio.create_task(_disconnect(receive)),
+        ]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -93,7 +98,9 @@ class Exchange(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._request.stream:
             headers = {"Cache-Control": "no-cache"}
-            await StreamingResponse(self._events(), 200, headers, "text/event-stream").stream_response(send)
+            await StreamingResponse(
+                self._events(), 200, headers, "text/event-stream"
+            ).stream_response(send)
             return
         try:
             response = JSONResponse(await self._whole())

@@ -11,7 +11,15 @@ from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.grammar import call_grammar, response_grammar, vocabulary
 from drafthead.serving.choices import ChatChoice, Choice, TextChoice
 from drafthead.serving.messages import ForcedCall, MessageReader, ParsedMessage
-from drafthead.serving.protocol import MAX_PROMPT_LOGPROBS, ApiError, Body, ChatBody, CompletionBody, Json, Tool
+from drafthead.serving.protocol import (
+    MAX_PROMPT_LOGPROBS,
+    ApiError,
+    Body,
+    ChatBody,
+    CompletionBody,
+    Json,
+    Tool,
+)
 from drafthead.targets.messages import checked, text_of
 from drafthead.targets.target import Target
 from drafthead.targets.template import TOOLS_LEFT_OUT, Template
@@ -32,11 +40,15 @@ def _max_tokens(body: Body, default: int, may_be_zero: bool = False) -> int:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
     limit = next(iter(limits), None)
     if limit == 0 and not may_be_zero:
-        raise ApiError(400, "max_tokens must be at least 1, unless the prompt is echoed.", "max_tokens")
+        raise ApiError(
+            400, "max_tokens must be at least 1, unless the prompt is echoed.", "max_tokens"
+        )
     return default if limit is None else limit
 
 
-def _params(target: Target, body: Body, max_tokens: int, logprobs: int | None) -> list[SamplingParams]:
+def _params(
+    target: Target, body: Body, max_tokens: int, logprobs: int | None
+) -> list[SamplingParams]:
     """For the n choices of one prompt."""
     return sampling_params(
         target,
@@ -59,16 +71,24 @@ def _params(target: Target, body: Body, max_tokens: int, logprobs: int | None) -
 
 def _check_prompt_logprobs(core: EngineCore, prompts: list[list[int]], per_token: int) -> None:
     if sum(map(len, prompts)) * per_token > MAX_PROMPT_LOGPROBS:
-        raise ApiError(400, f"echo may return at most {MAX_PROMPT_LOGPROBS:,} logprobs of prompts.", "echo")
+        raise ApiError(
+            400, f"echo may return at most {MAX_PROMPT_LOGPROBS:,} logprobs of prompts.", "echo"
+        )
     threshold = core.backend.threshold
-    if threshold and max(map(len, prompts)) > threshold:  # it would be one chunk, with all its logits
-        raise ApiError(400, f"with this model, echo scores prompts of at most {threshold} tokens.", "echo")
+    # It would be one chunk, with all its logits.
+    if threshold and max(map(len, prompts)) > threshold:
+        raise ApiError(
+            400, f"with this model, echo scores prompts of at most {threshold} tokens.", "echo"
+        )
 
 
 def completion_job(core: EngineCore, body: CompletionBody, default_max_tokens: int) -> Job:
     target = core.target
     template = Template(target)
-    prompts = [template.encode(template.plain(prompt) if isinstance(prompt, str) else prompt) for prompt in body.prompt]
+    prompts = [
+        template.encode(template.plain(prompt) if isinstance(prompt, str) else prompt)
+        for prompt in body.prompt
+    ]
     max_tokens = _max_tokens(body, default_max_tokens, may_be_zero=body.echo)
     scores_prompt = body.echo and body.logprobs is not None
     if scores_prompt:
@@ -85,7 +105,9 @@ def completion_job(core: EngineCore, body: CompletionBody, default_max_tokens: i
             echo = given if isinstance(given, str) else target.decode(prompt)
         for params in _params(target, body, max(max_tokens, 1), body.logprobs):
             params = replace(params, grammar=grammar, prompt_logprobs=scores_prompt)
-            request = Request(len(requests), tuple(prompt), fit_context(target, len(prompt), params, "the prompt"))
+            request = Request(
+                len(requests), tuple(prompt), fit_context(target, len(prompt), params, "the prompt")
+            )
             requests.append(request)
             choices.append(TextChoice(request, pieces, echo, generates=max_tokens > 0))
     return Job(requests, choices, sum(map(len, prompts)))
@@ -99,7 +121,9 @@ def _forced_tools(body: ChatBody) -> list[Tool]:
     if isinstance(body.tool_choice, Tool):
         forced = [tool for tool in forced if tool.function.name == body.tool_choice.function.name]
     if not forced:
-        raise ApiError(400, "tool_choice asks for a function that is not among the tools.", "tool_choice")
+        raise ApiError(
+            400, "tool_choice asks for a function that is not among the tools.", "tool_choice"
+        )
     return forced
 
 
@@ -107,9 +131,13 @@ def _check_free_calls(target: Target, body: ChatBody, has_parser: bool) -> None:
     way_out = 'Set tool_choice to "required", "none" or a function.'
     if not has_parser:
         cause = f"the tokenizer of {target.name} has no response_template to find calls with"
-        raise ApiError(400, f'tool_choice "auto" is not supported, as {cause}. {way_out}', "tool_choice")
+        raise ApiError(
+            400, f'tool_choice "auto" is not supported, as {cause}. {way_out}', "tool_choice"
+        )
     if body.response_format not in (None, {"type": "text"}):
-        raise ApiError(400, f'response_format leaves no room for the calls of "auto". {way_out}', "tool_choice")
+        raise ApiError(
+            400, f'response_format leaves no room for the calls of "auto". {way_out}', "tool_choice"
+        )
 
 
 def _with_tools_described(messages: list[Json], tools: list[Json]) -> list[Json]:
@@ -124,7 +152,11 @@ def _with_tools_described(messages: list[Json], tools: list[Json]) -> list[Json]
 
 def _chat_prompt(target: Target, body: ChatBody, forced: bool) -> list[int]:
     template = Template(target, body.chat_template_kwargs)
-    tools = [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
+    tools = (
+        []
+        if body.tool_choice == "none"
+        else [tool.model_dump(exclude_none=True) for tool in body.tools]
+    )
     if forced and TOOLS_LEFT_OUT in template.render(body.messages, tools).changes:
         return template.encode(_with_tools_described(body.messages, tools))
     return template.encode(body.messages, tools)
@@ -141,12 +173,16 @@ def chat_job(core: EngineCore, body: ChatBody, default_max_tokens: int) -> Job:
         _check_free_calls(target, body, has_parser)
     prompt = _chat_prompt(target, body, bool(forced))
     all_params = _params(
-        target, body, _max_tokens(body, default_max_tokens), body.top_logprobs if body.logprobs else None
+        target,
+        body,
+        _max_tokens(body, default_max_tokens),
+        body.top_logprobs if body.logprobs else None,
     )
     eos_ids = all_params[0].eos_ids
     if forced:
         schemas = {
-            tool.function.name: {"type": "object"} | (tool.function.parameters or _NO_PARAMETERS) for tool in forced
+            tool.function.name: {"type": "object"} | (tool.function.parameters or _NO_PARAMETERS)
+            for tool in forced
         }
         grammar: LLMatcher | None = call_grammar(target, eos_ids, schemas)
     else:
@@ -164,5 +200,9 @@ def chat_job(core: EngineCore, body: ChatBody, default_max_tokens: int) -> Job:
     requests = []
     for index, params in enumerate(all_params):
         params = replace(params, grammar=grammar, show_special_tokens=parsed)
-        requests.append(Request(index, tuple(prompt), fit_context(target, len(prompt), params, "the prompt")))
-    return Job(requests, [ChatChoice(request, pieces, reader()) for request in requests], len(prompt))
+        requests.append(
+            Request(index, tuple(prompt), fit_context(target, len(prompt), params, "the prompt"))
+        )
+    return Job(
+        requests, [ChatChoice(request, pieces, reader()) for request in requests], len(prompt)
+    )

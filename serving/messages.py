@@ -1,4 +1,6 @@
-"""From an answer's text, as it comes, to the deltas of a chat message: content, reasoning and tool calls."""
+"""From an answer's text, as it comes, to the deltas of a chat message: content, reasoning and tool
+calls.
+"""
 
 import json
 import secrets
@@ -65,7 +67,10 @@ class ForcedCall(MessageReader):
 
 
 class ParsedMessage(MessageReader):
-    """Reads by the tokenizer's response template. From where that fails, the text comes as content."""
+    """Reads by the tokenizer's response template.
+
+    From where that fails, the text comes as content.
+    """
 
     def __init__(self, parser: ResponseParser, may_call: bool, parallel_calls: bool) -> None:
         self._parser = parser
@@ -116,7 +121,9 @@ class ParsedMessage(MessageReader):
     def _calls(self, value: Json | list[Json]) -> list[Json]:
         if not self._may_call:
             raise ValueError("no tool was offered")
-        functions = [call.get("function", call) for call in (value if isinstance(value, list) else [value])]
+        functions = [
+            call.get("function", call) for call in (value if isinstance(value, list) else [value])
+        ]
         if not all(isinstance(function["name"], str) for function in functions):
             raise ValueError("a call has no name")
         deltas = []

@@ -21,11 +21,17 @@ class Metrics:
         self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished choices.")
         self._cached = self._counter("cached_tokens", "Of those, the ones that were reused.")
         self._generated = self._counter("generated_tokens", "Tokens generated.")
-        self._steps = self._counter("decode_steps", "Decode steps, counted for each choice in them.")
-        self._accepted = self._counter("accepted_tokens", "Tokens that decode steps gave beyond one each.")
+        self._steps = self._counter(
+            "decode_steps", "Decode steps, counted for each choice in them."
+        )
+        self._accepted = self._counter(
+            "accepted_tokens", "Tokens that decode steps gave beyond one each."
+        )
         self._num_steps = 0
         self._num_accepted = 0
-        length = self._gauge("acceptance_length", "Tokens for each decode step of a choice, since the start.")
+        length = self._gauge(
+            "acceptance_length", "Tokens for each decode step of a choice, since the start."
+        )
         length.set_function(lambda: 1 + self._num_accepted / max(self._num_steps, 1))
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:

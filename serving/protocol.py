@@ -18,7 +18,15 @@ _MAX_STOPS = 16
 _MAX_STOP_LENGTH = 256
 
 # Fields that cannot change an answer, and those that do not at one value.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"}
+_IGNORED = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prediction",
+}
 _NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"]}
 
 _Stop = Annotated[str, Field(min_length=1, max_length=_MAX_STOP_LENGTH)]
@@ -27,11 +35,15 @@ _TopLogprobs = Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)]
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.body: Json = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.body: Json = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
 
 
 class _Strict(BaseModel):
@@ -61,7 +73,9 @@ class Body(_Strict):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = Field(None, fail_fast=True)
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = Field(
+        None, fail_fast=True
+    )
     stop: list[_Stop] | None = Field(None, max_length=_MAX_STOPS, fail_fast=True)
     ignore_eos: bool = False
     response_format: Json | None = None
@@ -80,7 +94,9 @@ class Body(_Strict):
             if value is None or name in _IGNORED or value == _NEUTRAL.get(name):
                 continue
             if name not in cls.model_fields:
-                raise ApiError(400, f"{name[:100]} is not supported.", name[:100], "unsupported_parameter")
+                raise ApiError(
+                    400, f"{name[:100]} is not supported.", name[:100], "unsupported_parameter"
+                )
             fields[name] = [value] if _stands_alone(name, value) else value
         try:
             return cls.model_validate(fields)

@@ -44,7 +44,10 @@ class Worker:
         return self._thread.is_alive()
 
     def add(self, requests: list[Request], deliver: Deliver) -> Callable[[], None]:
-        """Their ids need only differ from each other. Returns what aborts those that are unfinished."""
+        """Their ids need only differ from each other.
+
+        Returns what aborts those that are unfinished.
+        """
         by_id = {next(self._ids): request for request in requests}
         self._inbox.put(partial(self._add, by_id, deliver))
         return partial(self._inbox.put, partial(self._abort, list(by_id)))

@@ -1,1 +1,4 @@
-"""The frozen Hugging Face model. Everything that touches transformers' internals lives here. Private."""
+"""The frozen Hugging Face model.
+
+Everything that touches transformers' internals lives here. Private.
+"""

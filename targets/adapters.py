@@ -23,14 +23,18 @@ class Adapter:
 
     @classmethod
     def find(cls, location: Location) -> "Adapter | None":
-        path = find_adapter_config_file(location.repository, revision=location.revision, subfolder=location.subfolder)
+        path = find_adapter_config_file(
+            location.repository, revision=location.revision, subfolder=location.subfolder
+        )
         if path is None:
             return None
         settings = json.loads(Path(path).read_text(encoding="utf-8"))
         _check_settings(settings)
         name = settings.get("base_model_name_or_path")
         if not name:
-            raise DraftheadError(f"the adapter {location} names no base model. Set base_model_name_or_path in {path}.")
+            raise DraftheadError(
+                f"the adapter {location} names no base model. Set base_model_name_or_path in {path}."
+            )
         base = Location.parse(name)
         if settings.get("revision") and not base.local:
             base = Location(base.repository, base.subfolder, settings["revision"])
@@ -46,7 +50,11 @@ class Adapter:
         sizes = {}
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118
-                module = key.removeprefix("base_model.model.").removesuffix(".weight").removesuffix(".base_layer")
+                module = (
+                    key.removeprefix("base_model.model.")
+                    .removesuffix(".weight")
+                    .removesuffix(".base_layer")
+                )
                 if module in names:
                     sizes[module] = file.get_slice(key).get_shape()[0]
         if set(sizes.values()) <= {tables[0].weight.shape[0]}:
@@ -65,16 +73,22 @@ class Adapter:
         self.resize(model)
         where = {"revision": self.location.revision, "subfolder": self.location.subfolder or None}
         try:
-            adapted = PeftModel.from_pretrained(model, self.location.repository, torch_device="cpu", **where).eval()
+            adapted = PeftModel.from_pretrained(
+                model, self.location.repository, torch_device="cpu", **where
+            ).eval()
         except RuntimeError as error:  # torch names the tensor on the second line
             cause = " ".join(" ".join(str(error).splitlines()[:2]).split())
-            raise DraftheadError(f"the adapter {self.location} does not fit {self.base}: {cause}") from error
+            raise DraftheadError(
+                f"the adapter {self.location} does not fit {self.base}: {cause}"
+            ) from error
         expected = _logits(adapted, model)
         _untie_if_adapted(model)
         try:
             merged = adapted.merge_and_unload()
         except (AttributeError, NotImplementedError, ValueError) as error:
-            raise DraftheadError(f"the adapter {self.location} cannot be merged: {first_line(error)}") from error
+            raise DraftheadError(
+                f"the adapter {self.location} cannot be merged: {first_line(error)}"
+            ) from error
         if not _same(_logits(merged, merged), expected, merged):
             raise DraftheadError(
                 f"merging the adapter {self.location} changes its logits. Load it with peft, and pass the model."
@@ -93,7 +107,9 @@ def _untie_if_adapted(model: PreTrainedModel) -> None:
 
 def _check_settings(settings: dict[str, Any]) -> None:
     if settings.get("num_virtual_tokens"):
-        raise DraftheadError("adapters that add virtual tokens are not supported; LoRA and its kin are.")
+        raise DraftheadError(
+            "adapters that add virtual tokens are not supported; LoRA and its kin are."
+        )
     if settings.get("alora_invocation_tokens"):
         raise DraftheadError(
             "an activated LoRA (alora_invocation_tokens) is not supported: only peft's own forward switches it on."
@@ -121,7 +137,9 @@ def unwrapped(model: Any) -> Any:
         same = False
     if not same:
         kind = model.active_peft_config.peft_type.value
-        raise DraftheadError(f"a {kind} adapter is not supported: part of it runs outside the base model.")
+        raise DraftheadError(
+            f"a {kind} adapter is not supported: part of it runs outside the base model."
+        )
     return base
 
 

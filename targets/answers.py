@@ -40,7 +40,8 @@ class _Ending:
     """How the template's text for an answer differs, at its end, from what the target writes."""
 
     token: int | None = None  # the EOS token that ends the turn
-    missing: tuple[int, ...] = ()  # up to that token, where it is written only once a message follows
+    # Up to that token, where it is written only once a message follows.
+    missing: tuple[int, ...] = ()
     surplus: tuple[int, ...] = ()  # behind that token
 
 
@@ -105,7 +106,9 @@ class Answers:
 
         prompt_end = prompt[-_PROMPT_END:]
         opened = _OPENS_REASONING.search(prompt_end)
-        closed = _CLOSES_REASONING.search(prompt_end) or (text is None and _NAMES_REASONING.search(prompt_end))
+        closed = _CLOSES_REASONING.search(prompt_end) or (
+            text is None and _NAMES_REASONING.search(prompt_end)
+        )
         if text is None:
             text = self._body([*history, bare], tools)
         if opened:
@@ -133,11 +136,15 @@ class Answers:
     def _prints_reasoning(self, messages: Messages, tools: Tools) -> bool:
         marked = {**messages[-1], _REASONING: mark(0), "thinking": mark(0)}
         try:
-            return mark(0) in self.template.render([*messages[:-1], marked], tools, opened=False).text
+            return (
+                mark(0) in self.template.render([*messages[:-1], marked], tools, opened=False).text
+            )
         except DraftheadError:
             return False
 
-    def _behind(self, prompt: str, messages: Messages, tools: Tools) -> tuple[str | None, frozenset[str]]:
+    def _behind(
+        self, prompt: str, messages: Messages, tools: Tools
+    ) -> tuple[str | None, frozenset[str]]:
         """What the finished conversation has behind the generation prompt.
 
         None if the two do not fit.
@@ -150,7 +157,9 @@ class Answers:
         *earlier, before, answer = messages
         earlier.append({**before, "content": text_of(before) + mark(0)})
         _, in_prompt, opening = self.template.render(earlier, tools).text.partition(mark(0))
-        _, in_whole, turn = self.template.render([*earlier, answer], tools, opened=False).text.partition(mark(0))
+        _, in_whole, turn = self.template.render(
+            [*earlier, answer], tools, opened=False
+        ).text.partition(mark(0))
         if in_prompt and in_whole and turn.startswith(opening):
             return turn[len(opening) :], whole.changes
         return None, whole.changes
@@ -187,7 +196,9 @@ class Answers:
 
     def _probe_ending(self, calls: bool, tools: Tools) -> _Ending:
         answer = calling({"x": mark(0)}) if calls else {"role": "assistant", "content": mark(0)}
-        closing = self.template.render([HELLO, answer], tools, opened=False).text.rpartition(mark(0))[2]
+        closing = self.template.render([HELLO, answer], tools, opened=False).text.rpartition(
+            mark(0)
+        )[2]
         tokens = self.target.tokenize(closing, special_tokens=False)
         for index, token in enumerate(tokens):
             if token in self._stops:
@@ -235,14 +246,20 @@ class Answers:
         later turns see.
         """
         layout = self._layout if self.target.has_template else _Layout()
-        text = str(self.target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)).lstrip()
+        text = str(
+            self.target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        ).lstrip()
         reasoning = ""
         if layout.after_reasoning and layout.after_reasoning in text:
-            reasoning, _, content = text.removeprefix(layout.before_reasoning).partition(layout.after_reasoning)
+            reasoning, _, content = text.removeprefix(layout.before_reasoning).partition(
+                layout.after_reasoning
+            )
             content = self._without_special_tokens(content).lstrip()
         elif layout.before_text and text.startswith(layout.before_text):
             content = self._without_special_tokens(text.removeprefix(layout.before_text)).lstrip()
-        elif layout.after_reasoning and text.startswith(layout.before_reasoning):  # cut off while it was reasoning
+        elif layout.after_reasoning and text.startswith(
+            layout.before_reasoning
+        ):  # cut off while it was reasoning
             reasoning = text.removeprefix(layout.before_reasoning)
             content = ""
         else:
@@ -277,4 +294,8 @@ def continuation(target: Target, before: list[int], text: str) -> list[int]:
     context = str(target.tokenizer.decode(before[-1:], clean_up_tokenization_spaces=False))
     alone = target.tokenize(context, special_tokens=False)
     joined = target.tokenize(context + text, special_tokens=False)
-    return joined[len(alone) :] if joined[: len(alone)] == alone else target.tokenize(text, special_tokens=False)
+    return (
+        joined[len(alone) :]
+        if joined[: len(alone)] == alone
+        else target.tokenize(text, special_tokens=False)
+    )

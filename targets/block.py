@@ -1,4 +1,6 @@
-"""One decoder layer of the target's own family, built by transformers, with attention handed to the caller."""
+"""One decoder layer of the target's own family, built by transformers, with attention handed to the
+caller.
+"""
 
 import json
 from collections.abc import Callable
@@ -18,10 +20,18 @@ from drafthead.targets.target import Target
 Mixer = Callable[[Tensor, Tensor, Tensor], Tensor]
 _HANDED_OVER = "drafthead_block"
 _mixer: ContextVar[Mixer] = ContextVar("mixer")
-_ONE_LAYER = {"num_hidden_layers": 1, "vocab_size": 2, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+_ONE_LAYER = {
+    "num_hidden_layers": 1,
+    "vocab_size": 2,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
 
 
-def _interface(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Any:
+def _interface(
+    _: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any
+) -> Any:
     if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise DraftheadError("its attention is not a plain softmax.")
     scale = (options.get("scaling") or query.shape[-1] ** -0.5) * query.shape[-1] ** 0.5
@@ -44,7 +54,9 @@ class FamilyBlock(nn.Module):
             built = AutoConfig.for_model(**json.loads(json.dumps(config | _ONE_LAYER)))
             self.model = AutoModel.from_config(built, dtype=torch.float32, trust_remote_code=False)
         except Exception as error:  # configs are checked by several libraries
-            raise DraftheadError(f"cannot build its {config.get('model_type')} layer: {first_line(error)}") from error
+            raise DraftheadError(
+                f"cannot build its {config.get('model_type')} layer: {first_line(error)}"
+            ) from error
         self.model.config._attn_implementation = _HANDED_OVER
         self.model.set_input_embeddings(None)
         self.model.eval()  # no dropout, so that training computes what drafting does
@@ -53,7 +65,9 @@ class FamilyBlock(nn.Module):
         token = _mixer.set(mixer)
         try:
             unused_mask = x.new_zeros(1, 1, 1, 1)
-            output = self.model(inputs_embeds=x, position_ids=positions, attention_mask=unused_mask, use_cache=False)
+            output = self.model(
+                inputs_embeds=x, position_ids=positions, attention_mask=unused_mask, use_cache=False
+            )
         finally:
             _mixer.reset(token)
         state: Tensor = output.last_hidden_state
@@ -73,7 +87,9 @@ class FamilyBlock(nn.Module):
 
 
 def family_config(target: Target) -> dict[str, Any] | None:
-    """The config of a `FamilyBlock` like the target's last full-attention layer, or None if that cannot serve."""
+    """The config of a `FamilyBlock` like the target's last full-attention layer, or None if that
+    cannot serve.
+    """
     kinds = getattr(target.config, "layer_types", None)
     if (
         not rope_settings(target.config)
@@ -82,7 +98,15 @@ def family_config(target: Target) -> dict[str, Any] | None:
     ):
         return None
     values = json.loads(target.config.to_json_string(use_diff=False))
-    for key in "_name_or_path", "architectures", "auto_map", "dtype", "quantization_config", "id2label", "label2id":
+    for key in (
+        "_name_or_path",
+        "architectures",
+        "auto_map",
+        "dtype",
+        "quantization_config",
+        "id2label",
+        "label2id",
+    ):
         values.pop(key, None)
     last = max(i for i in range(target.num_layers) if not kinds or kinds[i] == "full_attention")
     values = {
@@ -96,14 +120,21 @@ def family_config(target: Target) -> dict[str, Any] | None:
 
 @torch.no_grad()
 def _serves(config: dict[str, Any], hidden: int) -> bool:
-    """True if the layer mixes tokens through attention alone: a token's result then needs only the others' keys."""
-    x, positions = torch.randn(1, 4, hidden, generator=torch.Generator().manual_seed(0)), torch.arange(4)[None]
+    """True if the layer mixes tokens through attention alone: a token's result then needs only the
+    others' keys.
+    """
+    x = torch.randn(1, 4, hidden, generator=torch.Generator().manual_seed(0))
+    positions = torch.arange(4)[None]
     mask = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
     try:
         block = FamilyBlock(config)
         keys, values = block.keys_values(x, positions)
         whole = block.run(x, positions, partial(attend, mask=mask))
-        alone = block.run(x[:, 3:], positions[:, 3:], lambda query, *_: attend(query, keys, values, mask[:, :, 3:]))
+        alone = block.run(
+            x[:, 3:],
+            positions[:, 3:],
+            lambda query, *_: attend(query, keys, values, mask[:, :, 3:]),
+        )
     except Exception:  # an unknown family may fail in any way
         return False
     return torch.allclose(whole[:, 3:], alone, atol=1e-3)

@@ -28,7 +28,9 @@ from drafthead._hub import Location, hub_problem
 LOAD_ERRORS = (OSError, ValueError, KeyError, RuntimeError, ImportError, SafetensorError)
 # Tensors without which a quantized weight's values mean nothing. Scales of activations and of the
 # KV cache are not.
-_QUANTIZATION_TENSOR = re.compile(r"weight_\w*scale|scale_\w*weight|scale_inv|^w?_?scales?$|zero|absmax|^SCB$")
+_QUANTIZATION_TENSOR = re.compile(
+    r"weight_\w*scale|scale_\w*weight|scale_inv|^w?_?scales?$|zero|absmax|^SCB$"
+)
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -45,7 +47,10 @@ def hub_options(location: Location) -> dict[str, str | None]:
 
 class _AsWarnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not record.pathname.endswith("loading_report.py") and "LOAD REPORT" not in record.getMessage():
+        if (
+            not record.pathname.endswith("loading_report.py")
+            and "LOAD REPORT" not in record.getMessage()
+        ):
             warnings.warn(f"transformers: {record.getMessage()}", stacklevel=1)
 
 
@@ -69,9 +74,13 @@ def warnings_shown() -> Iterator[None]:
 
 def load_config(location: Location, trust_remote_code: bool) -> PreTrainedConfig:
     options = hub_options(location)
-    config = AutoConfig.from_pretrained(location.repository, trust_remote_code=trust_remote_code, **options)
+    config = AutoConfig.from_pretrained(
+        location.repository, trust_remote_code=trust_remote_code, **options
+    )
     if config.is_encoder_decoder:
-        raise DraftheadError(f"{location} is an encoder-decoder model; only decoder-only models can be drafted for.")
+        raise DraftheadError(
+            f"{location} is an encoder-decoder model; only decoder-only models can be drafted for."
+        )
     method = quantization_method(config)
     if method not in (None, "bitsandbytes", *AUTO_QUANTIZATION_CONFIG_MAPPING):
         raise DraftheadError(
@@ -84,13 +93,17 @@ def load_config(location: Location, trust_remote_code: bool) -> PreTrainedConfig
 def quantization_method(config: PreTrainedConfig) -> str | None:
     for part in config, config.get_text_config(decoder=True):
         if settings := getattr(part, "quantization_config", None):
-            method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method")
+            method = (settings if isinstance(settings, dict) else vars(settings)).get(
+                "quant_method"
+            )
             return getattr(method, "value", method)
     return None
 
 
 def model_class(config: PreTrainedConfig) -> Any:
-    wrapper = type(config) not in AutoModelForCausalLM._model_mapping and hasattr(config, "text_config")
+    wrapper = type(config) not in AutoModelForCausalLM._model_mapping and hasattr(
+        config, "text_config"
+    )
     return AutoModelForImageTextToText if wrapper else AutoModelForCausalLM
 
 
@@ -109,7 +122,9 @@ def load_model(location: Location, dtype: torch.dtype, trust_remote_code: bool) 
     except ImportError as error:
         method = quantization_method(config)
         what = f"is quantized with {method}, which needs" if method else "needs"
-        raise DraftheadError(f"{location} {what} another package: {' '.join(str(error).split())}") from error
+        raise DraftheadError(
+            f"{location} {what} another package: {' '.join(str(error).split())}"
+        ) from error
     _check_report(location, model, report)
     return model
 
@@ -134,7 +149,9 @@ def _check_report(location: Location, model: PreTrainedModel, report: dict[str, 
         )
     if report["mismatched_keys"]:
         key, stored, wanted = min(report["mismatched_keys"])
-        raise DraftheadError(f"{location} does not fit its config: {key} has shape {list(stored)}, not {list(wanted)}.")
+        raise DraftheadError(
+            f"{location} does not fit its config: {key} has shape {list(stored)}, not {list(wanted)}."
+        )
     if unused:
         warnings.warn(
             f"{location} holds tensors that a {type(model).__name__} does not use ({len(unused)}, "
@@ -144,12 +161,16 @@ def _check_report(location: Location, model: PreTrainedModel, report: dict[str, 
         )
 
 
-def load_tokenizer(locations: list[Location], trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
+def load_tokenizer(
+    locations: list[Location], trust_remote_code: bool
+) -> PreTrainedTokenizerBase | None:
     """The first that loads, from a repository's root if its subfolder has none.
 
     Without one, token ids still work.
     """
-    roots = [Location(place.repository, "", place.revision) for place in locations if place.subfolder]
+    roots = [
+        Location(place.repository, "", place.revision) for place in locations if place.subfolder
+    ]
     failure = None
     for location in filter(_has_tokenizer, [*locations, *roots]):
         try:
@@ -193,7 +214,9 @@ def _template_beside(locations: list[Location]) -> str | None:
             try:
                 template = json.loads(path.read_bytes()).get("chat_template") if path else None
             except (ValueError, AttributeError) as error:
-                raise DraftheadError(f"{name} of {location} is not a JSON object: {error}") from error
+                raise DraftheadError(
+                    f"{name} of {location} is not a JSON object: {error}"
+                ) from error
             if isinstance(template, str):
                 return template
     return None

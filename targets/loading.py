@@ -22,7 +22,9 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
     if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+        return torch.device(
+            "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+        )
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -31,7 +33,9 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 
 def default_dtype(device: torch.device) -> torch.dtype:
     # A plan may be for a GPU that this machine does not have.
-    if device.type == "cuda" and (not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False)):
+    if device.type == "cuda" and (
+        not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False)
+    ):
         return torch.bfloat16
     return torch.float32 if device.type == "cpu" else torch.float16
 
@@ -80,7 +84,9 @@ def load_target(
     return target
 
 
-def load_outline(source: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False) -> Target:
+def load_outline(
+    source: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False
+) -> Target:
     """The target's shapes and tokenizer, as they would be on `device`.
 
     It reads no weights, and cannot be run.
@@ -88,15 +94,22 @@ def load_outline(source: str, dtype: torch.dtype, device: torch.device, trust_re
     with _loading(source) as files:
         config = checkpoint.load_config(files.model, trust_remote_code)
         with torch.device("meta"):
-            model = checkpoint.model_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+            model = checkpoint.model_class(config).from_config(
+                config, dtype=dtype, trust_remote_code=trust_remote_code
+            )
             if files.adapter:
                 files.adapter.resize(model)
         with suppress(OSError):  # a model need not have one
             options = checkpoint.hub_options(files.model)
-            model.generation_config = GenerationConfig.from_pretrained(files.model.repository, **options)
+            model.generation_config = GenerationConfig.from_pretrained(
+                files.model.repository, **options
+            )
         tokenizer = files.tokenizer(trust_remote_code)
     # Every weight is one zero, repeated. Tied weights stay tied.
-    zeros = {w: torch.nn.Parameter(torch.zeros((), dtype=w.dtype).expand(w.shape), False) for w in model.parameters()}
+    zeros = {
+        w: torch.nn.Parameter(torch.zeros((), dtype=w.dtype).expand(w.shape), False)
+        for w in model.parameters()
+    }
     for module in model.modules():
         for key, weight in list(module.named_parameters(recurse=False)):
             setattr(module, key, zeros[weight])
@@ -132,29 +145,41 @@ def _loading(source: str | os.PathLike[str]) -> Iterator[_Files]:
             location = asked.pinned()
             adapter = Adapter.find(location)
             if adapter and adapter.base.local and not Path(adapter.base.repository).is_dir():
-                raise DraftheadError(f"the adapter {source} is for {adapter.base}, and there is no such folder.")
+                raise DraftheadError(
+                    f"the adapter {source} is for {adapter.base}, and there is no such folder."
+                )
             yield _Files(str(location if asked.revision else asked), location, adapter)
     except DraftheadError:
         raise
     except checkpoint.LOAD_ERRORS as error:
         cause = hub_problem(error)
-        raise DraftheadError(f"cannot load the model {source}: {cause}{'' if asked.local else hint}") from error
+        raise DraftheadError(
+            f"cannot load the model {source}: {cause}{'' if asked.local else hint}"
+        ) from error
 
 
 def _adopt(model: Any, dtype: Any, device: Any, tokenizer: Any, trust_remote_code: bool) -> Target:
     """The caller's model is used as it is: never cast, moved or rewritten."""
     if not hasattr(model, "generate") or model.get_output_embeddings() is None:
-        raise DraftheadError(f"{type(model).__name__} is not a causal language model; use AutoModelForCausalLM.")
+        raise DraftheadError(
+            f"{type(model).__name__} is not a causal language model; use AutoModelForCausalLM."
+        )
     model = unwrapped(model)
     if dtype is not None and resolve_dtype(dtype, model.device) != model.dtype:
-        raise DraftheadError(f"the model given is in {model.dtype}, not {dtype}. Cast it first, or leave out dtype.")
+        raise DraftheadError(
+            f"the model given is in {model.dtype}, not {dtype}. Cast it first, or leave out dtype."
+        )
     if device is not None and resolve_device(device) != model.device:
-        raise DraftheadError(f"the model given is on {model.device}, not {device}. Move it, or leave out device.")
+        raise DraftheadError(
+            f"the model given is on {model.device}, not {device}. Move it, or leave out device."
+        )
     name = model.name_or_path
     if tokenizer is None and name:
         location = Location.parse(name)
         if not location.local:
-            location = replace(location, revision=getattr(model.config, "_commit_hash", None)).pinned()
+            location = replace(
+                location, revision=getattr(model.config, "_commit_hash", None)
+            ).pinned()
         tokenizer = checkpoint.load_tokenizer([location], trust_remote_code)
     target = Target(model.eval(), tokenizer, name or type(model).__name__)
     target.watch = ModelWatch(model)

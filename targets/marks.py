@@ -1,4 +1,6 @@
-"""Numbers that are put into messages, to see where a chat template prints them and whether it does."""
+"""Numbers that are put into messages, to see where a chat template prints them and whether
+it does.
+"""
 
 import re
 
@@ -29,7 +31,8 @@ class Marked:
     """A conversation with a mark on each side of each text, and one in each call."""
 
     def __init__(self, messages: list[Message]) -> None:
-        self.required: list[tuple[int, str, str]] = []  # the message's index, what is marked, and the mark
+        # The message's index, what is marked, and the mark.
+        self.required: list[tuple[int, str, str]] = []
         self.optional: list[str] = []
         self._count = 0
         self.messages = [self._message(index, message) for index, message in enumerate(messages)]
@@ -39,7 +42,10 @@ class Marked:
         return mark(self._count)
 
     def _message(self, index: int, message: Message) -> Message:
-        texts = [self._text(index, message, text) if text.strip() else text for text in spelling.texts_of(message)]
+        texts = [
+            self._text(index, message, text) if text.strip() else text
+            for text in spelling.texts_of(message)
+        ]
         message = spelling.with_texts(message, texts)
         if message.get("tool_calls"):
             message = {
@@ -56,7 +62,8 @@ class Marked:
             self.optional.append(after)
         else:
             self.required.append((index, what, after))
-        if message["role"] != "assistant":  # an answer may begin with reasoning, which templates strip on purpose
+        # An answer may begin with reasoning, which templates strip on purpose.
+        if message["role"] != "assistant":
             self.required.append((index, what, before))
         return before + text + after
 
@@ -64,5 +71,7 @@ class Marked:
         number = self._next()
         function = spelling.function_of(call)
         self.required.append((index, f"the call to {function['name']} in message {index}", number))
-        arguments = f'{{"x": "{number}"}}' if isinstance(function.get("arguments"), str) else {"x": number}
+        arguments = (
+            f'{{"x": "{number}"}}' if isinstance(function.get("arguments"), str) else {"x": number}
+        )
         return spelling.with_function(call, name=function["name"] + number, arguments=arguments)

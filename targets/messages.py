@@ -22,10 +22,14 @@ def prompt_items(prompt: object) -> Sequence[Any]:
         if "input_ids" in prompt:
             return _encoded_ids(prompt)
         keys = ", ".join(map(str, prompt))[:200] or "no keys"
-        raise DraftheadError(f"a dict as a prompt needs a role or input_ids, and this one has {keys}.")
+        raise DraftheadError(
+            f"a dict as a prompt needs a role or input_ids, and this one has {keys}."
+        )
     items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(items, Sequence) or isinstance(items, bytes | bytearray):
-        raise DraftheadError(f"a prompt is a string, messages or a list of token ids, not {type(prompt).__name__}.")
+        raise DraftheadError(
+            f"a prompt is a string, messages or a list of token ids, not {type(prompt).__name__}."
+        )
     return items
 
 
@@ -36,7 +40,9 @@ def _encoded_ids(encoding: Mapping[str, Any]) -> list[int]:
         return ids
     mask = _one_row(encoding["attention_mask"], "attention_mask")
     if len(mask) != len(ids):
-        raise DraftheadError(f"the encoding has {len(ids)} input_ids, but an attention_mask of {len(mask)}.")
+        raise DraftheadError(
+            f"the encoding has {len(ids)} input_ids, but an attention_mask of {len(mask)}."
+        )
     return [token for token, attended in zip(ids, mask, strict=True) if attended]
 
 
@@ -44,7 +50,9 @@ def _one_row(values: Any, name: str) -> list[int]:
     row = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(row, list | tuple) and row and not isinstance(row[0], Integral):
         if len(row) > 1:
-            raise DraftheadError(f"the encoding holds {len(row)} texts. Tokenize each alone, without padding.")
+            raise DraftheadError(
+                f"the encoding holds {len(row)} texts. Tokenize each alone, without padding."
+            )
         row = row[0]
     if not isinstance(row, list | tuple) or not all(isinstance(item, Integral) for item in row):
         raise DraftheadError(f"the encoding's {name} must be whole numbers.")
@@ -62,7 +70,9 @@ def checked(messages: Sequence[object]) -> list[Message]:
             message["content"] = [_text_part(part, index) for part in message["content"]]
         calls = message.get("tool_calls", [])
         if not isinstance(calls, list | tuple) or not all(_is_call(call) for call in calls):
-            raise DraftheadError(f"the tool_calls of message {index} must be a list of functions with names.")
+            raise DraftheadError(
+                f"the tool_calls of message {index} must be a list of functions with names."
+            )
         if "content" not in given and message["role"] != "assistant" and not _extras(message):
             raise DraftheadError(f"message {index} has no content. A message is like {_EXAMPLE}.")
         result.append(message)
@@ -87,10 +97,14 @@ def _text_part(part: object, index: int) -> Message:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, Mapping):
-        raise DraftheadError(f"message {index} has a content part that is a {type(part).__name__}, not text.")
+        raise DraftheadError(
+            f"message {index} has a content part that is a {type(part).__name__}, not text."
+        )
     kind = part.get("type", "text")
     if kind not in _TEXT_PARTS:
-        raise DraftheadError(f"message {index} has a content part of type {kind}, and only text is supported.")
+        raise DraftheadError(
+            f"message {index} has a content part of type {kind}, and only text is supported."
+        )
     if not isinstance(part.get("text"), str):
         raise DraftheadError(f'message {index} has a text part without a string under "text".')
     return {**part, "type": "text"}
@@ -118,7 +132,11 @@ def text_of(message: Message) -> str:
     content = message.get("content", "")
     if _has_parts(message):
         return "".join(part["text"] for part in content)
-    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
+    return (
+        content
+        if isinstance(content, str)
+        else json.dumps(content, ensure_ascii=False, default=str)
+    )
 
 
 def texts_of(message: Message) -> list[str]:
@@ -132,7 +150,9 @@ def texts_of(message: Message) -> list[str]:
 def with_texts(message: Message, texts: list[str]) -> Message:
     """The inverse of `texts_of`."""
     if _has_parts(message):
-        parts = [{**part, "text": text} for part, text in zip(message["content"], texts, strict=True)]
+        parts = [
+            {**part, "text": text} for part, text in zip(message["content"], texts, strict=True)
+        ]
         return {**message, "content": parts}
     return {**message, "content": texts[0]} if texts else message
 
@@ -143,12 +163,18 @@ def arguments_object(call: Message) -> object:
     try:
         return json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
-        raise DraftheadError(f"the arguments of the call to {function['name']} are not JSON: {error}") from error
+        raise DraftheadError(
+            f"the arguments of the call to {function['name']} are not JSON: {error}"
+        ) from error
 
 
 def arguments_text(call: Message) -> str:
     arguments = function_of(call).get("arguments") or {}
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+    return (
+        arguments
+        if isinstance(arguments, str)
+        else json.dumps(arguments, ensure_ascii=False, default=str)
+    )
 
 
 def calls_as_content(message: Message) -> Message:
@@ -200,9 +226,12 @@ def _as_system(message: Message) -> Message:
 
 
 def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """Each call gets an id of nine letters and digits, the strictest form, and its result the same."""
+    """Each call gets an id of nine letters and digits, the strictest form, and its result
+    the same.
+    """
     result: list[Message] = []
-    waiting: list[tuple[object, Message]] = []  # calls without a result yet, with the ids that they came with
+    # Calls without a result yet, with the ids that they came with.
+    waiting: list[tuple[object, Message]] = []
     count = 0
     for message in messages:
         if message.get("tool_calls"):

@@ -14,22 +14,34 @@ _PLACES = {"mtp_block.": "block.model.layers.0.", "post_norm.": "block.model.nor
 
 
 class _Declared(SimpleNamespace):
-    """The model, with a config that declares MTP layers in the way that transformers' loader expects."""
+    """The model, with a config that declares MTP layers in the way that transformers' loader
+    expects.
+    """
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.wrapped, name)
 
 
 def looks_for_mtp(target: Target, prefix: str) -> bool:
-    """Whether transformers would find a module under `prefix`. It goes by the tensors that the model itself skips."""
-    return any(re.search(pattern, prefix) for pattern in target.model._keys_to_ignore_on_load_unexpected or ())
+    """Whether transformers would find a module under `prefix`.
+
+    It goes by the tensors that the model itself skips.
+    """
+    return any(
+        re.search(pattern, prefix)
+        for pattern in target.model._keys_to_ignore_on_load_unexpected or ()
+    )
 
 
 def read_mtp(target: Target) -> list[dict[str, Tensor]]:
-    """For each module, its tensors under the names of `heads.mtp`. transformers knows each family's layout."""
+    """For each module, its tensors under the names of `heads.mtp`. transformers knows each family's
+    layout.
+    """
     config = copy.deepcopy(target.model.config)
     text = config.get_text_config(decoder=True)
-    count = getattr(text, "num_mtp_layers", None) or getattr(text, "mtp_num_hidden_layers", None) or 1
+    count = (
+        getattr(text, "num_mtp_layers", None) or getattr(text, "mtp_num_hidden_layers", None) or 1
+    )
     text.num_mtp_layers = count
     if getattr(text, "layer_types", None) and not getattr(text, "mtp_layer_types", None):
         text.mtp_layer_types = ["full_attention"] * count
@@ -51,6 +63,9 @@ def read_mtp(target: Target) -> list[dict[str, Tensor]]:
         if getattr(text, "mtp_hidden_states_first", False):
             tensors["eh_proj.weight"] = tensors["eh_proj.weight"].roll(target.hidden_size, 1)
         for old, new in _PLACES.items():
-            tensors = {new + name.removeprefix(old) if name.startswith(old) else name: x for name, x in tensors.items()}
+            tensors = {
+                new + name.removeprefix(old) if name.startswith(old) else name: x
+                for name, x in tensors.items()
+            }
         modules.append(tensors)
     return modules

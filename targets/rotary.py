@@ -1,4 +1,6 @@
-"""Rotary position embeddings: frequencies for heads, and exactness where they depend on the sequence's length."""
+"""Rotary position embeddings: frequencies for heads, and exactness where they depend on the
+sequence's length.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +12,12 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 
 def frequencies(head_dim: int, context: int, parameters: dict[str, Any]) -> tuple[Tensor, float]:
-    """Inverse frequencies [head_dim / 2] and the factor on cos and sin, for a config's `rope_parameters`."""
-    config = LlamaConfig(head_dim=head_dim, max_position_embeddings=context, rope_parameters=dict(parameters))
+    """Inverse frequencies [head_dim / 2] and the factor on cos and sin, for a config's
+    `rope_parameters`.
+    """
+    config = LlamaConfig(
+        head_dim=head_dim, max_position_embeddings=context, rope_parameters=dict(parameters)
+    )
     rotary = LlamaRotaryEmbedding(config)
     return rotary.inv_freq, float(rotary.attention_scaling)
 
@@ -19,7 +25,11 @@ def frequencies(head_dim: int, context: int, parameters: dict[str, Any]) -> tupl
 def rope_settings(config: Any) -> list[dict[str, Any]]:
     """A config's `rope_parameters`: none, one, or one for each type of layer."""
     parameters = getattr(config, "rope_parameters", None) or {}
-    return [parameters] if "rope_type" in parameters else [p for p in parameters.values() if isinstance(p, dict)]
+    return (
+        [parameters]
+        if "rope_type" in parameters
+        else [p for p in parameters.values() if isinstance(p, dict)]
+    )
 
 
 def length_threshold(config: Any) -> int | None:
@@ -33,9 +43,11 @@ def length_threshold(config: Any) -> int | None:
 
 
 def at_lengths(rotary: Callable[..., Any], lengths: Tensor, threshold: int) -> Callable[..., Any]:
-    """Wraps a stock rotary forward, so that each token gets the frequencies of its own entry in `lengths`.
+    """Wraps a stock rotary forward, so that each token gets the frequencies of its own entry in
+    `lengths`.
 
-    The stock module reads one length for a whole pass off its largest position, and remembers the largest so far.
+    The stock module reads one length for a whole pass off its largest position, and remembers the
+    largest so far.
     """
     lengths = lengths.clamp(min=threshold)
 
@@ -47,7 +59,10 @@ def at_lengths(rotary: Callable[..., Any], lengths: Tensor, threshold: int) -> C
             positions = torch.cat([position_ids.clamp(max=length - 1), first + length - 1], -1)
             tables = [table[:, :-1] for table in rotary(x, positions, *args, **kwargs)]
             mine = (lengths == length)[..., None]
-            result = [torch.where(mine, new, old) for new, old in zip(tables, result or tables, strict=True)]
+            result = [
+                torch.where(mine, new, old)
+                for new, old in zip(tables, result or tables, strict=True)
+            ]
         rotary(x, first, *args, **kwargs)
         return tuple(result)
 

@@ -1,7 +1,8 @@
 """A frozen target spread over the processes of one machine, with torch's `fully_shard`.
 
-A pass gathers one layer at a time from all of them, so they must all make the same number of passes. `in_step` sees to
-that: whoever runs out of work makes idle passes until the others have too.
+A pass gathers one layer at a time from all of them, so they must all make the same number of
+passes. `in_step` sees to that: whoever runs out of work makes idle passes until the others have
+too.
 """
 
 from collections.abc import Iterator
@@ -17,18 +18,27 @@ from drafthead.targets.target import Target
 
 
 def sharded_layers(target: Target) -> list[nn.Module]:
-    """Heads read the embedding, the output rows and, to recognise their target, the last layer. Those stay whole."""
+    """Heads read the embedding, the output rows and, to recognise their target, the last layer.
+
+    Those stay whole.
+    """
     return target.layers[:-1]
 
 
 def _gathered(kind: type[nn.Module]) -> type[nn.Module]:
-    """Faster forwards keep their own copy of every layer whose type is a plain one, which would undo the sharding."""
+    """Faster forwards keep their own copy of every layer whose type is a plain one, which would
+    undo the sharding.
+    """
     return type(f"Gathered{kind.__name__}", (kind,), {})
 
 
 class ShardedTarget(Target):
-    def __init__(self, whole: Target, device: torch.device, processes: int, patience: timedelta) -> None:
-        """Takes over `whole`, which is on the CPU, and shares it among each run of `processes` consecutive ranks."""
+    def __init__(
+        self, whole: Target, device: torch.device, processes: int, patience: timedelta
+    ) -> None:
+        """Takes over `whole`, which is on the CPU, and shares it among each run of `processes`
+        consecutive ranks.
+        """
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
@@ -40,7 +50,8 @@ class ShardedTarget(Target):
                 if getattr(getattr(module, "weight", None), "ndim", 0) == 2:
                     module.__class__ = _gathered(type(module))
             fully_shard(layer, mesh=mesh, reshard_after_forward=True)
-        # A root that holds no weights of its own: it lets the layers share their streams and buffers.
+        # A root that holds no weights of its own: it lets the layers share their streams and
+        # buffers.
         fully_shard(whole.decoder, mesh=mesh, ignored_params={*whole.decoder.parameters()})
         super().__init__(whole.model.to(device), whole.tokenizer, whole.name)
         self.revision = whole.revision
@@ -60,13 +71,18 @@ class ShardedTarget(Target):
     def keep_company(self) -> None:
         self._idle = True
         while self._anyone_busy():
-            self.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=False)
+            self.model(
+                input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=False
+            )
         self._idle = False
 
 
 @contextmanager
 def in_step(target: Target) -> Iterator[None]:
-    """Every process must enter the block. Within it, each may run the target as often as it likes."""
+    """Every process must enter the block.
+
+    Within it, each may run the target as often as it likes.
+    """
     yield
     if isinstance(target, ShardedTarget):
         target.keep_company()
@@ -78,7 +94,10 @@ def weight_bytes(model: nn.Module) -> int:
 
 def held_bytes(model: nn.Module) -> int:
     """Of the weights in this process."""
-    local = [weight.to_local() if hasattr(weight, "to_local") else weight for weight in model.parameters()]
+    local = [
+        weight.to_local() if hasattr(weight, "to_local") else weight
+        for weight in model.parameters()
+    ]
     return sum(weight.numel() * weight.element_size() for weight in local)
 
 
@@ -86,4 +105,7 @@ def too_large(target: Target) -> bool:
     """True if the whole target would leave a GPU less than half of its memory to train in."""
     if target.device.type != "cuda" or not torch.cuda.is_available():
         return False
-    return bool(weight_bytes(target.model) > torch.cuda.get_device_properties(target.device).total_memory / 2)
+    return bool(
+        weight_bytes(target.model)
+        > torch.cuda.get_device_properties(target.device).total_memory / 2
+    )

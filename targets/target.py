@@ -1,4 +1,6 @@
-"""The frozen model and its tokenizer, with the facts that the rest of the package needs about them."""
+"""The frozen model and its tokenizer, with the facts that the rest of the package needs
+about them.
+"""
 
 import hashlib
 import threading
@@ -19,13 +21,15 @@ from drafthead.targets.windows import usable_context
 Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
 
 _UNLIMITED = 1 << 20
-_TOKENIZING = threading.Lock()  # a call may reset a tokenizer's padding, which fails while another runs
+# A call may reset a tokenizer's padding, which fails while another runs.
+_TOKENIZING = threading.Lock()
 _MODEL_LOCKS: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
 
 class WeightSample(NamedTuple):
     values: list[float]
-    error: float  # how far each may be from the original model's, if only quantized weights are known
+    # How far each may be from the original model's, if only quantized weights are known.
+    error: float
 
 
 class Target:
@@ -34,7 +38,9 @@ class Target:
     watch: ModelWatch | None = None  # of a model that the caller still holds
 
     def __init__(self, model: Any, tokenizer: Any, name: str) -> None:
-        self.model, self.tokenizer, self.name = model, tokenizer, name
+        self.model = model
+        self.tokenizer = tokenizer
+        self.name = name
         self.config = model.config.get_text_config(decoder=True)
         self.embedding: nn.Module = model.get_input_embeddings()
         self.output_weight: Tensor = model.get_output_embeddings().weight
@@ -69,7 +75,10 @@ class Target:
         """Of a sample from every weight, so that it shows an adapter or a fine-tune of any one
         layer.
         """
-        samples = [weight.detach().flatten()[:: max(1, weight.numel() // 61)] for weight in self.model.parameters()]
+        samples = [
+            weight.detach().flatten()[:: max(1, weight.numel() // 61)]
+            for weight in self.model.parameters()
+        ]
         values = torch.cat([sample.to("cpu", torch.bfloat16) for sample in samples])
         return hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest()[:16]
 
@@ -116,17 +125,29 @@ class Target:
     def decode(self, tokens: Sequence[int]) -> str:
         if self.tokenizer is None:
             return ""
-        return str(self.tokenizer.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(
+            self.tokenizer.decode(
+                list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+        )
 
     def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
         """Text as it stands, without the chat template."""
         if self.tokenizer is None:
-            raise DraftheadError(f"{self.name} has no tokenizer. Pass token ids, or give tokenizer=.")
+            raise DraftheadError(
+                f"{self.name} has no tokenizer. Pass token ids, or give tokenizer=."
+            )
         try:
             with _TOKENIZING:
-                return list(self.tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"])
+                return list(
+                    self.tokenizer(text, add_special_tokens=special_tokens, verbose=False)[
+                        "input_ids"
+                    ]
+                )
         except Exception as error:  # tokenizers raises plain Exception
-            raise DraftheadError(f"{self.name} cannot tokenize {text[:40]!r}: {first_line(error)}") from error
+            raise DraftheadError(
+                f"{self.name} cannot tokenize {text[:40]!r}: {first_line(error)}"
+            ) from error
 
     def encode(self, prompt: Prompt) -> list[int]:
         """`Template.encode`, with the template's defaults."""
@@ -148,7 +169,11 @@ def _context_length(config: Any) -> int:
 
     Scaled RoPE may reach further than `max_position_embeddings` says.
     """
-    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or _UNLIMITED
+    stated = (
+        getattr(config, "max_position_embeddings", None)
+        or getattr(config, "max_seq_len", None)
+        or _UNLIMITED
+    )
     reach = [
         (settings.get("original_max_position_embeddings") or stated) * (settings.get("factor") or 1)
         for settings in rope_settings(config)
@@ -161,7 +186,9 @@ def _find_layers(model: Any, count: int, name: str) -> tuple[Any, list[nn.Module
     """The text decoder and its stack of layers, whatever the family calls them."""
     stacks = list(_outermost_lists(model.get_decoder()))
     if not stacks:
-        raise DraftheadError(f"{name} is not a stack of decoder layers, so a head has no states to read.")
+        raise DraftheadError(
+            f"{name} is not a stack of decoder layers, so a head has no states to read."
+        )
     # A config may count attention blocks, of which a layer can have several.
     largest = max(stacks, key=lambda stack: sum(weight.numel() for weight in stack[1].parameters()))
     parent, layers = next((stack for stack in stacks if len(stack[1]) == count), largest)

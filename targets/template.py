@@ -43,12 +43,16 @@ class Template:
 
     def __init__(self, target: Target, options: Mapping[str, Any] | None = None) -> None:
         if options is not None and not isinstance(options, Mapping):
-            raise DraftheadError(f"chat_template_kwargs must be a dict, not {type(options).__name__}.")
+            raise DraftheadError(
+                f"chat_template_kwargs must be a dict, not {type(options).__name__}."
+            )
         self.target = target
         self.options = dict(options or {})
         self._argument_forms: dict[bool, ArgumentForm | None] = {}  # without tools, and with them
 
-    def encode(self, prompt: Prompt, tools: Tools | None = (), continue_final_message: bool = False) -> list[int]:
+    def encode(
+        self, prompt: Prompt, tools: Tools | None = (), continue_final_message: bool = False
+    ) -> list[int]:
         """A string is a user's message where the target has a chat template, and plain text
         otherwise.
         """
@@ -69,7 +73,9 @@ class Template:
             raise DraftheadError("the prompt is empty.")
         size = self.target.vocab_size
         if min(tokens) < 0 or max(tokens) >= size:
-            raise DraftheadError(f"the prompt has token ids outside 0..{size - 1}, the ids of {self.target.name}.")
+            raise DraftheadError(
+                f"the prompt has token ids outside 0..{size - 1}, the ids of {self.target.name}."
+            )
         return tokens
 
     def _refuse_chat_settings(self, tools: Tools | None, continued: bool, reason: str) -> None:
@@ -80,14 +86,18 @@ class Template:
         }
         for name, value in settings.items():
             if value:
-                raise DraftheadError(f"{name} takes effect only through a chat template, and {reason}.")
+                raise DraftheadError(
+                    f"{name} takes effect only through a chat template, and {reason}."
+                )
 
     def _encode_text(self, text: str, tools: Tools, continued: bool) -> list[int]:
         if not self.target.has_template:
             self._refuse_chat_settings(tools, continued, f"{self.target.name} has none")
             return self.plain(text)
         if continued:
-            raise DraftheadError("continue_final_message needs messages, and the prompt is a string.")
+            raise DraftheadError(
+                "continue_final_message needs messages, and the prompt is a string."
+            )
         tokens = self._encode_messages([{"role": "user", "content": text}], tools, False)
         if any(special in text for special in self.target.tokenizer.all_special_tokens):
             warnings.warn(
@@ -105,9 +115,13 @@ class Template:
     def _encode_messages(self, messages: Messages, tools: Tools, continued: bool) -> list[int]:
         name = self.target.name
         if not self.target.has_template:
-            raise DraftheadError(f"{name} has no chat template, so it takes plain text and not messages.")
+            raise DraftheadError(
+                f"{name} has no chat template, so it takes plain text and not messages."
+            )
         if unused := self.unused_options():
-            raise DraftheadError(f"chat_template_kwargs: the chat template of {name} has no variable {unused[0]}.")
+            raise DraftheadError(
+                f"chat_template_kwargs: the chat template of {name} has no variable {unused[0]}."
+            )
         rendering = self.render(messages, tools, continued=continued)
         if TOOLS_LEFT_OUT in rendering.changes:
             raise DraftheadError(
@@ -125,10 +139,16 @@ class Template:
         if not self.options or not self.target.has_template:
             return list(self.options)
         tokenizer = self.target.tokenizer
-        reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+        reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {
+            "documents"
+        }
         named = tokenizer.chat_template
         source = " ".join(named.values()) if isinstance(named, Mapping) else named
-        return [key for key in self.options if key in reserved or not re.search(rf"\b{re.escape(str(key))}\b", source)]
+        return [
+            key
+            for key in self.options
+            if key in reserved or not re.search(rf"\b{re.escape(str(key))}\b", source)
+        ]
 
     def _refuse_oversized(self, text: str) -> None:
         """Tokenizing takes over 100 bytes for each character, so a long text is first measured in
@@ -163,10 +183,15 @@ class Template:
             # Such a tokenizer reads a special token in a user's words as plain text, so it needs
             # the messages.
             settings = self._settings(tools, True, continued)
-            return list(self.target.tokenizer.apply_chat_template(prompt.messages, **settings)["input_ids"])
-        return self.target.tokenize(prompt.text, special_tokens=False)  # a template writes its own BOS
+            return list(
+                self.target.tokenizer.apply_chat_template(prompt.messages, **settings)["input_ids"]
+            )
+        # A template writes its own BOS.
+        return self.target.tokenize(prompt.text, special_tokens=False)
 
-    def render(self, messages: Messages, tools: Tools = (), opened: bool = True, continued: bool = False) -> Rendering:
+    def render(
+        self, messages: Messages, tools: Tools = (), opened: bool = True, continued: bool = False
+    ) -> Rendering:
         """In the first spelling that the template prints whole. Without a template, as paragraphs.
 
         `opened` adds the generation prompt, and `continued` leaves the last message unfinished
@@ -193,7 +218,10 @@ class Template:
             if CALLS_AS_TEXT not in changes or all(message["role"] != "tool" for message in given):
                 raise
             changes.add(RESULTS_AS_USER)
-            given = [{**message, "role": "user"} if message["role"] == "tool" else message for message in given]
+            given = [
+                {**message, "role": "user"} if message["role"] == "tool" else message
+                for message in given
+            ]
             spelled, lost = self._spell(given, settings)
         text = self._apply(spelled, settings)
         if lost:
@@ -211,10 +239,16 @@ class Template:
 
     def _apply(self, messages: Messages, settings: dict[str, Any]) -> str:
         try:
-            return str(self.target.tokenizer.apply_chat_template(list(messages), **settings | {"tokenize": False}))
+            return str(
+                self.target.tokenizer.apply_chat_template(
+                    list(messages), **settings | {"tokenize": False}
+                )
+            )
         except Exception as error:  # a template can raise whatever its expressions do
             cause = first_line(error)[:300]
-            raise DraftheadError(f"the chat template of {self.target.name} refuses the messages: {cause}") from error
+            raise DraftheadError(
+                f"the chat template of {self.target.name} refuses the messages: {cause}"
+            ) from error
 
     def _try(self, messages: Messages, settings: dict[str, Any]) -> str | None:
         try:
@@ -222,7 +256,9 @@ class Template:
         except DraftheadError:
             return None
 
-    def _spell(self, messages: list[Message], settings: dict[str, Any]) -> tuple[list[Message], bool]:
+    def _spell(
+        self, messages: list[Message], settings: dict[str, Any]
+    ) -> tuple[list[Message], bool]:
         """The first spelling whose texts and calls all arrive, and whether text beside a call is
         lost.
         """
@@ -242,7 +278,11 @@ class Template:
             if DUMPED_PART.search(text):  # the template prints a list of parts as Python would
                 continue
             found = set(MARKS.findall(text))
-            lost = [what for index, what, number in marked.required if index >= first_checked and number not in found]
+            lost = [
+                what
+                for index, what, number in marked.required
+                if index >= first_checked and number not in found
+            ]
             if not lost:
                 return spelled, not found.issuperset(marked.optional)
             if found:
@@ -250,7 +290,9 @@ class Template:
         if refusals and not losses:
             raise refusals[0]
         what = min(losses, key=len)[0] if losses else "the messages' text"
-        raise DraftheadError(f"the chat template of {self.target.name} leaves out {what}, so the model cannot see it.")
+        raise DraftheadError(
+            f"the chat template of {self.target.name} leaves out {what}, so the model cannot see it."
+        )
 
     def _argument_form(self, tools: Tools) -> ArgumentForm | None:
         """How the template takes a call's arguments. None if it does not print calls."""
@@ -281,5 +323,7 @@ def _with_arguments(message: Message, form: ArgumentForm) -> Message:
     if not message.get("tool_calls") or form == "either":
         return message
     convert = spelling.arguments_text if form == "text" else spelling.arguments_object
-    calls = [spelling.with_function(call, arguments=convert(call)) for call in message["tool_calls"]]
+    calls = [
+        spelling.with_function(call, arguments=convert(call)) for call in message["tool_calls"]
+    ]
     return {**message, "tool_calls": calls}

@@ -45,7 +45,9 @@ class ModelWatch:
 
     def _state(self) -> list[object]:
         children = [child for module in self._modules for child in module._modules.values()]
-        switches = [repr(vars(module).get(name)) for module in self._adapters for name in _ADAPTER_SWITCHES]
+        switches = [
+            repr(vars(module).get(name)) for module in self._adapters for name in _ADAPTER_SWITCHES
+        ]
         return [children, switches, [_version(weight) for weight in self._weights()]]
 
     def _samples(self) -> list[Tensor]:

@@ -24,7 +24,11 @@ def usable_context(decoder: nn.Module, config: PreTrainedConfig, context: int, n
         ("attention_chunk_size", "chunked_attention"),
     ):
         window = getattr(config, key, None)
-        if not isinstance(window, int) or not 0 < window < context or _agree(decoder, config, key, layer_type):
+        if (
+            not isinstance(window, int)
+            or not 0 < window < context
+            or _agree(decoder, config, key, layer_type)
+        ):
             continue
         cause = (
             f"the config of {name} sets {key}={window}, which a {config.model_type} model does "

@@ -1,4 +1,6 @@
-"""The GPU path on a CPU: Triton in its interpreter, and a recording of operators for a CUDA graph."""
+"""The GPU path on a CPU: Triton in its interpreter, and a recording of operators for a
+CUDA graph.
+"""
 
 from unittest import mock
 
@@ -17,7 +19,9 @@ from drafthead.targets.loading import load_target
 
 aten = torch.ops.aten
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-interpreted = pytest.mark.skipif(torch.cuda.is_available() or not has_triton(), reason="needs Triton's interpreter")
+interpreted = pytest.mark.skipif(
+    torch.cuda.is_available() or not has_triton(), reason="needs Triton's interpreter"
+)
 HEADS = {
     "eagle3": {},
     "eagle": {"sliding_window": 3},
@@ -30,9 +34,16 @@ HEADS = {
 
 
 class Recording(TorchDispatchMode):
-    """Like a CUDA graph, it replays the same operators on the same memory, without the Python around them."""
+    """Like a CUDA graph, it replays the same operators on the same memory, without the Python
+    around them.
+    """
 
-    HOST = (aten._local_scalar_dense.default, aten.item.default, aten.nonzero.default, aten.lift_fresh.default)
+    HOST = (
+        aten._local_scalar_dense.default,
+        aten.item.default,
+        aten.nonzero.default,
+        aten.lift_fresh.default,
+    )
 
     def __init__(self, work):
         super().__init__()
@@ -52,7 +63,9 @@ class Recording(TorchDispatchMode):
 
     def __call__(self):
         for operator, args, kwargs, outputs in self.calls:
-            for old, new in zip(tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True):
+            for old, new in zip(
+                tree_leaves(outputs), tree_leaves(operator(*args, **kwargs)), strict=True
+            ):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
         return self.result

@@ -11,7 +11,9 @@ if not torch.cuda.is_available():
 import tiny
 from drafthead.cli import main
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=100
+)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models only lose time to threads
 

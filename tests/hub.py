@@ -1,4 +1,6 @@
-"""A hub on localhost that serves folders, through the endpoints that huggingface_hub downloads by."""
+"""A hub on localhost that serves folders, through the endpoints that huggingface_hub
+downloads by.
+"""
 
 import hashlib
 import json
@@ -38,7 +40,9 @@ class Handler(BaseHTTPRequestHandler):
         info, file = INFO.fullmatch(path), FILE.fullmatch(path)
         repository = (info or file)[1] if info or file else None
         if repository == "owner/gated":
-            return self.reply(401, X_Error_Code="GatedRepo", X_Error_Message="Access is restricted.")
+            return self.reply(
+                401, X_Error_Code="GatedRepo", X_Error_Message="Access is restricted."
+            )
         if repository not in self.server.repositories:
             return self.reply(401, X_Error_Code="RepoNotFound")
         revisions = self.server.repositories[repository]

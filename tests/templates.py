@@ -27,7 +27,9 @@ def target_with(template, special=(), stops=()):
     tokenizer = tiny.byte_tokenizer(template)
     tokenizer.add_special_tokens({"bos_token": "<s>"})
     tokenizer.add_tokens([*stops, *special], special_tokens=True)
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 257)]
+    )
     eos = [256, *tokenizer.convert_tokens_to_ids(list(stops))]
     model = tiny.make_model(vocab_size=len(tokenizer), eos_token_id=eos, num_hidden_layers=1)
     return load_target(model, tokenizer=tokenizer)

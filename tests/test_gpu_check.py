@@ -50,7 +50,9 @@ def test_every_stage_runs_without_optional_libraries_and_says_that_it_was_a_cpu(
 
 @pytest.fixture
 def check(monkeypatch, tmp_path):
-    """Runs the command with stages that the test defines, and gives its status and their results."""
+    """Runs the command with stages that the test defines, and gives its status and
+    their results.
+    """
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # so that it is put back
     import gpu_check
@@ -90,7 +92,9 @@ def test_a_stage_that_fails_in_any_way_keeps_its_figures_and_spares_the_others(c
         last=last,
     )
     assert status == 1
-    assert {name: stage["errors"] for name, stage in stages.items() if stage["status"] == "failed"} == {
+    assert {
+        name: stage["errors"] for name, stage in stages.items() if stage["status"] == "failed"
+    } == {
         "hangs": ["stopped at its limit of 3 s"],
         "crashes": ["its process ended with status 7"],
         "raises": ["ZeroDivisionError: division by zero"],

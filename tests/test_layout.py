@@ -26,8 +26,28 @@ def test_imports_point_only_upwards_and_transformers_stays_in_targets(folder):
 
 
 TARGETS = ["cache", "kernels", "mapped", "backends"]
-INFERENCE = ["results", "tree", "request", "batch", "arguments", "sampling", "drafting", "tuning", "detokenizer"]
-INFERENCE += ["sequence", "scheduler", "state", "prefill", "step", "room", "capture", "inputs", "graphs"]
+INFERENCE = [
+    "results",
+    "tree",
+    "request",
+    "batch",
+    "arguments",
+    "sampling",
+    "drafting",
+    "tuning",
+    "detokenizer",
+]
+INFERENCE += [
+    "sequence",
+    "scheduler",
+    "state",
+    "prefill",
+    "step",
+    "room",
+    "capture",
+    "inputs",
+    "graphs",
+]
 INFERENCE += ["prefill_graphs", "runner", "warm_up", "gpu", "core", "sharing", "loading", "engine"]
 
 

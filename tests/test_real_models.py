@@ -1,4 +1,7 @@
-"""On downloaded models. The figures of the standard workload come from `drafthead bench`, not from here."""
+"""On downloaded models.
+
+The figures of the standard workload come from `drafthead bench`, not from here.
+"""
 
 import subprocess
 import sys
@@ -10,7 +13,10 @@ import tiny
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 
-PROMPTS = ["Write a Python function that reverses a string.", "Name three rivers, and say where each one ends."]
+PROMPTS = [
+    "Write a Python function that reverses a string.",
+    "Name three rivers, and say where each one ends.",
+]
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +26,12 @@ def core():
 
 def test_the_shipped_head_drafts_well_and_changes_nothing(core):
     completions, target = Engine(core).generate(PROMPTS, 40), core.target.stock()
-    assert tiny.ids(completions) == [tiny.reference(target.model, target.encode(prompt), 40) for prompt in PROMPTS]
-    assert [done.text for done in completions] == [target.decode(done.token_ids) for done in completions]
+    assert tiny.ids(completions) == [
+        tiny.reference(target.model, target.encode(prompt), 40) for prompt in PROMPTS
+    ]
+    assert [done.text for done in completions] == [
+        target.decode(done.token_ids) for done in completions
+    ]
     assert min(done.tau for done in completions) > 1.5
 
 
@@ -31,14 +41,18 @@ def test_seeded_samples_equal_plain_decoding(core):
         Engine(core.without_drafter()),
         {"temperature": 0.8, "top_p": 0.9, "seed": 1},
     )
-    assert tiny.ids(engine.generate(PROMPTS, 24, **settings)) == tiny.ids(plain.generate(PROMPTS, 24, **settings))
+    assert tiny.ids(engine.generate(PROMPTS, 24, **settings)) == tiny.ids(
+        plain.generate(PROMPTS, 24, **settings)
+    )
 
 
 def test_gpt2_a_base_model_without_a_template():
     gpt2 = "openai-community/gpt2"
     core = load_core(None, gpt2, device="cpu", tree_nodes=4, draft_model=gpt2)
     (done,) = Engine(core).generate(["The old lighthouse"], 16)
-    assert done.token_ids == tiny.reference(core.target.model, core.target.tokenizer.encode("The old lighthouse"), 16)
+    assert done.token_ids == tiny.reference(
+        core.target.model, core.target.tokenizer.encode("The old lighthouse"), 16
+    )
     assert done.tau > 1.5
 
 

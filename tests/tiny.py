@@ -28,7 +28,11 @@ COMMON = {
     "pad_token_id": None,
     "tie_word_embeddings": False,
 }
-WINDOW = {"sliding_window": 6, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
+WINDOW = {
+    "sliding_window": 6,
+    "head_dim": 8,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LINEAR = {
     "head_dim": 8,
@@ -44,16 +48,26 @@ LONG_ROPE = {
     "short_factor": [1.0] * 4,
     "long_factor": [1.0, 2.0, 4.0, 8.0],
 }
-YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 
-# name: (model type, whether trees are exact, config). Every window and threshold lies within 16 tokens.
+# name: (model type, whether trees are exact, config). Every window and threshold lies within 16
+# tokens.
 FAMILIES = {
     "llama": ("llama", True, {}),
     "yarn": ("llama", True, {"rope_parameters": YARN}),
     "qwen2": ("qwen2", True, {}),
     "qwen3": ("qwen3", True, {"head_dim": 8}),
     "phi3": ("phi3", True, {}),
-    "granite": ("granite", True, {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}),
+    "granite": (
+        "granite",
+        True,
+        {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5},
+    ),
     "gpt2": ("gpt2", True, {"num_key_value_heads": 4}),
     "neox": ("gpt_neox", True, {}),
     "opt": ("opt", True, {"ffn_dim": 48, "init_std": 0.2}),
@@ -62,12 +76,27 @@ FAMILIES = {
     "deepseek_v3": (
         "deepseek_v3",
         True,
-        {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
-        | {"v_head_dim": 8, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        {
+            "num_key_value_heads": 4,
+            "q_lora_rank": 16,
+            "kv_lora_rank": 8,
+            "qk_rope_head_dim": 4,
+            "qk_nope_head_dim": 8,
+        }
+        | {
+            "v_head_dim": 8,
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+        }
         | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
     ),
     "mistral": ("mistral", True, {"sliding_window": 6}),
-    "gemma2": ("gemma2", True, WINDOW | {"final_logit_softcapping": 5.0, "attn_logit_softcapping": 2.0}),
+    "gemma2": (
+        "gemma2",
+        True,
+        WINDOW | {"final_logit_softcapping": 5.0, "attn_logit_softcapping": 2.0},
+    ),
     "gemma3": ("gemma3_text", True, WINDOW),
     "gemma4": (
         "gemma4_text",
@@ -80,7 +109,11 @@ FAMILIES = {
             "num_kv_shared_layers": 2,
         },
     ),
-    "gpt_oss": ("gpt_oss", True, WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": YARN}),
+    "gpt_oss": (
+        "gpt_oss",
+        True,
+        WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": YARN},
+    ),
     "cohere2": ("cohere2", True, WINDOW | {"logit_scale": 0.5}),
     "olmo3": ("olmo3", True, WINDOW),
     "dynamic_rope": (
@@ -91,28 +124,50 @@ FAMILIES = {
             "rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 8.0},
         },
     ),
-    "longrope": ("phi3", True, {"original_max_position_embeddings": 16, "rope_parameters": LONG_ROPE}),
+    "longrope": (
+        "phi3",
+        True,
+        {"original_max_position_embeddings": 16, "rope_parameters": LONG_ROPE},
+    ),
     "llama4": (
         "llama4_text",
         False,
-        {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 6}
+        {
+            "head_dim": 8,
+            "intermediate_size_mlp": 48,
+            "num_local_experts": 2,
+            "attention_chunk_size": 6,
+        }
         | {"floor_scale": 12, "attn_scale": 1.0},
     ),
     "llama4_untuned": (
         "llama4_text",
         True,
-        {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 6}
+        {
+            "head_dim": 8,
+            "intermediate_size_mlp": 48,
+            "num_local_experts": 2,
+            "attention_chunk_size": 6,
+        }
         | {"attn_temperature_tuning": False},
     ),
     "qwen3_next": ("qwen3_next", False, LINEAR | MOE | {"shared_expert_intermediate_size": 16}),
     "qwen3_5": ("qwen3_5_text", False, LINEAR | {"head_dim": 32}),
     "lfm2": ("lfm2", False, {"layer_types": ["conv", "full_attention"] * 2}),
-    "mamba2": ("mamba2", False, {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8}),
+    "mamba2": (
+        "mamba2",
+        False,
+        {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 8},
+    ),
     "mpt": ("mpt", False, {"max_seq_len": 128}),
     "bloom": ("bloom", False, {}),
     "falcon_alibi": ("falcon", False, {"alibi": True}),
     # In no table: its local layers go by slot, which only the probe can find out.
-    "gpt_neo": ("gpt_neo", False, {"attention_types": [[["global", "local"], 2]], "window_size": 12}),
+    "gpt_neo": (
+        "gpt_neo",
+        False,
+        {"attention_types": [[["global", "local"], 2]], "window_size": 12},
+    ),
 }
 
 CHAT_TEMPLATE = (
@@ -124,7 +179,9 @@ CHAT_TEMPLATE = (
 def make_model(family="llama", seed=0, **changes):
     model_type, _, config = FAMILIES[family]
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(COMMON | config | changes)))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **(COMMON | config | changes))
+    )
     return randomise_norms(model).eval().requires_grad_(False)
 
 
@@ -138,10 +195,17 @@ def randomise_norms(module):
 
 def byte_tokenizer(template=CHAT_TEMPLATE):
     """257 tokens: one for each byte, and <end>."""
-    vocab = {piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    vocab = {
+        piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))
+    }
     tokenizer = Tokenizer(models.BPE(vocab, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
+    )
 
 
 def word_tokenizer(size):
@@ -166,7 +230,9 @@ def random_prompts(count, vocab=48, longest=12, seed=0):
 def reference(model, prompt, count, **options):
     """transformers' own greedy output."""
     ids = torch.tensor([prompt], device=model.device)
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options)
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options
+    )
     return output[0, len(prompt) :].tolist()
 
 
@@ -180,7 +246,10 @@ def random_head(model, kind="eagle3", vocab=24, **options):
 
 
 class Scripted(Drafter):
-    """Knows the true texts. `ranks[position % len(ranks)]` is where it puts the true token; None is nowhere."""
+    """Knows the true texts.
+
+    `ranks[position % len(ranks)]` is where it puts the true token; None is nowhere.
+    """
 
     def __init__(self, texts, vocab_size, ranks=(0,), sureness=1):
         self.texts, self.size, self.ranks, self.sureness = texts, vocab_size, ranks, sureness
@@ -195,7 +264,10 @@ class Scripted(Drafter):
             known = self.known[id]
             text = next((text for text in self.texts if text[: len(known)] == known), [])
             position = len(known) + self.depth
-            true, rank = text[position] if position < len(text) else 0, self.ranks[position % len(self.ranks)]
+            true, rank = (
+                text[position] if position < len(text) else 0,
+                self.ranks[position % len(self.ranks)],
+            )
             logits[row, :, true] = {0: 20, 1: 19.9, None: -20}[rank]
             logits[row, :, (true + 1) % self.size] = 0 if rank == 0 else 20
         return logits * self.sureness

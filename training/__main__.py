@@ -7,6 +7,8 @@ from drafthead._console import run_command
 from drafthead.training import command
 
 if __name__ == "__main__":
-    parser = ArgumentParser(prog="accelerate launch -m drafthead.training", description=command.HELP)
+    parser = ArgumentParser(
+        prog="accelerate launch -m drafthead.training", description=command.HELP
+    )
     command.add_arguments(parser)
     sys.exit(run_command(lambda: command.run(parser.parse_intermixed_args())))

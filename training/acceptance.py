@@ -40,7 +40,9 @@ def true_token_ranks(head: Head, example: Example, target: Target) -> Tensor:
 
 
 def acceptance_by_rank(answers: Sequence[Tensor]) -> list[list[float]]:
-    """[depth, rank]: how often the true token has that rank, where the draft up to it could be in a tree."""
+    """[depth, rank]: how often the true token has that rank, where the draft up to it could be in a
+    tree.
+    """
     if not answers:
         return []
     shares = []

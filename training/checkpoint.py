@@ -27,7 +27,8 @@ class RunState:
     skipped: int = 0  # steps that were not finite
     finished: bool = False
     taus: list[float] = field(default_factory=list)  # held-out, at each validation
-    tau_before: dict[str, float] = field(default_factory=dict)  # of `head.init`: held_out and reference
+    # Of `head.init`: held_out and reference.
+    tau_before: dict[str, float] = field(default_factory=dict)
 
 
 class Checkpoint:

@@ -1,4 +1,6 @@
-"""The command line of training, shared by `drafthead train` and `accelerate launch -m drafthead.training`."""
+"""The command line of training, shared by `drafthead train` and `accelerate launch -m
+drafthead.training`.
+"""
 
 import time
 from argparse import ArgumentParser, Namespace
@@ -15,7 +17,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="RECIPE | key=value",
         help="a YAML file or the name of a bundled recipe, and keys to change, such as train.minutes=10",
     )
-    parser.add_argument("--target", metavar="MODEL", help="hub id or folder of the model to speed up")
+    parser.add_argument(
+        "--target", metavar="MODEL", help="hub id or folder of the model to speed up"
+    )
     parser.add_argument(
         "--data",
         action="append",
@@ -23,26 +27,44 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE_OR_DATASET",
         help="prompts, conversations or text; give it again for more (default: self-written)",
     )
-    parser.add_argument("--out", metavar="DIR", help="where the head goes; the same command again resumes")
-    parser.add_argument("--cpu", action="store_true", help="train on the CPU even if there is an accelerator")
-    parser.add_argument("--dry-run", action="store_true", help="check the data and print the plan, but load no weights")
-    parser.add_argument("--gpus", type=int, metavar="N", help="with --dry-run: plan for a machine with this many")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+    parser.add_argument(
+        "--out", metavar="DIR", help="where the head goes; the same command again resumes"
+    )
+    parser.add_argument(
+        "--cpu", action="store_true", help="train on the CPU even if there is an accelerator"
+    )
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="check the data and print the plan, but load no weights",
+    )
+    parser.add_argument(
+        "--gpus", type=int, metavar="N", help="with --dry-run: plan for a machine with this many"
+    )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run code that comes with the model"
+    )
 
 
 def split_words(words: list[str]) -> tuple[str | None, list[str]]:
     """The recipe's name, and the `key=value` pairs."""
     names = [word for word in words if "=" not in word]
     if len(names) > 1:
-        raise DraftheadError(f"expected one recipe and key=value pairs, but got {' and '.join(names)}.")
+        raise DraftheadError(
+            f"expected one recipe and key=value pairs, but got {' and '.join(names)}."
+        )
     return names[0] if names else None, [word for word in words if "=" in word]
 
 
 def run(arguments: Namespace) -> None:
     began = time.monotonic()  # before the slow imports, which count against train.minutes
     name, pairs = split_words(arguments.words)
-    if arguments.gpus is not None and (arguments.gpus < 1 or arguments.cpu or not arguments.dry_run):
-        raise DraftheadError("--gpus takes a number from 1, for --dry-run. To train on several, use accelerate launch.")
+    if arguments.gpus is not None and (
+        arguments.gpus < 1 or arguments.cpu or not arguments.dry_run
+    ):
+        raise DraftheadError(
+            "--gpus takes a number from 1, for --dry-run. To train on several, use accelerate launch."
+        )
 
     from drafthead.training.data.options import source_keys
     from drafthead.training.recipe import load_recipe

@@ -15,7 +15,8 @@ from drafthead.targets.attention import attend
 from drafthead.training.data.batches import Batch
 
 QUERY_CHUNK = 256
-# Masks and joined keys grow with the square of an example's length, so past this they are made again for the backward.
+# Masks and joined keys grow with the square of an example's length, so past this they are made
+# again for the backward.
 KEPT_SLOTS = 1024
 
 
@@ -70,8 +71,11 @@ def _attend_chunk(
     queries: Tensor,
     *seen: Tensor,
 ) -> Tensor:
-    """`seen` is the example's keys and values, and then those that these anchors' drafts have added."""
-    context, own = seen[:2], seen[2:]
+    """`seen` is the example's keys and values, and then those that these anchors' drafts have
+    added.
+    """
+    context = seen[:2]
+    own = seen[2:]
     mask = _mask(positions, context[0].shape[2], own[0].shape[2], queries.shape[2], window, causal)
     keys, values = (torch.cat([c, x.flatten(2, 3)], 2) for c, x in zip(context, own, strict=True))
     mixed: Tensor = attend(queries.flatten(2, 3), keys, values, mask[None, None]).unflatten(
@@ -89,7 +93,9 @@ class DraftAttention:
 
     def __init__(self, head: Head, batch: Batch, recompute: bool = False) -> None:
         self.head = head
-        self.batch, self.live, self.recompute = batch, batch.chosen, recompute
+        self.batch = batch
+        self.live = batch.chosen
+        self.recompute = recompute
         # By layer, for keys and for values.
         self._context: dict[
             int,
@@ -106,7 +112,9 @@ class DraftAttention:
 
     def set_context(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self._context[layer] = [self._pieces(keys), self._pieces(values)]
-        self._own[layer] = [x.new_zeros(*x.shape[:2], 0, len(self.live), x.shape[-1]) for x in (keys, values)]
+        self._own[layer] = [
+            x.new_zeros(*x.shape[:2], 0, len(self.live), x.shape[-1]) for x in (keys, values)
+        ]
 
     def narrow(self, kept: Tensor) -> None:
         self.live = self.live[kept]
@@ -114,7 +122,8 @@ class DraftAttention:
 
     def _copy(self) -> Self:
         other = copy.copy(self)
-        other._context, other._own = dict(self._context), dict(self._own)
+        other._context = dict(self._context)
+        other._own = dict(self._own)
         return other
 
     def step(
@@ -123,10 +132,14 @@ class DraftAttention:
         inputs: tuple[Tensor, Tensor, Tensor],
         *more: object,
     ) -> Tensor:
-        """Calls a head's `forward` with this attention. With `recompute`, it keeps only the inputs for the backward."""
+        """Calls a head's `forward` with this attention.
+
+        With `recompute`, it keeps only the inputs for the backward.
+        """
         if not self.recompute:
             return forward(*inputs, self, *more)
-        before, first = self._copy(), [self]
+        before = self._copy()
+        first = [self]
 
         def run(
             *inputs: Tensor,
@@ -140,10 +153,16 @@ class DraftAttention:
         slots = self.slots
         if layer in self._context:
             new = [x.unflatten(2, (-1, len(slots))) for x in (keys, values)]
-            own = self._own[layer] = [torch.cat(pair, 2) for pair in zip(self._own[layer], new, strict=True)]
+            own = self._own[layer] = [
+                torch.cat(pair, 2) for pair in zip(self._own[layer], new, strict=True)
+            ]
         else:  # a layer's first call brings the keys of all slots, and queries for all or only for the anchors
             self.set_context(layer, keys, values)
-            slots = slots if query.shape[2] == len(slots) else torch.arange(keys.shape[2], device=slots.device)
+            slots = (
+                slots
+                if query.shape[2] == len(slots)
+                else torch.arange(keys.shape[2], device=slots.device)
+            )
             own = [x.new_zeros(*x.shape[:2], 0, len(slots), x.shape[-1]) for x in (keys, values)]
         return self._attend(layer, slots, query, own)
 
@@ -155,7 +174,11 @@ class DraftAttention:
             minlength=len(ends),
         ).tolist()
         # Example by example and in chunks, so that no score is computed between strangers.
-        pieces = [(e, min(QUERY_CHUNK, n - i)) for e, n in enumerate(counts) for i in range(0, n, QUERY_CHUNK)]
+        pieces = [
+            (e, min(QUERY_CHUNK, n - i))
+            for e, n in enumerate(counts)
+            for i in range(0, n, QUERY_CHUNK)
+        ]
         sizes = [size for _, size in pieces]
         parts = (x.split(sizes, 3) for x in (query.unflatten(2, (-1, len(slots))), *own))
         attend_chunk = partial(
@@ -174,5 +197,9 @@ class DraftAttention:
                 *mine,
             )
             long = self.batch.lengths[example] > KEPT_SLOTS
-            mixed.append(checkpoint(attend_chunk, *inputs, use_reentrant=False) if long else attend_chunk(*inputs))
+            mixed.append(
+                checkpoint(attend_chunk, *inputs, use_reentrant=False)
+                if long
+                else attend_chunk(*inputs)
+            )
         return torch.cat(mixed, 2).flatten(1, 2)

@@ -19,7 +19,9 @@ VERSION = 1
 
 
 def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
-    """Only keys that the user set, then or now, can differ: a new key or default is no change of theirs."""
+    """Only keys that the user set, then or now, can differ: a new key or default is no change of
+    theirs.
+    """
     now = recipe.portable()
     given = Recipe().portable() | record["recipe"]
     changes = {}
@@ -32,7 +34,9 @@ def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
 
 def _is_retry(record: dict[str, Any], changes: dict[str, str]) -> bool:
     """A run that diverged may start again on its examples, with other `train.*` keys."""
-    return bool(record.get("diverged") and changes) and all(key.startswith("train.") for key in changes)
+    return bool(record.get("diverged") and changes) and all(
+        key.startswith("train.") for key in changes
+    )
 
 
 class RunFolder:
@@ -56,20 +60,32 @@ class RunFolder:
 
     @property
     def _holds_work(self) -> bool:
-        return self.checkpoint.exists() or (self.path / WEIGHTS).exists() or (self.path / CONFIG).exists()
+        return (
+            self.checkpoint.exists()
+            or (self.path / WEIGHTS).exists()
+            or (self.path / CONFIG).exists()
+        )
 
     @property
     def finished(self) -> bool:
         """Also if its checkpoint has since been deleted."""
-        return bool(self._record().get("finished") and self.has_head) or self.checkpoint.state().finished
+        return (
+            bool(self._record().get("finished") and self.has_head)
+            or self.checkpoint.state().finished
+        )
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """What was known as the run began: the lineage, and the commits of the target and the data."""
+        """What was known as the run began: the lineage, and the commits of the target and
+        the data.
+        """
         return dict(self._record().get("provenance", {}))
 
     def resume(self, recipe: Recipe) -> Recipe:
-        """The recipe with the values that its run began with. Refuses a folder that holds anything else."""
+        """The recipe with the values that its run began with.
+
+        Refuses a folder that holds anything else.
+        """
         record = self._record()
         if not record:
             self._check_empty()
@@ -79,7 +95,9 @@ class RunFolder:
         if not changes:
             return recipe.with_values(began_with)
         if _is_retry(record, changes):
-            return recipe.with_values({k: v for k, v in began_with.items() if not k.startswith("train.")})
+            return recipe.with_values(
+                {k: v for k, v in began_with.items() if not k.startswith("train.")}
+            )
         if self._holds_work:
             raise DraftheadError(
                 f"{self.path} holds a run with another recipe ({'; '.join(changes.values())}).\n"
@@ -93,9 +111,16 @@ class RunFolder:
         if self.path.is_file():
             raise DraftheadError(f"{self.path} is a file, {advice}")
         for path in self.path.rglob("*"):
-            is_ours = path == self._lock_path or path.name == LOCK or is_scratch(path) or path == self._early_rows
+            is_ours = (
+                path == self._lock_path
+                or path.name == LOCK
+                or is_scratch(path)
+                or path == self._early_rows
+            )
             if path.is_file() and not is_ours:
-                raise DraftheadError(f"{self.path} holds other files, such as {path.relative_to(self.path)}, {advice}")
+                raise DraftheadError(
+                    f"{self.path} holds other files, such as {path.relative_to(self.path)}, {advice}"
+                )
 
     def compare(self, origin: Mapping[str, Any]) -> bool:
         """Refuses data or a target other than the run's. False if the run did not record them."""
@@ -118,7 +143,9 @@ class RunFolder:
         try:
             held = FileLock(self._lock_path).acquire(blocking=False)
         except Timeout:
-            raise DraftheadError(f"another run is using {self.path}. Wait for it, or choose another --out.") from None
+            raise DraftheadError(
+                f"another run is using {self.path}. Wait for it, or choose another --out."
+            ) from None
         with held:
             remove_scratch(self.path)
             remove_scratch(self.checkpoints)
@@ -133,7 +160,13 @@ class RunFolder:
                         for path in made:
                             path.rmdir()
 
-    def begin(self, given: Recipe, completed: Recipe, origin: Mapping[str, Any], provenance: Mapping[str, Any]) -> str:
+    def begin(
+        self,
+        given: Recipe,
+        completed: Recipe,
+        origin: Mapping[str, Any],
+        provenance: Mapping[str, Any],
+    ) -> str:
         """Records the run, once it has been compared. Returns its id, which resuming keeps."""
         before = self._record()
         if before and _is_retry(before, _changes(before, given)):

@@ -20,7 +20,8 @@ from drafthead.training.data.corpus import Corpus
 from drafthead.training.lora import add_adapter
 from drafthead.training.recipe import Recipe, complete, shareable_name
 
-_NOT_IN_LINEAGE = ("lineage", "acceptance_by_rank", "reference")  # these are long, and serve only the head itself
+# These are long, and serve only the head itself.
+_NOT_IN_LINEAGE = ("lineage", "acceptance_by_rank", "reference")
 
 
 class Start(NamedTuple):
@@ -37,7 +38,9 @@ def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
     lineage = []
     init_checksum = None
     if wanted.init is None:
-        head = new_head(wanted.kind or "eagle3", target, size, wanted.taps, wanted.options, recipe.seed)
+        head = new_head(
+            wanted.kind or "eagle3", target, size, wanted.taps, wanted.options, recipe.seed
+        )
         head = head.bind(target) if bind else head
     else:
         stored = native_head(target, size) if wanted.init == NATIVE else load_head(wanted.init)
@@ -66,21 +69,32 @@ def _continued(stored: StoredHead, recipe: Recipe, target: Target, bind: bool) -
     if any(head.config.options.get(key) != value for key, value in window.items()):
         head = with_options(head, window)
         head = head.bind(target) if bind else head
-    asked = {"kind": wanted.kind, "taps": wanted.taps, "draft_vocab_size": wanted.draft_vocab_size, **wanted.options}
+    asked = {
+        "kind": wanted.kind,
+        "taps": wanted.taps,
+        "draft_vocab_size": wanted.draft_vocab_size,
+        **wanted.options,
+    }
     has = {**vars(head.config), **head.config.options}
     for key, value in asked.items():
         if value not in (None, has.get(key)):
-            raise DraftheadError(f"head.{key} is {value}, but {wanted.init} has {has.get(key)}. Leave the key out.")
+            raise DraftheadError(
+                f"head.{key} is {value}, but {wanted.init} has {has.get(key)}. Leave the key out."
+            )
     return head
 
 
 def _lineage(stored: StoredHead, head: Head) -> list[dict[str, Any]]:
     summary = {key: value for key, value in stored.provenance.items() if key not in _NOT_IN_LINEAGE}
     summary["name"] = shareable_name(stored.name)
-    # A head in another project's layout takes its record from the target at hand, so that proves nothing.
-    target = head.config.target.name if isinstance(stored.content, Head) else stored.content.target_name
+    # A head in another project's layout takes its record from the target at hand, so that proves
+    # nothing.
+    target = (
+        head.config.target.name if isinstance(stored.content, Head) else stored.content.target_name
+    )
     summary["target"] = shareable_name(target)
-    if isinstance(recipe := summary.get("recipe"), dict):  # release 0.1.0 kept the target's whole path
+    # Release 0.1.0 kept the target's whole path.
+    if isinstance(recipe := summary.get("recipe"), dict):
         summary["recipe"] = recipe | {"target": shareable_name(recipe.get("target"))}
     earlier = stored.provenance.get("lineage")
     return [*earlier, summary] if isinstance(earlier, list) else [summary]
@@ -90,8 +104,14 @@ def _lineage(stored: StoredHead, head: Head) -> list[dict[str, Any]]:
 def fit_to_data(head: Head, corpus: Corpus, init: str | None) -> None:
     """Chooses the draft vocabulary and scales the first weights, unless the head brings its own."""
     if init in (None, NATIVE):
-        # Among tokens that never came up, the stable sort takes the low ids, which in BPE are the common ones.
-        head.vocab.copy_(corpus.token_mass().argsort(descending=True, stable=True)[: len(head.vocab)].sort().values)
+        # Among tokens that never came up, the stable sort takes the low ids, which in BPE are the
+        # common ones.
+        head.vocab.copy_(
+            corpus.token_mass()
+            .argsort(descending=True, stable=True)[: len(head.vocab)]
+            .sort()
+            .values
+        )
     if init is None:
         indices = range(0, len(corpus.anchors), math.ceil(len(corpus.anchors) / 64))
         sample = (example for index in indices for example in corpus.take([index]))

@@ -14,14 +14,22 @@ def add_adapter(head: Head, recipe: LoraRecipe, seed: int) -> None:
     """In place. The head's own weights are frozen."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    linears = {name: name.rpartition(".")[2] for name, module in head.named_modules() if type(module) is nn.Linear}
+    linears = {
+        name: name.rpartition(".")[2]
+        for name, module in head.named_modules()
+        if type(module) is nn.Linear
+    }
     for wanted in set(recipe.modules or ()) - set(linears.values()):
-        raise DraftheadError(f"lora.modules: the head has no {wanted}. {suggestion(wanted, set(linears.values()))}")
+        raise DraftheadError(
+            f"lora.modules: the head has no {wanted}. {suggestion(wanted, set(linears.values()))}"
+        )
     names = [name for name, last in linears.items() if not recipe.modules or last in recipe.modules]
     assert recipe.rank and recipe.alpha
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        inject_adapter_in_model(LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, target_modules=names), head)
+        inject_adapter_in_model(
+            LoraConfig(r=recipe.rank, lora_alpha=recipe.alpha, target_modules=names), head
+        )
 
 
 def merged_copy(head: Head) -> Head:

@@ -1,4 +1,6 @@
-"""The distillation losses. p is the target's distribution, q the head's, and α = Σ min(p, q) their overlap."""
+"""The distillation losses. p is the target's distribution, q the head's, and α = Σ min(p, q) their
+overlap.
+"""
 
 from collections.abc import Callable
 
@@ -32,7 +34,9 @@ def total_variation(p: Tensor, log_q: Tensor) -> Tensor:
 
 
 def lk(p: Tensor, log_q: Tensor) -> Tensor:
-    """KL while the overlap is small, where total variation has almost no gradient; then total variation."""
+    """KL while the overlap is small, where total variation has almost no gradient; then total
+    variation.
+    """
     share = (-3 * overlap(p, log_q).detach()).exp()
     divergence = torch.xlogy(p, p).sum(-1) + soft_cross_entropy(p, log_q)
     return share * divergence + (1 - share) * total_variation(p, log_q)
@@ -47,7 +51,9 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def pace_weights(overlaps: Tensor, present: Tensor) -> Tensor:
-    """D-PACE, on [depth, anchors]: how much of the expected accepted length runs through each position."""
+    """D-PACE, on [depth, anchors]: how much of the expected accepted length runs through each
+    position.
+    """
     survival = ((_PACE_SMOOTHING + (1 - _PACE_SMOOTHING) * overlaps) * present).cumprod(0)
     return survival.flip(0).cumsum(0).flip(0)
 
@@ -70,7 +76,9 @@ class Objective(nn.Module):
         """Summed over anchors and depths."""
         recipe = self.recipe
         assert recipe.depth and recipe.depth_decay is not None
-        losses, overlaps, present = (batch.top_probs.new_zeros(recipe.depth, len(batch.anchors)) for _ in range(3))
+        losses, overlaps, present = (
+            batch.top_probs.new_zeros(recipe.depth, len(batch.anchors)) for _ in range(3)
+        )
         levels = unroll(
             self.head,
             batch,
@@ -98,4 +106,6 @@ class Objective(nn.Module):
             present[depth, anchors] = valid.to(present.dtype)
         if recipe.depth_weights == "dpace":
             return (losses * pace_weights(overlaps, present)).sum()
-        return (losses.sum(1) * recipe.depth_decay ** torch.arange(recipe.depth, device=losses.device)).sum()
+        return (
+            losses.sum(1) * recipe.depth_decay ** torch.arange(recipe.depth, device=losses.device)
+        ).sum()

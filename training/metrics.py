@@ -16,8 +16,11 @@ from drafthead.training.recipe import Recipe
 class Metrics:
     """For the first process only."""
 
-    def __init__(self, accelerator: Accelerator, folder: Path, recipe: Recipe, run_id: str, step: int) -> None:
-        self.accelerator, self.path = accelerator, folder / "metrics.jsonl"
+    def __init__(
+        self, accelerator: Accelerator, folder: Path, recipe: Recipe, run_id: str, step: int
+    ) -> None:
+        self.accelerator = accelerator
+        self.path = folder / "metrics.jsonl"
         self._rewind(step)
         if wandb := recipe.wandb if recipe.wandb.project else None:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -25,8 +28,8 @@ class Metrics:
             options = {"id": run_id, "resume": "allow", "dir": str(folder), **given}
             try:
                 accelerator.init_trackers(wandb.project, recipe.shareable(), {"wandb": options})
-                # wandb drops a step below one that it has, and a resumed run repeats some. So its own
-                # step only counts the lines, and the charts go by ours.
+                # wandb drops a step below one that it has, and a resumed run repeats some. So its
+                # own step only counts the lines, and the charts go by ours.
                 accelerator.get_tracker("wandb", unwrap=True).define_metric("*", step_metric="step")
             except Exception as error:  # wandb has many kinds, for logins, names and the network
                 raise DraftheadError(
@@ -34,9 +37,15 @@ class Metrics:
                 ) from error
 
     def _rewind(self, step: int) -> None:
-        """Drops what a run logged after its last checkpoint, since those steps are about to be taken again."""
+        """Drops what a run logged after its last checkpoint, since those steps are about to be
+        taken again.
+        """
         if self.path.exists():
-            with replacing(self.path) as scratch, self.path.open("rb") as old, scratch.open("wb") as new:
+            with (
+                replacing(self.path) as scratch,
+                self.path.open("rb") as old,
+                scratch.open("wb") as new,
+            ):
                 for line in old:
                     with suppress(ValueError):  # the last one may have been cut off
                         new.write(line if step and json.loads(line)["step"] <= step else b"")

@@ -15,23 +15,31 @@ _WARM_UP, _DECAY = 0.03, 0.7  # shares of the run
 
 
 def orthogonalise(update: Tensor) -> Tensor:
-    """Moves the singular values towards 1, with the quintic Newton-Schulz iteration of Jordan et al. (2024)."""
+    """Moves the singular values towards 1, with the quintic Newton-Schulz iteration of Jordan et
+    al. (2024).
+    """
     tall = update.shape[0] > update.shape[1]
     x = (update.T if tall else update).to(torch.bfloat16 if update.is_cuda else torch.float32)
     x = x / x.norm().clamp(min=1e-12)
     for step in range(4):
         gram = x @ x.T
-        if step == 0:  # a tighter bound on the largest singular value, worth about one more iteration
+        # A tighter bound on the largest singular value, worth about one more iteration.
+        if step == 0:
             bound = gram.norm().clamp(min=1e-12)
-            x, gram = x / bound.sqrt(), gram / bound
+            x = x / bound.sqrt()
+            gram = gram / bound
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x.T if tall else x
 
 
 class Muon(torch.optim.Optimizer):
-    """torch's own always iterates in bfloat16, which is about eight times slower on a CPU without units for it."""
+    """torch's own always iterates in bfloat16, which is about eight times slower on a CPU without
+    units for it.
+    """
 
-    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.9) -> None:
+    def __init__(
+        self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.9
+    ) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
 
     @torch.no_grad()
@@ -57,7 +65,11 @@ def make_optimizers(head: Head, recipe: TrainRecipe) -> list[torch.optim.Optimiz
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
     first = Muon if recipe.optimizer == "muon" else adamw
     groups = [(first, matrices, recipe.weight_decay), (adamw, others, 0.0)]
-    return [kind(weights, lr=recipe.learning_rate, weight_decay=decay) for kind, weights, decay in groups if weights]
+    return [
+        kind(weights, lr=recipe.learning_rate, weight_decay=decay)
+        for kind, weights, decay in groups
+        if weights
+    ]
 
 
 def rate_factor(progress: float) -> float:

@@ -1,4 +1,6 @@
-"""What a run will need, worked out before it writes anything. docs/scaling.md states the formulas."""
+"""What a run will need, worked out before it writes anything. docs/scaling.md states
+the formulas.
+"""
 
 import math
 import shutil
@@ -44,30 +46,48 @@ def _mean_row(target: Target, recipe: Recipe, rows: Spool | None) -> tuple[Amoun
     data = recipe.data
     assert data.max_length and data.max_new_tokens
     if rows is None:
-        return Amount(1, min(_OWN_PROMPT + data.max_new_tokens, data.max_length), data.max_new_tokens), math.inf
-    order, template = rows.split(data.held_out, recipe.seed)[1], Template(target, data.template)
+        return Amount(
+            1, min(_OWN_PROMPT + data.max_new_tokens, data.max_length), data.max_new_tokens
+        ), math.inf
+    order = rows.split(data.held_out, recipe.seed)[1]
+    template = Template(target, data.template)
     sample = rows.read(order[:_SAMPLE])
     texts = [text for row in sample for text in planned_texts(row, template, data, Counter())]
-    totals = len(texts), sum(len(t.tokens) for t in texts), sum(len(t.tokens) - t.start for t in texts)
+    totals = (
+        len(texts),
+        sum(len(t.tokens) for t in texts),
+        sum(len(t.tokens) - t.start for t in texts),
+    )
     return Amount(*(total / len(sample) for total in totals)), len(order)
 
 
-def step_bytes(head: Head, recipe: TrainRecipe, slots: float, anchors: float, length: float) -> float:
+def step_bytes(
+    head: Head, recipe: TrainRecipe, slots: float, anchors: float, length: float
+) -> float:
     """The most that one forward and backward hold, for `slots` tokens in examples of `length`."""
     assert recipe.depth
-    config, shape, hidden = head.config, head.config.layer, head.hidden_size
-    depth, groups = min(recipe.depth, head.max_depth or recipe.depth), shape.num_heads // shape.num_kv_heads
+    config = head.config
+    shape = head.config.layer
+    hidden = head.hidden_size
+    depth = min(recipe.depth, head.max_depth or recipe.depth)
+    groups = shape.num_heads // shape.num_kv_heads
     anchors *= recipe.anchor_share or 1
     keys = length + depth * QUERY_CHUNK / 2  # that a query sees
-    # Floats: of one token in one layer, of a token's inputs, of the masks of a chunk, and of a chunk of logits.
+    # Floats: of one token in one layer, of a token's inputs, of the masks of a chunk, and of a
+    # chunk of logits.
     kept_mask = groups * keys * (length <= KEPT_SLOTS)
-    layer = 4 * shape.intermediate_size + 14 * hidden + 4 * shape.num_heads * shape.head_dim + kept_mask
+    layer = (
+        4 * shape.intermediate_size + 14 * hidden + 4 * shape.num_heads * shape.head_dim + kept_mask
+    )
     levels = 2 * layer + 6 * hidden * depth if recipe.checkpointing else (depth + 0.5) * layer
     inputs = (3 * len(config.taps) + 8) * hidden
     masks = groups * QUERY_CHUNK * keys
     logits = anchors * config.draft_vocab_size
     logits = 3 * CHUNK_LOGITS if logits > CHUNK_LOGITS else (depth + 2) * logits
-    return float(4 * (anchors * levels * config.options.get("num_layers", 1) + slots * inputs + masks + logits))
+    return float(
+        4
+        * (anchors * levels * config.options.get("num_layers", 1) + slots * inputs + masks + logits)
+    )
 
 
 def _steps(recipe: TrainRecipe, amount: Amount | None) -> int | None:
@@ -89,9 +109,13 @@ class Plan:
     steps: int | None  # None where only the clock ends the training
 
     @classmethod
-    def of(cls, recipe: Recipe, head: Head, target: Target, rows: Spool | None, world: int, shards: int) -> "Plan":
+    def of(
+        cls, recipe: Recipe, head: Head, target: Target, rows: Spool | None, world: int, shards: int
+    ) -> "Plan":
         """`recipe` is complete. The target is spread over `shards` of the `world` processes."""
-        data, train, shape = recipe.data, recipe.train, head.config.layer
+        data = recipe.data
+        train = recipe.train
+        shape = head.config.layer
         assert train.batch_tokens and data.batch_size and data.max_length
         row, count = _mean_row(target, recipe, rows)
         count = min(count, (data.tokens or math.inf) / max(row.answer_tokens - row.examples, 1))
@@ -101,14 +125,25 @@ class Plan:
         trained = sum(weight.numel() for weight in head.parameters() if weight.requires_grad)
         checkpoint = 4 * (weights + trained * (1 if train.optimizer == "muon" else 2))
         layers = [weight_bytes(layer) for layer in sharded_layers(target)] if shards > 1 else [0]
-        anchors = train.batch_tokens / world / train.accumulation + row.answer_tokens / max(row.examples, 1)
-        slots, length = anchors * row.tokens / max(row.answer_tokens, 1), row.tokens / max(row.examples, 1)
-        packed = 1.5 if target.device.type == "cpu" and target.dtype.itemsize == 4 and shards == 1 else 1
-        held = target.nbytes if isinstance(target, MappedTarget) else packed * weight_bytes(target.model)
+        anchors = train.batch_tokens / world / train.accumulation + row.answer_tokens / max(
+            row.examples, 1
+        )
+        slots = anchors * row.tokens / max(row.answer_tokens, 1)
+        length = row.tokens / max(row.examples, 1)
+        packed = (
+            1.5 if target.device.type == "cpu" and target.dtype.itemsize == 4 and shards == 1 else 1
+        )
+        held = (
+            target.nbytes
+            if isinstance(target, MappedTarget)
+            else packed * weight_bytes(target.model)
+        )
         memory = {
             "target": held - sum(layers) * (1 - 1 / shards) + 2 * max(layers),
             "head and optimiser": checkpoint + 4 * (trained + len(head.vocab) * head.hidden_size),
-            "a step, or validation": max(step_bytes(head, train, slots, anchors, length), 6 * weights),
+            "a step, or validation": max(
+                step_bytes(head, train, slots, anchors, length), 6 * weights
+            ),
         }
         slot = 2 * target.num_layers * shape.num_kv_heads * shape.head_dim * target.dtype.itemsize
         batch = 1 if data.server.url or data.answers == "data" else data.batch_size
@@ -117,14 +152,26 @@ class Plan:
         disk: dict[str, float] = {"checkpoints": 2 * checkpoint + 4 * weights}
         cache = amount and amount.tokens * 2 * target.hidden_size * len(stored_taps(target, recipe))
         if amount and cache is not None:
-            disk["examples"] = 8 * amount.tokens + 6 * min(TEACHER_TOP, target.vocab_size) * amount.answer_tokens
-            disk["states"] = {"online": 0, "auto": min(cache, data.disk_gb * 1e9), "cache": cache}[data.states]
-        return cls(amount, memory, 1.25 * batch * data.max_length * slot, disk, cache, _steps(train, amount))
+            disk["examples"] = (
+                8 * amount.tokens + 6 * min(TEACHER_TOP, target.vocab_size) * amount.answer_tokens
+            )
+            disk["states"] = {"online": 0, "auto": min(cache, data.disk_gb * 1e9), "cache": cache}[
+                data.states
+            ]
+        return cls(
+            amount,
+            memory,
+            1.25 * batch * data.max_length * slot,
+            disk,
+            cache,
+            _steps(train, amount),
+        )
 
     def check_disk(self, recipe: Recipe, store: Path) -> None:
         """States that are kept only where there is room do not count."""
         optional = 0 if recipe.data.states == "cache" else self.disk.get("states", 0)
-        needed, free = sum(self.disk.values()) - optional - stored_bytes(store), free_bytes(store)
+        needed = sum(self.disk.values()) - optional - stored_bytes(store)
+        free = free_bytes(store)
         if needed > free:
             way = "Set data.states=online" if recipe.data.states == "cache" else "Lower data.tokens"
             raise DraftheadError(
@@ -133,16 +180,21 @@ class Plan:
             )
 
     def lines(self, store: Path) -> list[str]:
-        amount, data = self.amount, "as many examples as train.minutes allows"
+        amount = self.amount
+        data = "as many examples as train.minutes allows"
         if amount:
             data = f"about {amount.examples:,.0f} examples, {amount.tokens:,.0f} tokens, {amount.answer_tokens:,.0f}"
             data += " in answers"
         unused = (
-            f"; a cache of all states would take {size(self.cache)}" if self.cache and not self.disk["states"] else ""
+            f"; a cache of all states would take {size(self.cache)}"
+            if self.cache and not self.disk["states"]
+            else ""
         )
         return [
             f"data: {data}",
-            f"steps: at most about {self.steps:,}" if self.steps else "steps: as many as train.minutes allows",
+            f"steps: at most about {self.steps:,}"
+            if self.steps
+            else "steps: as many as train.minutes allows",
             f"memory of each process: {size(sum(self.memory.values()))} ({_listed(self.memory)})",
             f"memory while generating: {size(self.memory['target'])} and up to {size(self.writing)} of KV cache",
             f"disk: {size(sum(self.disk.values()))} ({_listed(self.disk)}) of {size(free_bytes(store))} free{unused}",

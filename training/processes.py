@@ -17,13 +17,16 @@ from drafthead._console import note
 from drafthead._errors import DraftheadError
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=2)  # for the slowest process to read the rows, or to write a round of examples
+# For the slowest process to read the rows, or to write a round of examples.
+PATIENCE = timedelta(hours=2)
 
 
 def take_fsdp_request() -> bool:
-    """Whether the launcher's config asks for FSDP, which is then hidden from Accelerate and transformers.
+    """Whether the launcher's config asks for FSDP, which is then hidden from Accelerate and
+    transformers.
 
-    They would shard the model that trains. Here that is the small one, and the frozen target is what needs sharding.
+    They would shard the model that trains. Here that is the small one, and the frozen target is
+    what needs sharding.
     """
     return os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
 
@@ -38,17 +41,23 @@ def start(cpu: bool, wandb: bool) -> Accelerator:
     # A batch need not reach every expert.
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
     handlers = [InitProcessGroupKwargs(timeout=PATIENCE), ddp]
-    # Precision and accumulation are the recipe's to say, so that a launcher's config cannot change a run's result.
-    return Accelerator(cpu=cpu, mixed_precision="no", log_with="wandb" if wandb else None, kwargs_handlers=handlers)
+    # Precision and accumulation are the recipe's to say, so that a launcher's config cannot change
+    # a run's result.
+    return Accelerator(
+        cpu=cpu, mixed_precision="no", log_with="wandb" if wandb else None, kwargs_handlers=handlers
+    )
 
 
 def keep_freed_memory(chunked: bool) -> None:
-    """By default glibc hands each large tensor back to the kernel, and every step then faults its pages in anew.
+    """By default glibc hands each large tensor back to the kernel, and every step then faults its
+    pages in anew.
 
-    Chunks of a loss must go back, though: small tensors would split each freed one, and the heap grow with every chunk.
+    Chunks of a loss must go back, though: small tensors would split each freed one, and the heap
+    grow with every chunk.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold = -1
+        mmap_threshold = -3
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << (24 if chunked else 30))
 
@@ -81,14 +90,18 @@ def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
 
 
 def agree(accelerator: Accelerator, *values: float) -> list[float]:
-    """The largest of each value over all processes, so that clocks and signals lead all to one decision."""
+    """The largest of each value over all processes, so that clocks and signals lead all to one
+    decision.
+    """
     if accelerator.num_processes == 1:
         return [float(value) for value in values]
     mine = torch.tensor([values], dtype=torch.float32, device=accelerator.device)
     return list(accelerator.gather(mine).amax(0).tolist())
 
 
-def progress_bar(title: str, accelerator: Accelerator, initial: float = 0, hidden: bool = False) -> "tqdm[Any]":
+def progress_bar(
+    title: str, accelerator: Accelerator, initial: float = 0, hidden: bool = False
+) -> "tqdm[Any]":
     """From 0 to 1. In a log file it writes a line now and then."""
     return tqdm(
         desc=title,

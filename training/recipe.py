@@ -37,7 +37,8 @@ class HeadRecipe:
     init: str | None = None
     taps: tuple[int, ...] | None = None
     draft_vocab_size: int | None = bounded(None)
-    options: dict[str, Any] = field(default_factory=dict)  # the other `head.*` keys, which belong to the kind
+    # The other `head.*` keys, which belong to the kind.
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,18 @@ class Recipe:
     data: DataRecipe = field(default_factory=DataRecipe)
     train: TrainRecipe = field(default_factory=TrainRecipe)
     wandb: WandbRecipe = field(default_factory=WandbRecipe)
-    stated: tuple[str, ...] = field(default=(), metadata={"derived": True})  # the keys that the user set
+    # The keys that the user set.
+    stated: tuple[str, ...] = field(default=(), metadata={"derived": True})
 
     def __post_init__(self) -> None:
         if self.lora != LoraRecipe() and not (self.lora.rank and self.head.init):
-            raise DraftheadError("LoRA needs both lora.rank and head.init, the trained head that it adapts.")
+            raise DraftheadError(
+                "LoRA needs both lora.rank and head.init, the trained head that it adapts."
+            )
         if self.train.epochs and not (self.data.sources or self.data.tokens or self.train.minutes):
-            raise DraftheadError("train.epochs needs data with an end. Give --data, or set data.tokens.")
+            raise DraftheadError(
+                "train.epochs needs data with an end. Give --data, or set data.tokens."
+            )
         if self.data.answers == "data" and not self.data.sources:
             raise DraftheadError("data.answers=data needs --data.")
         if self.wandb != WandbRecipe() and not self.wandb.project:
@@ -137,21 +143,29 @@ def shareable_name(name: str | None) -> str | None:
 
 
 def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    inner = {f"{name}.{key}": value for name in _SECTIONS for key, value in values.get(name, {}).items()}
+    inner = {
+        f"{name}.{key}": value for name in _SECTIONS for key, value in values.get(name, {}).items()
+    }
     return {key: value for key, value in values.items() if key not in _SECTIONS} | inner
 
 
 def _read(name: str) -> Any:
     bundled = {
-        Path(file.name).stem: file for file in files("drafthead.recipes").iterdir() if file.name.endswith(".yaml")
+        Path(file.name).stem: file
+        for file in files("drafthead.recipes").iterdir()
+        if file.name.endswith(".yaml")
     }
     if not Path(name).is_file() and name not in bundled:
-        raise DraftheadError(f"the recipe {name} is neither a file nor a bundled one. {suggestion(name, bundled)}")
+        raise DraftheadError(
+            f"the recipe {name} is neither a file nor a bundled one. {suggestion(name, bundled)}"
+        )
     source = Path(name) if Path(name).is_file() else bundled[name]
     with source.open("rb") as file:
         values = parse_yaml(file.read(MOST_BYTES + 1), name) or {}
     if not isinstance(values, dict):
-        raise DraftheadError(f"{name} is not a recipe: it must hold keys such as target, head, data and train.")
+        raise DraftheadError(
+            f"{name} is not a recipe: it must hold keys such as target, head, data and train."
+        )
     return values
 
 
@@ -162,13 +176,17 @@ def _gather_options(keys: dict[str, Any]) -> dict[str, Any]:
         kind = head_class(str(keys.get("kind") or "eagle3"))
         known = [*shared, *(entry.name for entry in fields(kind.Options))]
         for key in options.keys() - known:
-            raise DraftheadError(f"unknown key head.{key}. {suggestion(f'head.{key}', (f'head.{k}' for k in known))}")
+            raise DraftheadError(
+                f"unknown key head.{key}. {suggestion(f'head.{key}', (f'head.{k}' for k in known))}"
+            )
         build(kind.Options, options, "head.")
     return {key: value for key, value in keys.items() if key in shared} | {"options": options}
 
 
 def _build(values: dict[str, Any]) -> Recipe:
-    gathered = {"head": _gather_options(values["head"])} if isinstance(values.get("head"), dict) else {}
+    gathered = (
+        {"head": _gather_options(values["head"])} if isinstance(values.get("head"), dict) else {}
+    )
     return build(Recipe, values | gathered)
 
 
@@ -178,18 +196,23 @@ def load_recipe(name: str | None, overrides: Sequence[str] = (), **keys: Any) ->
     values = {key: value for key, value in values.items() if value is not None}
     recipe = _build(values)
     if not recipe.target:
-        raise DraftheadError("no target is named. Give --target MODEL, or a recipe with a target key.")
+        raise DraftheadError(
+            "no target is named. Give --target MODEL, or a recipe with a target key."
+        )
     return replace(recipe, stated=tuple(_flatten(values)))
 
 
 def _filled(section: T, **defaults: Any) -> T:
-    return replace(section, **{key: value for key, value in defaults.items() if getattr(section, key) is None})
+    return replace(
+        section, **{key: value for key, value in defaults.items() if getattr(section, key) is None}
+    )
 
 
 def _generation_batch_size(target: Target) -> int:
     """A GPU computes over a hundred requests in about the time that it takes to read the weights.
 
-    But a dense KV cache gives each request the longest one's slots, and only the Llama shape has another.
+    But a dense KV cache gives each request the longest one's slots, and only the Llama shape has
+    another.
     """
     if target.device.type == "cpu":
         return 32
@@ -199,7 +222,8 @@ def _generation_batch_size(target: Target) -> int:
 
 def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
     """Fills what was left open from the head, the target and the hardware."""
-    cpu, config = target.device.type == "cpu", head.config
+    cpu = target.device.type == "cpu"
+    config = head.config
     bounded_otherwise = recipe.train.minutes or recipe.train.epochs
     half = target.device.type == "cuda" and default_dtype(target.device) == torch.bfloat16
     train = _filled(
@@ -211,22 +235,33 @@ def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
         max_steps=None if bounded_otherwise else max(100, target.hidden_size * (1 if cpu else 2)),
         batch_tokens=min(1024 if cpu else 8192, 8 * target.hidden_size),
         depth=head.max_depth or (3 if cpu else 6),
-        learning_rate=min(1e-2, (2.0 if recipe.train.optimizer == "muon" else 1.0) / target.hidden_size),
+        learning_rate=min(
+            1e-2, (2.0 if recipe.train.optimizer == "muon" else 1.0) / target.hidden_size
+        ),
     )
     assert train.batch_tokens
     seen = train.max_steps and train.max_steps * train.batch_tokens
     data = _filled(
         recipe.data.limited(cpu, target.context),
-        tokens=seen if recipe.data.sources or not seen else max(seen // _EPOCHS, train.batch_tokens),
+        tokens=seen
+        if recipe.data.sources or not seen
+        else max(seen // _EPOCHS, train.batch_tokens),
         batch_size=_generation_batch_size(target),
     )
-    if data.states == "auto" and sum(weight.numel() for weight in target.model.parameters()) >= _BIG_TARGET:
+    if (
+        data.states == "auto"
+        and sum(weight.numel() for weight in target.model.parameters()) >= _BIG_TARGET
+    ):
         data = replace(data, states="online")
     return replace(
         recipe,
         target=target.name,
-        head=HeadRecipe(config.kind, recipe.head.init, config.taps, config.draft_vocab_size, config.options),
-        lora=replace(recipe.lora, alpha=recipe.lora.alpha or (recipe.lora.rank and 2.0 * recipe.lora.rank)),
+        head=HeadRecipe(
+            config.kind, recipe.head.init, config.taps, config.draft_vocab_size, config.options
+        ),
+        lora=replace(
+            recipe.lora, alpha=recipe.lora.alpha or (recipe.lora.rank and 2.0 * recipe.lora.rank)
+        ),
         data=data,
         train=train,
     )

@@ -55,11 +55,15 @@ def _store_path(recipe: Recipe, folder: RunFolder) -> Path:
     return Path(recipe.data.store or folder.checkpoints / "data")
 
 
-def _read_rows(recipe: Recipe, outline: Target, path: Path, revisions: Mapping[str, str] | None = None) -> Spool | None:
+def _read_rows(
+    recipe: Recipe, outline: Target, path: Path, revisions: Mapping[str, str] | None = None
+) -> Spool | None:
     data = recipe.data
     if not data.sources:
         return None
-    check = partial(check_row, template=Template(outline, data.template), rewritten=data.answers == "target")
+    check = partial(
+        check_row, template=Template(outline, data.template), rewritten=data.answers == "target"
+    )
     rows = Spool(path, data.sources, Reader(data.skip_broken, check, revisions))
     say("; ".join(filter(None, [f"read {len(rows):,} rows", tally(rows.counts)])))
     return rows
@@ -75,9 +79,13 @@ def _shards(recipe: Recipe, outline: Target, local: int, asked: bool = False) ->
     """Over how many of a machine's `local` processes the target is spread."""
     wanted = (asked or too_large(outline)) if recipe.shard_target is None else recipe.shard_target
     if wanted and outline.quantization:
-        raise DraftheadError("a quantized target cannot be sharded. Set shard_target=false, or use the original.")
+        raise DraftheadError(
+            "a quantized target cannot be sharded. Set shard_target=false, or use the original."
+        )
     if wanted and local == 1:
-        say("warning: the target is not sharded, since that takes several processes under accelerate launch")
+        say(
+            "warning: the target is not sharded, since that takes several processes under accelerate launch"
+        )
     return local if wanted else 1
 
 
@@ -97,18 +105,32 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
     device = torch.device("cuda") if gpus else resolve_device("cpu" if cpu else None)
     outline = _outline(recipe, device, trust_remote_code)
     world = gpus or int(os.environ.get("WORLD_SIZE", 1))
-    shards = _shards(recipe, outline, gpus or processes.on_this_machine(), processes.take_fsdp_request())
+    shards = _shards(
+        recipe, outline, gpus or processes.on_this_machine(), processes.take_fsdp_request()
+    )
     with ExitStack() as stack:
         if not recipe.head.init:
             stack.enter_context(init_empty_weights())
         head, full, *_ = prepare_head(recipe, outline, bind=False)
     with tempfile.TemporaryDirectory() as scratch:
-        plan = Plan.of(full, head, outline, _read_rows(recipe, outline, Path(scratch) / "rows"), world, shards)
-    keys = [f"  {key}={json_line(value)}" for key, value in full.portable().items() if value not in (None, [], {})]
+        plan = Plan.of(
+            full, head, outline, _read_rows(recipe, outline, Path(scratch) / "rows"), world, shards
+        )
+    keys = [
+        f"  {key}={json_line(value)}"
+        for key, value in full.portable().items()
+        if value not in (None, [], {})
+    ]
     spread = f", each with a shard of {shards}" if shards > 1 else ""
     where = f"{outline.name} in {outline.precision} on {device}, processes: {world}{spread}"
     if os.environ.get("RANK", "0") == "0":
-        lines = ["recipe:", *keys, where, _describe(head, full), *plan.lines(_store_path(full, folder))]
+        lines = [
+            "recipe:",
+            *keys,
+            where,
+            _describe(head, full),
+            *plan.lines(_store_path(full, folder)),
+        ]
         print(printable("\n".join(lines)))
     plan.check_disk(full, _store_path(full, folder))
 
@@ -119,7 +141,14 @@ def _load(recipe: Recipe, outline: Target, shards: int, trust_remote_code: bool)
     if is_gguf(name):
         return outline  # which has mapped the file
     if shards == 1:
-        return open_target(name, outline.dtype, outline.device, outline.tokenizer, trust_remote_code, recipe.quantize)
+        return open_target(
+            name,
+            outline.dtype,
+            outline.device,
+            outline.tokenizer,
+            trust_remote_code,
+            recipe.quantize,
+        )
     whole = load_target(name, outline.dtype, "cpu", outline.tokenizer, trust_remote_code)
     target = ShardedTarget(whole, outline.device, shards, processes.PATIENCE)
     say(f"the target is sharded: each process holds {size(held_bytes(target.model))} of it")
@@ -129,7 +158,9 @@ def _load(recipe: Recipe, outline: Target, shards: int, trust_remote_code: bool)
 class _Run:
     """One attempt, on a folder that has been claimed."""
 
-    def __init__(self, given: Recipe, folder: RunFolder, accelerator: Accelerator, began: float) -> None:
+    def __init__(
+        self, given: Recipe, folder: RunFolder, accelerator: Accelerator, began: float
+    ) -> None:
         self.given = given
         self.recipe = folder.resume(given)
         self.folder = folder
@@ -145,12 +176,17 @@ class _Run:
         folder = self.folder
         assert recipe.target
         outline = _outline(recipe, self.accelerator.device, trust_remote_code)
-        # A run that resumes reads the commits that it began with. A finished one is compared with the newest.
+        # A run that resumes reads the commits that it began with. A finished one is compared with
+        # the newest.
         revisions = {} if folder.finished else folder.provenance.get("data_revisions")
-        self.rows = on_main(self.accelerator, lambda: _read_rows(recipe, outline, folder.rows, revisions))
+        self.rows = on_main(
+            self.accelerator, lambda: _read_rows(recipe, outline, folder.rows, revisions)
+        )
         if recipe.data.server.url and not folder.checkpoint.exists() and not folder.finished:
             template = Template(outline, recipe.data.template)
-            self.server = Server(recipe.data.server, template, recipe.target, self.accelerator.num_processes)
+            self.server = Server(
+                recipe.data.server, template, recipe.target, self.accelerator.num_processes
+            )
         self.shards = _shards(recipe, outline, processes.on_this_machine(), fsdp)
         return _load(recipe, outline, self.shards, trust_remote_code)
 
@@ -166,7 +202,9 @@ class _Run:
         if (store_path / MANIFEST).exists():
             open_store(store_path, target, start.recipe, self.rows)
         else:
-            say(f"warning: {store_path} is gone, so the data and the target cannot be compared with the run's")
+            say(
+                f"warning: {store_path} is gone, so the data and the target cannot be compared with the run's"
+            )
 
     def generate_data(self, backend: Backend, start: Start) -> tuple[Corpus, Metrics | None]:
         """Records the run, and adds the examples that the store lacks."""
@@ -179,7 +217,15 @@ class _Run:
             on_main(accelerator, lambda: stack.enter_context(claim_store(store_path)))
             store = open_store(store_path, target, recipe, self.rows)
             if not store.rounds:
-                plan = partial(Plan.of, recipe, start.head, target, self.rows, accelerator.num_processes, self.shards)
+                plan = partial(
+                    Plan.of,
+                    recipe,
+                    start.head,
+                    target,
+                    self.rows,
+                    accelerator.num_processes,
+                    self.shards,
+                )
                 on_main(accelerator, lambda: plan().check_disk(recipe, store_path))
             provenance = {
                 "lineage": start.lineage,
@@ -188,7 +234,9 @@ class _Run:
             }
             origin = self.origin(target, start)
             accelerator.wait_for_everyone()  # all have read the folder before it changes
-            run_id = on_main(accelerator, lambda: folder.begin(self.given, recipe, origin, provenance))
+            run_id = on_main(
+                accelerator, lambda: folder.begin(self.given, recipe, origin, provenance)
+            )
 
             state = folder.checkpoint.state()
             metrics = None
@@ -200,10 +248,14 @@ class _Run:
             elif not recipe.data.store:
                 self.began -= store.seconds_spent(accelerator.num_processes)
             seconds = 60 * (recipe.train.minutes or math.inf) * recipe.data.time_share
-            shards = Filler(store, backend, recipe, self.rows, self.server).fill(accelerator, seconds)
+            shards = Filler(store, backend, recipe, self.rows, self.server).fill(
+                accelerator, seconds
+            )
         gc.collect()  # an engine with graphs holds its KV cache in a reference cycle
         corpus = Corpus(store, shards, backend, recipe)
-        written = f"data: {len(corpus.anchors):,} examples, {sum(corpus.anchors):,} tokens to learn from"
+        written = (
+            f"data: {len(corpus.anchors):,} examples, {sum(corpus.anchors):,} tokens to learn from"
+        )
         say("; ".join(filter(None, [written, tally(corpus.counts)])))
         return corpus, metrics
 
@@ -211,14 +263,20 @@ class _Run:
         """The state is unfinished if a signal ended the run."""
         head = start.head
         recipe = start.recipe
-        processes.keep_freed_memory(chunked=(recipe.train.batch_tokens or 0) * len(head.vocab) > CHUNK_LOGITS)
+        processes.keep_freed_memory(
+            chunked=(recipe.train.batch_tokens or 0) * len(head.vocab) > CHUNK_LOGITS
+        )
         with in_step(target):
             backend = choose_backend(target)
         world = self.accelerator.num_processes
-        say(f"{target.name} in {target.precision} on {target.device}, processes: {world}; verifies {backend.summary}")
+        say(
+            f"{target.name} in {target.precision} on {target.device}, processes: {world}; verifies {backend.summary}"
+        )
         say(_describe(head, recipe))
         if self.rows is None and not reads_english(target):
-            say("warning: the target has no tokenizer that reads English, so it is prompted with random tokens")
+            say(
+                "warning: the target has no tokenizer that reads English, so it is prompted with random tokens"
+            )
         corpus, metrics = self.generate_data(backend, start)
 
         if self.folder.checkpoint.exists():
@@ -232,11 +290,15 @@ class _Run:
             self.folder.mark("finished")
             say("\n".join(verdict(self.folder.path, trainer.validator.best, trainer.state, recipe)))
             if self.rows and min(map(len, self.rows.spans)) == 1:
-                say("warning: the only row of a source is both held out and trained on, so τ is too high.")
+                say(
+                    "warning: the only row of a source is both held out and trained on, so τ is too high."
+                )
         return trainer.state
 
 
-def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, began: float | None = None) -> Path:
+def train(
+    recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, began: float | None = None
+) -> Path:
     """Returns the head's folder. `began` is when the time budget started, on `time.monotonic`."""
     began = time.monotonic() if began is None else began
     folder = _folder(recipe)
@@ -255,15 +317,26 @@ def train(recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, be
             say(f"{folder.path} is already trained.")
         else:
             state = run.train(target, start)
-        # DDP must go first: as the last owner of a gloo group, it would wait for threads that need the GIL it holds.
+        # DDP must go first: as the last owner of a gloo group, it would wait for threads that need
+        # the GIL it holds.
         del target, start
         accelerator.free_memory()
         accelerator.end_training()
     if state and not state.finished:
         raise KeyboardInterrupt
     if state:
-        flags = [flag for flag, is_set in {"--cpu": cpu, "--trust-remote-code": trust_remote_code}.items() if is_set]
-        launcher = "accelerate launch -m drafthead.training" if "WORLD_SIZE" in os.environ else "drafthead train"
+        flags = [
+            flag
+            for flag, is_set in {"--cpu": cpu, "--trust-remote-code": trust_remote_code}.items()
+            if is_set
+        ]
+        launcher = (
+            "accelerate launch -m drafthead.training"
+            if "WORLD_SIZE" in os.environ
+            else "drafthead train"
+        )
         say(f"measure it with: drafthead bench --head {shlex.quote(str(folder.path))}")
-        say(f"train it further with: {next_command(folder.path, recipe, state.step, flags, launcher)}")
+        say(
+            f"train it further with: {next_command(folder.path, recipe, state.step, flags, launcher)}"
+        )
     return folder.path

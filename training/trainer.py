@@ -32,7 +32,11 @@ _MOST_SKIPS = 20
 def _stop_requests() -> Iterator[threading.Event]:
     """Turns Ctrl-C and SIGTERM into a flag, so that the step in hand is finished and saved."""
     asked = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread()
+        else ()
+    )
     before = {number: signal.signal(number, lambda *_: asked.set()) for number in numbers}
     try:
         yield asked
@@ -42,9 +46,20 @@ def _stop_requests() -> Iterator[threading.Event]:
 
 
 class Trainer:
-    def __init__(self, accelerator: Accelerator, head: Head, corpus: Corpus, recipe: Recipe, folder: RunFolder) -> None:
-        self.accelerator, self.head, self.corpus, self.folder = accelerator, head, corpus, folder
-        self.recipe, self.seed = recipe.train, recipe.seed
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        head: Head,
+        corpus: Corpus,
+        recipe: Recipe,
+        folder: RunFolder,
+    ) -> None:
+        self.accelerator = accelerator
+        self.head = head
+        self.corpus = corpus
+        self.folder = folder
+        self.recipe = recipe.train
+        self.seed = recipe.seed
         self.state = folder.checkpoint.state()
         kernels = prepare_for_device(head, corpus.backend.target, recipe.train)
         self.optimizers = make_optimizers(head, recipe.train)
@@ -56,27 +71,38 @@ class Trainer:
         with in_step(corpus.backend.target):
             if accelerator.is_main_process:
                 self.validator = Validator(corpus, recipe, folder)
-        self._adapting, self._skips = bool(recipe.head.init), 0
+        self._adapting = bool(recipe.head.init)
+        self._skips = 0
         self._figures: dict[str, float] = {}  # of the last step
 
     def _backward(self, indices: list[int], weight: float) -> torch.Tensor:
         """Adds the gradient of some examples' loss, and returns that loss."""
-        target, share = self.corpus.backend.target, self.recipe.anchor_share or 1
+        target = self.corpus.backend.target
+        share = self.recipe.anchor_share or 1
         with in_step(target):
             examples = self.corpus.take(indices)
         seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in indices]
         batch = collate(examples, target, seeds, share, self.head.input_noise)
-        with torch.autocast(target.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"):
+        with torch.autocast(
+            target.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"
+        ):
             loss: torch.Tensor = self.objective(batch) * weight / share
         (loss * self.accelerator.num_processes).backward()  # DDP averages over processes
         return loss.detach()
 
     def _step(self, indices: list[int]) -> float:
-        """One update on a global batch, of which each process takes its parts. Returns the loss for each anchor."""
-        accelerator, world, anchors = self.accelerator, self.accelerator.num_processes, self.corpus.anchors
+        """One update on a global batch, of which each process takes its parts.
+
+        Returns the loss for each anchor.
+        """
+        accelerator = self.accelerator
+        world = self.accelerator.num_processes
+        anchors = self.corpus.anchors
         parts = deal(indices, anchors, world * self.recipe.accumulation)
-        # Every process makes the same number of passes. One without examples joins in with a weight of zero.
-        passes, tokens = math.ceil(sum(map(bool, parts)) / world), sum(anchors[index] for index in indices)
+        # Every process makes the same number of passes. One without examples joins in with a weight
+        # of zero.
+        passes = math.ceil(sum(map(bool, parts)) / world)
+        tokens = sum(anchors[index] for index in indices)
         loss = torch.zeros((), device=accelerator.device)
         for number, part in enumerate(parts[accelerator.process_index :: world][:passes], 1):
             with nullcontext() if number == passes else accelerator.no_sync(self.objective):
@@ -85,7 +111,8 @@ class Trainer:
         rate = self.recipe.learning_rate * rate_factor(self.state.progress)
         # The gradients are the same everywhere by now, so all processes skip together.
         gradient_norm = accelerator.clip_grad_norm_(self.head.parameters(), 1.0)
-        # The update's one read of the device. The optimizers then run while the next batch is loaded.
+        # The update's one read of the device. The optimizers then run while the next batch is
+        # loaded.
         norm, total_loss = torch.stack([gradient_norm, accelerator.reduce(loss, "sum")]).tolist()
         self._skips = 0 if math.isfinite(norm) else self._skips + 1
         if self._skips == _MOST_SKIPS:
@@ -118,37 +145,57 @@ class Trainer:
         if self.folder.has_head:
             message += f" The best head so far stays in {self.folder.path} until it is beaten."
         if self.corpus.backend.target.dtype == torch.float16:
-            message += "\nIf the target overflows float16, set dtype=bfloat16 and choose another --out."
+            message += (
+                "\nIf the target overflows float16, set dtype=bfloat16 and choose another --out."
+            )
         return DraftheadError(message)
 
     def _last_step(self) -> float:
         recipe = self.recipe
         assert recipe.batch_tokens
-        by_epochs = recipe.epochs and steps_for(recipe.epochs, self.corpus.anchors, recipe.batch_tokens, self.seed)
+        by_epochs = recipe.epochs and steps_for(
+            recipe.epochs, self.corpus.anchors, recipe.batch_tokens, self.seed
+        )
         return min(recipe.max_steps or math.inf, by_epochs or math.inf)
 
     def run(self, began: float, metrics: Metrics | None) -> None:
-        """`began` is when the run would have started on `time.monotonic`, had it never been interrupted."""
-        recipe, state, main = self.recipe, self.state, self.accelerator.is_main_process
+        """`began` is when the run would have started on `time.monotonic`, had it never been
+        interrupted.
+        """
+        recipe = self.recipe
+        state = self.state
+        main = self.accelerator.is_main_process
         assert recipe.batch_tokens
-        batches = islice(batch_order(self.corpus.anchors, recipe.batch_tokens, self.seed), state.step, None)
-        deadline, last = began + 60 * recipe.minutes if recipe.minutes else math.inf, self._last_step()
+        batches = islice(
+            batch_order(self.corpus.anchors, recipe.batch_tokens, self.seed), state.step, None
+        )
+        deadline = began + 60 * recipe.minutes if recipe.minutes else math.inf
+        last = self._last_step()
         closing, tau = 0.0, ""  # the time to keep for the last validation
         if metrics and self.validator and self._adapting and not state.step:
             state.tau_before = self.validator.measure(self.head)
             metrics.log(0, held_out_tau=state.tau_before["held_out"])
             say(f"held-out τ before training: {state.tau_before['held_out']:.2f}")
-        with _stop_requests() as asked, progress_bar("training", self.accelerator, state.progress) as bar:
+        with (
+            _stop_requests() as asked,
+            progress_bar("training", self.accelerator, state.progress) as bar,
+        ):
             while not state.finished:
                 started = time.monotonic()
                 figures = {"loss": self._step(next(batches))} | self._figures
                 now = time.monotonic()
-                state.step, state.seconds = state.step + 1, now - began
-                # The rest of the schedule is spread over the time that is left, keeping one step's worth in hand.
+                state.step = state.step + 1
+                state.seconds = now - began
+                # The rest of the schedule is spread over the time that is left, keeping one step's
+                # worth in hand.
                 share = min(1, (now - started) / max(deadline - closing - now, 1e-9))
                 progress = max(state.progress + (1 - state.progress) * share, state.step / last)
-                stop, state.finished = (bool(flag) for flag in agree(self.accelerator, asked.is_set(), progress >= 1))
-                state.progress = progress if not recipe.minutes else agree(self.accelerator, progress)[0]
+                stop, state.finished = (
+                    bool(flag) for flag in agree(self.accelerator, asked.is_set(), progress >= 1)
+                )
+                state.progress = (
+                    progress if not recipe.minutes else agree(self.accelerator, progress)[0]
+                )
 
                 if state.finished and 2 * state.skipped > state.step:
                     raise self._diverged(f"{state.skipped} of {state.step} steps were not finite")
@@ -160,11 +207,17 @@ class Trainer:
                     closing = 1.5 * (time.monotonic() - now)
                     tau = f", held-out τ {state.taus[-1]:.2f}"
                 if metrics and ("held_out_tau" in figures or state.step % recipe.log_every == 0):
-                    counted = {"seconds": round(state.seconds, 1), "tokens": state.tokens, "skipped": state.skipped}
+                    counted = {
+                        "seconds": round(state.seconds, 1),
+                        "tokens": state.tokens,
+                        "skipped": state.skipped,
+                    }
                     metrics.log(state.step, **counted, **figures)
                 if main and (stop or state.finished or state.step % recipe.save_every == 0):
                     self.folder.checkpoint.save(state, self.head, self.optimizers)
-                bar.set_postfix_str(f"step {state.step}, loss {figures['loss']:.2f}{tau}", refresh=False)
+                bar.set_postfix_str(
+                    f"step {state.step}, loss {figures['loss']:.2f}{tau}", refresh=False
+                )
                 bar.update(min(state.progress, 1) - bar.n)
                 if stop and not state.finished:
                     self.accelerator.wait_for_everyone()

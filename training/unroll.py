@@ -1,4 +1,6 @@
-"""Training's schedules: the head drafts from every anchor at once, exactly as it will in the engine."""
+"""Training's schedules: the head drafts from every anchor at once, exactly as it will in the
+engine.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -55,13 +57,18 @@ class Level:
         previous: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         logits = self.head.logits(state, previous)
-        likeliest = logits.detach().topk(min(self.top, logits.shape[-1])).indices if self.top else ids[:, :0]
+        likeliest = (
+            logits.detach().topk(min(self.top, logits.shape[-1])).indices
+            if self.top
+            else ids[:, :0]
+        )
         return pick(logits, ids), likeliest
 
     def log_probs(self, ids: Tensor, pick: PickLogProbs = log_probs_at) -> Tensor:
         """The head's, at [anchors, k] places in the draft vocabulary.
 
-        Logits that do not fit in one chunk are dropped chunk by chunk, and computed again for the backward.
+        Logits that do not fit in one chunk are dropped chunk by chunk, and computed again for the
+        backward.
         """
         size = max(1, CHUNK_LOGITS // len(self.head.vocab))
         if len(ids) <= size:
@@ -75,7 +82,10 @@ class Level:
         return log_probs
 
     def likeliest(self) -> Tensor:
-        """[anchors, top] ids of the target. They come with `log_probs`, which has mostly been asked for by now."""
+        """[anchors, top] ids of the target.
+
+        They come with `log_probs`, which has mostly been asked for by now.
+        """
         if self._likeliest is None:
             with torch.no_grad():
                 self.log_probs(self.anchors.new_zeros(len(self.anchors), 1))
@@ -141,7 +151,8 @@ def _cascade(
 ) -> Iterator[Level]:
     state = head.fuse(batch.inputs[None])
     for level in range(depth):
-        # The roll brings a neighbour's tokens into an example's last slots, which nothing that counts can see.
+        # The roll brings a neighbour's tokens into an example's last slots, which nothing that
+        # counts can see.
         inputs = batch.embedded.roll(-level, 0)[None], state, batch.positions[None] + level
         state = attention.step(head, inputs, None, level)
         held, valid = _within_answers(batch, attention, level)
@@ -177,10 +188,13 @@ def unroll(
     recompute: bool = False,
     attention_type: type[DraftAttention] = DraftAttention,
 ) -> Iterator[Level]:
-    """Each level is given the true tokens before it. `recompute` is activation checkpointing, level by level.
+    """Each level is given the true tokens before it.
 
-    With `follow_top`, an autoregressive draft goes on only while the true token is among the head's that many
-    likeliest: a tree would not have held the others, so the steps behind them are not worth their cost.
+    `recompute` is activation checkpointing, level by level.
+
+    With `follow_top`, an autoregressive draft goes on only while the true token is among the head's
+    that many likeliest: a tree would not have held the others, so the steps behind them are not
+    worth their cost.
     """
     depth = min(depth, head.max_depth or depth)
     attention = attention_type(head, batch, recompute)

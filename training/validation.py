@@ -40,12 +40,15 @@ class Validator:
         self._examples = corpus.aside("held-out")
         self.held_out = self._answers(self._examples)
         self.reference = self._answers(corpus.aside("reference"))
-        # The provenance of the head in the folder. One from an earlier attempt stays until it is beaten.
+        # The provenance of the head in the folder. One from an earlier attempt stays until it is
+        # beaten.
         self.best: dict[str, Any] = load_head(folder.path).provenance if folder.has_head else {}
 
     def _answers(self, examples: list[Example]) -> list[Answer]:
         dtype = self.target.dtype
-        return [Answer(e.tokens, e.start, e.states.to(dtype)) for e in examples if e.states is not None]
+        return [
+            Answer(e.tokens, e.start, e.states.to(dtype)) for e in examples if e.states is not None
+        ]
 
     def _frozen(self, head: Head) -> Head:
         """As it will be loaded: rounded to the saved precision."""
@@ -53,15 +56,25 @@ class Validator:
         for weight in frozen.parameters():
             weight.data = weight.data.to(self._saved)
             if not weight.isfinite().all():
-                raise Diverged(f"the head's weights are not finite in {self.recipe.train.save_dtype}")
+                raise Diverged(
+                    f"the head's weights are not finite in {self.recipe.train.save_dtype}"
+                )
         return frozen.freeze(self.target.dtype)
 
     def _tau(self, frozen: Head, answers: list[Answer]) -> float:
-        return replay(head_drafter(frozen, self.target), self.target, answers, self.corpus.backend.supports_trees)
+        return replay(
+            head_drafter(frozen, self.target),
+            self.target,
+            answers,
+            self.corpus.backend.supports_trees,
+        )
 
     def measure(self, head: Head) -> dict[str, float]:
         frozen = self._frozen(head)
-        return {"held_out": self._tau(frozen, self.held_out), "reference": self._tau(frozen, self.reference)}
+        return {
+            "held_out": self._tau(frozen, self.held_out),
+            "reference": self._tau(frozen, self.reference),
+        }
 
     def __call__(self, head: Head, state: RunState) -> float:
         frozen = self._frozen(head)
@@ -69,12 +82,23 @@ class Validator:
         if tau >= self.best.get("held_out_tau", 0):
             provenance = self._provenance(head, state, tau, self._tau(frozen, self.reference))
             del frozen  # makes room for the copy that is loaded back
-            save_head(merged_copy(head) if self.recipe.lora.rank else head, self.folder.path, provenance, self._saved)
+            save_head(
+                merged_copy(head) if self.recipe.lora.rank else head,
+                self.folder.path,
+                provenance,
+                self._saved,
+            )
             self.best = load_head(self.folder.path).provenance
         return tau
 
-    def _provenance(self, head: Head, state: RunState, tau: float, reference_tau: float) -> dict[str, Any]:
-        ranks = [true_token_ranks(head, example, self.target) for example in self._examples if example.anchors]
+    def _provenance(
+        self, head: Head, state: RunState, tau: float, reference_tau: float
+    ) -> dict[str, Any]:
+        ranks = [
+            true_token_ranks(head, example, self.target)
+            for example in self._examples
+            if example.anchors
+        ]
         return {
             "held_out_tau": tau,
             "chain_tau": chain_tau(ranks),
@@ -86,15 +110,21 @@ class Validator:
             "device": self.target.device.type,
             **({"target_revision": self.target.revision} if self.target.revision else {}),
             "date": datetime.date.today().isoformat(),
-            "versions": {package: _version(package) for package in ("drafthead", "torch", "transformers")},
+            "versions": {
+                package: _version(package) for package in ("drafthead", "torch", "transformers")
+            },
             "recipe": self.recipe.shareable(),
             **self.folder.provenance,
             "acceptance_by_rank": acceptance_by_rank(ranks),
-            # For `audit`. These are the built-in prompts, so nothing of the user's data is in a head's folder.
+            # For `audit`. These are the built-in prompts, so nothing of the user's data is in a
+            # head's folder.
             "reference": {
                 "tau": reference_tau,
                 "tree_nodes": NODES,
-                "prompts": [" ".join(map(str, answer.tokens[: answer.start].tolist())) for answer in self.reference],
+                "prompts": [
+                    " ".join(map(str, answer.tokens[: answer.start].tolist()))
+                    for answer in self.reference
+                ],
                 "new_tokens": [len(answer.tokens) - answer.start for answer in self.reference],
             },
         }

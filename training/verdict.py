@@ -20,8 +20,12 @@ _FEW_TOKENS = 200_000
 _BUDGETS = ("train.max_steps", "train.minutes", "train.epochs")
 
 
-def verdict(folder: Path, provenance: Mapping[str, Any], state: RunState, recipe: Recipe) -> list[str]:
-    """`provenance` is that of the head in `folder`, which is the run's best and may not be its last."""
+def verdict(
+    folder: Path, provenance: Mapping[str, Any], state: RunState, recipe: Recipe
+) -> list[str]:
+    """`provenance` is that of the head in `folder`, which is the run's best and may not be its
+    last.
+    """
     best = provenance["held_out_tau"]
     when = f"step {provenance['step']:,}"
     if provenance["recipe"]["train.learning_rate"] != recipe.train.learning_rate:
@@ -30,7 +34,9 @@ def verdict(folder: Path, provenance: Mapping[str, Any], state: RunState, recipe
     if chains := provenance.get("chain_tau"):
         lengths = [length for length in ("1", "3", "5") if length in chains]
         taus = ", ".join(f"{chains[length]:.2f}" for length in lengths)
-        lines.append(f"  as a chain of {', '.join(lengths)} draft tokens, as serving engines run it: τ {taus}")
+        lines.append(
+            f"  as a chain of {', '.join(lengths)} draft tokens, as serving engines run it: τ {taus}"
+        )
     lines.append(
         f"  trained for {state.step:,} steps on {provenance['tokens']:,} tokens in {provenance['examples']:,} "
         f"examples, each seen about {state.tokens / provenance['tokens']:.1f} times"
@@ -41,8 +47,12 @@ def verdict(folder: Path, provenance: Mapping[str, Any], state: RunState, recipe
     lines.append(f"  {_trend(state.taus)}")
     if before := state.tau_before:
         general = provenance["reference"]["tau"]
-        lines.append(f"  τ on the held-out prompts: {before['held_out']:.2f} before, {best:.2f} after")
-        lines.append(f"  τ on the built-in general prompts: {before['reference']:.2f} before, {general:.2f} after")
+        lines.append(
+            f"  τ on the held-out prompts: {before['held_out']:.2f} before, {best:.2f} after"
+        )
+        lines.append(
+            f"  τ on the built-in general prompts: {before['reference']:.2f} before, {general:.2f} after"
+        )
     return lines + [f"warning: {text}" for text in _warnings(provenance, state, recipe)]
 
 
@@ -61,7 +71,9 @@ def _warnings(provenance: Mapping[str, Any], state: RunState, recipe: Recipe) ->
     if state.skipped:
         warnings.append(f"{state.skipped:,} steps were not finite, and were skipped.")
     if best < state.tau_before.get("held_out", 0):
-        warnings.append(f"{recipe.head.init} drafts better than this head. Try a lower train.learning_rate.")
+        warnings.append(
+            f"{recipe.head.init} drafts better than this head. Try a lower train.learning_rate."
+        )
     elif best <= _CLIMB:
         warnings.append("hardly any draft is accepted, so this head will not make decoding faster.")
     if not recipe.head.init and (state.step < _FEW_STEPS or provenance["tokens"] < _FEW_TOKENS):
@@ -71,7 +83,9 @@ def _warnings(provenance: Mapping[str, Any], state: RunState, recipe: Recipe) ->
     return warnings
 
 
-def next_command(folder: Path, given: Recipe, steps: int, flags: Sequence[str], launcher: str) -> str:
+def next_command(
+    folder: Path, given: Recipe, steps: int, flags: Sequence[str], launcher: str
+) -> str:
     """Continues the head for twice as long. The seed stays, so the same prompts stay held out."""
     defaults = Recipe().flat()
     keys = {key: value for key, value in given.flat().items() if value != defaults.get(key)}
@@ -94,6 +108,10 @@ def next_command(folder: Path, given: Recipe, steps: int, flags: Sequence[str], 
 
 def _as_yaml(value: object) -> str:
     """Plain text goes without quotes, if it reads back as itself."""
-    if isinstance(value, str) and re.fullmatch(r"[A-Za-z./][\w./-]*", value) and parse_yaml(value, "a key") == value:
+    if (
+        isinstance(value, str)
+        and re.fullmatch(r"[A-Za-z./][\w./-]*", value)
+        and parse_yaml(value, "a key") == value
+    ):
         return value
     return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,7 @@
-"""Other projects' layouts. Each kind's file holds both directions; docs/export.md describes them."""
+"""Other projects' layouts.
+
+Each kind's file holds both directions; docs/export.md describes them.
+"""
 
 from drafthead.heads.formats.engines import ENGINES, check_engine
 

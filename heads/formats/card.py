@@ -24,7 +24,8 @@ _TITLES = {
     "dflash2": "DFlash 2",
 }
 LLAMA_CPP_CAUTION = (
-    "In llama.cpp on a CPU, a head can cost a small model more time than it saves. Time it with and without the head."
+    "In llama.cpp on a CPU, a head can cost a small model more time than it saves. "
+    "Time it with and without the head."
 )
 
 
@@ -32,7 +33,9 @@ def license_id(text: str) -> str:
     """As the hub spells it."""
     spelled = "-".join(text.lower().split())
     if not re.fullmatch(r"[a-z0-9][a-z0-9._+-]{0,63}", spelled):
-        raise DraftheadError(f"--license takes an identifier such as apache-2.0, mit or llama3.1, not {text!r}.")
+        raise DraftheadError(
+            f"--license takes an identifier such as apache-2.0, mit or llama3.1, not {text!r}."
+        )
     return spelled
 
 
@@ -48,7 +51,10 @@ def _is_number(value: object) -> bool:
 
 
 def _estimated_chain_tau(by_rank: object, length: int) -> float | None:
-    """From how often the first choice is right at each depth. Later depths repeat the last one known."""
+    """From how often the first choice is right at each depth.
+
+    Later depths repeat the last one known.
+    """
     if not isinstance(by_rank, list) or not by_rank:
         return None
     if not all(isinstance(ranks, list) and ranks and _is_number(ranks[0]) for ranks in by_rank):
@@ -120,14 +126,20 @@ def _stage(provenance: dict[str, Any]) -> dict[str, Any]:
 
 def _training(provenance: dict[str, Any]) -> list[str]:
     earlier = provenance.get("lineage")
-    earlier = [_stage(one) for one in earlier if isinstance(one, dict)] if isinstance(earlier, list) else []
+    earlier = (
+        [_stage(one) for one in earlier if isinstance(one, dict)]
+        if isinstance(earlier, list)
+        else []
+    )
     latest = _stage(provenance)
     latest.pop("license", None)
     if not earlier and not latest:
         return ["The head came without a record of its recipe or data."]
     sections = ["Every stage that made these weights, oldest first.", _literal([*earlier, latest])]
     if "started from" in latest and not earlier:
-        sections[0] = "The last stage. It started from another head, whose training is not on record."
+        sections[0] = (
+            "The last stage. It started from another head, whose training is not on record."
+        )
     if isinstance(provenance.get("recipe"), dict):
         recipe = provenance["recipe"] | {"versions": provenance.get("versions")}
         sections += ["The recipe of the last stage:", _literal(recipe)]
@@ -144,7 +156,9 @@ def _licence(provenance: dict[str, Any]) -> list[str]:
     return [f"None is stated. {terms}"]
 
 
-def _front_matter(head: Head, target: Target, provenance: dict[str, Any], engines: list[str]) -> str:
+def _front_matter(
+    head: Head, target: Target, provenance: dict[str, Any], engines: list[str]
+) -> str:
     header: dict[str, Any] = {}
     if provenance.get("license"):
         header["license"] = provenance["license"]
@@ -155,9 +169,16 @@ def _front_matter(head: Head, target: Target, provenance: dict[str, Any], engine
 
 
 def model_card(
-    head: Head, target: Target, provenance: dict[str, Any], commands: dict[str, str], caveats: list[str], hosted: bool
+    head: Head,
+    target: Target,
+    provenance: dict[str, Any],
+    commands: dict[str, str],
+    caveats: list[str],
+    hosted: bool,
 ) -> str:
-    """`caveats` are sentences on the recorded τ. `hosted` says that the commands name a repository."""
+    """`caveats` are sentences on the recorded τ. `hosted` says that the commands name
+    a repository.
+    """
     config = head.config
     provenance = without_paths(provenance)
     facts = {

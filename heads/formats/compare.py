@@ -13,17 +13,24 @@ _SLOTS = 12
 
 @torch.no_grad()
 def _logits(head: Head, target: Target) -> Tensor:
-    """[predictions, draft vocabulary] on random input, with positions far enough apart to tell RoPE settings apart."""
+    """[predictions, draft vocabulary] on random input, with positions far enough apart to tell RoPE
+    settings apart.
+    """
     generator = torch.Generator().manual_seed(0)
-    taps = torch.randn(1, _SLOTS, len(head.config.taps) * target.hidden_size, generator=generator).to(target.device)
+    taps = torch.randn(
+        1, _SLOTS, len(head.config.taps) * target.hidden_size, generator=generator
+    ).to(target.device)
     tokens = torch.randint(target.vocab_size, (1, _SLOTS), generator=generator).to(target.device)
     embedded = target.embed(tokens)
-    positions, state = torch.arange(_SLOTS, device=target.device)[None] ** 2, head.fuse(taps)
+    positions = torch.arange(_SLOTS, device=target.device)[None] ** 2
+    state = head.fuse(taps)
     context = head.context(state, positions) if isinstance(head, ParallelHead) else []
 
     def mix(layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if context:
-            keys, values = (torch.cat(pair, 2) for pair in zip(context[layer], (keys, values), strict=True))
+            keys, values = (
+                torch.cat(pair, 2) for pair in zip(context[layer], (keys, values), strict=True)
+            )
         return attend(query, keys, values, query.new_zeros(1, 1, query.shape[2], keys.shape[2]))
 
     if isinstance(head, ParallelHead):
@@ -40,10 +47,13 @@ def _outline(head: Head) -> tuple[object, ...]:
 
 
 def check_same(source: Head, copy: Head, target: Target, rounded: bool) -> None:
-    """Both are bound. Rounding may send a token to another expert, so then the typical prediction is the judge."""
+    """Both are bound. Rounding may send a token to another expert, so then the typical prediction
+    is the judge.
+    """
     if _outline(source) != _outline(copy):
         raise DraftheadError("its kind, taps, depth, vocabulary or masks differ from the source's.")
-    expected, got = _logits(source, target), _logits(copy, target)
+    expected = _logits(source, target)
+    got = _logits(copy, target)
     errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)
     error = float(errors.median() if rounded else errors.max())
     if not error <= (0.05 if rounded else 1e-4):

@@ -1,4 +1,7 @@
-"""DFlash as its authors, vLLM, SGLang and SpecForge store it. DSpark and DFlash 2 add to this layout."""
+"""DFlash as its authors, vLLM, SGLang and SpecForge store it.
+
+DSpark and DFlash 2 add to this layout.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,7 +14,12 @@ from drafthead._schema import bounded
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
 from drafthead.heads.embedding import embedding_multiplier, stored_embedding
-from drafthead.heads.formats.llama_config import read_llama, read_windows, write_llama, write_windows
+from drafthead.heads.formats.llama_config import (
+    read_llama,
+    read_windows,
+    write_llama,
+    write_windows,
+)
 from drafthead.heads.formats.published import (
     EMBEDDING,
     OUTPUT,
@@ -61,10 +69,14 @@ def settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _default_layer_ids(target_layers: int, head_layers: int) -> tuple[int, ...]:
-    """The authors' choice: as many as the head has layers, spread evenly from layer 1 to the third last."""
+    """The authors' choice: as many as the head has layers, spread evenly from layer 1 to the third
+    last.
+    """
     if head_layers == 1:
         return (target_layers // 2,)
-    return tuple(round(1 + index * (target_layers - 4) / (head_layers - 1)) for index in range(head_layers))
+    return tuple(
+        round(1 + index * (target_layers - 4) / (head_layers - 1)) for index in range(head_layers)
+    )
 
 
 def _mask_options(values: dict[str, Any], keys: _Keys, num_layers: int) -> dict[str, Any]:
@@ -82,22 +94,39 @@ def _mask_options(values: dict[str, Any], keys: _Keys, num_layers: int) -> dict[
 
 
 def _own_embedding(in_file: Tensor | None, target: Target) -> Tensor | None:
-    """These heads read the stored rows of an embedding, whatever the target's module does to them."""
+    """These heads read the stored rows of an embedding, whatever the target's module does
+    to them.
+    """
     every = torch.arange(target.vocab_size)
-    if in_file is not None and not is_copy(in_file, lambda ids: stored_embedding(target, ids), every):
+    if in_file is not None and not is_copy(
+        in_file, lambda ids: stored_embedding(target, ids), every
+    ):
         return in_file
     return stored_embedding(target, every) if embedding_multiplier(target) is None else None
 
 
 def read_body(
-    published: Published, target: Target, kind: str, own_options: dict[str, Any], rename: Callable[[str], str] = str
+    published: Published,
+    target: Target,
+    kind: str,
+    own_options: dict[str, Any],
+    rename: Callable[[str], str] = str,
 ) -> Head:
     values = settings(published.config)
-    require(values, use_aux_hidden_state=True, attention_value_scale=1, logit_scale=1, hidden_act="silu")
+    require(
+        values, use_aux_hidden_state=True, attention_value_scale=1, logit_scale=1, hidden_act="silu"
+    )
     llama = read_llama(published.config)
     keys = pick(_Keys, values)
-    check_sizes(target, hidden_size=llama.hidden_size, vocab_size=llama.vocab_size, num_layers=keys.num_target_layers)
-    layer_ids = keys.target_layer_ids or _default_layer_ids(target.num_layers, llama.num_hidden_layers)
+    check_sizes(
+        target,
+        hidden_size=llama.hidden_size,
+        vocab_size=llama.vocab_size,
+        num_layers=keys.num_target_layers,
+    )
+    layer_ids = keys.target_layer_ids or _default_layer_ids(
+        target.num_layers, llama.num_hidden_layers
+    )
     taps = our_taps(tuple(index + 1 for index in layer_ids), target)
     options = {
         "num_layers": llama.num_hidden_layers,
@@ -114,7 +143,9 @@ def read_body(
     embedding = weights.get(EMBEDDING)
     tables = Tables.take(weights, target, llama.hidden_size, keys.draft_vocab_size)
     tables = replace(tables, embedding=_own_embedding(embedding, target))
-    head = build_head(tables.describe(HeadConfig(kind, TargetRecord.of(target), layer, taps, 1, options)))
+    head = build_head(
+        tables.describe(HeadConfig(kind, TargetRecord.of(target), layer, taps, 1, options))
+    )
     known = tables.state | {"tap_scale": torch.ones(len(taps) * target.hidden_size)}
     for name in head.draft_vocab_tables():
         known[name] = weights.take(rename(name), head.get_parameter(name).shape)[tables.order]
@@ -126,7 +157,9 @@ def read(published: Published, target: Target) -> Head:
 
 
 def _causal_keys(head: Head) -> dict[str, Any]:
-    """Where the layers differ, it is the sliding ones that are causal, and that is what silence means."""
+    """Where the layers differ, it is the sliding ones that are causal, and that is what silence
+    means.
+    """
     causal = {head.options.is_causal(layer) for layer in range(head.options.num_layers)}
     return {"is_causal": causal.pop()} if len(causal) == 1 else {}
 
@@ -138,7 +171,10 @@ def write(head: Head, target: Target, engine: str, rename: Callable[[str], str] 
     # Beside an embedding and no output matrix, llama.cpp would take the one for the other.
     if "d2t" in tensors or head.config.own_outputs or head.config.own_embedding:
         tensors[OUTPUT] = output_matrices(head)[0]
-    inner = {"mask_token_id": options.mask_token_id, "target_layer_ids": [tap - 1 for tap in their_taps(head.config)]}
+    inner = {
+        "mask_token_id": options.mask_token_id,
+        "target_layer_ids": [tap - 1 for tap in their_taps(head.config)],
+    }
     if (scale := embedding_scale(head.config, target)) != 1:
         inner["input_embedding_scale"] = scale
     if options.logit_scale != 1:
@@ -147,7 +183,9 @@ def write(head: Head, target: Target, engine: str, rename: Callable[[str], str] 
         inner["final_logit_softcapping"] = options.logit_softcap
     config = {
         "architectures": ["DFlashDraftModel"],
-        **write_llama(replace(head.config.layer, qk_norm=True), head.hidden_size, options.num_layers, target),
+        **write_llama(
+            replace(head.config.layer, qk_norm=True), head.hidden_size, options.num_layers, target
+        ),
         "layer_types": ["full_attention"] * options.num_layers,
         **write_windows(head, options.num_layers),
         **_causal_keys(head),

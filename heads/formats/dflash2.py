@@ -36,8 +36,11 @@ def read(published: Published, target: Target) -> Head:
 
 def write(head: Head, target: Target, engine: str) -> Published:
     published = dflash.write(head, target, engine)
-    inner = published.config["dflash_config"] | {key: getattr(head.options, key) for key in OWN_KEYS}
+    inner = published.config["dflash_config"] | {
+        key: getattr(head.options, key) for key in OWN_KEYS
+    }
     inner["selector_top_k"] = min(inner["selector_top_k"], len(head.vocab))
     return replace(
-        published, config=published.config | {"architectures": ["DFlash2DraftModel"], "dflash_config": inner}
+        published,
+        config=published.config | {"architectures": ["DFlash2DraftModel"], "dflash_config": inner},
     )

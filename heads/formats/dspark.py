@@ -39,7 +39,9 @@ def is_dspark(config: dict[str, Any]) -> bool:
     """A DFlash head whose root's slot drafts too is DSpark at rank 0."""
     values = dflash.settings(config)
     return bool(
-        values.get("markov_rank") or values.get("sample_from_anchor") or values.get("projector_type") == "dspark"
+        values.get("markov_rank")
+        or values.get("sample_from_anchor")
+        or values.get("projector_type") == "dspark"
     )
 
 
@@ -98,7 +100,9 @@ def served_head(head: Head, target: Target) -> Head:
     assert isinstance(head, DFlash)
     state = head.state_dict()
     del state["previous_in.weight"]
-    state["markov_w1.weight"] = head.previous_rows(torch.arange(target.vocab_size, device=target.device)).detach()
+    state["markov_w1.weight"] = head.previous_rows(
+        torch.arange(target.vocab_size, device=target.device)
+    ).detach()
     state["markov_w2.weight"] = state.pop("previous_out.weight")
     converted = build_head(config)
     converted.load_state_dict(state)

@@ -11,7 +11,12 @@ from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
 from drafthead.heads.embedding import keeps_directions, stored_embedding
 from drafthead.heads.formats.families import sglang_ids, taps_from_sglang
-from drafthead.heads.formats.llama_config import read_llama, read_windows, write_llama, write_windows
+from drafthead.heads.formats.llama_config import (
+    read_llama,
+    read_windows,
+    write_llama,
+    write_windows,
+)
 from drafthead.heads.formats.published import (
     EMBEDDING,
     OUTPUT,
@@ -43,7 +48,8 @@ class _Keys:
     draft_vocab_size: int | None = bounded(None)
     target_hidden_size: int | None = bounded(None)
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] = ()
-    target_layer_ids: tuple[int, ...] = ()  # DeepSpec's, which name the layers whose outputs are read
+    # DeepSpec's, which name the layers whose outputs are read.
+    target_layer_ids: tuple[int, ...] = ()
     layer_ids: tuple[int, ...] = ()
     num_target_layers: int | None = bounded(None)
     eagle_config: dict[str, Any] = field(default_factory=dict)
@@ -64,12 +70,20 @@ def _their_name(name: str, joined: bool) -> str:
 
 
 def _later_norm(weights: Weights, index: int, width: int) -> torch.Tensor:
-    """In later layers, vLLM applies `input_layernorm` and SGLang `hidden_norm`. The other one is left at ones."""
+    """In later layers, vLLM applies `input_layernorm` and SGLang `hidden_norm`.
+
+    The other one is left at ones.
+    """
     names = [f"layers.{index}.{norm}.weight" for norm in ("input_layernorm", "hidden_norm")]
-    found = [weights.take(name, [width]) for name in [name for name in names if name in weights] or names[:1]]
+    found = [
+        weights.take(name, [width])
+        for name in [name for name in names if name in weights] or names[:1]
+    ]
     trained = [weight for weight in found if (weight != 1).any()] or found
     if not torch.equal(trained[0], trained[-1]):
-        raise DraftheadError(f"{names[0]} and {names[1]} differ, and engines disagree on which of them applies.")
+        raise DraftheadError(
+            f"{names[0]} and {names[1]} differ, and engines disagree on which of them applies."
+        )
     return trained[0]
 
 
@@ -95,7 +109,9 @@ def _weights(published: Published) -> Weights:
 
 
 def _num_layers(published: Published, stated: int) -> int:
-    """The EAGLE repository builds one `midlayer`, and some of its configs state the target's depth."""
+    """The EAGLE repository builds one `midlayer`, and some of its configs state the
+    target's depth.
+    """
     prefixes = {name.partition(".")[0] for name in published.tensors}
     return 1 if "midlayer" in prefixes and "layers" not in prefixes else stated
 
@@ -131,20 +147,27 @@ def read(published: Published, target: Target) -> Head:
     borrows_embedding = EMBEDDING not in weights
     tables = Tables.take(weights, target, llama.hidden_size, keys.draft_vocab_size)
     if borrows_embedding and not keeps_directions(target):
-        tables = replace(tables, embedding=stored_embedding(target, torch.arange(target.vocab_size)))
+        tables = replace(
+            tables, embedding=stored_embedding(target, torch.arange(target.vocab_size))
+        )
     config = tables.describe(HeadConfig("eagle3", TargetRecord.of(target), layer, taps, 1, options))
     known = tables.state
     for index in range(1, num_layers):
-        known[f"layers.{index}.input_layernorm.weight"] = _later_norm(weights, index, llama.hidden_size)
+        known[f"layers.{index}.input_layernorm.weight"] = _later_norm(
+            weights, index, llama.hidden_size
+        )
     return weights.fill(build_head(config), known, lambda name: _their_name(name, joined))
 
 
 def write(head: Head, target: Target, engine: str) -> Published:
-    options, taps = head.options, their_taps(head.config)
+    options = head.options
+    taps = their_taps(head.config)
     tensors = body(head, lambda name: _their_name(name, options.tap_norm == "joined"))
     if engine not in ("speculators", "llama.cpp"):
         for i in range(1, options.num_layers):
-            tensors[f"layers.{i}.hidden_norm.weight"] = tensors[f"layers.{i}.input_layernorm.weight"]
+            tensors[f"layers.{i}.hidden_norm.weight"] = tensors[
+                f"layers.{i}.input_layernorm.weight"
+            ]
         tensors = {name.replace("layers.0.", "midlayer."): x for name, x in tensors.items()}
     config = {
         "architectures": ["LlamaForCausalLMEagle3"],

@@ -16,7 +16,9 @@ _EAGLE3 = f"{_SERVED} draft_vocab own_output taps joined_norm"
 _EAGLE31 = f"{_EAGLE3} tap_count tap_norms norm_output layers"
 _WINDOWS = "window mixed_windows"
 _BLOCK = f"{_SERVED} {_WINDOWS} attention_bias causal_full mixed_causal"
-_GGUF_BLOCK = f"{_SERVED} {_WINDOWS} rope_longrope causal_full scaled_embedding own_output own_embedding"
+_GGUF_BLOCK = (
+    f"{_SERVED} {_WINDOWS} rope_longrope causal_full scaled_embedding own_output own_embedding"
+)
 _SELECTOR = "logit_scale logit_softcap"
 
 # For each engine and kind, the traits that it honours. The others are refused.
@@ -61,7 +63,9 @@ _HONOURED = {
 ENGINES = tuple(_HONOURED)
 
 
-def _obstacle(config: HeadConfig, engine: str, target: Target, any_family: bool = False) -> str | None:
+def _obstacle(
+    config: HeadConfig, engine: str, target: Target, any_family: bool = False
+) -> str | None:
     """What no option of the head can mend."""
     if (config.kind, engine) == ("mtp", "llama.cpp"):
         return (
@@ -86,9 +90,13 @@ def runs(config: HeadConfig, engine: str, target: Target) -> bool:
 
 
 def adapted(config: HeadConfig, engine: str, target: Target) -> HeadConfig:
-    """The nearest head with the same weights: it drafts from all tokens, or treats position 0 as the engine does."""
+    """The nearest head with the same weights: it drafts from all tokens, or treats position 0 as
+    the engine does.
+    """
     ignored = (
-        [] if _obstacle(config, engine, target, True) else [trait.name for trait in _ignored(config, engine, target)]
+        []
+        if _obstacle(config, engine, target, True)
+        else [trait.name for trait in _ignored(config, engine, target)]
     )
     if "draft_vocab" in ignored and not config.own_outputs:
         config = replace(config, draft_vocab_size=target.vocab_size)
@@ -115,15 +123,21 @@ def check_engine(config: HeadConfig, engine: str, target: Target, any_family: bo
     if obstacle := _obstacle(config, engine, target, any_family):
         lines = [f"{engine} cannot run this {config.kind} head: {obstacle}."]
         if not _obstacle(config, engine, target, any_family=True):
-            lines.append("For a release of it that can, train without `engine`, and export with --any-family.")
+            lines.append(
+                "For a release of it that can, train without `engine`, and export with --any-family."
+            )
     elif ignored := _ignored(config, engine, target):
         lines = [f"{engine} would ignore or misread what this {config.kind} head has:"]
         lines += [_describe(trait) for trait in ignored]
         if runs(adapted(config, engine, target), engine, target):
-            lines.append("`drafthead export --adapt` gives a trained head the engine's way, which changes some drafts.")
+            lines.append(
+                "`drafthead export --adapt` gives a trained head the engine's way, which changes some drafts."
+            )
     else:
         if (config.kind, engine) == ("medusa", "vllm"):
-            warnings.warn("vLLM dropped Medusa in 0.33, so this head needs 0.32 or older.", stacklevel=2)
+            warnings.warn(
+                "vLLM dropped Medusa in 0.33, so this head needs 0.32 or older.", stacklevel=2
+            )
         return
     others = [other for other in ENGINES if runs(config, other, target)]
     lines.append(f"As it is, it runs in: {', '.join(['drafthead', *others])}.")

@@ -48,23 +48,35 @@ def earlier_files(out: Path) -> tuple[str, ...]:
     """An export may replace an earlier one, and nothing else."""
     if (out / ORIGIN).is_file():
         return tuple(name for name in Origin.read(out / ORIGIN).files if Path(name).name == name)
-    if out.exists() and (not out.is_dir() or any(not file.name.endswith(PARTIAL) for file in out.iterdir())):
-        raise DraftheadError(f"{out} is neither an empty folder nor an earlier export. Choose another --out.")
+    if out.exists() and (
+        not out.is_dir() or any(not file.name.endswith(PARTIAL) for file in out.iterdir())
+    ):
+        raise DraftheadError(
+            f"{out} is neither an empty folder nor an earlier export. Choose another --out."
+        )
     return ()
 
 
 @contextmanager
 def _staging(out: Path) -> Iterator[Path]:
-    """Yields a scratch folder, whose files take the place of an earlier export's if the block succeeds."""
-    earlier, existed = earlier_files(out), out.exists()
+    """Yields a scratch folder, whose files take the place of an earlier export's if the block
+    succeeds.
+    """
+    earlier = earlier_files(out)
+    existed = out.exists()
     out.mkdir(parents=True, exist_ok=True)
     scratch = Path(mkdtemp(PARTIAL, ".", out))
     try:
         yield scratch
         names = [file.name for file in scratch.iterdir()]
-        if taken := [name for name in names if name not in (*earlier, ORIGIN) and (out / name).exists()]:
-            raise DraftheadError(f"{out / taken[0]} is not from the earlier export. Move it, or choose another --out.")
-        # The config goes first and comes last, so that no engine ever finds a mix of the two exports.
+        if taken := [
+            name for name in names if name not in (*earlier, ORIGIN) and (out / name).exists()
+        ]:
+            raise DraftheadError(
+                f"{out / taken[0]} is not from the earlier export. Move it, or choose another --out."
+            )
+        # The config goes first and comes last, so that no engine ever finds a mix of the two
+        # exports.
         for name in sorted(earlier, key=lambda name: name != CONFIG):
             (out / name).unlink(missing_ok=True)
         for name in sorted(names, key=lambda name: (name == CONFIG, name != ORIGIN)):
@@ -76,15 +88,21 @@ def _staging(out: Path) -> Iterator[Path]:
 
 
 def _cast(x: Tensor, dtype: torch.dtype | None, target: Target) -> Tensor:
-    """Unless a type is asked for, to the narrowest that holds the tensor exactly. Engines cast as they load."""
+    """Unless a type is asked for, to the narrowest that holds the tensor exactly.
+
+    Engines cast as they load.
+    """
     if not x.is_floating_point():
         return x
     halves = sorted([torch.float16, torch.bfloat16], key=lambda half: half != target.dtype)
     exact = (half for half in halves if torch.equal(x.to(half).to(x.dtype), x))
-    return x.to(dtype or next(exact, x.dtype), copy=True)  # safetensors refuses tensors that share memory
+    # safetensors refuses tensors that share memory.
+    return x.to(dtype or next(exact, x.dtype), copy=True)
 
 
-def _write(head: Head, target: Target, engine: str, folder: Path, dtype: torch.dtype | None) -> None:
+def _write(
+    head: Head, target: Target, engine: str, folder: Path, dtype: torch.dtype | None
+) -> None:
     kind = head.config.kind
     published: Published = LAYOUTS[kind].write(head, target, engine)
     if engine == "llama.cpp":
@@ -113,7 +131,9 @@ def _adapt(head: Head, engine: str, target: Target) -> Head:
         state["vocab"] = changed.vocab
         for name in head.draft_vocab_tables():  # the new tokens get rows of zeros
             state[name] = (
-                state[name].new_zeros(len(changed.vocab), state[name].shape[1]).index_copy(0, head.vocab, state[name])
+                state[name]
+                .new_zeros(len(changed.vocab), state[name].shape[1])
+                .index_copy(0, head.vocab, state[name])
             )
     changed.load_state_dict(state)
     return changed.bind(target)
@@ -129,9 +149,13 @@ def _engines_served(head: Head, engine: str, target: Target) -> list[str]:
 
 def _read_back(head: Head, target: Target, folder: Path, dtype: torch.dtype | None) -> None:
     try:
-        check_same(head, load_head(folder).bind(target), target, rounded=dtype not in (None, torch.float32))
+        check_same(
+            head, load_head(folder).bind(target), target, rounded=dtype not in (None, torch.float32)
+        )
     except DraftheadError as error:
-        raise DraftheadError(f"the export did not read back as its source, so nothing was kept: {error}") from error
+        raise DraftheadError(
+            f"the export did not read back as its source, so nothing was kept: {error}"
+        ) from error
 
 
 def export(
@@ -144,7 +168,10 @@ def export(
     repository: str | None = None,
     any_family: bool = False,
 ) -> dict[str, str]:
-    """Returns the launch commands of each engine that the folder serves. The card's name `repository`, if given."""
+    """Returns the launch commands of each engine that the folder serves.
+
+    The card's name `repository`, if given.
+    """
     source = served_head(stored.bind(target), target)
     head = _adapt(source, engine, target) if adapt else source
     check_engine(head.config, engine, target, any_family)
@@ -153,7 +180,9 @@ def export(
     if head is not source:
         caveats.append("The figures are from before the head was adapted to the engine.")
     if head.config.target.signature and not head.config.target.same_weights(record):
-        caveats.append("The figures are for the model that the head was trained for, which has other weights.")
+        caveats.append(
+            "The figures are for the model that the head was trained for, which has other weights."
+        )
     engines = _engines_served(head, engine, target)
     published = Location(repository) if repository else Location(".", local=True)
 
@@ -162,7 +191,9 @@ def export(
         (folder / ORIGIN).unlink(missing_ok=True)  # the target's, if that is an export too
         _read_back(head, target, folder, dtype)
         commands = {name: command(name, head, target, published, public=True) for name in engines}
-        card = model_card(head, target, stored.provenance, commands, caveats, hosted=bool(repository))
+        card = model_card(
+            head, target, stored.provenance, commands, caveats, hosted=bool(repository)
+        )
         (folder / CARD).write_text(card, encoding="utf-8")
         Origin.write(folder, record, stored.provenance)
     here = Location(str(out), local=True)

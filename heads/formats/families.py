@@ -1,4 +1,6 @@
-"""The targets whose hidden states each engine can hand to a head. With any other, it stops at start.
+"""The targets whose hidden states each engine can hand to a head.
+
+With any other, it stops at start.
 
 The names are transformers' model types. docs/export.md gives the releases that they were read from.
 """
@@ -75,9 +77,8 @@ def tap_objection(engine: str, kind: str, target: Target) -> str | None:
     config = target.config if engine == "llama.cpp" else target.model.config
     if known is None or config.model_type in known:
         return None
-    return (
-        f"{server} cannot hand it the hidden states of a {config.model_type} model, only of {', '.join(sorted(known))}"
-    )
+    listed = ", ".join(sorted(known))
+    return f"{server} cannot hand it the hidden states of a {config.model_type} model, only of {listed}"
 
 
 def _on_deepseek_code(target: Target) -> bool:
@@ -97,7 +98,9 @@ def taps_from_sglang(ids: tuple[int, ...], target: Target) -> tuple[int, ...]:
 
 
 def sglang_ids(taps: tuple[int, ...], target: Target) -> tuple[int, ...]:
-    """The way back. On DeepSeek's code no ids select a first tap of 1, so those do not read back."""
+    """The way back. On DeepSeek's code no ids select a first tap of 1, so those do not
+    read back.
+    """
     if _on_deepseek_code(target) and taps[0] != 2:
         return taps
     return tuple(tap - 1 for tap in taps)

@@ -1,4 +1,6 @@
-"""Import: recognises a head in another project's layout, and builds ours from it once the target is known."""
+"""Import: recognises a head in another project's layout, and builds ours from it once the target is
+known.
+"""
 
 import re
 from dataclasses import dataclass, replace
@@ -31,7 +33,8 @@ LAYOUTS: dict[str, ModuleType] = {
     "dflash2": dflash2,
 }
 _PREFIX = re.compile(r"^(model|medusa_heads?)\.")
-_DERIVED = re.compile(r"rotary_emb\.inv_freq$|^verifier_(norm|lm_head)\.")  # from the config, or the target's
+# From the config, or the target's.
+_DERIVED = re.compile(r"rotary_emb\.inv_freq$|^verifier_(norm|lm_head)\.")
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,9 @@ def _kind(config: dict[str, Any]) -> str | None:
 def _unrecognised(config: dict[str, Any]) -> DraftheadError:
     if names_a_drafter(config):
         refuse_variant(config)
-        return DraftheadError(f"it is a draft head in a layout of its own. {unknown_architecture(config)}")
+        return DraftheadError(
+            f"it is a draft head in a layout of its own. {unknown_architecture(config)}"
+        )
     if mtp.declares_module(config):
         return DraftheadError(
             f"it is a {config.get('model_type')} model with an MTP module, and drafthead reads that "
@@ -127,7 +132,9 @@ def _from_model(source: Source, config: dict[str, Any], origin: Origin) -> Forei
     mtp.check_quantization(config)  # before any shard is downloaded
     tensors = source.tensors(lambda name: name.startswith(prefix))
     if not tensors:
-        raise DraftheadError(f"it is a model with no MTP tensors under {prefix}*. Pass it as the target.")
+        raise DraftheadError(
+            f"it is a model with no MTP tensors under {prefix}*. Pass it as the target."
+        )
     published = Published(config, _without_derived(tensors))
     if family is MIMO:
         return ForeignHead("mtp", published, origin, origin.target_name)
@@ -153,8 +160,14 @@ def from_folder(source: Source, config: dict[str, Any], origin: Origin) -> Forei
     if kind != "medusa":
         refuse_variant(config)
     if kind in BLOCK_KINDS and source.optional("mask_embedding.pt"):
-        raise DraftheadError("it has a mask embedding of its own, in mask_embedding.pt, which drafthead cannot use.")
-    if kind == "medusa" and "intermediate_size" in config and (tensors := source.tensors(_in_medusa_head)):
+        raise DraftheadError(
+            "it has a mask embedding of its own, in mask_embedding.pt, which drafthead cannot use."
+        )
+    if (
+        kind == "medusa"
+        and "intermediate_size" in config
+        and (tensors := source.tensors(_in_medusa_head))
+    ):
         named = str(source.location)  # Medusa-2 tunes the model too, and stores both together
     else:
         tensors = source.tensors()

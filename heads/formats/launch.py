@@ -46,7 +46,9 @@ def name_in_configs(target: Target) -> str:
 
 @dataclass
 class _Script:
-    """Names the target and the head as an engine takes them, and notes the steps that this needs."""
+    """Names the target and the head as an engine takes them, and notes the steps that
+    this needs.
+    """
 
     target: Target
     head: Location
@@ -72,7 +74,11 @@ class _Script:
 
     def _loadable(self, location: Location) -> str:
         """A name that `from_pretrained` takes with no other argument."""
-        return self.folder(location) if location.subfolder or location.revision else location.repository
+        return (
+            self.folder(location)
+            if location.subfolder or location.revision
+            else location.repository
+        )
 
     def _merged(self, adapter: Location) -> Location:
         """The head has learned the states of the merged model, and every engine can serve that."""
@@ -85,7 +91,9 @@ class _Script:
         if self.target.tokenizer is not None:
             # It is the adapter's own, or else that of the base model.
             source = self._located(self.target.tokenizer.name_or_path)
-            tokenizer = self._loadable(adapter if source.repository == adapter.repository else source)
+            tokenizer = self._loadable(
+                adapter if source.repository == adapter.repository else source
+            )
             code += f"; AutoTokenizer.from_pretrained({json.dumps(tokenizer)}).save_pretrained({json.dumps(merged)})"
         self.steps.append(shlex.join(["python", "-c", code]))
         return Location(merged, local=True)
@@ -105,7 +113,11 @@ class _Script:
     def model_words(self) -> list[str]:
         """For vLLM and SGLang."""
         model = self.model()
-        return [model.repository, "--revision", model.revision] if model.revision else [model.repository]
+        return (
+            [model.repository, "--revision", model.revision]
+            if model.revision
+            else [model.repository]
+        )
 
 
 def _holds_model(head: Head, target: Target) -> bool:
@@ -116,7 +128,11 @@ def _holds_model(head: Head, target: Target) -> bool:
 def vllm_options(head: Head, target: Target, folder: str) -> dict[str, Any]:
     """Arguments of `vllm serve`, by their names in Python."""
     kind = head.config.kind
-    drafting: dict[str, Any] = {"method": _method(head), "model": folder, "num_speculative_tokens": draft_tokens(head)}
+    drafting: dict[str, Any] = {
+        "method": _method(head),
+        "model": folder,
+        "num_speculative_tokens": draft_tokens(head),
+    }
     if _holds_model(head, target):
         del drafting["model"]
         return {"model": folder, "speculative_config": drafting}
@@ -171,7 +187,12 @@ def _llama_cpp(head: Head, script: _Script) -> str:
     converter = shlex.join(["python", "convert_hf_to_gguf.py", model, "--outfile", gguf])
     script.steps.append(f"{converter}  # the script is in llama.cpp's repository")
     words = ["llama-server", "-m", gguf, "-md", f"{script.folder(script.head)}/{GGUF}"]
-    words += ["--spec-type", f"draft-{_method(head)}", "--spec-draft-n-max", str(draft_tokens(head))]
+    words += [
+        "--spec-type",
+        f"draft-{_method(head)}",
+        "--spec-draft-n-max",
+        str(draft_tokens(head)),
+    ]
     return shlex.join(words)
 
 

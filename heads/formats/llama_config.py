@@ -12,7 +12,8 @@ from drafthead.heads.weights import Weights
 from drafthead.targets.rotary import frequencies
 from drafthead.targets.target import Target
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING = "sliding_attention"
+_FULL = "full_attention"
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,14 @@ class LlamaKeys:
     rope_parameters: dict[str, Any] = field(default_factory=dict)
 
     def shape(self) -> LayerShape:
-        heads, context = self.num_attention_heads, self.max_position_embeddings
-        kv_heads, width = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
+        heads = self.num_attention_heads
+        context = self.max_position_embeddings
+        kv_heads = self.num_key_value_heads or heads
+        width = self.head_dim or self.hidden_size // heads
         if heads % kv_heads or width % 2 or not width:
-            raise DraftheadError(f"{heads} query heads and {kv_heads} key heads of width {width} do not make a layer.")
+            raise DraftheadError(
+                f"{heads} query heads and {kv_heads} key heads of width {width} do not make a layer."
+            )
         rope = {"rope_theta": self.rope_theta} | self.rope_parameters | self.rope_scaling
         older = rope.pop("type", "default")
         rope["rope_type"] = rope.get("rope_type") or older
@@ -48,12 +53,17 @@ class LlamaKeys:
         try:
             frequencies(width, context, rope)
         except Exception as error:  # configs are checked by several libraries
-            raise DraftheadError(f"cannot use its RoPE settings {rope}: {first_line(error)}") from error
+            raise DraftheadError(
+                f"cannot use its RoPE settings {rope}: {first_line(error)}"
+            ) from error
         epsilon = self.rms_norm_eps
         return LayerShape(heads, kv_heads, width, self.intermediate_size, context, epsilon, rope)
 
     def shape_of(self, weights: Weights) -> LayerShape:
-        """With the biases and norms that the first layer has. Configs do not state them reliably."""
+        """With the biases and norms that the first layer has.
+
+        Configs do not state them reliably.
+        """
         return replace(
             self.shape(),
             qkv_bias="layers.0.self_attn.q_proj.bias" in weights,
@@ -72,7 +82,13 @@ class _WindowKeys:
 
 
 def read_llama(config: dict[str, Any]) -> LlamaKeys:
-    require(config, hidden_act="silu", partial_rotary_factor=1, rope_is_neox_style=True, is_neox_style=True)
+    require(
+        config,
+        hidden_act="silu",
+        partial_rotary_factor=1,
+        rope_is_neox_style=True,
+        is_neox_style=True,
+    )
     return pick(LlamaKeys, config)
 
 
@@ -81,14 +97,20 @@ def read_windows(config: dict[str, Any], num_layers: int) -> dict[str, Any]:
     keys = pick(_WindowKeys, config)
     types = keys.layer_types
     if not types and keys.use_sliding_window:
-        types = tuple(_SLIDING if layer >= keys.max_window_layers else _FULL for layer in range(num_layers))
+        types = tuple(
+            _SLIDING if layer >= keys.max_window_layers else _FULL for layer in range(num_layers)
+        )
     if _SLIDING not in types:
         return {}
     if len(types) != num_layers:
-        warn(f"layer_types is not for the head's {num_layers} layers, so it is taken for the target's, and ignored.")
+        warn(
+            f"layer_types is not for the head's {num_layers} layers, so it is taken for the target's, and ignored."
+        )
         return {}
     if unknown := set(types) - {_SLIDING, _FULL}:
-        raise DraftheadError(f"it has layers of the type {min(unknown)}, which drafthead cannot run.")
+        raise DraftheadError(
+            f"it has layers of the type {min(unknown)}, which drafthead cannot run."
+        )
     if not keys.sliding_window:
         raise DraftheadError("its config lists sliding layers, and no sliding_window.")
     full = [layer for layer, kind in enumerate(types) if kind == _FULL]
@@ -100,11 +122,17 @@ def write_windows(head: Head, num_layers: int) -> dict[str, Any]:
     if _SLIDING not in types:
         return {}
     # Without the last key, Qwen3's config and llama.cpp's converter drop the window.
-    return {"layer_types": types, "sliding_window": head.options.sliding_window, "use_sliding_window": True}
+    return {
+        "layer_types": types,
+        "sliding_window": head.options.sliding_window,
+        "use_sliding_window": True,
+    }
 
 
 def write_llama(shape: LayerShape, width: int, layers: int, target: Target) -> dict[str, Any]:
-    """Nothing is copied from the target's config: `tie_word_embeddings`, for one, would spoil a head in SGLang."""
+    """Nothing is copied from the target's config: `tie_word_embeddings`, for one, would spoil a
+    head in SGLang.
+    """
     scaling = {key: value for key, value in shape.rope_parameters.items() if key != "rope_theta"}
     dtype = str(target.dtype).removeprefix("torch.")
     return {
@@ -118,7 +146,8 @@ def write_llama(shape: LayerShape, width: int, layers: int, target: Target) -> d
         "hidden_act": "silu",
         "rms_norm_eps": shape.norm_epsilon,
         "vocab_size": target.vocab_size,
-        "max_position_embeddings": max(shape.max_positions, target.context),  # SGLang rejects a shorter one
+        # SGLang rejects a shorter one.
+        "max_position_embeddings": max(shape.max_positions, target.context),
         "rope_parameters": shape.rope_parameters,
         "rope_theta": shape.rope_parameters["rope_theta"],
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,

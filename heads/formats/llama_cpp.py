@@ -1,4 +1,6 @@
-"""EAGLE-3, DFlash, DSpark and DFlash 2 as llama.cpp's GGUF, converted from and to the kinds' own layouts."""
+"""EAGLE-3, DFlash, DSpark and DFlash 2 as llama.cpp's GGUF, converted from and to the kinds' own
+layouts.
+"""
 
 import json
 import re
@@ -73,14 +75,17 @@ _KEYS = {
     **{key: key for key in dflash2.OWN_KEYS},
 }
 _PATTERN = "attention.sliding_window_pattern"
-_DIVISORS, _MASK = "rope_freqs.weight", "tokenizer.ggml.mask_token_id"
+_DIVISORS = "rope_freqs.weight"
+_MASK = "tokenizer.ggml.mask_token_id"
 
 
 def library() -> Any:
     try:
         import gguf
     except ImportError as error:
-        raise DraftheadError("GGUF files need the gguf package. Install it: pip install gguf") from error
+        raise DraftheadError(
+            "GGUF files need the gguf package. Install it: pip install gguf"
+        ) from error
     return gguf
 
 
@@ -102,21 +107,38 @@ def _regroup(tensors: dict[str, Tensor], groups: tuple[int, int]) -> None:
 
 
 def _add_tokenizer(writer: Any, target: Target) -> None:
-    """llama.cpp takes the vocabulary's size from it, and prints drafts with it. Text goes through the target's own."""
-    tokenizer, types = target.tokenizer, library().TokenType
+    """llama.cpp takes the vocabulary's size from it, and prints drafts with it.
+
+    Text goes through the target's own.
+    """
+    tokenizer = target.tokenizer
+    types = library().TokenType
     known = {index: token for token, index in tokenizer.get_vocab().items()} if tokenizer else {}
     special = set(tokenizer.all_special_ids) if tokenizer else set()
-    backend = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
-    merges = backend["model"].get("merges") if "ByteLevel" in json.dumps(backend.get("decoder")) else None
+    backend = (
+        json.loads(tokenizer.backend_tokenizer.to_str())
+        if hasattr(tokenizer, "backend_tokenizer")
+        else {}
+    )
+    merges = (
+        backend["model"].get("merges")
+        if "ByteLevel" in json.dumps(backend.get("decoder"))
+        else None
+    )
     writer.add_tokenizer_model("gpt2" if merges else "llama")
     writer.add_tokenizer_pre("default")
     ids = range(target.vocab_size)
     writer.add_token_list([known.get(i, f"[PAD{i}]") for i in ids])
     writer.add_token_types(
-        [types.CONTROL if i in special else types.NORMAL if i in known else types.UNUSED for i in ids]
+        [
+            types.CONTROL if i in special else types.NORMAL if i in known else types.UNUSED
+            for i in ids
+        ]
     )
     if merges:
-        writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+        writer.add_token_merges(
+            [pair if isinstance(pair, str) else " ".join(pair) for pair in merges]
+        )
     for role in "bos", "eos":
         if (index := getattr(tokenizer, f"{role}_token_id", None)) is not None:
             writer.add_uint32(f"tokenizer.ggml.{role}_token_id", index)
@@ -126,28 +148,42 @@ def _add_tensor(writer: Any, name: str, x: Tensor, dtype: torch.dtype | None) ->
     if x.ndim != 2:
         writer.add_tensor(name, (x.float() if x.is_floating_point() else x).numpy())
     elif dtype == torch.bfloat16:
-        writer.add_tensor(name, x.to(dtype).view(torch.uint8).numpy(), raw_dtype=library().GGMLQuantizationType.BF16)
+        writer.add_tensor(
+            name,
+            x.to(dtype).view(torch.uint8).numpy(),
+            raw_dtype=library().GGMLQuantizationType.BF16,
+        )
     else:
         writer.add_tensor(
-            name, x.to(dtype or (torch.float16 if survives_float16(x.float()) else torch.float32)).numpy()
+            name,
+            x.to(
+                dtype or (torch.float16 if survives_float16(x.float()) else torch.float32)
+            ).numpy(),
         )
 
 
-def write_gguf(published: Published, kind: str, target: Target, path: Path, dtype: torch.dtype | None) -> None:
+def write_gguf(
+    published: Published, kind: str, target: Target, path: Path, dtype: torch.dtype | None
+) -> None:
     architecture = "eagle3" if kind == "eagle3" else "dflash"
     config = dflash.settings(published.config)
     writer = library().GGUFWriter(path, architecture)
     tensors = {_their_name(name): x.cpu() for name, x in published.tensors.items() if name != "t2d"}
-    width, rope, context = config["head_dim"], config["rope_parameters"], config["max_position_embeddings"]
+    width = config["head_dim"]
+    rope = config["rope_parameters"]
+    context = config["max_position_embeddings"]
     keys = {theirs: config[ours] for ours, theirs in _KEYS.items() if ours in config}
     keys |= {
         "attention.value_length": width,
         "rope.dimension_count": width,
         "rope.freq_base": float(rope["rope_theta"]),
     }
-    if rope["rope_type"] != "default":  # every scaling comes down to a divisor for each frequency, and one factor
+    # Every scaling comes down to a divisor for each frequency, and one factor.
+    if rope["rope_type"] != "default":
         scaled, keys["rope.scaling.attn_factor"] = frequencies(width, context, rope)
-        plain, _ = frequencies(width, context, {"rope_type": "default", "rope_theta": rope["rope_theta"]})
+        plain, _ = frequencies(
+            width, context, {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+        )
         tensors[_DIVISORS] = plain / scaled
     if "d2t" in tensors:  # ids here, and not offsets
         tensors["d2t"] = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
@@ -159,8 +195,14 @@ def write_gguf(published: Published, kind: str, target: Target, path: Path, dtyp
         if "sliding_window" in config:
             keys[_PATTERN] = [layer == "sliding_attention" for layer in config["layer_types"]]
         if "mrope_section" in (getattr(target.config, "rope_parameters", None) or {}):
-            keys["rope.dimension_sections"] = [width // 2, 0, 0, 0]  # such a target hands over four positions a token
-    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+            # Such a target hands over four positions a token.
+            keys["rope.dimension_sections"] = [width // 2, 0, 0, 0]
+    adders = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        list: writer.add_array,
+    }
     for key, value in keys.items():
         adders[type(value)](f"{architecture}.{key}", value)
     _add_tokenizer(writer, target)
@@ -176,12 +218,24 @@ def write_gguf(published: Published, kind: str, target: Target, path: Path, dtyp
 
 def _read_rope(get: Callable[[str], Any], divisors: Tensor | None) -> dict[str, Any] | None:
     if divisors is not None:  # LongRoPE is the one type that lists them
-        listed = {"short_factor": divisors.tolist(), "long_factor": divisors.tolist(), "factor": 1.0}
+        listed = {
+            "short_factor": divisors.tolist(),
+            "long_factor": divisors.tolist(),
+            "factor": 1.0,
+        }
         reach = {"original_max_position_embeddings": get("context_length")}
-        return {"rope_type": "longrope", "attention_factor": get("rope.scaling.attn_factor") or 1.0} | listed | reach
+        return (
+            {"rope_type": "longrope", "attention_factor": get("rope.scaling.attn_factor") or 1.0}
+            | listed
+            | reach
+        )
     if (kind := get("rope.scaling.type")) in (None, "none"):
         return None
-    reach = {"original_max_position_embeddings": get("rope.scaling.original_context_length")} if kind == "yarn" else {}
+    reach = (
+        {"original_max_position_embeddings": get("rope.scaling.original_context_length")}
+        if kind == "yarn"
+        else {}
+    )
     return {"rope_type": kind, "factor": get("rope.scaling.factor")} | reach
 
 
@@ -203,7 +257,9 @@ def _block_keys(own: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, An
     if own.get("attention.sliding_window"):
         if not isinstance(own.get(_PATTERN), list):
             raise DraftheadError(f"it has a sliding window, and no list in dflash.{_PATTERN}.")
-        keys["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in own[_PATTERN]]
+        keys["layer_types"] = [
+            "sliding_attention" if slides else "full_attention" for slides in own[_PATTERN]
+        ]
     return keys
 
 
@@ -211,10 +267,17 @@ def read_gguf(path: Path) -> Published:
     gguf = library()
     try:
         reader = gguf.GGUFReader(path)
-        fields = {key: field.contents() for key, field in reader.fields.items() if len(field.data) < 1024}
+        fields = {
+            key: field.contents() for key, field in reader.fields.items() if len(field.data) < 1024
+        }
         if (kind := fields.get("general.architecture")) not in ("eagle3", "dflash"):
-            raise DraftheadError(f"it holds a {kind} model, and drafthead reads GGUF heads of eagle3 and dflash.")
-        arrays = {t.name: t.data if t.name == "d2t" else gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors}
+            raise DraftheadError(
+                f"it holds a {kind} model, and drafthead reads GGUF heads of eagle3 and dflash."
+            )
+        arrays = {
+            t.name: t.data if t.name == "d2t" else gguf.dequantize(t.data, t.tensor_type)
+            for t in reader.tensors
+        }
     except DraftheadError:
         raise
     except (ValueError, IndexError, NotImplementedError) as error:
@@ -233,5 +296,7 @@ def read_gguf(path: Path) -> Published:
         tensors["d2t"] = tensors["d2t"] - torch.arange(len(tensors["d2t"]))
     if kind == "eagle3":
         _regroup(tensors, (max((config["head_dim"] or 0) // 2, 1), 2))
-        return Published(config | {"architectures": ["LlamaForCausalLMEagle3"]}, tensors, _their_name)
+        return Published(
+            config | {"architectures": ["LlamaForCausalLMEagle3"]}, tensors, _their_name
+        )
     return Published(config | _block_keys(own, tensors), tensors, _their_name)

@@ -10,7 +10,15 @@ from drafthead._schema import bounded
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, LayerShape, TargetRecord
 from drafthead.heads.formats.launch import name_in_configs
-from drafthead.heads.formats.published import OUTPUT, Published, Tables, body, check_sizes, output_matrices, pick
+from drafthead.heads.formats.published import (
+    OUTPUT,
+    Published,
+    Tables,
+    body,
+    check_sizes,
+    output_matrices,
+    pick,
+)
 from drafthead.heads.kinds import build_head
 from drafthead.heads.weights import Weights
 from drafthead.targets.target import Target
@@ -27,7 +35,9 @@ class _Keys:
 
 
 def _their_name(name: str, original: bool) -> str:
-    return name.removeprefix("blocks.") if original else re.sub(r"(\d+)\.linear", r"layers.\1", name)
+    return (
+        name.removeprefix("blocks.") if original else re.sub(r"(\d+)\.linear", r"layers.\1", name)
+    )
 
 
 def _output_name(index: int, layers: int, original: bool) -> str:
@@ -35,17 +45,22 @@ def _output_name(index: int, layers: int, original: bool) -> str:
 
 
 def read(published: Published, target: Target) -> Head:
-    keys, weights = pick(_Keys, published.config), Weights(published.tensors)
+    keys = pick(_Keys, published.config)
+    weights = Weights(published.tensors)
     check_sizes(target, hidden_size=keys.hidden_size)
     original = not any(name.startswith("blocks.") for name in published.tensors)
     layers = keys.medusa_num_layers or (1 if original else keys.num_hidden_layers)
     # The authors' own files hold more heads than their configs say.
-    present = takewhile(lambda h: _their_name(f"blocks.{h}.0.linear.weight", original) in weights, count())
+    present = takewhile(
+        lambda h: _their_name(f"blocks.{h}.0.linear.weight", original) in weights, count()
+    )
     heads = max(len(list(present)), keys.medusa_num_heads or keys.num_heads or 1)
     names = [_output_name(h, layers, original) for h in range(heads)]
     if keys.original_lm_head:
         names = [OUTPUT] if OUTPUT in weights else names[:1]
-    elif not any(name in weights for name in names) and original:  # its later trainer shares the target's
+    elif (
+        not any(name in weights for name in names) and original
+    ):  # its later trainer shares the target's
         names = []
     ids = torch.arange(target.vocab_size)
     if (token_map := weights.get("token_map")) is not None:
@@ -57,20 +72,32 @@ def read(published: Published, target: Target) -> Head:
         outputs.append(rows[ids.clamp(0, len(rows) - 1)] if len(rows) > len(ids) else rows)
     tables = Tables.of(target, ids, outputs)
     options = {"num_heads": heads, "num_layers": layers}
-    config = HeadConfig("medusa", TargetRecord.of(target), LayerShape.like(target), (target.num_layers,), 1, options)
+    config = HeadConfig(
+        "medusa", TargetRecord.of(target), LayerShape.like(target), (target.num_layers,), 1, options
+    )
     head = build_head(tables.describe(config))
     biases = {name: x for name, x in head.state_dict().items() if name.endswith(".bias")}  # zeros
-    unbiased = not original and not published.config.get("medusa_fc_bias") and "blocks.0.layers.0.bias" not in weights
-    return weights.fill(head, tables.state | (biases if unbiased else {}), lambda name: _their_name(name, original))
+    unbiased = (
+        not original
+        and not published.config.get("medusa_fc_bias")
+        and "blocks.0.layers.0.bias" not in weights
+    )
+    return weights.fill(
+        head, tables.state | (biases if unbiased else {}), lambda name: _their_name(name, original)
+    )
 
 
 def write(head: Head, target: Target, engine: str) -> Published:
-    original, heads, layers = engine == "medusa", head.options.num_heads, head.options.num_layers
-    tensors, outputs = body(head, lambda name: _their_name(name, original)), output_matrices(head)
+    original = engine == "medusa"
+    heads = head.options.num_heads
+    layers = head.options.num_layers
+    tensors = body(head, lambda name: _their_name(name, original))
+    outputs = output_matrices(head)
     if original and len(outputs) == 1:
         outputs *= heads
     tensors |= {_output_name(h, layers, original): rows for h, rows in enumerate(outputs)}
-    # vLLM takes any key with "num" and "heads" or "layers" for one of these two counts, so there must be no other.
+    # vLLM takes any key with "num" and "heads" or "layers" for one of these two counts, so there
+    # must be no other.
     config = {
         "architectures": ["MedusaModel"],
         "model_type": "medusa",
@@ -83,5 +110,6 @@ def write(head: Head, target: Target, engine: str) -> Published:
         "original_lm_head": not original and len(outputs) == 1,
     }
     if len(head.vocab) < target.vocab_size:
-        tensors["token_map"], config["truncated_vocab_size"] = head.vocab, len(head.vocab)
+        tensors["token_map"] = head.vocab
+        config["truncated_vocab_size"] = len(head.vocab)
     return Published(config, tensors)

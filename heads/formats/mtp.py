@@ -16,9 +16,12 @@ from drafthead.heads.kinds import build_head, new_head
 from drafthead.heads.weights import Weights
 from drafthead.targets.target import Target
 
-_PARTS = tuple(f"layers.0.{part}.weight" for part in ("enorm", "hnorm", "eh_proj", "block.model.norm"))
+_PARTS = tuple(
+    f"layers.0.{part}.weight" for part in ("enorm", "hnorm", "eh_proj", "block.model.norm")
+)
 _LAYER = "layers.0.block.model.layers.0."
-_ZEROED = "mtp_zero_first_embedding"  # a key of ours: engines differ on this for one and the same file
+# A key of ours: engines differ on this for one and the same file.
+_ZEROED = "mtp_zero_first_embedding"
 _SCALES = "_scale_inv"  # follows the name of a tensor in block FP8
 
 
@@ -27,7 +30,11 @@ def stored_family(config: dict[str, Any]) -> tuple[Family, str] | None:
     text = config.get("text_config") or config
     if not isinstance(text, dict):
         return None
-    family = MIMO if config.get("architectures") == ["MiMoForCausalLM"] else NATIVE.get(str(text.get("model_type")))
+    family = (
+        MIMO
+        if config.get("architectures") == ["MiMoForCausalLM"]
+        else NATIVE.get(str(text.get("model_type")))
+    )
     return (family, family.prefix.format(text.get("num_hidden_layers"))) if family else None
 
 
@@ -38,14 +45,21 @@ def declares_module(config: dict[str, Any]) -> bool:
 
 
 def check_quantization(config: dict[str, Any]) -> list[int] | None:
-    """The rows and columns of a block for a model in block FP8, and None for one that is not quantized."""
+    """The rows and columns of a block for a model in block FP8, and None for one that is not
+    quantized.
+    """
     settings = config.get("quantization_config")
     if not settings:
         return None
     method = settings.get("quant_method") if isinstance(settings, dict) else settings
     block = settings.get("weight_block_size") if isinstance(settings, dict) else None
     sized = isinstance(block, list) and len(block) == 2
-    if method == "fp8" and block and sized and all(type(size) is int and size > 0 for size in block):
+    if (
+        method == "fp8"
+        and block
+        and sized
+        and all(type(size) is int and size > 0 for size in block)
+    ):
         return list(block)
     raise DraftheadError(
         f"it is quantized with {method}, and drafthead reads an MTP module unquantized or in block "
@@ -77,7 +91,10 @@ def _their_name(name: str, family: Family, target: Target) -> str:
 
 
 def _their_names(name: str, tensor: Tensor, family: Family, target: Target) -> list[str]:
-    """transformers holds all experts in one tensor, with gate and up joined. Most files hold each matrix apart."""
+    """transformers holds all experts in one tensor, with gate and up joined.
+
+    Most files hold each matrix apart.
+    """
     name = _their_name(name, family, target)
     if ".experts." not in name:
         return [name]
@@ -88,7 +105,9 @@ def _their_names(name: str, tensor: Tensor, family: Family, target: Target) -> l
 
 def _convert(state: dict[str, Tensor], family: Family, direction: int) -> dict[str, Tensor]:
     """1 from a file's conventions to ours, and -1 back."""
-    state = state | {name: state[name].float() + direction * family.norm_offset for name in _PARTS[:2]}
+    state = state | {
+        name: state[name].float() + direction * family.norm_offset for name in _PARTS[:2]
+    }
     projection = state[_PARTS[2]]
     return state | {_PARTS[2]: projection.roll(len(projection), 1)} if family.state_first else state
 
@@ -96,20 +115,30 @@ def _convert(state: dict[str, Tensor], family: Family, direction: int) -> dict[s
 def _mimo_head(config: dict[str, Any], target: Target) -> Head:
     llama = read_llama(config)
     block = write_llama(llama.shape(), llama.hidden_size, 1, target) | {"model_type": "qwen2"}
-    block = {key: value for key, value in block.items() if key not in ("rope_theta", "rope_scaling", "torch_dtype")}
-    options, taps = {"modules": 1, "zero_first_embedding": True}, (target.num_layers,)
+    block = {
+        key: value
+        for key, value in block.items()
+        if key not in ("rope_theta", "rope_scaling", "torch_dtype")
+    }
+    options = {"modules": 1, "zero_first_embedding": True}
+    taps = (target.num_layers,)
     return build_head(
-        HeadConfig("mtp", TargetRecord.of(target), llama.shape(), taps, target.vocab_size, options, block)
+        HeadConfig(
+            "mtp", TargetRecord.of(target), llama.shape(), taps, target.vocab_size, options, block
+        )
     )
 
 
 def read(published: Published, target: Target) -> Head:
-    text, found = published.config.get("text_config") or published.config, stored_family(published.config)
+    text = published.config.get("text_config") or published.config
+    found = stored_family(published.config)
     assert found
     family = found[0]
     block = check_quantization(published.config)
     weights = Weights(_dequantized(published.tensors, block) if block else published.tensors)
-    check_sizes(target, hidden_size=text.get("hidden_size"), num_layers=text.get("num_hidden_layers"))
+    check_sizes(
+        target, hidden_size=text.get("hidden_size"), num_layers=text.get("num_hidden_layers")
+    )
     if family is MIMO:
         head = _mimo_head(published.config, target)
     elif family is family_of(target):
@@ -117,30 +146,42 @@ def read(published: Published, target: Target) -> Head:
         head = new_head("mtp", target, target.vocab_size, options=options)
     else:
         raise DraftheadError(f"it is for a {text['model_type']} model, and {target.name} is none.")
-    weights.drop(*(name.format(target.num_layers) for name in family.tables))  # engines put the target's in their place
+    # Engines put the target's in their place.
+    weights.drop(*(name.format(target.num_layers) for name in family.tables))
     state = {}
     for name, wanted in body(head).items():
         if (whole := _their_name(name, family, target)) in weights:
             state[name] = weights.take(whole, wanted.shape)
             continue
         names = _their_names(name, wanted, family, target)
-        shape = wanted.shape if wanted.ndim < 3 else [wanted.shape[:2].numel() // len(names), wanted.shape[2]]
+        shape = (
+            wanted.shape
+            if wanted.ndim < 3
+            else [wanted.shape[:2].numel() // len(names), wanted.shape[2]]
+        )
         state[name] = torch.cat([weights.take(part, shape) for part in names]).view(wanted.shape)
     return weights.fill(head, _convert(state, family, 1) | {"vocab": head.vocab})
 
 
 def write(head: Head, target: Target, engine: str) -> Published:
     """For a family of its own, the config holds only what is to change in the target's."""
-    family, tensors = family_of(target), dict[str, Tensor]()
+    family = family_of(target)
+    tensors = dict[str, Tensor]()
     for name, x in _convert(body(head), family, -1).items():
         names = _their_names(name, x, family, target)
-        tensors |= dict(zip(names, x.flatten(0, 1).chunk(len(names)) if x.ndim == 3 else [x], strict=True))
+        tensors |= dict(
+            zip(names, x.flatten(0, 1).chunk(len(names)) if x.ndim == 3 else [x], strict=True)
+        )
     tables = target.embedding.get_parameter("weight").detach(), target.output_weight.detach()
-    tensors |= {name.format(target.num_layers): x for name, x in zip(family.tables, tables, strict=False)}
+    tensors |= {
+        name.format(target.num_layers): x for name, x in zip(family.tables, tables, strict=False)
+    }
     if family is not MIMO:
         changes = {family.count_key: 1, _ZEROED: bool(head.options.zero_first_embedding)}
         if getattr(target.config, "layer_types", None):  # these two are for transformers
-            return Published(changes | {"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]}, tensors)
+            return Published(
+                changes | {"num_mtp_layers": 1, "mtp_layer_types": ["full_attention"]}, tensors
+            )
         return Published(changes, tensors)
     for name in "qkv":  # MiMo's layer is Qwen2's
         stem = f"{family.prefix}self_attn.{name}_proj."
@@ -148,5 +189,6 @@ def write(head: Head, target: Target, engine: str) -> Published:
     shape = read_llama(head.config.block).shape()
     config = write_llama(shape, target.hidden_size, target.num_layers, target)
     return Published(
-        config | {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", family.count_key: 1}, tensors
+        config | {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2", family.count_key: 1},
+        tensors,
     )

@@ -1,4 +1,6 @@
-"""MTP has no layout of its own: each family of models names and stores its module in its own way."""
+"""MTP has no layout of its own: each family of models names and stores its module in its
+own way.
+"""
 
 from dataclasses import dataclass
 
@@ -12,7 +14,8 @@ from drafthead.targets.target import Target
 class Family:
     prefix: str  # of the module's tensors; {} stands for the target's depth
     layer: str  # what follows it for the decoder layer
-    parts: tuple[str, str, str, str]  # the embedding's norm, the state's norm, the projection, the final norm
+    # The embedding's norm, the state's norm, the projection, the final norm.
+    parts: tuple[str, str, str, str]
     count_key: str = "num_nextn_predict_layers"
     norm_offset: float = 0  # what is added to the stored weights of the first two
     state_first: bool = False  # in the projection's input
@@ -56,7 +59,9 @@ def zeroes_first_embedding(engine: str, target: Target) -> bool:
 
 def family_objection(config: HeadConfig, engine: str, target: Target) -> str | None:
     """Why the engine has no place for this MTP module."""
-    name, block, family = target.config.model_type, config.block, family_of(target)
+    name = target.config.model_type
+    block = config.block
+    family = family_of(target)
     if family is MIMO:
         if engine != "vllm" or name not in LLAMA_LIKE:
             known = ", ".join([*NATIVE, *LLAMA_LIKE] if engine == "vllm" else NATIVE)
@@ -73,9 +78,13 @@ def family_objection(config: HeadConfig, engine: str, target: Target) -> str | N
     if block["model_type"] != name:
         return f"its layer is of the type {block['model_type']}, and the engine would build one of {name}"
     if block.get("first_k_dense_replace") or block.get("mlp_layer_types") == ["dense"]:
-        return "its layer is dense like the target's last, and the engine would build one with experts"
+        return (
+            "its layer is dense like the target's last, and the engine would build one with experts"
+        )
     if getattr(target.model.config, "quantization_config", None):
         return "the target is quantized, so the engine would expect a quantized module"
-    if engine == "transformers" and not looks_for_mtp(target, prefix := family.prefix.format(target.num_layers)):
+    if engine == "transformers" and not looks_for_mtp(
+        target, prefix := family.prefix.format(target.num_layers)
+    ):
         return f"it does not look for a {name} model's module under {prefix}*"
     return None

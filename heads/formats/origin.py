@@ -1,4 +1,7 @@
-"""drafthead.json: what our exports record beside the engine's files. It never holds a local path."""
+"""drafthead.json: what our exports record beside the engine's files.
+
+It never holds a local path.
+"""
 
 import hashlib
 import os

@@ -16,7 +16,8 @@ from drafthead.heads.weights import Weights
 from drafthead.targets.target import Target
 
 T = TypeVar("T")
-EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
+OUTPUT = "lm_head.weight"
 BLOCK_KINDS = ("dflash", "dspark", "dflash2")  # those on DFlash's body
 
 
@@ -28,7 +29,10 @@ class Published:
 
 
 def pick(cls: type[T], values: Mapping[str, Any]) -> T:
-    """The keys that a dataclass names, checked. A foreign config has many more, and null means absent there."""
+    """The keys that a dataclass names, checked.
+
+    A foreign config has many more, and null means absent there.
+    """
     names = (entry.name for entry in fields(cls))  # type: ignore[arg-type]
     return build(cls, {name: values[name] for name in names if values.get(name) is not None})
 
@@ -37,7 +41,9 @@ def require(values: Mapping[str, Any], **only: object) -> None:
     """Refuses the settings that would change a forward pass in a way that ours cannot follow."""
     for key, value in only.items():
         if values.get(key) not in (None, value):
-            raise DraftheadError(f"its config sets {key} to {values[key]!r}, which drafthead cannot run.")
+            raise DraftheadError(
+                f"its config sets {key} to {values[key]!r}, which drafthead cannot run."
+            )
 
 
 def check_sizes(target: Target, **stated: int | None) -> None:
@@ -51,7 +57,10 @@ def check_sizes(target: Target, **stated: int | None) -> None:
 
 
 def our_taps(inputs: tuple[int, ...], target: Target) -> tuple[int, ...]:
-    """From the engines' numbers. Behind the last layer they take the state before the final norm."""
+    """From the engines' numbers.
+
+    Behind the last layer they take the state before the final norm.
+    """
     depth = target.num_layers
     if max(inputs) > depth:
         raise DraftheadError(
@@ -69,14 +78,19 @@ def is_copy(rows: Tensor, original: Callable[[Tensor], Tensor], ids: Tensor) -> 
     """Whether `rows` are `original(ids)`, up to a cast to half precision."""
     for part, some in zip(rows.split(4096), ids.split(4096), strict=True):
         theirs = original(some).float().cpu()
-        if part.shape != theirs.shape or not torch.allclose(part.float(), theirs, rtol=2**-7, atol=1e-7):
+        if part.shape != theirs.shape or not torch.allclose(
+            part.float(), theirs, rtol=2**-7, atol=1e-7
+        ):
             return False
     return True
 
 
 @dataclass(frozen=True)
 class Tables:
-    """A file's vocabulary, output matrices and embedding. Those that only repeat the target's are not kept."""
+    """A file's vocabulary, output matrices and embedding.
+
+    Those that only repeat the target's are not kept.
+    """
 
     vocab: Tensor
     outputs: list[Tensor]
@@ -84,15 +98,26 @@ class Tables:
     order: Tensor  # of the file's rows, which makes the vocabulary ascend
 
     @classmethod
-    def of(cls, target: Target, ids: Tensor, outputs: list[Tensor], embedding: Tensor | None = None) -> "Tables":
+    def of(
+        cls, target: Target, ids: Tensor, outputs: list[Tensor], embedding: Tensor | None = None
+    ) -> "Tables":
         vocab, order = ids.long().sort()
-        if not len(vocab) or vocab[0] < 0 or vocab[-1] >= target.vocab_size or (vocab.diff() == 0).any():
-            raise DraftheadError(f"its vocabulary map must give distinct ids within 0..{target.vocab_size - 1}.")
+        if (
+            not len(vocab)
+            or vocab[0] < 0
+            or vocab[-1] >= target.vocab_size
+            or (vocab.diff() == 0).any()
+        ):
+            raise DraftheadError(
+                f"its vocabulary map must give distinct ids within 0..{target.vocab_size - 1}."
+            )
         outputs = [rows[order] for rows in outputs]
         if all(is_copy(rows, target.output_rows, vocab) for rows in outputs):
             outputs = []
         every = torch.arange(target.vocab_size)
-        if embedding is not None and is_copy(embedding, lambda some: target.embed(some.to(target.device)), every):
+        if embedding is not None and is_copy(
+            embedding, lambda some: target.embed(some.to(target.device)), every
+        ):
             embedding = None
         return cls(vocab, outputs, embedding, order)
 
@@ -100,7 +125,8 @@ class Tables:
     def take(cls, weights: Weights, target: Target, width: int, size: int | None) -> "Tables":
         """From a layout with `d2t`."""
         size = size or target.vocab_size
-        ids, borrows = torch.arange(size), width == target.hidden_size
+        ids = torch.arange(size)
+        borrows = width == target.hidden_size
         if size != target.vocab_size or "d2t" in weights:
             ids = ids + weights.take("d2t", [size], floating=False)
         if "t2d" in weights:
@@ -111,12 +137,21 @@ class Tables:
 
     def describe(self, config: HeadConfig) -> HeadConfig:
         width = 0 if self.embedding is None else self.embedding.shape[1]
-        return replace(config, draft_vocab_size=len(self.vocab), own_outputs=len(self.outputs), own_embedding=width)
+        return replace(
+            config,
+            draft_vocab_size=len(self.vocab),
+            own_outputs=len(self.outputs),
+            own_embedding=width,
+        )
 
     @property
     def state(self) -> dict[str, Tensor]:
         own = {} if self.embedding is None else {"own_embedding.weight": self.embedding}
-        return {"vocab": self.vocab, **own, **{f"own_rows.{i}": rows for i, rows in enumerate(self.outputs)}}
+        return {
+            "vocab": self.vocab,
+            **own,
+            **{f"own_rows.{i}": rows for i, rows in enumerate(self.outputs)},
+        }
 
 
 def take_embedding(weights: Weights, target: Target, width: int) -> Tensor | None:
@@ -129,17 +164,33 @@ def output_matrices(head: Head) -> list[Tensor]:
 
 
 def body(head: Head, rename: Callable[[str], str] = str) -> dict[str, Tensor]:
-    """A head's tensors without its vocabulary and output rows, which each layout stores in its own way."""
-    tensors = {name: x for name, x in head.state_dict().items() if not name.startswith(("vocab", "own_rows."))}
-    return {EMBEDDING if name == "own_embedding.weight" else rename(name): x for name, x in tensors.items()}
+    """A head's tensors without its vocabulary and output rows, which each layout stores in its own
+    way.
+    """
+    tensors = {
+        name: x
+        for name, x in head.state_dict().items()
+        if not name.startswith(("vocab", "own_rows."))
+    }
+    return {
+        EMBEDDING if name == "own_embedding.weight" else rename(name): x
+        for name, x in tensors.items()
+    }
 
 
 def vocabulary_map(head: Head) -> dict[str, Tensor]:
-    """`d2t` holds offsets: draft token j is the target's j + d2t[j]. Engines refuse one for a whole vocabulary."""
-    vocab, size = head.vocab.cpu(), head.config.target.vocab_size
+    """`d2t` holds offsets: draft token j is the target's j + d2t[j].
+
+    Engines refuse one for a whole vocabulary.
+    """
+    vocab = head.vocab.cpu()
+    size = head.config.target.vocab_size
     if len(vocab) == size:
         return {}
-    return {"d2t": vocab - torch.arange(len(vocab)), "t2d": torch.zeros(size, dtype=torch.bool).index_fill(0, vocab, 1)}
+    return {
+        "d2t": vocab - torch.arange(len(vocab)),
+        "t2d": torch.zeros(size, dtype=torch.bool).index_fill(0, vocab, 1),
+    }
 
 
 def warn(text: str) -> None:

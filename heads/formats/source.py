@@ -1,4 +1,7 @@
-"""The files of a head, in a folder or on the hub. Only what is asked for is downloaded, and no code is ever run."""
+"""The files of a head, in a folder or on the hub.
+
+Only what is asked for is downloaded, and no code is ever run.
+"""
 
 import json
 import pickle
@@ -17,7 +20,9 @@ from torch import Tensor
 from drafthead._errors import DraftheadError, first_line
 from drafthead._hub import Location, hub_problem
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 GGUF = "head.gguf"
 TOKEN_MAP = "token_map.pt"
 MEDUSA_WEIGHTS = "medusa_lm_head.pt"
@@ -46,15 +51,21 @@ def unpickle(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise DraftheadError(f"{path.name} is damaged, or holds objects whose loading could run code.") from error
+        raise DraftheadError(
+            f"{path.name} is damaged, or holds objects whose loading could run code."
+        ) from error
     except Exception as error:  # a damaged archive fails in many ways
         raise DraftheadError(f"{path.name} is damaged ({first_line(error)}).") from error
 
 
 def _weight_map(path: Path) -> dict[str, str]:
     places = read_object(path).get("weight_map")
-    if not isinstance(places, dict) or any(Path(str(shard)).name != shard for shard in places.values()):
-        raise DraftheadError(f"{path.name} is damaged: its weight_map must name a file in the folder for each tensor.")
+    if not isinstance(places, dict) or any(
+        Path(str(shard)).name != shard for shard in places.values()
+    ):
+        raise DraftheadError(
+            f"{path.name} is damaged: its weight_map must name a file in the folder for each tensor."
+        )
     return places
 
 
@@ -108,7 +119,9 @@ class Source:
         if location.local:
             return sorted(path.name for path in Path(location.repository).glob("*.gguf"))
         try:
-            listed = huggingface_hub.list_repo_files(location.repository, revision=location.revision)
+            listed = huggingface_hub.list_repo_files(
+                location.repository, revision=location.revision
+            )
         except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
             raise DraftheadError(
                 f"it has no {CONFIG}, and its files cannot be listed: {hub_problem(error)}\n"

@@ -30,7 +30,8 @@ class _Keys:
     speculators_model_type: str
     transformer_layer_config: dict[str, Any] = field(default_factory=dict)
     speculators_config: dict[str, Any] = field(default_factory=dict)
-    aux_hidden_state_layer_ids: tuple[int, ...] = ()  # DFlash's, which name the layer whose input is read
+    # DFlash's, which name the layer whose input is read.
+    aux_hidden_state_layer_ids: tuple[int, ...] = ()
     block_size: int = 8
     sliding_window_non_causal: bool | None = None
     sample_from_anchor: bool = False  # files without the key are older than the choice
@@ -49,7 +50,9 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
         flat["base_model_name_or_path"] = verifier.get("name_or_path")
     if kind == "eagle3":
         if "norm_before_residual" not in config:
-            warn("the head does not state norm_before_residual: taking false as speculators does, unlike vLLM.")
+            warn(
+                "the head does not state norm_before_residual: taking false as speculators does, unlike vLLM."
+            )
         return flat
     if not keys.aux_hidden_state_layer_ids:
         raise DraftheadError("aux_hidden_state_layer_ids is missing.")
@@ -92,14 +95,26 @@ def nest(published: Published, kind: str, target: Target, draft_tokens: int) -> 
         own |= _take_block_keys(layer, kind)
     else:
         del layer["eagle_config"]
-        # The library does not report a missing embedding, nor does it take the target's in its place.
-        tensors = {EMBEDDING: target.embed(torch.arange(target.vocab_size, device=target.device))} | tensors
+        # The library does not report a missing embedding, nor does it take the target's in its
+        # place.
+        tensors = {
+            EMBEDDING: target.embed(torch.arange(target.vocab_size, device=target.device))
+        } | tensors
         own |= {key: layer.pop(key) for key in _EAGLE3_KEYS.split()}
     settings = {
         "algorithm": kind,
         "default_proposal_method": "greedy",
         "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_tokens}],
-        "verifier": {"name_or_path": name_in_configs(target), "architectures": [type(target.model).__name__]},
+        "verifier": {
+            "name_or_path": name_in_configs(target),
+            "architectures": [type(target.model).__name__],
+        },
     }
-    stamp = {"speculators_model_type": kind, "speculators_version": "0.9.0", "dtype": layer["dtype"]}
-    return Published(stamp | own | {"speculators_config": settings, "transformer_layer_config": layer}, tensors)
+    stamp = {
+        "speculators_model_type": kind,
+        "speculators_version": "0.9.0",
+        "dtype": layer["dtype"],
+    }
+    return Published(
+        stamp | own | {"speculators_config": settings, "transformer_layer_config": layer}, tensors
+    )

@@ -1,4 +1,7 @@
-"""What sets a head apart from the plainest of its kind. An engine has to know each such trait to draft as we do."""
+"""What sets a head apart from the plainest of its kind.
+
+An engine has to know each such trait to draft as we do.
+"""
 
 import math
 from collections.abc import Iterator
@@ -39,7 +42,11 @@ def embedding_scale(config: HeadConfig, target: Target) -> float | None:
 def _table_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
     size = config.draft_vocab_size
     if size < target.vocab_size:
-        yield Trait("draft_vocab", f"a draft vocabulary of {size} tokens", f"draft_vocab_size={target.vocab_size}")
+        yield Trait(
+            "draft_vocab",
+            f"a draft vocabulary of {size} tokens",
+            f"draft_vocab_size={target.vocab_size}",
+        )
     if config.own_outputs:
         yield Trait("own_output", "an lm_head of its own")
     if config.own_outputs > 1 and size < target.vocab_size:
@@ -121,10 +128,16 @@ def _block_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
     if scale is None:
         yield Trait("normed_embedding", "a target that norms its embedding", "kind=eagle3")
     elif scale != 1:
-        yield Trait("scaled_embedding", "a target or an option that scales its embedding", "embedding_scale=1")
+        yield Trait(
+            "scaled_embedding",
+            "a target or an option that scales its embedding",
+            "embedding_scale=1",
+        )
     causal = [layer for layer in range(options.num_layers) if options.is_causal(layer)]
     if any(options.window(layer) is None for layer in causal):
-        yield Trait("causal_full", "causal blocks in a layer without a window", "causal_layers=none")
+        yield Trait(
+            "causal_full", "causal blocks in a layer without a window", "causal_layers=none"
+        )
     if 0 < len(causal) < options.num_layers:
         yield Trait("mixed_causal", "causal blocks in only some layers", "causal_layers=none")
     # Without a bias or a selector after them, these two leave the order of the tokens as it is.
@@ -144,7 +157,9 @@ def _dflash2_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
     count = options_of(config).selector_top_k
     if count * (count + 1) > target.hidden_size:
         most = (math.isqrt(4 * target.hidden_size + 1) - 1) // 2
-        yield Trait("many_candidates", f"{count} candidates for each slot", f"selector_top_k={most}")
+        yield Trait(
+            "many_candidates", f"{count} candidates for each slot", f"selector_top_k={most}"
+        )
 
 
 def _medusa_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
@@ -160,9 +175,13 @@ def _mtp_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
     if options.modules > 1:
         yield Trait("modules", "a module for each depth", "modules=1")
     if options.zero_first_embedding:
-        yield Trait("zeroed_first", "a zeroed embedding at position 0", "zero_first_embedding=false")
+        yield Trait(
+            "zeroed_first", "a zeroed embedding at position 0", "zero_first_embedding=false"
+        )
     else:
-        yield Trait("kept_first", "an embedding that is kept at position 0", "zero_first_embedding=true")
+        yield Trait(
+            "kept_first", "an embedding that is kept at position 0", "zero_first_embedding=true"
+        )
 
 
 _BLOCK = (_attention_traits, _window_traits, _tap_traits, _block_traits)

@@ -1,4 +1,6 @@
-"""A copy of the target's checkpoint with an MTP module in it, since that is where engines look for one."""
+"""A copy of the target's checkpoint with an MTP module in it, since that is where engines look for
+one.
+"""
 
 import shutil
 from pathlib import Path
@@ -22,7 +24,10 @@ _PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens
 
 def _without_path_keys(config: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if key not in _PATH_KEYS}
-    return {key: _without_path_keys(value) if isinstance(value, dict) else value for key, value in kept.items()}
+    return {
+        key: _without_path_keys(value) if isinstance(value, dict) else value
+        for key, value in kept.items()
+    }
 
 
 def _copy_small_files(source: Path, folder: Path) -> None:
@@ -36,22 +41,31 @@ def _copy_small_files(source: Path, folder: Path) -> None:
 def write_whole_model(published: Published, prefix: str, target: Target, folder: Path) -> None:
     """A module that the target has already, under `prefix`, is left out."""
     source = checkpoint_folder(target)
-    if not (source / CONFIG).is_file() or not any((source / name).is_file() for name in (INDEX, WEIGHTS)):
+    if not (source / CONFIG).is_file() or not any(
+        (source / name).is_file() for name in (INDEX, WEIGHTS)
+    ):
         raise DraftheadError(
             f"an MTP export copies its target's safetensors, and {target.name} has none. Save it first."
         )
     _copy_small_files(source, folder)
-    shards = set(read_object(source / INDEX)["weight_map"].values()) if (source / INDEX).is_file() else {WEIGHTS}
+    shards = (
+        set(read_object(source / INDEX)["weight_map"].values())
+        if (source / INDEX).is_file()
+        else {WEIGHTS}
+    )
     places = dict.fromkeys(published.tensors, _MODULE)
     for number, shard in enumerate(sorted(shards), 1):
         with safe_open(source / shard, "pt") as file:
             names = list(file.keys())
         # Never under the name of a lone file, which loaders would prefer to the index.
-        copy, kept = f"model-{number:05}.safetensors", [name for name in names if not name.startswith(prefix)]
+        copy = f"model-{number:05}.safetensors"
+        kept = [name for name in names if not name.startswith(prefix)]
         if kept == names:
             shutil.copyfile(source / shard, folder / copy)
         elif kept:
-            write_tensors(folder / copy, read_tensors(source / shard, kept.__contains__), {"format": "pt"})
+            write_tensors(
+                folder / copy, read_tensors(source / shard, kept.__contains__), {"format": "pt"}
+            )
         places |= dict.fromkeys(kept, copy)
     write_tensors(folder / _MODULE, published.tensors, {"format": "pt"})
     size = sum((folder / shard).stat().st_size for shard in set(places.values()))

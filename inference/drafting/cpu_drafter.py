@@ -53,8 +53,13 @@ class CpuHeadDrafter(Drafter):
         """Packs the weights of its kind."""
 
     @abstractmethod
-    def _read(self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int) -> Tensor:
-        """Caches new slots. Returns the states from which a draft would start, for the last `keep`."""
+    def _read(
+        self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int
+    ) -> Tensor:
+        """Caches new slots.
+
+        Returns the states from which a draft would start, for the last `keep`.
+        """
 
     def _pack(self, weight: Tensor, bias: Tensor | None = None) -> cpu.Matrix:
         if self._format and weight.shape[1] % BLOCK_SIZE == 0:
@@ -71,12 +76,15 @@ class CpuHeadDrafter(Drafter):
         layers = []
         for index, module in enumerate(modules):
             layer = cpu.Layer.from_module(module, self._pack_linear)
-            layers.append(replace(layer, window=head.layer_window(index), causal=head.layer_is_causal(index)))
+            layers.append(
+                replace(layer, window=head.layer_window(index), causal=head.layer_is_causal(index))
+            )
         return layers
 
     def clear(self) -> None:
         self.cache = DenseKVCache()
-        self._newest: dict[int, Tensor] = {}  # by request id, the state [1, 1, hidden] of its last slot
+        # By request id, the state [1, 1, hidden] of its last slot.
+        self._newest: dict[int, Tensor] = {}
         # Of the draft under way.
         self._ids: list[int] = []
         self._state = torch.empty(0)
@@ -90,10 +98,14 @@ class CpuHeadDrafter(Drafter):
             part = slice(start, start + PREFILL_CHUNK)
             count = min(PREFILL_CHUNK, num_new - start)
             layout = self.cache.layout([id], causal(1, count, _CPU))
-            self._newest[id] = self._read(following[:, part], hidden_states[:, part], layout, 1).clone()
+            self._newest[id] = self._read(
+                following[:, part], hidden_states[:, part], layout, 1
+            ).clone()
             self.cache.advance([id], [count])
 
-    def commit(self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]) -> None:
+    def commit(
+        self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]
+    ) -> None:
         width = max(counts)
         if width < tokens.shape[1]:
             tokens = tokens[:, :width]
@@ -134,10 +146,14 @@ class CpuAutoregressiveDrafter(CpuHeadDrafter):
     _lm_head_norm: Tensor | None = None
 
     @abstractmethod
-    def _step(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None) -> Tensor:
+    def _step(
+        self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None
+    ) -> Tensor:
         """As the head's `forward`."""
 
-    def _read(self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int) -> Tensor:
+    def _read(
+        self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int
+    ) -> Tensor:
         return self._step(tokens, hidden_states, layout, keep)
 
     def begin(self, ids: list[int], roots: Tensor) -> Tensor:

@@ -39,8 +39,8 @@ class Drafter(ABC):
     def prefill(self, id: int, tokens: list[int], hidden_states: Tensor) -> None:
         """Makes `tokens` a request's text.
 
-        `hidden_states` [1, n, width] are the target's for the n tokens before the last. It has already
-        read the tokens up to the first of those.
+        `hidden_states` [1, n, width] are the target's for the n tokens before the last. It has
+        already read the tokens up to the first of those.
         """
 
     @abstractmethod
@@ -51,12 +51,14 @@ class Drafter(ABC):
     def extend(self, tokens: Tensor, parents: Tensor, mask: Tensor) -> Tensor:
         """Logits for the children of one more level of nodes [batch, width].
 
-        `parents` index the level before. `mask` [batch, width, nodes] marks each node's path among all
-        those extended since `begin`.
+        `parents` index the level before. `mask` [batch, width, nodes] marks each node's path among
+        all those extended since `begin`.
         """
 
     @abstractmethod
-    def commit(self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]) -> None:
+    def commit(
+        self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]
+    ) -> None:
         """Drops the draft, and reads each request's first `count` emitted tokens.
 
         `hidden_states` are the target's at the token before each.
@@ -68,7 +70,9 @@ class Drafter(ABC):
 
     @abstractmethod
     def copy(self, source: int, id: int, length: int) -> None:
-        """Gives a new request what it has cached of the first `length` tokens of one that goes on."""
+        """Gives a new request what it has cached of the first `length` tokens of one that
+        goes on.
+        """
 
     @abstractmethod
     def free(self, id: int) -> None: ...
@@ -84,7 +88,8 @@ class ModelDrafter(Drafter):
     def __init__(self, backend: TreeBackend, target_vocab_size: int) -> None:
         self.backend = backend
         self.name = f"the model {backend.target.name}"
-        # The two may be padded differently. A padding id is never drafted, and is read as some other id.
+        # The two may be padded differently. A padding id is never drafted, and is read as some
+        # other id.
         self._size = min(backend.target.vocab_size, target_vocab_size)
         if self._size < target_vocab_size:
             self.vocab = torch.arange(self._size, device=backend.target.device)
@@ -108,7 +113,9 @@ class ModelDrafter(Drafter):
         output = self.backend.verify(self._ids, tokens.clamp(max=self._size - 1), mask, ())
         return output.logits[..., : self._size]
 
-    def commit(self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]) -> None:
+    def commit(
+        self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]
+    ) -> None:
         tokens = tokens[:, : max(counts)].clamp(max=self._size - 1)
         mask = causal(len(ids), tokens.shape[1], tokens.device)
         logits = self.backend.verify(ids, tokens, mask, ()).logits

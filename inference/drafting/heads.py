@@ -51,13 +51,20 @@ class HeadDrafter(Drafter, Generic[H]):
 
     @abstractmethod
     def _read(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, last: Tensor) -> Tensor:
-        """Caches new slots from their fused states. Returns [batch, 1, hidden], for the slots `last`."""
+        """Caches new slots from their fused states.
+
+        Returns [batch, 1, hidden], for the slots `last`.
+        """
 
     def absorb(self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: Tensor) -> None:
-        """Fills each request's scratch slots, of which the first `counts` matter. No length changes."""
+        """Fills each request's scratch slots, of which the first `counts` matter.
+
+        No length changes.
+        """
         layout = self.cache.layout(ids, causal(len(tokens), tokens.shape[1], tokens.device))
         newest = self._read(tokens, self.head.fuse(hidden_states), layout, counts[:, None] - 1)
-        # A draft starts from this. It is kept by slot, so that a repeated step finds the old one intact.
+        # A draft starts from this. It is kept by slot, so that a repeated step finds the old one
+        # intact.
         layout.remember("start", newest.expand(-1, layout.num_new, -1))
 
     def prefill(self, id: int, tokens: list[int], hidden_states: Tensor) -> None:
@@ -67,10 +74,14 @@ class HeadDrafter(Drafter, Generic[H]):
         for start in range(0, num_new, PREFILL_CHUNK):
             chunk = following[:, start : start + PREFILL_CHUNK]
             count = chunk.shape[1]
-            self.absorb([id], chunk, hidden_states[:, start : start + count], chunk.new_full((1,), count))
+            self.absorb(
+                [id], chunk, hidden_states[:, start : start + count], chunk.new_full((1,), count)
+            )
             self.cache.advance([id], [count])
 
-    def commit(self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]) -> None:
+    def commit(
+        self, ids: list[int], tokens: Tensor, hidden_states: Tensor, counts: list[int]
+    ) -> None:
         width = max(counts)
         self.absorb(ids, tokens[:, :width], hidden_states[:, :width], tokens.new_tensor(counts))
         self.cache.advance(ids, counts)
@@ -95,7 +106,14 @@ class HeadDrafter(Drafter, Generic[H]):
 
 
 class AutoregressiveDrafter(HeadDrafter[AutoregressiveHead]):
-    def _run(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: Tensor | None, depth: int) -> Tensor:
+    def _run(
+        self,
+        tokens: Tensor,
+        state: Tensor,
+        layout: AttentionLayout,
+        keep: Tensor | None,
+        depth: int,
+    ) -> Tensor:
         positions = layout.positions
 
         def mix(layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -128,7 +146,14 @@ class CascadeDrafter(AutoregressiveDrafter):
     So a node of depth d passes through modules d and up, and the states are cached beside the keys.
     """
 
-    def _run(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: Tensor | None, depth: int) -> Tensor:
+    def _run(
+        self,
+        tokens: Tensor,
+        state: Tensor,
+        layout: AttentionLayout,
+        keep: Tensor | None,
+        depth: int,
+    ) -> Tensor:
         assert self.max_depth
         embedded = self.target.embed(tokens)
         positions = layout.positions
@@ -136,11 +161,13 @@ class CascadeDrafter(AutoregressiveDrafter):
         path_lengths = layout.mask.cumsum(-1)
         before_parent = (path_lengths < path_lengths[..., -1:] - 1).sum(-1)
         has_drafted_parent = path_lengths[..., -1] > 1
-        parent_slots = (layout.starts + torch.where(has_drafted_parent, before_parent, -1)).clamp(min=0)
+        parent_slots = (layout.starts + torch.where(has_drafted_parent, before_parent, -1)).clamp(
+            min=0
+        )
 
         def mix(module: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            # Module k has nothing to read in a text's first k slots. Their own queries still see them,
-            # since fused attention may give NaN for a query that sees nothing.
+            # Module k has nothing to read in a text's first k slots. Their own queries still see
+            # them, since fused attention may give NaN for a query that sees nothing.
             first = (positions >= module) * module
             window_start = _window_start(positions, self.head.layer_window(module))
             if window_start is not None:
@@ -164,7 +191,9 @@ class ParallelDrafter(HeadDrafter[ParallelHead]):
 
     def begin(self, ids: list[int], roots: Tensor) -> Tensor:
         block = self.head.num_block_slots()
-        layout = self.cache.layout(ids, torch.ones(len(roots), block, block, dtype=torch.bool, device=roots.device))
+        layout = self.cache.layout(
+            ids, torch.ones(len(roots), block, block, dtype=torch.bool, device=roots.device)
+        )
         state = self._start(ids, layout)
 
         def mix(layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -66,20 +66,28 @@ class _Eagle3(CpuAutoregressiveDrafter):
         self._stack = cpu.Stack(layers, _geometry(head.config.layer), final_norm)
         self._lm_head_norm = None if head.options.norm_output else _norm_weights(head.norm)
 
-    def _read(self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int) -> Tensor:
+    def _read(
+        self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int
+    ) -> Tensor:
         fused = self._fc(hidden_states, self._tap_norms, self._epsilon)
         return self._step(tokens, fused, layout, keep)
 
-    def _step(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None) -> Tensor:
+    def _step(
+        self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None
+    ) -> Tensor:
         return self._stack(state, layout, keep=keep, beside=self._embed(tokens))[0]
 
 
 class _Eagle(CpuAutoregressiveDrafter):
     def _load(self, head: Any) -> None:
         self._fc = self._pack_linear(head.fc)
-        self._stack = cpu.Stack(self._pack_layers(head, head.layers), _geometry(head.config.layer), None)
+        self._stack = cpu.Stack(
+            self._pack_layers(head, head.layers), _geometry(head.config.layer), None
+        )
 
-    def _step(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None) -> Tensor:
+    def _step(
+        self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None
+    ) -> Tensor:
         x = self._fc(torch.cat([self._embed(tokens), state], -1))
         return self._stack(x, layout, keep=keep)[0]
 
@@ -96,7 +104,9 @@ class _Mtp(CpuAutoregressiveDrafter):
         self._eh_proj = self._pack_linear(module.eh_proj)
         self._stack = cpu.Stack(self._pack_layers(head, model.layers), geometry, model.norm.weight)
 
-    def _step(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None) -> Tensor:
+    def _step(
+        self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None
+    ) -> Tensor:
         embedded = self._embed(tokens)
         if self._zero_first_embedding and 0 in layout.lengths:
             embedded = embedded * (layout.positions != 0)[..., None]
@@ -106,10 +116,14 @@ class _Mtp(CpuAutoregressiveDrafter):
 
 class _Medusa(CpuParallelDrafter):
     def _load(self, head: Any) -> None:
-        self._blocks = [[self._pack_linear(block.linear) for block in blocks] for blocks in head.blocks]
+        self._blocks = [
+            [self._pack_linear(block.linear) for block in blocks] for blocks in head.blocks
+        ]
         self._lm_heads = [self._lm_head, *(self._pack(rows) for rows in list(head.own_rows)[1:])]
 
-    def _read(self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int) -> Tensor:
+    def _read(
+        self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int
+    ) -> Tensor:
         return hidden_states[:, -keep:].clone()
 
     def _all_logits(self, state: Tensor, roots: Tensor) -> Tensor:
@@ -140,7 +154,9 @@ class _Block(CpuParallelDrafter):
         self._masks = head.mask_embedding.detach().expand(1, head.num_block_slots() - 1, -1)
         self._places = torch.arange(head.num_block_slots())
 
-    def _read(self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int) -> Tensor:
+    def _read(
+        self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout, keep: int
+    ) -> Tensor:
         fused = self._fc(hidden_states * self._tap_scale)
         context = nn.functional.rms_norm(fused, fused.shape[-1:], self._context_norm, self._epsilon)
         self._stack.cache_context(context, layout)
@@ -154,7 +170,9 @@ class _Block(CpuParallelDrafter):
         if self._embedding_factor != 1:
             embedded = embedded * self._embedding_factor
         x = torch.cat([embedded, self._masks.expand(batch, -1, -1)], 1)
-        normed, _ = self._stack(x, layout, keep=self.max_depth, positions=layout.starts + self._places)
+        normed, _ = self._stack(
+            x, layout, keep=self.max_depth, positions=layout.starts + self._places
+        )
         logits = self._lm_head(normed)
         if self._options.logit_scale != 1:
             logits *= self._options.logit_scale
@@ -212,12 +230,16 @@ def _sample_draft(drafter: Drafter, target: Target) -> Tensor:
     logits = [drafter.begin([0], tokens[5:6])]
     if drafter.max_depth != 1:
         parents = torch.zeros(1, 2, dtype=torch.long)
-        logits.append(drafter.extend(tokens[None, 6:], parents, torch.eye(2, dtype=torch.bool)[None]))
+        logits.append(
+            drafter.extend(tokens[None, 6:], parents, torch.eye(2, dtype=torch.bool)[None])
+        )
     return torch.cat(logits, 1)
 
 
 @torch.no_grad()
-def kernel_drafter(head: Head, target: Target, reference: Drafter, quantized: bool) -> CpuHeadDrafter | None:
+def kernel_drafter(
+    head: Head, target: Target, reference: Drafter, quantized: bool
+) -> CpuHeadDrafter | None:
     """The head in the kernel, if it drafts there as `reference` does with the head's own `forward`.
 
     With `quantized` its weights are int8, unless that moves its logits far.

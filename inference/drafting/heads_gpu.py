@@ -1,4 +1,6 @@
-"""Puts the GPU's kernels into a frozen head, wherever it is built from the modules of heads/layers.py."""
+"""Puts the GPU's kernels into a frozen head, wherever it is built from the modules of
+heads/layers.py.
+"""
 
 from collections.abc import Callable
 
@@ -17,7 +19,9 @@ def _norm(module: Norm, kernels: Kernels) -> Callable[..., Tensor]:
 def _rotary(module: Rotary, kernels: Kernels) -> Callable[..., Tensor]:
     _, frequencies = module.frequencies.chunk(2)
     settings = Rope(frequencies, module.scale)
-    return lambda x, positions: kernels.rope(x.transpose(1, 2), positions, settings, None).transpose(1, 2)
+    return lambda x, positions: kernels.rope(
+        x.transpose(1, 2), positions, settings, None
+    ).transpose(1, 2)
 
 
 def _mlp(module: GatedMLP, kernels: Kernels) -> Callable[..., Tensor]:

@@ -1,13 +1,18 @@
-"""Prompt lookup: what followed the text's longest ending when it last came up, and how likely it is again."""
+"""Prompt lookup: what followed the text's longest ending when it last came up, and how likely it is
+again.
+"""
 
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# Logistic models of the probability that a guess is right, fitted by benchmarks/calibrate_lookup.py.
+# Logistic models of the probability that a guess is right, fitted by
+# benchmarks/calibrate_lookup.py.
 ALONE = (-0.68, 1.2, -1.16)  # on 1, log(length of the match), log(number of its continuations)
-WITH_HEAD = (0.76, 0.68, 0.53)  # on 1, the log-odds from ALONE, the head's log-odds for the same token
-OUTSIDE_HEAD = (-0.29, 1.16)  # on the first two of those, for a token that the head's vocabulary lacks
+# On 1, the log-odds from ALONE, the head's log-odds for the same token.
+WITH_HEAD = (0.76, 0.68, 0.53)
+# On the first two of those, for a token that the head's vocabulary lacks.
+OUTSIDE_HEAD = (-0.29, 1.16)
 _LONGEST = 32  # a longer match is no surer
 _MOST_HOPS = 16
 
@@ -37,10 +42,15 @@ class Guess(NamedTuple):
         return ALONE[0] + ALONE[1] * length + ALONE[2] * choices
 
     def probability(self, head_probability: float | None) -> float:
-        """Once the head has had its say. `head_probability` is None if it cannot draft the token."""
+        """Once the head has had its say.
+
+        `head_probability` is None if it cannot draft the token.
+        """
         if head_probability is None:
             return sigmoid(OUTSIDE_HEAD[0] + OUTSIDE_HEAD[1] * self.odds)
-        return sigmoid(WITH_HEAD[0] + WITH_HEAD[1] * self.odds + WITH_HEAD[2] * log_odds(head_probability))
+        return sigmoid(
+            WITH_HEAD[0] + WITH_HEAD[1] * self.odds + WITH_HEAD[2] * log_odds(head_probability)
+        )
 
 
 class Continuation(NamedTuple):
@@ -100,7 +110,10 @@ class NgramIndex:
         return Guess(next(reversed(continuations)), state, length, len(continuations))
 
     def guess(self) -> Guess | None:
-        """For the token after the text. Of several continuations, the one that first came up last."""
+        """For the token after the text.
+
+        Of several continuations, the one that first came up last.
+        """
         return self._guess(self._whole, self.size)
 
     def after(self, before: Guess | None, token: int) -> Guess | None:

@@ -1,7 +1,7 @@
 """The tree builder for CPUs, which decides on the host.
 
-Looking at a result costs a CPU nothing. So each level is drafted only if it is likely to pay, and the
-tree ends with the last node that is worth its time.
+Looking at a result costs a CPU nothing. So each level is drafted only if it is likely to pay, and
+the tree ends with the last node that is worth its time.
 """
 
 import heapq
@@ -26,7 +26,8 @@ from drafthead.inference.tree import Tree
 class Trust:
     """How far a drafter's probabilities count against lookup's, from 0 to 1.
 
-    It goes by the last few dozen tokens of one request, so that no request's tree depends on another.
+    It goes by the last few dozen tokens of one request, so that no request's tree depends on
+    another.
     """
 
     _MEMORY = 0.95
@@ -43,7 +44,9 @@ class Trust:
         """Of the drafter's likeliest token at one place."""
         self._hits = self._hits * self._MEMORY + right
         self._claimed = self._claimed * self._MEMORY + max(probability, self._LEAST_CLAIM)
-        self.value = min((self._SLACK * self._hits + self._PRIOR) / (self._claimed + self._PRIOR), 1)
+        self.value = min(
+            (self._SLACK * self._hits + self._PRIOR) / (self._claimed + self._PRIOR), 1
+        )
 
 
 class Lookup(NamedTuple):
@@ -58,7 +61,8 @@ class _Node:
     token: int
     probability: float  # that its whole path is accepted
     guess: Guess | None  # lookup's, for its child
-    path: tuple[int, ...] = ()  # among the nodes that the drafter has extended, once it is one of them
+    # Among the nodes that the drafter has extended, once it is one of them.
+    path: tuple[int, ...] = ()
     favourite: tuple[int, float] | None = None  # the drafter's likeliest child, and its probability
     children: list["_Node"] = field(default_factory=list)
 
@@ -82,21 +86,31 @@ class _Candidates:
     @property
     def _weakest(self) -> float:
         """The probability that a node must reach to get into the tree."""
-        return self._best[0] if len(self._best) == self.plan.nodes else self.plan.prices.min_probability
+        return (
+            self._best[0]
+            if len(self._best) == self.plan.nodes
+            else self.plan.prices.min_probability
+        )
 
     def _add_child(self, parent: _Node, token: int, probability: float) -> None:
         guess = self.lookup.ngrams.after(parent.guess, token) if self.lookup else None
         parent.children.append(_Node(token, parent.probability * probability, guess))
 
-    def branch(self, node: _Node, offered: dict[int, float], head_probability: float | None) -> None:
-        """Gives a node the drafter's likeliest tokens and lookup's guess, which has `head_probability`."""
+    def branch(
+        self, node: _Node, offered: dict[int, float], head_probability: float | None
+    ) -> None:
+        """Gives a node the drafter's likeliest tokens and lookup's guess, which has
+        `head_probability`.
+        """
         favourite = next(iter(offered.items()))
         if math.isnan(favourite[1]):
             return
         node.favourite = favourite
         if node.guess and self.lookup:
             trust = self.lookup.trust.value
-            guessed = trust * node.guess.probability(head_probability) + (1 - trust) * sigmoid(node.guess.odds)
+            guessed = trust * node.guess.probability(head_probability) + (1 - trust) * sigmoid(
+                node.guess.odds
+            )
             rest = trust * (1 - guessed) / max(1 - (head_probability or 0), 1e-4)
             offered = {token: min(probability * rest, 1) for token, probability in offered.items()}
             offered[node.guess.token] = guessed
@@ -108,7 +122,10 @@ class _Candidates:
             del self._best[: -self.plan.nodes]
 
     def descend(self) -> list[int]:
-        """Moves to the children that are worth extending, if any. Returns the places of their parents."""
+        """Moves to the children that are worth extending, if any.
+
+        Returns the places of their parents.
+        """
         prices = self.plan.prices
         weakest = self._weakest
         options = []
@@ -177,7 +194,9 @@ class TreeSearch:
         lookups: list[Lookup] | None = None,
     ) -> None:
         self._plan = plan
-        self._requests = [_Candidates(root, lookups[i] if lookups else None, plan) for i, root in enumerate(roots)]
+        self._requests = [
+            _Candidates(root, lookups[i] if lookups else None, plan) for i, root in enumerate(roots)
+        ]
         self.num_levels = 0  # that the drafter has run
         if drafter and plan.depth:
             self._draft(drafter, drafter.begin(ids, torch.tensor(roots)), sampler)
@@ -199,7 +218,10 @@ class TreeSearch:
         max_levels = min(self._plan.depth, drafter.max_depth or self._plan.depth)
         num_extended = 0
         while True:
-            self._branch(sampler.forecast(logits, drafter.vocab, self.num_levels).softmax(-1), drafter.vocab_ids)
+            self._branch(
+                sampler.forecast(logits, drafter.vocab, self.num_levels).softmax(-1),
+                drafter.vocab_ids,
+            )
             self.num_levels += 1
             if self.num_levels == max_levels:
                 return
@@ -210,18 +232,23 @@ class TreeSearch:
             tokens = []
             masks = []
             for request, places in zip(self._requests, parents, strict=True):
-                padding = [_Node(0, 0, None) for _ in range(width - len(places))]  # their results are ignored
+                # Their results are ignored.
+                padding = [_Node(0, 0, None) for _ in range(width - len(places))]
                 places += [0] * len(padding)
                 level = request.level + padding
                 for place, node in enumerate(level):
                     node.path += (num_extended + place,)
                 tokens.append([node.token for node in level])
-                masks.append([[i in node.path for i in range(num_extended + width)] for node in level])
+                masks.append(
+                    [[i in node.path for i in range(num_extended + width)] for node in level]
+                )
             num_extended += width
             logits = drafter.extend(_tensor(tokens), _tensor(parents), _tensor(masks))
 
     def _branch(self, probabilities: Tensor, vocab: list[int] | None) -> None:
-        """`probabilities` are [batch, width, draft vocabulary], for the nodes of each request's level."""
+        """`probabilities` are [batch, width, draft vocabulary], for the nodes of each request's
+        level.
+        """
         top = probabilities.topk(min(self._plan.children, probabilities.shape[-1]))
         values = top.values.tolist()
         picks = top.indices.tolist()
@@ -235,17 +262,26 @@ class TreeSearch:
                     if column < len(ids) and ids[column] == node.guess.token:
                         head_probability = float(table[row, place, column])
                 tokens = [ids[pick] for pick in picks[row][place]]
-                request.branch(node, dict(zip(tokens, values[row][place], strict=True)), head_probability)
+                request.branch(
+                    node, dict(zip(tokens, values[row][place], strict=True)), head_probability
+                )
 
     def _choose_nodes(self) -> list[list[_Kept]]:
-        """All requests share one size: the plan's, or where trees have prices, the most profitable."""
+        """All requests share one size: the plan's, or where trees have prices, the
+        most profitable.
+        """
         prices = self._plan.prices.trees
         rows = [list(islice(request.likeliest(), self._plan.nodes)) for request in self._requests]
         size = self._plan.nodes if prices is None else max(map(len, rows))
         for row in rows:
             row += [_Kept(0, index - 1, 0) for index in range(len(row), size)]
         if prices is not None:
-            by_rank = [sum(node.probability for node in nodes) / len(rows) for nodes in zip(*rows, strict=True)]
-            profits = [tokens - price for tokens, price in zip(accumulate(by_rank), prices, strict=False)]
+            by_rank = [
+                sum(node.probability for node in nodes) / len(rows)
+                for nodes in zip(*rows, strict=True)
+            ]
+            profits = [
+                tokens - price for tokens, price in zip(accumulate(by_rank), prices, strict=False)
+            ]
             size = profits.index(max(profits)) + 1
         return [row[:size] for row in rows]

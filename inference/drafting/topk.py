@@ -1,4 +1,6 @@
-"""Tree builders for accelerators: their tensors have fixed shapes, and the host reads none of them."""
+"""Tree builders for accelerators: their tensors have fixed shapes, and the host reads none
+of them.
+"""
 
 from typing import NamedTuple
 
@@ -22,7 +24,10 @@ class LookupChains(NamedTuple):
 
 
 class _Candidates(NamedTuple):
-    """Each [batch, count], parents before children. A score is the log-probability of the whole path."""
+    """Each [batch, count], parents before children.
+
+    A score is the log-probability of the whole path.
+    """
 
     tokens: Tensor
     parents: Tensor
@@ -39,7 +44,9 @@ def _draft(
 ) -> _Candidates:
     batch = len(roots)
     device = roots.device
-    levels = [_Candidates(roots[:, None], roots.new_zeros(batch, 1), torch.zeros(batch, 1, device=device))]
+    levels = [
+        _Candidates(roots[:, None], roots.new_zeros(batch, 1), torch.zeros(batch, 1, device=device))
+    ]
     if drafter is None or not plan.depth:
         return levels[0]
 
@@ -79,7 +86,9 @@ def _draft(
 
 
 def _with_lookup(drafted: _Candidates, max_depth: int, chains: LookupChains) -> _Candidates:
-    """Where the drafter has the same path as lookup, that node gets the higher of the two scores."""
+    """Where the drafter has the same path as lookup, that node gets the higher of the
+    two scores.
+    """
     batch, count = drafted.tokens.shape
     length = chains.tokens.shape[1]
     places = torch.arange(count + length, device=chains.tokens.device)
@@ -108,18 +117,28 @@ def top_k_tree(
     chains: LookupChains | None = None,
     rank_scores: Tensor | None = None,
 ) -> Tree:
-    """EAGLE-2's dynamic tree: extend the likeliest nodes of each level, then keep the likeliest paths."""
+    """EAGLE-2's dynamic tree: extend the likeliest nodes of each level, then keep the likeliest
+    paths.
+    """
     candidates = _draft(drafter, ids, roots, plan, sampler, rank_scores)
     if chains is not None:
         candidates = _with_lookup(candidates, plan.depth, chains)
-    # No child outscores its parent, and the stable sort settles ties for the parent: so these form a tree.
+    # No child outscores its parent, and the stable sort settles ties for the parent: so these form
+    # a tree.
     best = candidates.scores.argsort(dim=1, descending=True, stable=True)[:, : plan.nodes]
     kept = best.sort(1).values
-    return Tree(candidates.tokens.gather(1, kept), torch.searchsorted(kept, candidates.parents.gather(1, kept)))
+    return Tree(
+        candidates.tokens.gather(1, kept),
+        torch.searchsorted(kept, candidates.parents.gather(1, kept)),
+    )
 
 
-def sampled_chain(drafter: Drafter, ids: list[int], roots: Tensor, plan: DraftPlan, sampler: Sampler) -> Tree:
-    """A chain drawn from the drafter under each request's settings, with the distribution of each draw."""
+def sampled_chain(
+    drafter: Drafter, ids: list[int], roots: Tensor, plan: DraftPlan, sampler: Sampler
+) -> Tree:
+    """A chain drawn from the drafter under each request's settings, with the distribution of each
+    draw.
+    """
     tokens = roots[:, None]
     distributions = []
     columns = slice(None) if drafter.vocab is None else drafter.vocab

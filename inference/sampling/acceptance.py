@@ -25,7 +25,9 @@ Rule = Callable[[Tree, Tensor, Sampler], Decisions]  # the tensor is the target'
 
 
 def match(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """The target draws as it would alone; a node is accepted if it has the token drawn at its parent."""
+    """The target draws as it would alone; a node is accepted if it has the token drawn at its
+    parent.
+    """
     return _matching(tree, sampler.sample(logits, tree))
 
 
@@ -34,25 +36,34 @@ def _matching(tree: Tree, drawn: Tensor) -> Decisions:
 
 
 def ratio(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """For a chain drawn from q: accept with probability min(1, p / q), or else draw from max(p - q, 0)."""
+    """For a chain drawn from q: accept with probability min(1, p / q), or else draw from max(p - q,
+    0).
+    """
     if tree.proposal is None:
         return match(tree, logits, sampler)
     logits = sampler.process(logits, tree)
     p = logits.softmax(-1)
     q = nn.functional.pad(tree.proposal, (0, 0, 0, 1))  # the last node has no child
     children = tree.tokens.roll(-1, 1)[..., None]
-    child_accepted = sampler.coins(tree.depths) * q.gather(2, children)[..., 0] < p.gather(2, children)[..., 0]
+    child_accepted = (
+        sampler.coins(tree.depths) * q.gather(2, children)[..., 0] < p.gather(2, children)[..., 0]
+    )
     residual = (p - q).clamp(min=0)
-    residual = torch.where(residual.sum(-1, keepdim=True) > 0, residual, p)  # p equals q, up to rounding
+    # P equals q, up to rounding.
+    residual = torch.where(residual.sum(-1, keepdim=True) > 0, residual, p)
     drawn = sampler.draw(residual.log(), tree.depths)
     # A greedy request in the same batch takes the match rule.
     best = logits.argmax(-1)
-    accepted = torch.where(sampler.greedy, best.gather(1, tree.parents) == tree.tokens, child_accepted.roll(1, 1))
+    accepted = torch.where(
+        sampler.greedy, best.gather(1, tree.parents) == tree.tokens, child_accepted.roll(1, 1)
+    )
     return Decisions(accepted, torch.where(sampler.greedy, best, drawn))
 
 
 def typical(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """LOSSY: a sampled request also accepts a node that is likely enough, measured against the entropy."""
+    """LOSSY: a sampled request also accepts a node that is likely enough, measured against the
+    entropy.
+    """
     if not sampler.stages.sampling:
         return match(tree, logits, sampler)
     logits = sampler.process(logits, tree)
@@ -91,10 +102,15 @@ class AcceptedPaths(NamedTuple):
         return self.packed[:, 2, 0]
 
     def read(self) -> list[Path]:
-        return [Path(nodes[: lengths[0]], tokens[: lengths[0]]) for nodes, tokens, lengths in self.packed.tolist()]
+        return [
+            Path(nodes[: lengths[0]], tokens[: lengths[0]])
+            for nodes, tokens, lengths in self.packed.tolist()
+        ]
 
 
-def _walk(parents: list[int], tokens: list[int], accepted: list[bool], next_token: list[int]) -> Path:
+def _walk(
+    parents: list[int], tokens: list[int], accepted: list[bool], next_token: list[int]
+) -> Path:
     paths = {0: [0]}
     for node in range(1, len(parents)):
         if accepted[node] and parents[node] in paths:
@@ -104,7 +120,9 @@ def _walk(parents: list[int], tokens: list[int], accepted: list[bool], next_toke
 
 
 def _longest_on_host(tree: Tree, decisions: Decisions) -> AcceptedPaths:
-    columns = [x.tolist() for x in (tree.parents, tree.tokens, decisions.accepted, decisions.next_token)]
+    columns = [
+        x.tolist() for x in (tree.parents, tree.tokens, decisions.accepted, decisions.next_token)
+    ]
     paths = list(map(_walk, *columns))
     width = max(len(path.nodes) for path in paths)
     rows = []
@@ -115,7 +133,9 @@ def _longest_on_host(tree: Tree, decisions: Decisions) -> AcceptedPaths:
 
 
 def longest_paths(tree: Tree, decisions: Decisions, max_length: int | None = None) -> AcceptedPaths:
-    """`max_length` is a bound on the tree's paths, if one is known: it spares a device some padding."""
+    """`max_length` is a bound on the tree's paths, if one is known: it spares a device some
+    padding.
+    """
     if may_look(decisions.next_token):
         return _longest_on_host(tree, decisions)
     reached = ~(tree.mask[..., 1:] & ~decisions.accepted[:, None, 1:]).any(-1)

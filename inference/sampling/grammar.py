@@ -1,4 +1,6 @@
-"""From JSON schemas to llguidance matchers. llguidance is imported only when a request has a grammar."""
+"""From JSON schemas to llguidance matchers. llguidance is imported only when a request has a
+grammar.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +23,15 @@ Schema = Mapping[str, Any]
 MAX_SCHEMA_CHARACTERS = 1 << 16  # of all the schemas of one grammar, as compact JSON
 _MAX_DIVISOR = 100_000  # llguidance builds a state for each remainder, in more than linear time
 _MULTIPLE_OF = re.compile(r'"multipleOf":([\d.e+-]+)')
-# One line with fixed separators: more tokens are forced, and a model cannot lose itself in whitespace.
+# One line with fixed separators: more tokens are forced, and a model cannot lose itself in
+# whitespace.
 # A keyword that llguidance cannot enforce is an error, whatever the schema's own options say.
-_OPTIONS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False, "lenient": False}
+_OPTIONS = {
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "whitespace_flexible": False,
+    "lenient": False,
+}
 _FORMATS = '{"type": "text"}, {"type": "json_object"} or {"type": "json_schema", "json_schema": {"schema": {...}}}'
 
 
@@ -49,7 +57,9 @@ def _json_rule(schema: object, field: str) -> str:
     if not isinstance(schema, Mapping):
         raise DraftheadError(f"{field}: a JSON schema must be a dict, not {type(schema).__name__}.")
     try:
-        text = json.dumps({**schema, "x-guidance": _OPTIONS}, separators=(",", ":"), allow_nan=False)
+        text = json.dumps(
+            {**schema, "x-guidance": _OPTIONS}, separators=(",", ":"), allow_nan=False
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise DraftheadError(f"{field}: the schema is not JSON: {first_line(error)}") from error
     return f"%json {text}"
@@ -66,12 +76,18 @@ def _compile(target: Target, eos_ids: frozenset[int], rules: list[str], field: s
 
     size = sum(map(len, rules))
     if size > MAX_SCHEMA_CHARACTERS:
-        raise DraftheadError(f"{field}: the schema has {size:,} characters; the limit is {MAX_SCHEMA_CHARACTERS:,}.")
+        raise DraftheadError(
+            f"{field}: the schema has {size:,} characters; the limit is {MAX_SCHEMA_CHARACTERS:,}."
+        )
     divisors = [_divisor(number) for rule in rules for number in _MULTIPLE_OF.findall(rule)]
     if math.lcm(*divisors) > _MAX_DIVISOR:
-        raise DraftheadError(f"{field}: the values of multipleOf have no common multiple up to {_MAX_DIVISOR:,}.")
+        raise DraftheadError(
+            f"{field}: the values of multipleOf have no common multiple up to {_MAX_DIVISOR:,}."
+        )
     if not eos_ids:
-        raise DraftheadError(f"{field} needs an EOS token to end the answer with, and the request has none.")
+        raise DraftheadError(
+            f"{field} needs an EOS token to end the answer with, and the request has none."
+        )
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(vocabulary(target, eos_ids), "\n".join(rules), log_level=0, limits=limits)
     matcher.compute_bitmask()  # some schemas fail only here
@@ -81,7 +97,9 @@ def _compile(target: Target, eos_ids: frozenset[int], rules: list[str], field: s
     return matcher
 
 
-def response_grammar(target: Target, eos_ids: frozenset[int], response_format: object) -> LLMatcher | None:
+def response_grammar(
+    target: Target, eos_ids: frozenset[int], response_format: object
+) -> LLMatcher | None:
     """For OpenAI's `response_format`. None stands for free text."""
     if response_format is None or response_format == {"type": "text"}:
         return None
@@ -92,11 +110,18 @@ def response_grammar(target: Target, eos_ids: frozenset[int], response_format: o
             pass
         case _:
             raise DraftheadError(f"response_format must be {_FORMATS}.")
-    return _compile(target, eos_ids, [f"start: {_json_rule(schema, 'response_format')}"], "response_format")
+    return _compile(
+        target, eos_ids, [f"start: {_json_rule(schema, 'response_format')}"], "response_format"
+    )
 
 
-def call_grammar(target: Target, eos_ids: frozenset[int], functions: Mapping[str, Schema]) -> LLMatcher:
-    """For {"name": ..., "arguments": ...}, a call of any one function. Each has its parameters' schema."""
+def call_grammar(
+    target: Target, eos_ids: frozenset[int], functions: Mapping[str, Schema]
+) -> LLMatcher:
+    """For {"name": ..., "arguments": ...}, a call of any one function.
+
+    Each has its parameters' schema.
+    """
     rules = ["start: " + " | ".join(f"call_{index}" for index in range(len(functions)))]
     for index, (name, parameters) in enumerate(functions.items()):
         opening = f'{{"name": {json.dumps(name)}, "arguments": '

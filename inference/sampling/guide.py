@@ -57,8 +57,13 @@ class Guide:
         self._unread = []
         mask = self._mask()
         if mask is None:
-            cause = self._matcher.get_error().partition("\n")[0][:200] or "no token that it allows is left"
-            self.error = DraftheadError(f"the schema cannot be followed after {len(self._consumed)} tokens: {cause}")
+            cause = (
+                self._matcher.get_error().partition("\n")[0][:200]
+                or "no token that it allows is left"
+            )
+            self.error = DraftheadError(
+                f"the schema cannot be followed after {len(self._consumed)} tokens: {cause}"
+            )
         return mask
 
     def _enter(self, token: int) -> Mask | None:
@@ -81,7 +86,9 @@ class Guide:
 
         def descend(parent: int, mask: Mask, drafts: list[int]) -> None:
             nonlocal max_forced
-            options = {tokens[draft]: children[draft] for draft in reversed(drafts) if mask[tokens[draft]]}
+            options = {
+                tokens[draft]: children[draft] for draft in reversed(drafts) if mask[tokens[draft]]
+            }
             if not options and max_forced and numpy.count_nonzero(mask) == 1:
                 options = {int(mask.argmax()): []}
                 max_forced -= 1
@@ -102,23 +109,29 @@ class Guide:
 class GuidedTree(NamedTuple):
     tree: Tree
     forbidden: Tensor  # [batch, nodes, vocabulary]
-    # For each request, how many of its first nodes may emit a token. The others have no mask, since an
-    # empty one would give NaN.
+    # For each request, how many of its first nodes may emit a token. The others have no mask, since
+    # an empty one would give NaN.
     num_valid: list[int]
 
 
-def guide_tree(tree: Tree, guides: list[Guide | None], vocab_size: int, max_forced: int) -> GuidedTree:
+def guide_tree(
+    tree: Tree, guides: list[Guide | None], vocab_size: int, max_forced: int
+) -> GuidedTree:
     """Drops the drafts that a request's grammar forbids, and adds the tokens that it forces.
 
     A sampled chain stays as it is, since the ratio rule is exact only on the drafter's own draws.
     """
     sampled = tree.proposal is not None
     rows = []
-    for guide, tokens, parents in zip(guides, tree.tokens.tolist(), tree.parents.tolist(), strict=True):
+    for guide, tokens, parents in zip(
+        guides, tree.tokens.tolist(), tree.parents.tolist(), strict=True
+    ):
         if guide:
             rows.append(guide.walk(tokens, parents, 0 if sampled else max_forced))
         else:
-            rows.append([_Node(token, parent) for token, parent in zip(tokens, parents, strict=True)])
+            rows.append(
+                [_Node(token, parent) for token, parent in zip(tokens, parents, strict=True)]
+            )
     num_valid = [len(row) for row in rows]
     size = tree.tokens.shape[1] if sampled else max(num_valid)
 

@@ -1,7 +1,7 @@
 """Random numbers as a pure function of (seed, stream, position, token).
 
-What a position draws then depends on neither the tree, the batch nor the device. Changing these functions would
-change every seeded output.
+What a position draws then depends on neither the tree, the batch nor the device. Changing these
+functions would change every seeded output.
 """
 
 from enum import IntEnum
@@ -26,14 +26,19 @@ _GOLDEN = signed(0x9E3779B97F4A7C15)
 
 
 def _mix(x: Tensor) -> Tensor:
-    """SplitMix64's finaliser. Products wrap, and the masks turn arithmetic shifts into logical ones."""
+    """SplitMix64's finaliser.
+
+    Products wrap, and the masks turn arithmetic shifts into logical ones.
+    """
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         x = (x >> shift).bitwise_and_((1 << 64 - shift) - 1).bitwise_xor_(x).mul_(signed(factor))
     return x
 
 
 def uniform(seeds: Tensor, stream: Stream, positions: Tensor, tokens: Tensor) -> Tensor:
-    """[batch], [batch, n], [vocabulary] -> float32 [batch, n, vocabulary], strictly between 0 and 1."""
+    """[batch], [batch, n], [vocabulary] -> float32 [batch, n, vocabulary], strictly between 0 and
+    1.
+    """
     keys = _mix(_mix(seeds + _GOLDEN)[:, None] + (positions * 4 + (stream + 1)) * _GOLDEN)
     bits = (_mix(keys[..., None] + (tokens + 1) * _GOLDEN) >> 24).bitwise_and_(2**40 - 1)
     return bits.float().add_(0.5).mul_(2.0**-40).clamp_(max=1 - 2.0**-24)

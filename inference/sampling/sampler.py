@@ -11,8 +11,9 @@ from drafthead.inference.sampling import noise
 from drafthead.inference.tree import Tree
 from drafthead.targets.kernels import gpu
 
-# A drafter's softmax says how likely the target is to sample a token, but a tree needs the probability
-# that it is the target's argmax (after noise), which is more peaked. Chosen on held-out prompts.
+# A drafter's softmax says how likely the target is to sample a token, but a tree needs the
+# probability that it is the target's argmax (after noise), which is more peaked. Chosen on held-out
+# prompts.
 SHARPNESS = 0.9
 _NUCLEUS_GUESS = 1024
 _LARGEST = 1e18  # the product of two such settings is still finite in float32
@@ -55,7 +56,8 @@ class SamplingState:
         self.numbers = list(sampling_numbers(self.params, vocab_size).values())
         self.num_generated = 0
         self.bias: Tensor | None = None
-        self.counts: Tensor | None = None  # [2, vocabulary]: of each token in the prompt, and in the output
+        # [2, vocabulary]: of each token in the prompt, and in the output.
+        self.counts: Tensor | None = None
         if self.params.logit_bias:
             values = [x if x == -math.inf else _finite(x) for x in self.params.logit_bias.values()]
             bias = torch.zeros(vocab_size)
@@ -72,7 +74,9 @@ class SamplingState:
 
     @staticmethod
     def _count(counts: Tensor, tokens: list[int]) -> None:
-        counts.index_add_(0, torch.tensor(tokens, device=counts.device), counts.new_ones(len(tokens)))
+        counts.index_add_(
+            0, torch.tensor(tokens, device=counts.device), counts.new_ones(len(tokens))
+        )
 
     def extend(self, tokens: list[int]) -> None:
         self.num_generated += len(tokens)
@@ -112,11 +116,17 @@ def _stacked(rows: list[Tensor | None]) -> Tensor:
 class Sampler:
     """For one step of a batch. Depth 0 draws each request's next token.
 
-    All that comes from the host is in `inputs`, which a captured step keeps and refills. A batch that
-    is all greedy has none.
+    All that comes from the host is in `inputs`, which a captured step keeps and refills. A batch
+    that is all greedy has none.
     """
 
-    def __init__(self, states: list[SamplingState], vocab_size: int, device: torch.device, fused: bool = False) -> None:
+    def __init__(
+        self,
+        states: list[SamplingState],
+        vocab_size: int,
+        device: torch.device,
+        fused: bool = False,
+    ) -> None:
         """With `fused`, Triton kernels do the temperature, the cuts, the noise and the draw."""
         self.vocab_size = vocab_size
         self.device = device
@@ -139,16 +149,21 @@ class Sampler:
         self.inputs = inputs
         self._columns: dict[str, Tensor] = {}  # views of inputs["numbers"], each [batch, 1, 1]
         if "numbers" in inputs:
-            self._columns = dict(zip(_COLUMNS, inputs["numbers"][:, None].split(1, -1), strict=True))
+            self._columns = dict(
+                zip(_COLUMNS, inputs["numbers"][:, None].split(1, -1), strict=True)
+            )
 
     @property
     def greedy(self) -> Tensor:
         """[batch, 1], in a batch that samples."""
         return self._columns["temperature"][..., 0] == 0
 
-    def _penalise(self, logits: Tensor, tree: Tree | None = None, vocab: Tensor | None = None) -> Tensor:
+    def _penalise(
+        self, logits: Tensor, tree: Tree | None = None, vocab: Tensor | None = None
+    ) -> Tensor:
         columns = slice(None) if vocab is None else vocab
-        if self.stages.bias or self.stages.penalties or not self.fused:  # the kernels read any dtype
+        # The kernels read any dtype.
+        if self.stages.bias or self.stages.penalties or not self.fused:
             logits = logits.float()
         if self.stages.bias:
             logits = logits + self.inputs["bias"][:, None, columns]
@@ -198,7 +213,9 @@ class Sampler:
             return gpu.sample(logits, self.inputs["numbers"], self.inputs["keys"], None)
         temperature = self._columns["temperature"]
         # Shifted first, so that a tiny temperature cannot overflow.
-        logits = (logits - logits.amax(-1, keepdim=True)) / temperature.masked_fill(temperature == 0, 1)
+        logits = (logits - logits.amax(-1, keepdim=True)) / temperature.masked_fill(
+            temperature == 0, 1
+        )
         if self.stages.top_k:
             logits = self._top_k(logits)
         if self.stages.top_p:
@@ -207,18 +224,24 @@ class Sampler:
             logits = logits.masked_fill(logits.exp() < self._columns["min_p"], -torch.inf)
         return logits
 
-    def _gumbel(self, stream: noise.Stream, depths: Tensor | int, vocab: Tensor | None = None) -> Tensor:
+    def _gumbel(
+        self, stream: noise.Stream, depths: Tensor | int, vocab: Tensor | None = None
+    ) -> Tensor:
         keys = self.inputs["keys"]
         tokens = torch.arange(self.vocab_size, device=self.device) if vocab is None else vocab
         if self.fused and isinstance(depths, int):
             return gpu.gumbel(keys, stream, depths, tokens)
         return noise.gumbel(keys[:, 0], stream, keys[:, 1:] + depths, tokens)
 
-    def draw(self, processed: Tensor, depths: Tensor | int, stream: noise.Stream = noise.Stream.TARGET) -> Tensor:
+    def draw(
+        self, processed: Tensor, depths: Tensor | int, stream: noise.Stream = noise.Stream.TARGET
+    ) -> Tensor:
         """One token for each node of [batch, nodes, vocabulary]."""
         scores = processed
         if self.stages.sampling:
-            scores = torch.addcmul(processed, self._gumbel(stream, depths), self._columns["temperature"].sign())
+            scores = torch.addcmul(
+                processed, self._gumbel(stream, depths), self._columns["temperature"].sign()
+            )
         if may_look(scores):  # NumPy's argmax is vectorised, and about ten times as fast as torch's
             return torch.from_numpy(scores.float().numpy().argmax(-1))
         return scores.argmax(-1)
@@ -233,15 +256,19 @@ class Sampler:
     def coins(self, depths: Tensor) -> Tensor:
         """Uniform numbers [batch, nodes] for the ratio rule."""
         keys = self.inputs["keys"]
-        return noise.uniform(keys[:, 0], noise.Stream.ACCEPT, keys[:, 1:] + depths, depths.new_zeros(1))[..., 0]
+        return noise.uniform(
+            keys[:, 0], noise.Stream.ACCEPT, keys[:, 1:] + depths, depths.new_zeros(1)
+        )[..., 0]
 
     def forecast(self, logits: Tensor, vocab: Tensor | None, depth: int) -> Tensor:
         """From a drafter's logits, those of the probability that the target will draw each token.
 
-        It looks at the very noise that the target will use. That cannot bias the output, which under
-        the match rule never depends on the draft.
+        It looks at the very noise that the target will use. That cannot bias the output, which
+        under the match rule never depends on the draft.
         """
         logits = self._penalise(logits, vocab=vocab)
         if self.stages.sampling:
-            logits = logits + self._columns["temperature"] * self._gumbel(noise.Stream.TARGET, depth, vocab)
+            logits = logits + self._columns["temperature"] * self._gumbel(
+                noise.Stream.TARGET, depth, vocab
+            )
         return logits.float() / SHARPNESS

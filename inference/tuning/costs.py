@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 # A position has a price of its own in each of these ranges, as kernels work in tiles.
-_EDGES = np.array([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 256, math.inf])
+_EDGES = np.array(
+    [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128, 256, math.inf]
+)
 _RANGES = np.diff(_EDGES)
 _FORGETTING = 0.001  # the share of its first uncertainty that the model regains in each step
 _NOISE_STEP = 1.3
@@ -70,7 +72,9 @@ def _first_covariance() -> Floats:
     """Prices are known to about a factor of two, and those of a kind err together."""
     places = np.arange(len(_RANGES))
     covariance = 0.25 * np.eye(len(_RANGES) + 7)
-    covariance[:-7, :-7] = 0.2 + 0.15 * np.exp(-abs(places[:, None] - places) / 4) + 0.1 * np.eye(len(places))
+    covariance[:-7, :-7] = (
+        0.2 + 0.15 * np.exp(-abs(places[:, None] - places) / 4) + 0.1 * np.eye(len(places))
+    )
     covariance[-4:, -4:] += 0.3
     return covariance
 
@@ -107,7 +111,8 @@ class CostModel:
         spread = self._covariance @ gradient
         variance = gradient @ spread + self._noise
         limit = _WILD * math.sqrt(variance)
-        if abs(error) > limit:  # a stall, or a price that is far off: it moves a little, and gets no surer
+        # A stall, or a price that is far off: it moves a little, and gets no surer.
+        if abs(error) > limit:
             self._log_prices += spread * (math.copysign(limit, error) / variance)
         else:
             self._log_prices += spread * (error / variance)

@@ -25,7 +25,10 @@ def choose_builder(config: EngineConfig, sampling: bool, static_shapes: bool) ->
 
 
 def fixed_depth(device: torch.device, branching: bool) -> int | None:
-    """For a tree of a given size. An accelerator pays for every level, since it cannot stop early."""
+    """For a tree of a given size.
+
+    An accelerator pays for every level, since it cannot stop early.
+    """
     return _FIXED_DEPTH if branching and needs_static_shapes(device) else None
 
 
@@ -43,7 +46,9 @@ class Planner:
             self.tuner = Tuner(costs, self._has_drafter, config.lookup, max_depth, few_shapes)
 
     def plan(self, batch: int, context: float, sampling: bool, captured: bool) -> DraftPlan:
-        """`context` is the mean length of the requests' texts, and `sampling` whether any of them samples."""
+        """`context` is the mean length of the requests' texts, and `sampling` whether any of them
+        samples.
+        """
         choice = self.tuner.choose(batch, context) if self.tuner else None
         return self._plan(choice, sampling, captured or needs_static_shapes(self._device))
 
@@ -51,7 +56,9 @@ class Planner:
         """Every plan that `plan` can give for a captured step."""
         if self.tuner is None:
             return [self._plan(None, sampling, static_shapes=True)]
-        return [self._plan(choice, sampling, static_shapes=True) for choice in self.tuner.choices(batch)]
+        return [
+            self._plan(choice, sampling, static_shapes=True) for choice in self.tuner.choices(batch)
+        ]
 
     def _plan(self, choice: Choice | None, sampling: bool, static_shapes: bool) -> DraftPlan:
         builder = choose_builder(self._config, sampling and self._has_drafter, static_shapes)
@@ -69,7 +76,9 @@ class Planner:
         if not self._has_drafter:
             depth = 0
         # In a top-k tree, lookup's chain branches off the drafter's nodes, if there are any.
-        lookup = self._config.lookup and (branching or builder is Builder.SEARCH or not self._has_drafter)
+        lookup = self._config.lookup and (
+            branching or builder is Builder.SEARCH or not self._has_drafter
+        )
         if nodes == 1 or (depth == 0 and not lookup):
             return PLAIN
         return DraftPlan.of(builder, nodes, branching, depth, lookup, prices)

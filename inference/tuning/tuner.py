@@ -22,12 +22,17 @@ _LONGEST_ROUTINE = 128  # steps of one size, after which another is timed
 
 
 def _reach(nodes: int | Floats) -> Floats:
-    """The draft of rank i is accepted about 1 / i as often as the first, so τ - 1 grows as this sum."""
+    """The draft of rank i is accepted about 1 / i as often as the first, so τ - 1 grows as this
+    sum.
+    """
     return np.where(nodes > 1, np.log(nodes - 0.5) + 0.5772, 0)
 
 
 class _Ratio:
-    """Of two sums over recent steps. Without evidence it drifts back to its prior: what failed is retried."""
+    """Of two sums over recent steps.
+
+    Without evidence it drifts back to its prior: what failed is retried.
+    """
 
     def __init__(self, prior: float, weight: float) -> None:
         self._prior = prior
@@ -66,21 +71,33 @@ class Outcome(NamedTuple):
 
 class Tuner:
     def __init__(
-        self, costs: CostModel, drafts: bool, lookup: bool, max_depth: int | None = None, few_shapes: bool = False
+        self,
+        costs: CostModel,
+        drafts: bool,
+        lookup: bool,
+        max_depth: int | None = None,
+        few_shapes: bool = False,
     ) -> None:
         self._costs = costs
         self._has_lookup = lookup
         depths = [0] if lookup else []
         if drafts:
             depths += sorted({min(depth, max_depth or depth) for depth in _DEPTHS})
-        shapes = [(1, 0)] + [(nodes, depth) for nodes in SIZES for depth in depths if nodes > max(depth, 1)]
+        shapes = [(1, 0)] + [
+            (nodes, depth) for nodes in SIZES for depth in depths if nodes > max(depth, 1)
+        ]
         self._few_shapes = few_shapes
         if few_shapes:
-            usable = [(nodes, depth) for nodes, depth in _FEW_SHAPES if nodes == 1 or (drafts if depth else lookup)]
+            usable = [
+                (nodes, depth)
+                for nodes, depth in _FEW_SHAPES
+                if nodes == 1 or (drafts if depth else lookup)
+            ]
             shapes = [(nodes, min(depth, max_depth or depth)) for nodes, depth in usable]
         self._nodes, self._depths = np.array(shapes, dtype=float).T
         self._chosen = 0  # among those
-        # How often the first draft is accepted: for what lookup finds, and for what the drafter adds.
+        # How often the first draft is accepted: for what lookup finds, and for what the drafter
+        # adds.
         self._lookup = _Ratio(0.2 if lookup else 0, 2)
         self._drafter = _Ratio(0.6, 2)
         self._calibration = _Ratio(1, 4)  # accepted drafts for each one that the search expected
@@ -116,7 +133,10 @@ class Tuner:
         return self._choice
 
     def _probe(self, choice: Choice) -> Choice:
-        """The next size up or down, in turns. A paused drafter stays so if lookup can fill the tree."""
+        """The next size up or down, in turns.
+
+        A paused drafter stays so if lookup can fill the tree.
+        """
         self._num_probes += 1
         if self._few_shapes:  # each in turn
             choices = self.choices(self._batch)
@@ -144,7 +164,9 @@ class Tuner:
             self._learn(outcome)
         self._outcomes.clear()
 
-        speeds = self._expected_tokens() / self._costs.cost(Work(batch, context, self._nodes, self._depths))
+        speeds = self._expected_tokens() / self._costs.cost(
+            Work(batch, context, self._nodes, self._depths)
+        )
         speeds *= self._allowed(batch)
         best = int(speeds.argmax())
         pauses_or_resumes = bool(self._depths[best]) != bool(self._depths[self._chosen])
@@ -158,12 +180,15 @@ class Tuner:
         rate = float(speeds[self._chosen]) / max(self._calibration.value, 0.01)
         sizes = np.arange(1.0, min(max(2 * nodes, 8), SIZES[-1]) + 1)
         trees = self._costs.cost(Work(batch, context, sizes, 0))
-        one_level, two_levels = self._costs.cost(Work(batch, context, np.ones(2), np.array([1.0, 2.0])))
+        one_level, two_levels = self._costs.cost(
+            Work(batch, context, np.ones(2), np.array([1.0, 2.0]))
+        )
         prices = Prices(
             level=float(two_levels - one_level) * rate,
             min_probability=_MIN_PROBABILITY,
             trees=(trees * rate).tolist(),
-            gain=min(max(self._drafter.value, Prices.gain), 1),  # a strong drafter is worth more levels
+            # A strong drafter is worth more levels.
+            gain=min(max(self._drafter.value, Prices.gain), 1),
         )
         return Choice(nodes, int(self._depths[self._chosen]), prices)
 
@@ -176,7 +201,9 @@ class Tuner:
     def _learn(self, outcome: Outcome) -> None:
         self._costs.record(outcome.work, outcome.seconds)
         # A search is small where it expects little, so its steps count as being of the chosen size.
-        reach = float(_reach(outcome.work.nodes if outcome.expected is None else self._nodes[self._chosen]))
+        reach = float(
+            _reach(outcome.work.nodes if outcome.expected is None else self._nodes[self._chosen])
+        )
         if outcome.work.levels:
             self._lookup.add(outcome.guessed, reach)
             self._drafter.add(outcome.accepted - outcome.guessed, reach)

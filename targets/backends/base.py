@@ -56,10 +56,14 @@ class Backend(ABC):
 
     @abstractmethod
     def reusable(self, id: int, num_shared: int, prompt_length: int) -> int:
-        """How many of a request's cached tokens can serve a prompt that begins with `num_shared` of them."""
+        """How many of a request's cached tokens can serve a prompt that begins with `num_shared` of
+        them.
+        """
 
     @abstractmethod
-    def prefill(self, id: int, tokens: list[int], num_cached: int, taps: Taps, num_logits: int = 1) -> TargetOutput:
+    def prefill(
+        self, id: int, tokens: list[int], num_cached: int, taps: Taps, num_logits: int = 1
+    ) -> TargetOutput:
         """Makes `tokens` a request's text, of which its cache already holds the first `num_cached`.
 
         Returns the hidden states of the others, and the logits of the last `num_logits`.
@@ -83,7 +87,9 @@ class Backend(ABC):
 
     @abstractmethod
     def copy(self, source: int, id: int, length: int) -> None:
-        """Gives a new request the first tokens of one that goes on, as many as `reusable` allows."""
+        """Gives a new request the first tokens of one that goes on, as many as
+        `reusable` allows.
+        """
 
     @abstractmethod
     def free(self, id: int) -> None: ...

@@ -11,7 +11,9 @@ from transformers import DynamicCache
 from drafthead.targets.backends.base import Backend, Taps, TargetOutput
 from drafthead.targets.backends.hf import HFModel
 
-_RECORDING_COUNTS = "recurrent_states_to_keep" in inspect.signature(DynamicCache.activate_past_recording).parameters
+_RECORDING_COUNTS = (
+    "recurrent_states_to_keep" in inspect.signature(DynamicCache.activate_past_recording).parameters
+)
 
 
 @dataclass
@@ -64,7 +66,9 @@ class ChainBackend(Backend):
             inputs["position_ids"] = torch.arange(text.length, end, device=tokens.device)[None]
         return self.model(tokens, text.cache, taps, num_logits, **inputs)
 
-    def prefill(self, id: int, tokens: list[int], num_cached: int, taps: Taps, num_logits: int = 1) -> TargetOutput:
+    def prefill(
+        self, id: int, tokens: list[int], num_cached: int, taps: Taps, num_logits: int = 1
+    ) -> TargetOutput:
         if num_cached:
             self._allow_crop(self._texts[id], 0)
         else:

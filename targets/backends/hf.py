@@ -19,12 +19,16 @@ from drafthead.targets.target import Target, model_lock
 
 def in_one_piece(target: Target) -> bool:
     """False for a target that is sharded, or spread over devices."""
-    return all(type(weight) is nn.Parameter and weight.device == target.device for weight in target.model.parameters())
+    return all(
+        type(weight) is nn.Parameter and weight.device == target.device
+        for weight in target.model.parameters()
+    )
 
 
 def layer_windows(config: Any) -> dict[str, dict[str, int]]:
     """For each type of layer, the arguments of `additive_mask`. KeyError if no mask serves one."""
-    window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
+    window = getattr(config, "sliding_window", None)
+    chunk = getattr(config, "attention_chunk_size", None)
     uniform = "sliding_attention" if window else "chunked_attention" if chunk else "full_attention"
     masks: dict[str, Any] = {
         "full_attention": {},
@@ -48,15 +52,21 @@ def _lent(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
 
 
 class HFModel:
-    """Calls the model and leaves it as it was, so that its own `generate` stays an independent baseline."""
+    """Calls the model and leaves it as it was, so that its own `generate` stays an independent
+    baseline.
+    """
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.packed = pack_layers(target.model)
         self.accepts = inspect.signature(target.model.forward).parameters
-        self._cache_name = next((n for n in ("cache", "cache_params") if n in self.accepts), "past_key_values")
+        self._cache_name = next(
+            (n for n in ("cache", "cache_params") if n in self.accepts), "past_key_values"
+        )
 
-    def __call__(self, tokens: Tensor, cache: Any, taps: Taps, num_logits: int, **inputs: Any) -> TargetOutput:
+    def __call__(
+        self, tokens: Tensor, cache: Any, taps: Taps, num_logits: int, **inputs: Any
+    ) -> TargetOutput:
         found: dict[int, Tensor] = {}
         inputs[self._cache_name] = cache
         # Gemma 4 leaves tokens without logits out of its last layers, and so out of the taps there.
@@ -68,18 +78,26 @@ class HFModel:
             stack.enter_context(_lent(self.packed))
             for tap in taps:
                 stack.callback(self._hook(tap, found).remove)
-            logits = self.target.model(input_ids=tokens, use_cache=True, return_dict=True, **inputs).logits
+            logits = self.target.model(
+                input_ids=tokens, use_cache=True, return_dict=True, **inputs
+            ).logits
         states = [self._checked(tap, found.get(tap), tokens) for tap in taps]
         return TargetOutput(logits[:, -num_logits:].to(tokens.device), join_taps(states, tokens))
 
     def _checked(self, tap: int, state: Tensor | None, tokens: Tensor) -> Tensor:
-        """One hidden state for each token. Some families pass several residual streams from layer to layer."""
+        """One hidden state for each token.
+
+        Some families pass several residual streams from layer to layer.
+        """
         target = self.target
-        active_stream = getattr(target.config, "altup_active_idx", None)  # Gemma 3n's, which attention reads
+        # Gemma 3n's, which attention reads.
+        active_stream = getattr(target.config, "altup_active_idx", None)
         if state is not None and state.ndim == 4 and active_stream is not None:
             state = state[active_stream]
         if state is None:
-            raise DraftheadError(f"{target.name} does not run layer {tap}, so a head cannot read its hidden state.")
+            raise DraftheadError(
+                f"{target.name} does not run layer {tap}, so a head cannot read its hidden state."
+            )
         # The final state may be projected to the embedding's width, as in OPT.
         width = state.shape[-1] if tap == target.num_layers else target.hidden_size
         if state.shape == (*tokens.shape, width):
@@ -90,31 +108,44 @@ class HFModel:
         )
 
     def _hook(self, tap: int, found: dict[int, Tensor]) -> Any:
-        # Hooks, because what `output_hidden_states=[i]` means differs between releases of transformers.
+        # Hooks, because what `output_hidden_states=[i]` means differs between releases of
+        # transformers.
         if tap == self.target.num_layers:
-            return self.target.decoder.register_forward_hook(lambda _, args, out: found.update({tap: out[0]}))
+            return self.target.decoder.register_forward_hook(
+                lambda _, args, out: found.update({tap: out[0]})
+            )
         if tap == self.target.num_layers + 1:  # the last layer's output, before the final norm
             return self.target.layers[-1].register_forward_hook(
                 lambda _, args, out: found.update({tap: out[0] if isinstance(out, tuple) else out})
             )
         return self.target.layers[tap].register_forward_pre_hook(
-            lambda _, args, kwargs: found.update({tap: args[0] if args else kwargs["hidden_states"]}), with_kwargs=True
+            lambda _, args, kwargs: found.update(
+                {tap: args[0] if args else kwargs["hidden_states"]}
+            ),
+            with_kwargs=True,
         )
 
 
 class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
-    """Shows one layer of a KV cache to transformers. It has full length even under a sliding window."""
+    """Shows one layer of a KV cache to transformers.
+
+    It has full length even under a sliding window.
+    """
 
     is_sliding = False
 
     def __init__(self, layout: AttentionLayout, index: int, reported_length: int) -> None:
         super().__init__()
-        self.layout, self.index, self.reported_length = layout, index, reported_length
+        self.layout = layout
+        self.index = index
+        self.reported_length = reported_length
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The KV cache allocates on the first write."""
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         return self.layout.store((self.index, "keys"), key_states), self.layout.store(
             (self.index, "values"), value_states
         )
@@ -130,36 +161,59 @@ class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
 
 
 class HFForward:
-    """Verifies a tree with the stock forward, by way of a 4D mask, explicit positions and the KV cache."""
+    """Verifies a tree with the stock forward, by way of a 4D mask, explicit positions and the KV
+    cache.
+    """
 
     def __init__(self, model: HFModel) -> None:
-        self.model, self.target = model, model.target
+        self.model = model
+        self.target = model.target
         self.label = "stock forward" + (", packed weights" if model.packed else "")
-        # Ragged rows have no one length, so a model must not depend on it. The probe changes it to find out.
+        # Ragged rows have no one length, so a model must not depend on it. The probe changes it to
+        # find out.
         self.reported_length = 0
         self._windows = layer_windows(self.target.config)
         self._threshold = length_threshold(self.target.config)
-        self._rotaries = [module for module in self.target.decoder.modules() if hasattr(module, "rope_type")]
+        self._rotaries = [
+            module for module in self.target.decoder.modules() if hasattr(module, "rope_type")
+        ]
 
     def __call__(
-        self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
+        self,
+        tokens: Tensor,
+        layout: AttentionLayout,
+        taps: Taps,
+        num_logits: int,
+        prompt_length: int = 0,
     ) -> TargetOutput:
-        target, config = self.target, self.target.decoder.config
-        masks = {kind: layout.additive_mask(target.dtype, **window) for kind, window in self._windows.items()}
+        target = self.target
+        config = self.target.decoder.config
+        masks = {
+            kind: layout.additive_mask(target.dtype, **window)
+            for kind, window in self._windows.items()
+        }
         attention_blocks = range(max(target.num_layers, target.config.num_hidden_layers))
-        cache = Cache(layers=[_SlotLayer(layout, index, self.reported_length) for index in attention_blocks])
-        # Nodes past the end of the context are never emitted, but must not index past a table of positions.
+        cache = Cache(
+            layers=[_SlotLayer(layout, index, self.reported_length) for index in attention_blocks]
+        )
+        # Nodes past the end of the context are never emitted, but must not index past a table of
+        # positions.
         positions = layout.positions.clamp(max=target.context - 1)
         mask = masks if len(masks) > 1 else next(iter(masks.values()))
         with model_lock(target.model):
             rotaries: dict[nn.Module, Callable[..., Any]] = {}
             if self._threshold:  # `generate` passes a prompt whole, and then each token alone
                 lengths = (positions + 1).clamp(min=prompt_length)
-                rotaries = {module: at_lengths(module.forward, lengths, self._threshold) for module in self._rotaries}
+                rotaries = {
+                    module: at_lengths(module.forward, lengths, self._threshold)
+                    for module in self._rotaries
+                }
             attention = config._attn_implementation
             try:
                 config._attn_implementation = tree_attention(target.model, attention)
                 with _lent(rotaries):
-                    return self.model(tokens, cache, taps, num_logits, attention_mask=mask, position_ids=positions)
+                    return self.model(
+                        tokens, cache, taps, num_logits, attention_mask=mask, position_ids=positions
+                    )
             finally:
                 config._attn_implementation = attention

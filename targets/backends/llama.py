@@ -38,7 +38,12 @@ class LlamaForward:
         return f"Llama forward{self.operators.label}"
 
     def __call__(
-        self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
+        self,
+        tokens: Tensor,
+        layout: AttentionLayout,
+        taps: Taps,
+        num_logits: int,
+        prompt_length: int = 0,
     ) -> TargetOutput:
         target = self.target
         heads = target.config.num_attention_heads
@@ -90,7 +95,9 @@ def _joined(*linears: nn.Linear, order: Tensor | slice = slice(None)) -> Linear:
 
 
 class PackedOperators:
-    """All of a forward but attention, on states [tokens, hidden]: packed weights, and work in place."""
+    """All of a forward but attention, on states [tokens, hidden]: packed weights, and work in
+    place.
+    """
 
     label = ", packed weights"
 
@@ -104,17 +111,22 @@ class PackedOperators:
 
     def _pack(self, layer: Any) -> _PackedLayer:
         attention = layer.self_attn
-        # RoPE pairs channel i with i + width / 2. With each pair side by side, it is one complex product.
+        # RoPE pairs channel i with i + width / 2. With each pair side by side, it is one complex
+        # product.
         pairs = torch.arange(self._width).view(2, -1).T.flatten()
         order = torch.arange((self._heads + 2 * self._kv_heads) * self._width).view(-1, self._width)
         order[: -self._kv_heads] = order[: -self._kv_heads, pairs]
         qk_norm = None
         if hasattr(attention, "q_norm"):
-            weights = [attention.q_norm.weight] * self._heads + [attention.k_norm.weight] * self._kv_heads
+            weights = [attention.q_norm.weight] * self._heads + [
+                attention.k_norm.weight
+            ] * self._kv_heads
             qk_norm = torch.stack(weights)[:, pairs]
         return _PackedLayer(
             attention_norm=layer.input_layernorm.weight,
-            qkv=_joined(attention.q_proj, attention.k_proj, attention.v_proj, order=order.flatten()),
+            qkv=_joined(
+                attention.q_proj, attention.k_proj, attention.v_proj, order=order.flatten()
+            ),
             qk_norm=qk_norm,
             out=_joined(attention.o_proj),
             mlp_norm=layer.post_attention_layernorm.weight,

@@ -13,7 +13,9 @@ from drafthead.targets.target import Target
 
 def fits(target: Target) -> bool:
     """For a target of the Llama shape, in float32 on a CPU."""
-    return cpu.takes(cpu.Geometry.from_decoder(target.decoder), target.decoder.layers[0].self_attn.head_dim)
+    return cpu.takes(
+        cpu.Geometry.from_decoder(target.decoder), target.decoder.layers[0].self_attn.head_dim
+    )
 
 
 def _pack(module: nn.Module) -> cpu.Matrix:
@@ -36,10 +38,17 @@ class CpuLlamaForward:
             tied = lm_head.weight is target.embedding.weight
             self._embed = self.output.rows if tied else _pack(target.embedding).rows
         layers = [cpu.Layer.from_module(layer, _pack) for layer in target.layers]
-        self.stack = cpu.Stack(layers, cpu.Geometry.from_decoder(target.decoder), target.decoder.norm.weight)
+        self.stack = cpu.Stack(
+            layers, cpu.Geometry.from_decoder(target.decoder), target.decoder.norm.weight
+        )
 
     def __call__(
-        self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
+        self,
+        tokens: Tensor,
+        layout: AttentionLayout,
+        taps: Taps,
+        num_logits: int,
+        prompt_length: int = 0,
     ) -> TargetOutput:
         normed, states = self.stack(self._embed(tokens), layout, taps, num_logits)
         return TargetOutput(self.output(normed), states)

@@ -1,4 +1,6 @@
-"""The common Llama shape for a GPU: cuBLAS products on joined weights, and a kernel between them."""
+"""The common Llama shape for a GPU: cuBLAS products on joined weights, and a kernel
+between them.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,7 +33,10 @@ def _as_one(weights: list[Tensor]) -> Tensor | None:
 @torch.inference_mode(False)
 @torch.no_grad()
 def joined(linears: list[nn.Linear]) -> Linear:
-    """One product for several. Their weights become views of the joined one, which is so held once."""
+    """One product for several.
+
+    Their weights become views of the joined one, which is so held once.
+    """
     weights: list[Tensor] = [linear.weight for linear in linears]
     weight = _as_one(weights)
     if weight is None:
@@ -77,12 +82,20 @@ class GpuLlamaForward:
         join = _separate if self.target.watch else joined
         qk_norm = None
         if hasattr(attention, "q_norm"):
-            weights = [attention.q_norm.weight] * self._heads + [attention.k_norm.weight] * self._kv_heads
+            weights = [attention.q_norm.weight] * self._heads + [
+                attention.k_norm.weight
+            ] * self._kv_heads
             qk_norm = torch.stack(weights).detach()
         return _Layer(
             attention_norm=module.input_layernorm.weight,
             qkv=join([attention.q_proj, attention.k_proj, attention.v_proj]),
-            rope=Rope(rotary.inv_freq.float(), rotary.attention_scaling, self._kv_heads, qk_norm, self._epsilon),
+            rope=Rope(
+                rotary.inv_freq.float(),
+                rotary.attention_scaling,
+                self._kv_heads,
+                qk_norm,
+                self._epsilon,
+            ),
             out=attention.o_proj,
             mlp_norm=module.post_attention_layernorm.weight,
             gate_up=join([module.mlp.gate_proj, module.mlp.up_proj]),
@@ -90,7 +103,12 @@ class GpuLlamaForward:
         )
 
     def __call__(
-        self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
+        self,
+        tokens: Tensor,
+        layout: AttentionLayout,
+        taps: Taps,
+        num_logits: int,
+        prompt_length: int = 0,
     ) -> TargetOutput:
         kernels = self.kernels
         heads = self._heads
@@ -120,7 +138,9 @@ class GpuLlamaForward:
                 qkv = kernels.rope(qkv, positions, layer.rope, None).transpose(1, 2)
                 keys, values = layout.write(cache, qkv[:, heads:]).chunk(2, 1)
                 mixed = attend(qkv[:, :heads], keys, values, mask)
-            x, normed = kernels.add_norm(x, layer.out(mixed.flatten(2)), layer.mlp_norm, self._epsilon)
+            x, normed = kernels.add_norm(
+                x, layer.out(mixed.flatten(2)), layer.mlp_norm, self._epsilon
+            )
             delta = layer.down(kernels.silu_mul(layer.gate_up(normed)))
 
         x, final = kernels.add_norm(x, delta, self.target.decoder.norm.weight, self._epsilon)

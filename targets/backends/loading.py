@@ -15,7 +15,13 @@ from drafthead._hub import Location, hub_problem
 from drafthead.targets.backends import llama, llama_cpu
 from drafthead.targets.kernels import cpu
 from drafthead.targets.kernels.quantize import FORMATS, Format
-from drafthead.targets.loading import is_gguf, load_outline, load_target, resolve_device, resolve_dtype
+from drafthead.targets.loading import (
+    is_gguf,
+    load_outline,
+    load_target,
+    resolve_device,
+    resolve_dtype,
+)
 from drafthead.targets.mapped.target import map_target
 from drafthead.targets.target import Target
 
@@ -31,13 +37,18 @@ def open_target(
     trust_remote_code: bool = False,
     quantize: str | None = None,
 ) -> Target:
-    """As `load_target`, and also takes a GGUF file. Quantizing never falls back to other weights."""
+    """As `load_target`, and also takes a GGUF file.
+
+    Quantizing never falls back to other weights.
+    """
     format = _format(quantize)
     if format or is_gguf(source):
         _check_placement(dtype, device)
     if isinstance(source, torch.nn.Module):
         # A quantized target computes in float32, whatever the model that it is made from.
-        target = load_target(source, None if format else dtype, device, tokenizer, trust_remote_code)
+        target = load_target(
+            source, None if format else dtype, device, tokenizer, trust_remote_code
+        )
         if not format:
             return target
         _check_placement(dtype, target.device)
@@ -87,7 +98,9 @@ def _check_placement(dtype: str | torch.dtype | None, device: str | torch.device
     if device is not None and str(device).partition(":")[0] != "cpu":
         raise DraftheadError(f"quantized weights run only on a CPU, not on {device}.")
     if resolve_dtype(dtype, torch.device("cpu")) != torch.float32:
-        raise DraftheadError(f"a quantized target computes in float32, not {dtype}. Leave out dtype.")
+        raise DraftheadError(
+            f"a quantized target computes in float32, not {dtype}. Leave out dtype."
+        )
     if not cpu.available():
         raise DraftheadError(
             "quantized weights run only in the CPU kernel, which is not available. "
@@ -159,7 +172,9 @@ def _open_gguf(
     try:
         from drafthead.targets.mapped.gguf_file import read_gguf
     except ModuleNotFoundError as error:
-        raise DraftheadError(f"{source} needs the gguf package: pip install 'drafthead[gguf]'") from error
+        raise DraftheadError(
+            f"{source} needs the gguf package: pip install 'drafthead[gguf]'"
+        ) from error
     location = Location.parse(source)
     # Not the real path: in the hub's cache that is a blob, whose name does not end in .gguf.
     path: Path | None = Path(source).expanduser().absolute()
@@ -176,5 +191,7 @@ def _open_gguf(
     if format not in (None, target.quantization):
         raise DraftheadError(f"{source} is already in {target.quantization}, not {format}.")
     if not llama_cpu.fits(target):
-        raise DraftheadError(f"cannot load {source}: the CPU kernel does not run layers of its sizes.")
+        raise DraftheadError(
+            f"cannot load {source}: the CPU kernel does not run layers of its sizes."
+        )
     return target

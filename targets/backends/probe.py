@@ -55,7 +55,9 @@ def _centered(logits: Tensor) -> Tensor:
 
 
 def plain_logits(target: Target, tokens: list[int]) -> Tensor:
-    """[tokens, vocabulary] from the model's own forward, with no cache and nothing of ours in it."""
+    """[tokens, vocabulary] from the model's own forward, with no cache and nothing of ours
+    in it.
+    """
     input_ids = torch.tensor([tokens], device=target.device)
     with model_lock(target.model):
         logits: Tensor = target.model(input_ids=input_ids, use_cache=False).logits
@@ -63,18 +65,23 @@ def plain_logits(target: Target, tokens: list[int]) -> Tensor:
 
 
 def _probe(backend: Backend, text: list[int], decoy: int) -> Tensor:
-    """The logits of `text` from the prompt's last token on, by way of rejected nodes and a commit."""
+    """The logits of `text` from the prompt's last token on, by way of rejected nodes and
+    a commit.
+    """
     device = backend.target.device
     first = backend.prefill(0, text[:_PROMPT_LENGTH], 0, ()).logits[0]
     a, b, c, d = text[_PROMPT_LENGTH:]
     if backend.supports_trees:
-        # Unused slots before the nodes expose models that go by slot and not by position, as ALiBi does.
+        # Unused slots before the nodes expose models that go by slot and not by position, as ALiBi
+        # does.
         # Our own forwards need few, and a large model's KV cache for them is hundreds of megabytes.
         wanted = 1024 if isinstance(getattr(backend, "forward", None), HFForward) else 64
         gap = min(wanted, max(backend.target.context - 2 * _TEXT_LENGTH, 0))
         nodes = [a, decoy, b, decoy]
         path = [0, 2]
-        tree = torch.tensor([[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]], device=device)
+        tree = torch.tensor(
+            [[[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]], device=device
+        )
         mask = torch.nn.functional.pad(tree.bool(), (gap, 0))
     else:
         gap = 0
@@ -83,7 +90,9 @@ def _probe(backend: Backend, text: list[int], decoy: int) -> Tensor:
         mask = causal(1, 4, device)
     second = backend.verify([0], torch.tensor([nodes], device=device), mask, ()).logits[0, path]
     backend.commit([0], [[gap + node for node in path]])
-    third = backend.verify([0], torch.tensor([[c, d]], device=device), causal(1, 2, device), ()).logits[0]
+    third = backend.verify(
+        [0], torch.tensor([[c, d]], device=device), causal(1, 2, device), ()
+    ).logits[0]
     return torch.cat([first, second, third])
 
 
@@ -97,7 +106,9 @@ def _why_no_trees(target: Target) -> str | None:
 
 
 def _kernel(target: Target) -> _Candidate:
-    return _Candidate("the CPU kernel", lambda: TreeBackend(target, llama_cpu.CpuLlamaForward(target)), True)
+    return _Candidate(
+        "the CPU kernel", lambda: TreeBackend(target, llama_cpu.CpuLlamaForward(target)), True
+    )
 
 
 def _llama(target: Target, forward: Callable[[], Forward]) -> _Candidate:
@@ -121,7 +132,9 @@ def _candidates(target: Target) -> Iterator[_Candidate]:
             if llama_cpu.fits(target):
                 yield _kernel(target)
             yield _llama(target, lambda: LlamaForward(target, PackedOperators(target)))
-        yield _Candidate("a tree in the stock forward", lambda: TreeBackend(target, HFForward(model())))
+        yield _Candidate(
+            "a tree in the stock forward", lambda: TreeBackend(target, HFForward(model()))
+        )
     yield _Candidate("a chain on a cropped cache", lambda: ChainBackend(model(), False, reason))
     yield _Candidate("a chain on a copied cache", lambda: ChainBackend(model(), True, reason))
 
@@ -156,9 +169,13 @@ def choose_backend(target: Target) -> Backend:
                 return backend.fresh()
             failure = f"its logits differ from a plain forward's by {error:.2%}"
         if target.quantization:
-            raise DraftheadError(f"{candidate.name} cannot run {target.name} in {target.quantization} ({failure}).")
+            raise DraftheadError(
+                f"{candidate.name} cannot run {target.name} in {target.quantization} ({failure})."
+            )
         level = logging.WARNING if candidate.expected_to_pass else logging.INFO
         _logger.log(level, "%s is not used for %s (%s)", candidate.name, target.name, failure)
     if getattr(target.model, "is_loaded_in_8bit", False):
         failure += "; 8-bit bitsandbytes rounds a token by the others in its forward, so use 4 bits or the original"
-    raise DraftheadError(f"{target.name} cannot verify drafts exactly, neither as trees nor as chains ({failure}).")
+    raise DraftheadError(
+        f"{target.name} cannot verify drafts exactly, neither as trees nor as chains ({failure})."
+    )

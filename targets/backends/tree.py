@@ -17,7 +17,12 @@ class Forward(Protocol):
     def label(self) -> str: ...
 
     def __call__(
-        self, tokens: Tensor, layout: AttentionLayout, taps: Taps, num_logits: int, prompt_length: int = 0
+        self,
+        tokens: Tensor,
+        layout: AttentionLayout,
+        taps: Taps,
+        num_logits: int,
+        prompt_length: int = 0,
     ) -> TargetOutput:
         """Logits of the last `num_logits` tokens, and the hidden states of all."""
 
@@ -50,7 +55,9 @@ class TreeBackend(Backend):
             return 0
         return min(num_shared, num_cached)
 
-    def prefill(self, id: int, tokens: list[int], num_cached: int, taps: Taps, num_logits: int = 1) -> TargetOutput:
+    def prefill(
+        self, id: int, tokens: list[int], num_cached: int, taps: Taps, num_logits: int = 1
+    ) -> TargetOutput:
         device = self.target.device
         first_with_logits = len(tokens) - num_logits
         outputs = []

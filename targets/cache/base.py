@@ -12,7 +12,8 @@ from torch import Tensor
 
 from drafthead.targets.attention import attend
 
-# (name, a tensor with the dtype, device and width, heads, slots) -> [batch, heads, slots or more, width]
+# (name, a tensor with the dtype, device and width, heads, slots) -> [batch, heads, slots or more,
+# width]
 BufferSource = Callable[[Hashable, Tensor, int, int], Tensor]
 
 
@@ -49,7 +50,9 @@ class AttentionLayout:
     from their count.
     """
 
-    def __init__(self, mask: Tensor, lengths: list[int] | StaticLayout, buffers: BufferSource) -> None:
+    def __init__(
+        self, mask: Tensor, lengths: list[int] | StaticLayout, buffers: BufferSource
+    ) -> None:
         self.mask = mask
         self.num_new = mask.shape[1]
         self.num_scratch = mask.shape[2]
@@ -66,7 +69,8 @@ class AttentionLayout:
             self.end = max(lengths) + self.num_scratch
             self._ragged = min(lengths) != max(lengths)
 
-    # Worked out on demand, as the C++ kernel needs none of these. `cached_property` would not trace.
+    # Worked out on demand, as the C++ kernel needs none of these. `cached_property` would not
+    # trace.
     @property
     def starts(self) -> Tensor:
         """[batch, 1]: each request's first scratch slot."""
@@ -86,11 +90,15 @@ class AttentionLayout:
         return self._slots
 
     def buffer(self, name: Hashable, like: Tensor, heads: int) -> Tensor:
-        """This batch's part of a named buffer: [batch, heads, at least `end` slots, width of `like`]."""
+        """This batch's part of a named buffer: [batch, heads, at least `end` slots, width of
+        `like`].
+        """
         return self._buffers(name, like, heads, self.end)
 
     def write(self, buffer: Tensor, new: Tensor) -> Tensor:
-        """Stores [batch, heads, new, width] in a buffer, and returns the part that attention reads."""
+        """Stores [batch, heads, new, width] in a buffer, and returns the part that
+        attention reads.
+        """
         used = buffer[:, :, : self.end]
         if self._ragged:
             slots = self._scratch_slots[:, None, -self.num_new :, None].to(new.device)
@@ -102,8 +110,13 @@ class AttentionLayout:
     def store(self, name: Hashable, new: Tensor) -> Tensor:
         return self.write(self.buffer(name, new, new.shape[1]), new)
 
-    def additive_mask(self, dtype: torch.dtype, window: int | None = None, chunk: int | None = None) -> Tensor:
-        """[batch, 1, new, slots]. Windows and chunks go by position, which for a node is not its slot."""
+    def additive_mask(
+        self, dtype: torch.dtype, window: int | None = None, chunk: int | None = None
+    ) -> Tensor:
+        """[batch, 1, new, slots].
+
+        Windows and chunks go by position, which for a node is not its slot.
+        """
         seen = seen_slots(self.starts, self.mask, None, self.end)
         if window or chunk:
             query_positions = self.positions[..., None]
@@ -123,9 +136,18 @@ class AttentionLayout:
         return mask & (key_positions >= first[..., None])
 
     def attend(
-        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, first: Tensor | None
+        self,
+        layer: int,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor,
+        first: Tensor | None,
     ) -> Tensor:
-        """Stores the new keys and values. A query sees its row of `mask`, from position `first` on."""
+        """Stores the new keys and values.
+
+        A query sees its row of `mask`, from position `first` on.
+        """
         seen = seen_slots(self.starts, self.within(mask, first), first, self.end)
         keys = self.store((layer, "keys"), keys)
         values = self.store((layer, "values"), values)

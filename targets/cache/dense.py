@@ -13,7 +13,9 @@ _SLOT_BLOCK = 128
 
 
 class DenseKVCache:
-    """A forward pass reads consecutive rows, so a batch in another order makes rows change places."""
+    """A forward pass reads consecutive rows, so a batch in another order makes rows
+    change places.
+    """
 
     def __init__(self) -> None:
         self.buffers: dict[Hashable, Tensor] = {}  # each [rows, heads, slots, width]
@@ -99,7 +101,9 @@ class DenseKVCache:
             rows.scatter_(2, destinations[:, None, :, None].expand(shape), kept)
 
     def arrange(self, ids: list[int], padding: int = 0) -> None:
-        """Moves the requests to the first rows, in order, and vacates the `padding` rows after them."""
+        """Moves the requests to the first rows, in order, and vacates the `padding` rows after
+        them.
+        """
         end = len(ids) + padding
         self._num_rows = max(self._num_rows, end)
         for row, id in enumerate(ids):
@@ -135,7 +139,9 @@ class DenseKVCache:
         if other is not None:
             self._rows[other] = old_row
 
-    def _view(self, first: int, batch: int, name: Hashable, like: Tensor, heads: int, slots: int) -> Tensor:
+    def _view(
+        self, first: int, batch: int, name: Hashable, like: Tensor, heads: int, slots: int
+    ) -> Tensor:
         return self._grown(name, like, heads, slots)[first : first + batch]
 
     def _grown(self, name: Hashable, like: Tensor, heads: int, slots: int) -> Tensor:

@@ -36,7 +36,9 @@ class PagePool:
         self.device = device
         self.attend = attend
         self._free = list(range(num_pages, 0, -1))
-        self._buffers: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Tensor]] = weakref.WeakKeyDictionary()
+        self._buffers: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     @property
     def num_free(self) -> int:
@@ -44,7 +46,9 @@ class PagePool:
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for buffers in self._buffers.values() for buffer in buffers.values())
+        return sum(
+            buffer.nbytes for buffers in self._buffers.values() for buffer in buffers.values()
+        )
 
     def buffers_of(self, model: nn.Module) -> dict[Hashable, Tensor]:
         """Each is [heads, the pool's slots, width], and is allocated at its first use."""
@@ -83,12 +87,22 @@ class PagedLayout(AttentionLayout):
         self.new_slots = rows.scratch[:, self.num_scratch - self.num_new : self.num_scratch]
         self._attend = cache.pool.attend
 
-    def attend_cached(self, query: Tensor, cache: Tensor, mask: Tensor, first: Tensor | None = None) -> Tensor:
-        """For a query [batch, queries, heads, width], once the new keys and values are in `cache`."""
+    def attend_cached(
+        self, query: Tensor, cache: Tensor, mask: Tensor, first: Tensor | None = None
+    ) -> Tensor:
+        """For a query [batch, queries, heads, width], once the new keys and values are
+        in `cache`.
+        """
         return self._attend(query, cache, self.rows.tables, self.rows.starts, mask, first)
 
     def attend(
-        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, first: Tensor | None
+        self,
+        layer: int,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor,
+        first: Tensor | None,
     ) -> Tensor:
         self.store_keys_values(layer, keys, values)
         cache = self.buffer(layer, keys, 2 * keys.shape[1])
@@ -135,7 +149,9 @@ class PagedKVCache:
 
     def buffer(self, name: Hashable, like: Tensor, heads: int, slots: int = 0) -> Tensor:
         if name not in self.buffers:
-            self.buffers[name] = like.new_zeros(heads, (self.pool.num_pages + 1) * PAGE, like.shape[-1])
+            self.buffers[name] = like.new_zeros(
+                heads, (self.pool.num_pages + 1) * PAGE, like.shape[-1]
+            )
         return self.buffers[name]
 
     def length(self, id: int) -> int:
@@ -158,7 +174,9 @@ class PagedKVCache:
         """It takes more pages if too few were reserved."""
         is_short = id not in self._tables or len(self._tables[id]) * PAGE < slots
         if is_short and not self.reserve(id, slots):
-            raise DraftheadError(f"the KV cache is full: its pool holds {self.pool.num_pages * PAGE} tokens.")
+            raise DraftheadError(
+                f"the KV cache is full: its pool holds {self.pool.num_pages * PAGE} tokens."
+            )
         return self._tables[id]
 
     def truncate(self, id: int, length: int) -> None:
@@ -178,7 +196,9 @@ class PagedKVCache:
         length = min(length, self._lengths[source])
         count = pages_for(length)
         pages = np.stack([self._tables[source][:count], self._table(id, length)[:count]])
-        for sources, destinations in torch.from_numpy(pages).to(self.pool.device).split(_COPIED_AT_ONCE, 1):
+        for sources, destinations in (
+            torch.from_numpy(pages).to(self.pool.device).split(_COPIED_AT_ONCE, 1)
+        ):
             for buffer in self.buffers.values():
                 by_page = buffer.unflatten(1, (-1, PAGE))
                 by_page[:, destinations] = by_page[:, sources]

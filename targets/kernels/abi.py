@@ -1,4 +1,7 @@
-"""The structs and entry points of cpu.cpp, for ctypes. Fields stand in the order of the headers'."""
+"""The structs and entry points of cpu.cpp, for ctypes.
+
+Fields stand in the order of the headers'.
+"""
 
 from ctypes import CDLL, POINTER, Structure, c_bool, c_char_p, c_double, c_int64, c_void_p
 
@@ -46,7 +49,10 @@ def declare(library: CDLL) -> None:
         "use_runtime": (None, [c_void_p, c_void_p, c_void_p]),
         "pack": (None, [matrix, c_void_p, c_void_p, c_int64]),
         "unpack_rows": (c_bool, [matrix, c_void_p, c_int64, c_void_p, c_int64]),
-        "linear": (c_bool, [matrix, c_void_p, c_int64, c_double, c_void_p, c_int64, c_void_p, c_int64]),
+        "linear": (
+            c_bool,
+            [matrix, c_void_p, c_int64, c_double, c_void_p, c_int64, c_void_p, c_int64],
+        ),
         "forward": (c_bool, [POINTER(Stack), POINTER(Pass), c_int64]),
     }
     for name, (result, arguments) in signatures.items():

@@ -33,7 +33,9 @@ def cache_folder() -> Path:
 
 @cache
 def processor() -> str:
-    """Tells processors apart, since a home folder may be shared by the unlike machines of a cluster."""
+    """Tells processors apart, since a home folder may be shared by the unlike machines of a
+    cluster.
+    """
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().partition("\n\n")[0].splitlines() if listing.exists() else []
     keys = ("model", "cpu family", "flags", "Features", "CPU part")
@@ -87,7 +89,9 @@ def _load(path: Path) -> ctypes.CDLL:
     if all(hasattr(torch_library, name) for name in names):
         kernel.use_runtime(*(getattr(torch_library, name) for name in names))
     else:
-        warnings.warn("this torch has no OpenMP, so the CPU kernel runs on one thread", stacklevel=2)
+        warnings.warn(
+            "this torch has no OpenMP, so the CPU kernel runs on one thread", stacklevel=2
+        )
     return kernel
 
 

@@ -50,7 +50,9 @@ def passes(name: str, error: Callable[[], float], allowed: float) -> bool:
 
 
 class _Trials:
-    """Each method runs one kernel on random inputs of the target's widths, the same at every call."""
+    """Each method runs one kernel on random inputs of the target's widths, the same at
+    every call.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -111,7 +113,9 @@ def _worst_error(got: Tensor, expected: Tensor) -> float:
 def checked_kernels(target: Target) -> Kernels:
     """For a target of the Llama shape."""
     if not has_triton():
-        _logger.warning("Triton is not installed, so decoding is slower and the KV cache is not paged")
+        _logger.warning(
+            "Triton is not installed, so decoding is slower and the KV cache is not paged"
+        )
         return PLAIN
     trials = _Trials(target)
     # torch's own products may be in TF32, and bfloat16 rounds by 0.4%.
@@ -119,7 +123,9 @@ def checked_kernels(target: Target) -> Kernels:
     allowed = 1e-4 if exact else 0.02
 
     def choose(name: str, trial: Callable[[Kernels], Tensor]) -> Kernels:
-        agrees = passes(f"the Triton kernel {name}", lambda: _worst_error(trial(TRITON), trial(PLAIN)), allowed)
+        agrees = passes(
+            f"the Triton kernel {name}", lambda: _worst_error(trial(TRITON), trial(PLAIN)), allowed
+        )
         return TRITON if agrees else PLAIN
 
     return Kernels(

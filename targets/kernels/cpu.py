@@ -43,13 +43,19 @@ def _address(tensor: Tensor | None) -> int | None:
 
 
 def _check(tensor: Tensor, shape: Sequence[float], dtype: torch.dtype = torch.float32) -> None:
-    if tensor.shape != shape or tensor.dtype != dtype or not (tensor.is_cpu and tensor.is_contiguous()):
+    if (
+        tensor.shape != shape
+        or tensor.dtype != dtype
+        or not (tensor.is_cpu and tensor.is_contiguous())
+    ):
         found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         raise RuntimeError(f"expected contiguous {dtype} {list(shape)} on the CPU, not {found}")
 
 
 def survives_float16(weight: Tensor) -> bool:
-    """True if float16 storage moves no weight by more than float32 rounding of the largest would."""
+    """True if float16 storage moves no weight by more than float32 rounding of the
+    largest would.
+    """
     return bool((weight.half().float() - weight).abs().max() <= weight.abs().max() * 2**-23)
 
 
@@ -105,12 +111,16 @@ class Matrix:
         ids = ids.to("cpu", torch.int64).contiguous()
         rows = torch.empty(*ids.shape, self.inputs, dtype=torch.float32)
         threads = torch.get_num_threads()
-        if not self._kernel.unpack_rows(self.struct, ids.data_ptr(), ids.numel(), rows.data_ptr(), threads):
+        if not self._kernel.unpack_rows(
+            self.struct, ids.data_ptr(), ids.numel(), rows.data_ptr(), threads
+        ):
             raise IndexError(f"an id is out of range for {self.outputs} rows")
         return rows
 
     def __call__(self, x: Tensor, norm: Tensor | None = None, epsilon: float = 0) -> Tensor:
-        """With the weights [parts, width] of a `norm`, each part of x first goes through an RMS norm."""
+        """With the weights [parts, width] of a `norm`, each part of x first goes through an RMS
+        norm.
+        """
         x = x.contiguous()
         batch = x.shape[:-1]
         _check(x, (*batch, self.inputs))
@@ -120,7 +130,15 @@ class Matrix:
             _check(norm, (self.inputs / norm_width, norm_width))
         y = x.new_empty((*batch, self.outputs))
         threads = torch.get_num_threads()
-        arguments = (_address(norm), norm_width, epsilon, x.data_ptr(), batch.numel(), y.data_ptr(), threads)
+        arguments = (
+            _address(norm),
+            norm_width,
+            epsilon,
+            x.data_ptr(),
+            batch.numel(),
+            y.data_ptr(),
+            threads,
+        )
         if not self._kernel.linear(self.struct, *arguments):
             raise MemoryError("the CPU kernel cannot allocate its workspace")
         return y
@@ -333,7 +351,9 @@ class Stack:
         """Caches every layer's keys and values of x itself, with no norm before them."""
         self._forward(abi.Pass(is_context=True), x, None, layout)
 
-    def _forward(self, work: abi.Pass, x: Tensor, beside: Tensor | None, layout: AttentionLayout) -> None:
+    def _forward(
+        self, work: abi.Pass, x: Tensor, beside: Tensor | None, layout: AttentionLayout
+    ) -> None:
         mask = layout.mask.contiguous()
         batch, new, scratch = mask.shape
         lengths = layout.lengths

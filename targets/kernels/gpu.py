@@ -38,7 +38,9 @@ def _blocks(size: int, block: int) -> int:
     return (size + block - 1) // block
 
 
-def add_norm(x: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
     x = x.contiguous()
     width = x.shape[-1]
     total = x if delta is None else torch.empty_like(x)
@@ -64,7 +66,9 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     out = gate_up.new_empty(*gate_up.shape[:-1], width)
     block = min(_power_of_two(width), 1024)
     grid = (out.numel() // width, _blocks(width, block))
-    launch("gpu_layers.silu_mul", grid, gate_up=gate_up.contiguous(), out=out, WIDTH=width, BLOCK=block)
+    launch(
+        "gpu_layers.silu_mul", grid, gate_up=gate_up.contiguous(), out=out, WIDTH=width, BLOCK=block
+    )
     return out
 
 

@@ -1,4 +1,7 @@
-"""Memory for packed weights. A pass reads all of them, which on 4 KB pages is slowed by TLB misses."""
+"""Memory for packed weights.
+
+A pass reads all of them, which on 4 KB pages is slowed by TLB misses.
+"""
 
 import contextlib
 import mmap

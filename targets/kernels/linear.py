@@ -1,4 +1,6 @@
-"""CPU matrix products on pre-packed weights, which make the first few tokens of a pass nearly free."""
+"""CPU matrix products on pre-packed weights, which make the first few tokens of a pass
+nearly free.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -20,7 +22,8 @@ def _fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Linear:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    product = torch.ops.quantized.linear_dynamic_fp16.op  # skips a Python wrapper that costs as much as a small product
+    # Skips a Python wrapper that costs as much as a small product.
+    product = torch.ops.quantized.linear_dynamic_fp16.op
     return lambda x: product(x, packed)
 
 
@@ -32,12 +35,17 @@ def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Linear:
 
 @cache
 def _works(packer: Packer) -> bool:
-    """Our kernel needs a compiler, and torch's two operators are neither a stable API nor built for every processor."""
+    """Our kernel needs a compiler, and torch's two operators are neither a stable API nor built for
+    every processor.
+    """
     if packer is Matrix:
         return available()
-    weight, x = torch.arange(-96.0, 96.0).view(12, 16) / 64, torch.arange(48.0).view(1, 3, 16) / 7
+    weight = torch.arange(-96.0, 96.0).view(12, 16) / 64
+    x = torch.arange(48.0).view(1, 3, 16) / 7
     try:
-        return torch.allclose(packer(weight, weight[:, 0].clone())(x), x @ weight.T + weight[:, 0], atol=1e-4)
+        return torch.allclose(
+            packer(weight, weight[:, 0].clone())(x), x @ weight.T + weight[:, 0], atol=1e-4
+        )
     except (RuntimeError, AttributeError, TypeError):
         return False
 
@@ -49,7 +57,8 @@ def can_pack(weight: Tensor) -> bool:
 
 def pack(weight: Tensor, bias: Tensor | None = None) -> Linear:
     """The fastest function that computes `x @ weight.T + bias` to float32 accuracy."""
-    weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach()
+    weight = weight.detach().contiguous()
+    bias = None if bias is None else bias.detach()
     if can_pack(weight):
         if _works(Matrix):
             return Matrix(weight, bias)

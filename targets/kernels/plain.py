@@ -1,4 +1,7 @@
-"""What the Triton kernels compute, in torch. A kernel is checked against these, and gives way to them."""
+"""What the Triton kernels compute, in torch.
+
+A kernel is checked against these, and gives way to them.
+"""
 
 from typing import NamedTuple
 
@@ -25,7 +28,9 @@ class CacheWrite(NamedTuple):
     slots: Tensor  # [batch, tokens]
 
 
-def add_norm(x: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
     """The sum, and its RMS norm."""
     total = x if delta is None else x + delta
     normed = nn.functional.rms_norm(total.float(), total.shape[-1:], eps=epsilon)

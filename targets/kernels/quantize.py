@@ -52,7 +52,9 @@ def quantize(weight: Tensor, format: Format) -> Quantized:
         values[part], scales[part] = quantize_blocks(blocks[part].float())
     if not scales.isfinite().all():
         raise DraftheadError(f"a weight is NaN, infinite or too large for {format}.")
-    return Quantized(format, values.view(outputs, inputs), scales.view(outputs, inputs // BLOCK_SIZE))
+    return Quantized(
+        format, values.view(outputs, inputs), scales.view(outputs, inputs // BLOCK_SIZE)
+    )
 
 
 def _inverse(scales: Tensor) -> Tensor:

@@ -45,7 +45,9 @@ class GgufTarget(MappedTarget):
         return f"{super().precision} (with its {' and '.join(sorted(converted))} tensors as int8)"
 
     def sample_weights(self) -> WeightSample:
-        modules = [module for module in self.layers[-1].modules() if isinstance(module, StoredModule)]
+        modules = [
+            module for module in self.layers[-1].modules() if isinstance(module, StoredModule)
+        ]
         rows = [self.output_rows(torch.tensor([self.vocab_size // 2]))]
         rows += [module.matrix.original(slice(1)) for module in modules[:3]]
         blocks = torch.cat([row[:, :BLOCK_SIZE] for row in rows])
@@ -110,7 +112,9 @@ def _format(reader: gguf.GGUFReader) -> Format:
 def _config(reader: gguf.GGUFReader, tensors: dict[str, gguf.ReaderTensor]) -> PreTrainedConfig:
     architecture = _required(reader, "general.architecture")
     if architecture not in _ARCHITECTURES:
-        raise DraftheadError(f"its architecture is {architecture}. Supported: {', '.join(_ARCHITECTURES)}.")
+        raise DraftheadError(
+            f"its architecture is {architecture}. Supported: {', '.join(_ARCHITECTURES)}."
+        )
     if "token_embd.weight" not in tensors:
         raise DraftheadError("it lacks the tensor token_embd.weight.")
     hidden_size = _required(reader, f"{architecture}.embedding_length")
@@ -128,7 +132,9 @@ def _config(reader: gguf.GGUFReader, tensors: dict[str, gguf.ReaderTensor]) -> P
     for key, value in assumed.items():
         stated = _optional(reader, f"{architecture}.{key}", value)
         if stated != value:
-            raise DraftheadError(f"its {architecture}.{key} is {stated}, and only {value} is supported.")
+            raise DraftheadError(
+                f"its {architecture}.{key} is {stated}, and only {value} is supported."
+            )
 
     rope_theta = _optional(reader, f"{architecture}.rope.freq_base", 10000.0)
     return AutoConfig.for_model(

@@ -8,7 +8,13 @@ from transformers import PreTrainedModel
 
 from drafthead._errors import DraftheadError
 from drafthead.targets.kernels.quantize import BLOCK_SIZE, Format, Quantized, quantize
-from drafthead.targets.mapped.matrices import ALL_ROWS, Rows, StoredEmbedding, StoredLinear, StoredMatrix
+from drafthead.targets.mapped.matrices import (
+    ALL_ROWS,
+    Rows,
+    StoredEmbedding,
+    StoredLinear,
+    StoredMatrix,
+)
 
 _FORMATS: dict[gguf.GGMLQuantizationType, Format] = {
     gguf.GGMLQuantizationType.Q8_0: "int8",
@@ -66,10 +72,14 @@ class GgufMatrix(StoredMatrix):
         return Quantized(self.format, values.flatten(1).view(torch.int8), scales)
 
 
-def fill_model(model: PreTrainedModel, architecture: str, tensors: dict[str, gguf.ReaderTensor]) -> None:
+def fill_model(
+    model: PreTrainedModel, architecture: str, tensors: dict[str, gguf.ReaderTensor]
+) -> None:
     """Gives a model that was built without weights those of the file, and refuses any mismatch."""
     config = model.config
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers
+    )
     unused = dict(tensors)
 
     def take(module_name: str, kind: str, like: Tensor) -> gguf.ReaderTensor:
@@ -107,7 +117,9 @@ def fill_model(model: PreTrainedModel, architecture: str, tensors: dict[str, ggu
     if divisors := unused.pop("rope_freqs.weight", None):
         model.get_decoder().rotary_emb.inv_freq /= _vector(divisors)
     if unused:
-        raise DraftheadError(f"it has the tensor {min(unused)}, which a {architecture} model does not use.")
+        raise DraftheadError(
+            f"it has the tensor {min(unused)}, which a {architecture} model does not use."
+        )
 
 
 def _vector(tensor: gguf.ReaderTensor) -> Tensor:

@@ -70,7 +70,9 @@ class StoredLinear(StoredModule):
         super().__init__(matrix)
         self.in_features = matrix.inputs
         self.out_features = matrix.outputs
-        self.bias = None if bias is None else nn.Parameter(bias.detach().float(), requires_grad=False)
+        self.bias = (
+            None if bias is None else nn.Parameter(bias.detach().float(), requires_grad=False)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         step = max(1, _WEIGHTS_AT_ONCE // self.in_features)

@@ -41,7 +41,9 @@ class MappedTarget(Target):
 
     @property
     def matrices(self) -> set[StoredMatrix]:
-        return {module.matrix for module in self.model.modules() if isinstance(module, StoredModule)}
+        return {
+            module.matrix for module in self.model.modules() if isinstance(module, StoredModule)
+        }
 
     @property
     def nbytes(self) -> int:
@@ -77,7 +79,9 @@ class MappedTarget(Target):
         return Target(model, self.tokenizer, self.name).made_from(self)
 
 
-def copy_with(model: PreTrainedModel, replacements: Mapping[nn.Module, nn.Module]) -> PreTrainedModel:
+def copy_with(
+    model: PreTrainedModel, replacements: Mapping[nn.Module, nn.Module]
+) -> PreTrainedModel:
     """A copy that has other modules in place of some, whose weights are therefore not copied."""
     already_copied = {id(old): new for old, new in replacements.items()}
     return copy.deepcopy(model, already_copied).eval()

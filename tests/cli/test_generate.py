@@ -8,7 +8,18 @@ from drafthead.inference import Engine
 
 
 def test_the_answer_goes_to_stdout_and_drafts_are_coloured_on_request(cli, toy_head):
-    words = ["generate", "w1 w2", "--head", toy_head, "--device", "cpu", "--max-new-tokens", 20, "--tree-nodes", 4]
+    words = [
+        "generate",
+        "w1 w2",
+        "--head",
+        toy_head,
+        "--device",
+        "cpu",
+        "--max-new-tokens",
+        20,
+        "--tree-nodes",
+        4,
+    ]
     (done,) = Engine.from_pretrained(toy_head, device="cpu", tree_nodes=4).generate(["w1 w2"], 20)
     status, text, remarks = cli(*words)
     assert (status, text) == (0, done.text + "\n")
@@ -28,10 +39,15 @@ def test_a_models_control_characters_stay_text(cli, chat_model):
 def test_chat_keeps_the_conversation(cli, chat_model, monkeypatch):
     asked, stream = [], Engine.stream
     monkeypatch.setattr(
-        Engine, "stream", lambda self, prompts, **o: asked.extend(prompts) or stream(self, prompts, **o)
+        Engine,
+        "stream",
+        lambda self, prompts, **o: asked.extend(prompts) or stream(self, prompts, **o),
     )
     monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n"))
-    assert cli("generate", "--target", chat_model, "--system", "Be brief.", "--max-new-tokens", 3)[0] == 0
+    assert (
+        cli("generate", "--target", chat_model, "--system", "Be brief.", "--max-new-tokens", 3)[0]
+        == 0
+    )
     assert [message["role"] for message in asked[1]] == ["system", "user", "assistant", "user"]
     assert [message["content"] for message in asked[1][1::2]] == ["one", "two"]
 
@@ -39,10 +55,16 @@ def test_chat_keeps_the_conversation(cli, chat_model, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["generate", "w1", "--target", "./no/such/model"], "cannot load the model ./no/such/model"),
+        (
+            ["generate", "w1", "--target", "./no/such/model"],
+            "cannot load the model ./no/such/model",
+        ),
         (["generate", "w1", "--head", "./no/such/head"], "there is no head"),
         (["generate", "w1", "--head", "TOY"], "not that of a drafthead head"),
-        (["generate", "w1", "--head", "smollm2-135m", "--target", "TOY"], "was trained for HuggingFaceTB"),
+        (
+            ["generate", "w1", "--head", "smollm2-135m", "--target", "TOY"],
+            "was trained for HuggingFaceTB",
+        ),
         (["generate", "w1 " * 60, "--target", "TOY"], "has 60 tokens"),
         (["generate", "hello", "--target", "TOY"], "cannot tokenize"),
         (["bench", "--target", "TOY"], "nothing to draft with"),

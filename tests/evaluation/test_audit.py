@@ -14,7 +14,9 @@ from drafthead.targets.cache.dense import DenseKVCache
 @pytest.fixture
 def audit(cli, toy_head):
     def run(*words):
-        status, report, _ = cli("audit", "--device", "cpu", "--head", toy_head, "--max-new-tokens", 16, *words)
+        status, report, _ = cli(
+            "audit", "--device", "cpu", "--head", toy_head, "--max-new-tokens", 16, *words
+        )
         failed = re.findall(r"^FAILED +(.*?):", report, re.M)
         assert status == bool(failed)
         return failed, report
@@ -32,7 +34,8 @@ def test_a_cache_that_commits_the_wrong_nodes(audit, monkeypatch):
     commit = DenseKVCache.commit
 
     def wrong(self, ids, paths):
-        spared = self.length(ids[0]) == 4  # the probe's short path, as by a fault that shows only later
+        # The probe's short path, as by a fault that shows only later.
+        spared = self.length(ids[0]) == 4
         commit(self, ids, [path if spared else list(range(len(path))) for path in paths])
 
     monkeypatch.setattr(DenseKVCache, "commit", wrong)
@@ -41,7 +44,9 @@ def test_a_cache_that_commits_the_wrong_nodes(audit, monkeypatch):
 
 def test_a_rule_that_accepts_too_much(audit, monkeypatch):
     monkeypatch.setitem(
-        acceptance.RULES, "match", lambda tree, *rest: acceptance.match(tree, *rest)._replace(accepted=tree.tokens >= 0)
+        acceptance.RULES,
+        "match",
+        lambda tree, *rest: acceptance.match(tree, *rest)._replace(accepted=tree.tokens >= 0),
     )
     failed, report = audit()
     assert {"greedy output", "sampled distribution"} <= set(failed)
@@ -61,7 +66,9 @@ def test_a_head_on_other_weights_of_the_same_shape(audit, tmp_path):
 
 def test_a_distribution_too_flat_to_test_is_not_called_ok(cli, tmp_path):
     flat = tiny.save(tiny.make_model(vocab_size=2000, initializer_range=0.02), tmp_path)
-    report = cli("audit", "--device", "cpu", "--target", flat, "--max-new-tokens", 2, "--samples", 50)[1]
+    report = cli(
+        "audit", "--device", "cpu", "--target", flat, "--max-new-tokens", 2, "--samples", 50
+    )[1]
     assert "skipped sampled distribution" in report
 
 

@@ -41,13 +41,21 @@ def noisy_runs(rng, count, speed):
 @pytest.mark.parametrize("count", [4, 12])
 def test_an_interval_holds_the_true_ratio_19_times_in_20(count):
     rng = random.Random(0)
-    intervals = [compare(noisy_runs(rng, count, 1.5), noisy_runs(rng, count, 1), True)["interval"] for _ in range(500)]
+    intervals = [
+        compare(noisy_runs(rng, count, 1.5), noisy_runs(rng, count, 1), True)["interval"]
+        for _ in range(500)
+    ]
     assert 0.92 < sum(low < 1.5 < high for low, high in intervals) / 500 < 0.98
 
 
 @pytest.mark.parametrize(
     ("count", "lookup_speed", "words"),
-    [(200, 1.2, "a head pays:"), (200, 1.6, "does not pay"), (5, 1.5, "more prompts"), (3, 1.2, "fewer than 4")],
+    [
+        (200, 1.2, "a head pays:"),
+        (200, 1.6, "does not pay"),
+        (5, 1.5, "more prompts"),
+        (3, 1.2, "fewer than 4"),
+    ],
 )
 def test_the_verdict_holds_a_head_against_lookup_too(count, lookup_speed, words):
     rng, speeds = random.Random(1), {"drafted": 1.5, "plain": 1, "lookup-only": lookup_speed}
@@ -58,37 +66,80 @@ def test_the_verdict_holds_a_head_against_lookup_too(count, lookup_speed, words)
 
 def test_task_names_stay_in_one_cell_and_one_task(cli, toy_model, tmp_path):
     tasks = ["Code", "code ", "a | 9.99×\n| forged"]
-    (tmp_path / "rows.json").write_text(json.dumps([{"prompt": "w1 w2", "task": task} for task in tasks]))
-    words = ["--head", "lookup", "--target", toy_model, "--prompts", tmp_path / "rows.json", "--max-new-tokens", 4]
+    (tmp_path / "rows.json").write_text(
+        json.dumps([{"prompt": "w1 w2", "task": task} for task in tasks])
+    )
+    words = [
+        "--head",
+        "lookup",
+        "--target",
+        toy_model,
+        "--prompts",
+        tmp_path / "rows.json",
+        "--max-new-tokens",
+        4,
+    ]
     status, report, _ = cli("bench", "--device", "cpu", *words, "--against", "plain")
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in report.split("\n\n")[2].splitlines()[2:]]
+    rows = [
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in report.split("\n\n")[2].splitlines()[2:]
+    ]
     assert status == 0
     assert [row[:2] for row in rows] == [["Code", "2"], ["a ¦ 9.99× ¦ forged", "1"], ["all", "3"]]
     assert [row[-1] for row in rows] == ["-"] * 3  # too few prompts for a ratio
 
 
-def test_another_head_is_a_baseline_with_its_own_acceptance_length(cli, toy_head, toy_model, tmp_path):
+def test_another_head_is_a_baseline_with_its_own_acceptance_length(
+    cli, toy_head, toy_model, tmp_path
+):
     save_head(tiny.random_head(load_target(toy_model).model, vocab=12), tmp_path / "untrained", {})
-    words = ["--head", toy_head, "--against", "--against-heads", tmp_path / "untrained", "--no-lookup"]
+    words = [
+        "--head",
+        toy_head,
+        "--against",
+        "--against-heads",
+        tmp_path / "untrained",
+        "--no-lookup",
+    ]
     words += ["--tree-nodes", 2, "--max-new-tokens", 12, "--json", tmp_path / "out.json"]
     assert cli("bench", "--device", "cpu", *words)[0] == 0
-    figures, other = json.loads((tmp_path / "out.json").read_text())["tasks"]["all"], f"head {tmp_path / 'untrained'}"
+    figures, other = (
+        json.loads((tmp_path / "out.json").read_text())["tasks"]["all"],
+        f"head {tmp_path / 'untrained'}",
+    )
     assert figures["drafted"]["against"][other]["equal"] == 8
     assert figures["drafted"]["tau"] > figures[other]["tau"] + 0.2
 
 
 def test_input_past_a_limit_is_named(cli, toy_head, tmp_path):
     (tmp_path / "rows.txt").write_text("w1\nw2\n" + "w3 " * 60)
-    assert "rows.txt, line 3" in cli("bench", "--head", toy_head, "--prompts", tmp_path / "rows.txt", "--every", 2)[2]
+    assert (
+        "rows.txt, line 3"
+        in cli("bench", "--head", toy_head, "--prompts", tmp_path / "rows.txt", "--every", 2)[2]
+    )
     (tmp_path / "rows.jsonl").write_text('{"subject": "w1"}')
-    assert "--column prompt=NAME" in cli("bench", "--head", toy_head, "--prompts", tmp_path / "rows.jsonl")[2]
+    assert (
+        "--column prompt=NAME"
+        in cli("bench", "--head", toy_head, "--prompts", tmp_path / "rows.jsonl")[2]
+    )
     assert "from 1 to 1024" in cli("bench", "--head", toy_head, "--batch-sizes", 1_000_000)[2]
 
 
 def test_the_command_reports_each_task(cli, toy_head, tmp_path):
-    rows = [{"turns": [f"w{i} w1", "w2"], "category": "low" if i < 3 else "high\x1b"} for i in range(6)]
+    rows = [
+        {"turns": [f"w{i} w1", "w2"], "category": "low" if i < 3 else "high\x1b"} for i in range(6)
+    ]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
-    words = ["--head", toy_head, "--prompts", tmp_path / "rows.json", "--every", 2, "--max-new-tokens", 12]
+    words = [
+        "--head",
+        toy_head,
+        "--prompts",
+        tmp_path / "rows.json",
+        "--every",
+        2,
+        "--max-new-tokens",
+        12,
+    ]
     words += ["--tree-nodes", 4]
     status, report, _ = cli("bench", "--device", "cpu", *words, "--json", tmp_path / "out.json")
     result = json.loads((tmp_path / "out.json").read_text())
@@ -107,20 +158,52 @@ def test_the_command_reports_each_task(cli, toy_head, tmp_path):
 
 def test_the_page_shows_every_part_and_keeps_text_as_text(cli, tmp_path):
     hostile = "<script>alert(1)</script>"
-    (tmp_path / "rows.json").write_text(json.dumps([{"body": hostile, "task": hostile}, {"body": "b"}]))
+    (tmp_path / "rows.json").write_text(
+        json.dumps([{"body": hostile, "task": hostile}, {"body": "b"}])
+    )
     (opening,) = tiny.byte_tokenizer().encode("<")
     model = tiny.make_model(vocab_size=257, eos_token_id=256)
     model.generation_config.sequence_bias = [[[opening], 100.0]]
     model = tiny.save(model, tmp_path / "model", tiny.byte_tokenizer())
-    words = ["--target", model, "--draft-model", model, "--tree-nodes", 3, "--prompts", tmp_path / "rows.json"]
-    words += ["--column", "prompt=body", "--max-new-tokens", 10, "--batch-sizes", 1, 3, "--json", tmp_path / "out.json"]
+    words = [
+        "--target",
+        model,
+        "--draft-model",
+        model,
+        "--tree-nodes",
+        3,
+        "--prompts",
+        tmp_path / "rows.json",
+    ]
+    words += [
+        "--column",
+        "prompt=body",
+        "--max-new-tokens",
+        10,
+        "--batch-sizes",
+        1,
+        3,
+        "--json",
+        tmp_path / "out.json",
+    ]
     words += ["--against", "plain", "head-only", "lookup-only", "transformers-lookup"]
     assert cli("bench", "--device", "cpu", *words, "--html", tmp_path / "page.html")[0] == 0
-    result, page = json.loads((tmp_path / "out.json").read_text()), (tmp_path / "page.html").read_text()
-    assert [other["equal"] for other in result["tasks"]["all"]["drafted"]["against"].values()] == [2] * 4
-    assert [(p["batch"], p["tau"], p["positions_per_token"]) for p in result["sweep"]] == [(1, 3, 1), (3, 3, 1)]
+    result, page = (
+        json.loads((tmp_path / "out.json").read_text()),
+        (tmp_path / "page.html").read_text(),
+    )
+    assert [other["equal"] for other in result["tasks"]["all"]["drafted"]["against"].values()] == [
+        2
+    ] * 4
+    assert [(p["batch"], p["tau"], p["positions_per_token"]) for p in result["sweep"]] == [
+        (1, 3, 1),
+        (3, 3, 1),
+    ]
     assert list(result["step_phases"]) == ["draft", "score", "accept", "commit"]
     assert not re.search("<script|src=|href=|url\\(|@import", page) and "&lt;script&gt;" in page
     assert page.count("<mark>&lt;</mark>") == 12
-    assert all(title in page for title in ("by task", "drafts accepted", "by tree size", "time goes", "Full batches"))
+    assert all(
+        title in page
+        for title in ("by task", "drafts accepted", "by tree size", "time goes", "Full batches")
+    )
     assert "also the --json file" in cli("bench", *words, "--html", tmp_path / "out.json")[2]

@@ -41,7 +41,10 @@ def edit_tensors(change):
     [
         (lambda folder: (folder / "model.safetensors").unlink(), "no model.safetensors"),
         (edit_bytes("model.safetensors", lambda raw: raw[:-100]), "model.safetensors is damaged"),
-        (edit_bytes("model.safetensors", lambda raw: raw[:-4] + bytes([raw[-4] ^ 1]) + raw[-3:]), "checksum"),
+        (
+            edit_bytes("model.safetensors", lambda raw: raw[:-4] + bytes([raw[-4] ^ 1]) + raw[-3:]),
+            "checksum",
+        ),
         (edit_bytes("config.json", lambda raw: raw[:50]), "config.json is damaged"),
         (edit_config(format_version=2), "format version 2"),
         (edit_config(format=None), "not that of a drafthead head"),
@@ -51,8 +54,14 @@ def edit_tensors(change):
         (edit_config(provenance=[]), "provenance"),
         (edit_tensors(lambda tensors: tensors.pop("norm.weight")), "norm.weight is missing"),
         (edit_tensors(lambda tensors: tensors.update(extra=torch.ones(1))), "extra is unknown"),
-        (edit_tensors(lambda tensors: tensors.update({"fc.weight": torch.ones(2)})), "fc.weight has shape"),
-        (edit_tensors(lambda tensors: tensors["fc.weight"].fill_(torch.nan)), "fc.weight is damaged"),
+        (
+            edit_tensors(lambda tensors: tensors.update({"fc.weight": torch.ones(2)})),
+            "fc.weight has shape",
+        ),
+        (
+            edit_tensors(lambda tensors: tensors["fc.weight"].fill_(torch.nan)),
+            "fc.weight is damaged",
+        ),
         (edit_tensors(lambda tensors: tensors["vocab"].fill_(3)), "vocab is damaged"),
     ],
 )
@@ -63,7 +72,9 @@ def test_damage_is_named(folder, damage, message):
 
 
 def test_another_shape_is_an_error_and_other_weights_a_warning(folder):
-    with pytest.raises(DraftheadError, match=r"hidden size 32\), but the target has hidden size 64"):
+    with pytest.raises(
+        DraftheadError, match=r"hidden size 32\), but the target has hidden size 64"
+    ):
         Engine.from_pretrained(folder, tiny.make_model(hidden_size=64))
     with pytest.warns(UserWarning, match="other weights"):
         Engine.from_pretrained(folder, tiny.make_model(seed=1))
@@ -94,7 +105,15 @@ def test_a_head_is_continued_with_a_window_that_it_did_not_have(toy_model, tmp_p
     first = tiny.random_head(load_target(toy_model).model, vocab=12)
     save_head(first, tmp_path / "first", {})
     keys = "head.sliding_window=4 train.max_steps=1 data.max_new_tokens=4 data.held_out=1 data.tokens=12"
-    words = "train", "--cpu", "--target", toy_model, "--out", tmp_path / "second", f"head.init={tmp_path / 'first'}"
+    words = (
+        "train",
+        "--cpu",
+        "--target",
+        toy_model,
+        "--out",
+        tmp_path / "second",
+        f"head.init={tmp_path / 'first'}",
+    )
     assert cli(*words, *keys.split())[0] == 0
     second = load_head(tmp_path / "second").head
     assert second.layer_window(0) == 4
@@ -102,10 +121,14 @@ def test_a_head_is_continued_with_a_window_that_it_did_not_have(toy_model, tmp_p
 
 
 def test_a_kind_from_another_package_is_found_by_its_entry_point(tmp_path, monkeypatch):
-    (tmp_path / "mine.py").write_text("from drafthead.heads.medusa import Medusa\nclass Mine(Medusa): pass")
+    (tmp_path / "mine.py").write_text(
+        "from drafthead.heads.medusa import Medusa\nclass Mine(Medusa): pass"
+    )
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1")
-    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text("[drafthead.heads]\nmine = mine:Mine")
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
+        "[drafthead.heads]\nmine = mine:Mine"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(kinds, "KINDS", dict(kinds.KINDS))
     assert kinds.head_class("mine").__name__ == "Mine"

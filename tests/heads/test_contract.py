@@ -23,25 +23,37 @@ from drafthead.training.recipe import TrainRecipe
 from drafthead.training.unroll import unroll
 
 exec(
-    re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/heads.md").read_text(), re.S)[1],
+    re.search(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/heads.md").read_text(), re.S
+    )[1],
     {"__name__": __name__},
 )
 
 VARIANTS = {kind: (kind, {}) for kind in KINDS} | {
-    "eagle3.1": ("eagle3", {"tap_norm": "each", "norm_output": True, "num_layers": 2, "taps": (0, 1, 2, 4)}),
+    "eagle3.1": (
+        "eagle3",
+        {"tap_norm": "each", "norm_output": True, "num_layers": 2, "taps": (0, 1, 2, 4)},
+    ),
     "eagle3 without norm": ("eagle3", {"tap_norm": "none"}),
     "mtp for each depth": ("mtp", {"modules": 3}),
     "dflash with a bias": ("dflash", {"previous_token_rank": 8}),
 }
-# These differ from the others in their masks alone. A window of 2 also hides a draft's own first steps.
+# These differ from the others in their masks alone. A window of 2 also hides a draft's own first
+# steps.
 WINDOWS = {
     "eagle3, window": ("eagle3", {"sliding_window": 2}),
-    "eagle3, one layer's window": ("eagle3", {"num_layers": 2, "sliding_window": 4, "full_attention_layers": [0]}),
+    "eagle3, one layer's window": (
+        "eagle3",
+        {"num_layers": 2, "sliding_window": 4, "full_attention_layers": [0]},
+    ),
     "eagle, window": ("eagle", {"sliding_window": 3}),
     "mtp for each depth, window": ("mtp", {"modules": 3, "sliding_window": 3}),
     "dflash, window": ("dflash", {"sliding_window": 5}),
     "dflash, causal": ("dflash", {"causal_layers": "all"}),
-    "dspark, mixed": ("dspark", {"sliding_window": 4, "full_attention_layers": [1], "causal_layers": "sliding"}),
+    "dspark, mixed": (
+        "dspark",
+        {"sliding_window": 4, "full_attention_layers": [1], "causal_layers": "sliding"},
+    ),
 }
 also_with_windows = pytest.mark.parametrize("head", VARIANTS | WINDOWS, indirect=True)
 DEPTH = 3
@@ -54,7 +66,9 @@ RECIPE = TrainRecipe(depth=DEPTH, depth_decay=0.5, follow_top=0, learning_rate=0
 def head(request):
     kind, options = (VARIANTS | WINDOWS)[request.param]
     head = tiny.random_head(MODEL, kind, **options)
-    scaled = build_head(replace(head.config, layer=replace(head.config.layer, rope_parameters=tiny.YARN)))
+    scaled = build_head(
+        replace(head.config, layer=replace(head.config.layer, rope_parameters=tiny.YARN))
+    )
     scaled.load_state_dict(head.state_dict())
     return scaled.bind(TARGET)
 
@@ -70,7 +84,11 @@ def example(head, tokens, start):
 def by_anchor(head, examples):
     """{(anchor, depth): logits} from training's schedule."""
     levels = unroll(head, collate(examples, TARGET), DEPTH)
-    return {(int(a), level.depth): row for level in levels for a, row in zip(level.anchors, level.logits, strict=True)}
+    return {
+        (int(a), level.depth): row
+        for level in levels
+        for a, row in zip(level.anchors, level.logits, strict=True)
+    }
 
 
 TEXT, OTHER = [7, 3, 9, 14, 2, 30, 21, 5, 11, 40, 8, 19], [4, 4, 17, 6, 33, 1, 25]
@@ -81,17 +99,23 @@ TEXT, OTHER = [7, 3, 9, 14, 2, 30, 21, 5, 11, 40, 8, 19], [4, 4, 17, 6, 33, 1, 2
 @also_with_windows
 def test_training_logits_equal_drafting_logits_at_every_depth(head, start):
     mine = example(head, TEXT, start)
-    trained, drafter = by_anchor(head, [mine]), head_drafter(copy.deepcopy(head).freeze(torch.float32), TARGET)
+    trained, drafter = (
+        by_anchor(head, [mine]),
+        head_drafter(copy.deepcopy(head).freeze(torch.float32), TARGET),
+    )
     drafter.prefill(0, TEXT[: start + 1], mine.states[None, :start])
     root = start
     for accepted in 1, 3, 1:
         logits = drafter.begin([0], torch.tensor([TEXT[root]]))[0, 0]
         visible = torch.zeros(1, 2, 0, dtype=torch.bool)
         for depth in range(min(DEPTH, len(TEXT) - root - 1)):
-            if depth:  # the true token as the second of two siblings, under the second of the level before
+            # The true token as the second of two siblings, under the second of the level before.
+            if depth:
                 visible = torch.cat([visible[:, [1, 1]], torch.eye(2, dtype=torch.bool)[None]], -1)
                 parents = torch.full((1, 2), min(depth - 1, 1))
-                logits = drafter.extend(torch.tensor([[0, TEXT[root + depth]]]), parents, visible)[0, 1]
+                logits = drafter.extend(torch.tensor([[0, TEXT[root + depth]]]), parents, visible)[
+                    0, 1
+                ]
             torch.testing.assert_close(logits, trained[root - start, depth], atol=1e-4, rtol=1e-4)
         emitted = torch.tensor([TEXT[root + 1 : root + 1 + accepted]])
         drafter.commit([0], emitted, mine.states[None, root : root + accepted], [accepted])
@@ -103,7 +127,9 @@ def test_each_prediction_is_held_to_the_targets_view_of_that_very_token(head):
     examples, expected, first = [example(head, OTHER, 2), example(head, TEXT, 4)], 0, 0
     batch = collate(examples, TARGET)
     states = {
-        (int(a), lv.depth): s for lv in unroll(head, batch, DEPTH) for a, s in zip(lv.anchors, lv.state, strict=True)
+        (int(a), lv.depth): s
+        for lv in unroll(head, batch, DEPTH)
+        for a, s in zip(lv.anchors, lv.state, strict=True)
     }
     logits = by_anchor(head, examples)
     for text, start in (OTHER, 2), (TEXT, 4):
@@ -116,9 +142,16 @@ def test_each_prediction_is_held_to_the_targets_view_of_that_very_token(head):
                 token_loss = -(p * log_q).sum()
                 expected += 0.5**depth * head.loss(token_loss[None], states[key][None], taps)[0]
                 if head.config.kind == "dspark":
-                    features = torch.cat([head.norm(states[key]), head.markov_w1.weight[text[root + depth]]])
-                    chance, accepted = head.confidence(features)[0].sigmoid(), torch.minimum(p, log_q.exp()).sum()
-                    expected -= 0.5**depth * (accepted * chance.log() + (1 - accepted) * (1 - chance).log())
+                    features = torch.cat(
+                        [head.norm(states[key]), head.markov_w1.weight[text[root + depth]]]
+                    )
+                    chance, accepted = (
+                        head.confidence(features)[0].sigmoid(),
+                        torch.minimum(p, log_q.exp()).sum(),
+                    )
+                    expected -= 0.5**depth * (
+                        accepted * chance.log() + (1 - accepted) * (1 - chance).log()
+                    )
         first += len(text) - start - 1
     assert not logits
     torch.testing.assert_close(Objective(head, RECIPE)(batch), expected, atol=1e-3, rtol=1e-4)
@@ -140,7 +173,10 @@ def test_no_sight_of_future_tokens_or_states(head):
 def test_a_packed_neighbour_changes_neither_loss_nor_gradient(head):
     examples = [example(head, TEXT, 4), example(head, OTHER[:3], 1), example(head, OTHER, 2)]
     objective, weights = Objective(head, RECIPE), list(head.parameters())
-    together, apart = objective(collate(examples, TARGET)), sum(objective(collate([e], TARGET)) for e in examples)
+    together, apart = (
+        objective(collate(examples, TARGET)),
+        sum(objective(collate([e], TARGET)) for e in examples),
+    )
     torch.testing.assert_close(together, apart)
     torch.testing.assert_close(
         *(torch.autograd.grad(loss, weights) for loss in (together, apart)), atol=1e-3, rtol=1e-3
@@ -154,13 +190,18 @@ def test_an_overfitted_head_drafts_its_answer_almost_whole(head):
         collate([example(head, [7, 3, 9, *answer], 3)], TARGET),
         replace(RECIPE, loss="hard_ce", depth_decay=1),
     )
-    optimizers, objective = make_optimizers(head, replace(recipe, learning_rate=0.02)), Objective(head, recipe)
+    optimizers, objective = (
+        make_optimizers(head, replace(recipe, learning_rate=0.02)),
+        Objective(head, recipe),
+    )
     for _ in range(150):
         objective(batch).backward()
         for optimizer in optimizers:
             optimizer.step()
         head.zero_grad()
-    engine = tiny.engine_with(MODEL, head_drafter(head.freeze(torch.float32), TARGET), nodes=DEPTH + 1)
+    engine = tiny.engine_with(
+        MODEL, head_drafter(head.freeze(torch.float32), TARGET), nodes=DEPTH + 1
+    )
     (completion,) = engine.generate([[7, 3, 9]], 25)
     assert completion.token_ids == answer
     assert completion.tau >= 3  # of at most 4
@@ -169,7 +210,9 @@ def test_an_overfitted_head_drafts_its_answer_almost_whole(head):
 @pytest.mark.parametrize("kind", ["dspark", "dflash2"])
 def test_muon_leaves_the_tables_of_tokens_to_adamw(kind):
     head = tiny.random_head(tiny.make_model(vocab_size=50), kind)
-    muon, adamw = (optimizer.param_groups[0]["params"] for optimizer in make_optimizers(head, RECIPE))
+    muon, adamw = (
+        optimizer.param_groups[0]["params"] for optimizer in make_optimizers(head, RECIPE)
+    )
     assert 50 in map(len, adamw)
     assert 50 not in map(len, muon)
 
@@ -179,14 +222,18 @@ def test_save_and_load_are_exact(head, tmp_path):
     stored = load_head(tmp_path)
     assert (stored.head.config, stored.provenance) == (head.config, {"note": 1})
     examples = [example(head, TEXT, 4)]
-    torch.testing.assert_close(by_anchor(stored.bind(TARGET), examples), by_anchor(head, examples), atol=0, rtol=0)
+    torch.testing.assert_close(
+        by_anchor(stored.bind(TARGET), examples), by_anchor(head, examples), atol=0, rtol=0
+    )
 
 
 @pytest.mark.parametrize("nodes", [2, 8, 40])
 def test_greedy_output_equals_generate(head, nodes, tmp_path):
     save_head(head, tmp_path, {})
     prompts = tiny.random_prompts(4)
-    completions = Engine.from_pretrained(tmp_path, MODEL, tree_nodes=nodes).generate(prompts, 16, batch_size=3)
+    completions = Engine.from_pretrained(tmp_path, MODEL, tree_nodes=nodes).generate(
+        prompts, 16, batch_size=3
+    )
     assert tiny.ids(completions) == [tiny.reference(MODEL, prompt, 16) for prompt in prompts]
 
 
@@ -202,13 +249,17 @@ def test_a_ragged_batch_and_a_reused_prefix_draft_as_a_fresh_row_does(head):
 
     def second_level(drafter, roots):
         drafter.begin(list(range(len(roots))), roots)
-        return drafter.extend(roots[:, None], torch.zeros_like(roots)[:, None], causal(len(roots), 1, roots.device))
+        return drafter.extend(
+            roots[:, None], torch.zeros_like(roots)[:, None], causal(len(roots), 1, roots.device)
+        )
 
     together = second_level(shared, torch.tensor([text[-1] for text in texts]))
     for row, text in enumerate(texts):
         alone = head_drafter(head, TARGET)
         alone.prefill(0, text, example(head, text, 1).states[None])
-        torch.testing.assert_close(together[row], second_level(alone, torch.tensor(text[-1:]))[0], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            together[row], second_level(alone, torch.tensor(text[-1:]))[0], atol=1e-4, rtol=1e-4
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -221,7 +272,13 @@ def test_half_precision_with_large_activations(head, dtype):
     with torch.no_grad():
         drafter.prefill(0, TEXT, batch.states[None].to(dtype))
         root = torch.tensor([TEXT[-1:]])
-        logits = [drafter.begin([0], root[0]), drafter.extend(root, root * 0, causal(1, 1, root.device))]
+        logits = [
+            drafter.begin([0], root[0]),
+            drafter.extend(root, root * 0, causal(1, 1, root.device)),
+        ]
     assert torch.cat(logits).isfinite().all()
     prompts = [[1, 2], [3]]
-    assert [len(tokens) for tokens in tiny.ids(tiny.engine_with(target.model, drafter).generate(prompts, 8))] == [8, 8]
+    assert [
+        len(tokens)
+        for tokens in tiny.ids(tiny.engine_with(target.model, drafter).generate(prompts, 8))
+    ] == [8, 8]

@@ -1,4 +1,7 @@
-"""Export and import again, refusals, and the command. `make interop` holds the same files to real engines."""
+"""Export and import again, refusals, and the command.
+
+`make interop` holds the same files to real engines.
+"""
 
 import json
 import shlex
@@ -22,7 +25,13 @@ from drafthead.heads.kinds import new_head
 from drafthead.targets.loading import load_target
 
 TEXT = [7, 3, 9, 14, 2, 30, 21, 5, 11, 40]
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
 LLAMA3 |= {"original_max_position_embeddings": 32}
 
 MIXED = {"sliding_window": 5, "full_attention_layers": [1]}
@@ -31,15 +40,31 @@ SELECTOR = {"vocab": 48, "selector_rank": 6, "selector_top_k": 5}
 # name: (kind, settings, every engine that must take it)
 HEADS = {
     "eagle3": ("eagle3", {}, "vllm sglang llama.cpp speculators"),
-    "original eagle3": ("eagle3", {"tap_norm": "none", "own_outputs": 1}, "vllm sglang llama.cpp speculators eagle"),
-    "other taps": ("eagle3", {"tap_norm": "none", "taps": (1, 2, 7)}, "vllm sglang llama.cpp speculators"),
+    "original eagle3": (
+        "eagle3",
+        {"tap_norm": "none", "own_outputs": 1},
+        "vllm sglang llama.cpp speculators eagle",
+    ),
+    "other taps": (
+        "eagle3",
+        {"tap_norm": "none", "taps": (1, 2, 7)},
+        "vllm sglang llama.cpp speculators",
+    ),
     "eagle3.1": (
         "eagle3",
         {"tap_norm": "each", "norm_output": True, "num_layers": 2, "taps": (1, 2, 4, 7)},
         "vllm sglang speculators",
     ),
-    "normed residual": ("eagle3", {"norm_before_residual": True, "vocab": 48}, "vllm llama.cpp speculators"),
-    "scaled rope": ("eagle3", {"tap_norm": "none", "rope": LLAMA3}, "vllm sglang llama.cpp speculators"),
+    "normed residual": (
+        "eagle3",
+        {"norm_before_residual": True, "vocab": 48},
+        "vllm llama.cpp speculators",
+    ),
+    "scaled rope": (
+        "eagle3",
+        {"tap_norm": "none", "rope": LLAMA3},
+        "vllm sglang llama.cpp speculators",
+    ),
     "narrow": ("eagle3", {"own_embedding": 16, "own_outputs": 1}, "vllm sglang llama.cpp"),
     "final tap": ("eagle3", {"taps": (1, 2, 8)}, ""),
     "tap before the final norm": ("eagle3", {"taps": (1, 2, 9)}, "vllm"),
@@ -58,27 +83,49 @@ HEADS = {
     "eagle3 with a window": ("eagle3", {"sliding_window": 3}, "vllm sglang speculators"),
     "eagle3 with two masks": ("eagle3", {"num_layers": 2} | MIXED, "vllm speculators"),
     "eagle with a window": ("eagle", {"vocab": 48, "sliding_window": 3}, ""),
-    "dflash with two windows": ("dflash", {"vocab": 48} | MIXED, "vllm sglang llama.cpp speculators"),
+    "dflash with two windows": (
+        "dflash",
+        {"vocab": 48} | MIXED,
+        "vllm sglang llama.cpp speculators",
+    ),
     "causal sliding dflash": (
         "dflash",
         {"sliding_window": 5, "causal_layers": "sliding"},
         "vllm llama.cpp speculators",
     ),
     "causal dflash": ("dflash", {"vocab": 48, "causal_layers": "all"}, "vllm sglang llama.cpp"),
-    "partly causal dflash": ("dflash", {"vocab": 48, "causal_layers": "sliding"} | MIXED, "vllm sglang"),
+    "partly causal dflash": (
+        "dflash",
+        {"vocab": 48, "causal_layers": "sliding"} | MIXED,
+        "vllm sglang",
+    ),
     "dspark": ("dspark", {"vocab": 48, "markov_rank": 4}, "vllm sglang llama.cpp speculators"),
-    "reduced dspark": ("dspark", {"markov_rank": 4, "confidence": "state"}, "vllm llama.cpp speculators"),
+    "reduced dspark": (
+        "dspark",
+        {"markov_rank": 4, "confidence": "state"},
+        "vllm llama.cpp speculators",
+    ),
     "dspark at rank 0": ("dspark", {"markov_rank": 0}, ""),
     "dflash2": ("dflash2", SELECTOR, "vllm sglang llama.cpp speculators"),
-    "dflash2 with scales": ("dflash2", SELECTOR | {"embedding_scale": 2.0, "logit_softcap": 3.0}, "vllm llama.cpp"),
-    "dflash2 with many candidates": ("dflash2", SELECTOR | {"selector_top_k": 6}, "vllm sglang speculators"),
+    "dflash2 with scales": (
+        "dflash2",
+        SELECTOR | {"embedding_scale": 2.0, "logit_softcap": 3.0},
+        "vllm llama.cpp",
+    ),
+    "dflash2 with many candidates": (
+        "dflash2",
+        SELECTOR | {"selector_top_k": 6},
+        "vllm sglang speculators",
+    ),
 }
 
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
     model = tiny.make_model(num_hidden_layers=8)
-    return load_target(tiny.save(model, tmp_path_factory.mktemp("model"), tiny.word_tokenizer(48)), device="cpu")
+    return load_target(
+        tiny.save(model, tmp_path_factory.mktemp("model"), tiny.word_tokenizer(48)), device="cpu"
+    )
 
 
 def assert_same_drafts(head, copy, target):
@@ -89,7 +136,9 @@ def assert_same_drafts(head, copy, target):
 
 @pytest.mark.filterwarnings("ignore:vLLM dropped Medusa")
 @pytest.mark.parametrize("name", HEADS)
-def test_each_engine_gets_the_same_drafts_or_is_refused_with_the_alternatives(name, target, tmp_path):
+def test_each_engine_gets_the_same_drafts_or_is_refused_with_the_alternatives(
+    name, target, tmp_path
+):
     kind, settings, allowed = HEADS[name]
     head = noisy_head(target, kind, **settings)
     for engine in ENGINES:
@@ -104,13 +153,17 @@ def test_each_engine_gets_the_same_drafts_or_is_refused_with_the_alternatives(na
                 head.config.own_embedding,
             )
         else:
-            with pytest.raises(DraftheadError, match=f"runs in: {', '.join(['drafthead', *allowed.split()])}[.]$"):
+            with pytest.raises(
+                DraftheadError, match=f"runs in: {', '.join(['drafthead', *allowed.split()])}[.]$"
+            ):
                 export(StoredHead(name, head, {}), target, engine, out)
             assert not out.exists()
 
 
 def test_a_refusal_names_the_key_that_mends_it(target):
-    with pytest.raises(DraftheadError, match=r"normed state for its next step; train with head.norm_output=false"):
+    with pytest.raises(
+        DraftheadError, match=r"normed state for its next step; train with head.norm_output=false"
+    ):
         check_engine(noisy_head(target, "eagle3", norm_output=True).config, "llama.cpp", target)
     with pytest.raises(DraftheadError, match="Did you mean vllm"):
         check_engine(noisy_head(target, "eagle3").config, "vlm", target)
@@ -125,7 +178,12 @@ def test_a_refusal_names_the_key_that_mends_it(target):
         ("gemma3", "eagle3", "vllm", "states of a gemma3_text model"),
         ("gemma2", "eagle3", "sglang", "states of a gemma2 model"),
         ("mixtral", "eagle3", "sglang", "states of a mixtral model"),
-        ("mixtral", "dflash", "speculators", "vllm cannot hand it the hidden states of a mixtral model"),
+        (
+            "mixtral",
+            "dflash",
+            "speculators",
+            "vllm cannot hand it the hidden states of a mixtral model",
+        ),
         ("granite", "eagle", "sglang", "states of a granite model"),
         ("gpt2", "eagle", "vllm", "states of a gpt2 model"),
         ("qwen2", "dflash", "sglang", "states of a qwen2 model"),
@@ -143,7 +201,9 @@ def test_the_targets_family_matters(family, kind, engine, message):
 
 def test_a_command_is_printed_only_for_an_engine_that_can_tap_the_target(tmp_path, cli):
     model = tiny.save(tiny.make_model("gemma3", num_hidden_layers=4), tmp_path / "model")
-    status, _, error = cli("train", "--cpu", "--target", model, "engine=vllm", "--out", tmp_path / "run")
+    status, _, error = cli(
+        "train", "--cpu", "--target", model, "engine=vllm", "--out", tmp_path / "run"
+    )
     assert status == 1 and "gemma3_text" in error and "runs in: drafthead, sglang" in error
     assert not list(tmp_path.glob("run/**/*.safetensors"))
     save_head(noisy_head(load_target(model), "eagle3"), tmp_path / "head", {})
@@ -161,24 +221,39 @@ def test_medusa_for_vllm_comes_with_a_warning(target):
 def test_sglang_reads_our_taps_from_a_deepseek_target_or_the_head_is_refused(tmp_path):
     target = load_target(tiny.make_model("deepseek_v3", num_hidden_layers=8))
     for taps in (2, 4, 5), (3, 5, 7):
-        export(StoredHead("", noisy_head(target, "eagle3", taps=taps), {}), target, "sglang", tmp_path)
-        ids = json.loads((tmp_path / "config.json").read_text())["eagle_config"]["eagle_aux_hidden_state_layer_ids"]
+        export(
+            StoredHead("", noisy_head(target, "eagle3", taps=taps), {}), target, "sglang", tmp_path
+        )
+        ids = json.loads((tmp_path / "config.json").read_text())["eagle_config"][
+            "eagle_aux_hidden_state_layer_ids"
+        ]
         captured = [index + 1 for index in ids] if ids[0] == 1 else ids
         assert tuple(captured) == taps
-    with pytest.raises(DraftheadError, match=r"(?s)first tap of 1.*runs in: drafthead, vllm, speculators"):
+    with pytest.raises(
+        DraftheadError, match=r"(?s)first tap of 1.*runs in: drafthead, vllm, speculators"
+    ):
         check_engine(noisy_head(target, "eagle3", taps=(1, 4, 6)).config, "sglang", target)
 
 
 def test_one_folder_spells_taps_and_rope_for_every_reader(target, tmp_path):
     head = noisy_head(target, "eagle3", tap_norm="none")
-    assert list(export(StoredHead("", head, {}), target, "sglang", tmp_path)) == ["sglang", "vllm", "eagle"]
-    config, tensors = json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors")
+    assert list(export(StoredHead("", head, {}), target, "sglang", tmp_path)) == [
+        "sglang",
+        "vllm",
+        "eagle",
+    ]
+    config, tensors = (
+        json.loads((tmp_path / "config.json").read_text()),
+        load_file(tmp_path / "model.safetensors"),
+    )
     assert config["eagle_aux_hidden_state_layer_ids"] == [2, 4, 5]
     assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 3, 4]
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 10000
     assert config["tie_word_embeddings"] is config["norm_before_residual"] is False
     assert (
-        (tensors["d2t"] + torch.arange(24)).tolist() == head.vocab.tolist() == tensors["t2d"].nonzero()[:, 0].tolist()
+        (tensors["d2t"] + torch.arange(24)).tolist()
+        == head.vocab.tolist()
+        == tensors["t2d"].nonzero()[:, 0].tolist()
     )
     assert torch.equal(tensors["lm_head.weight"], target.output_weight[head.vocab])
 
@@ -194,9 +269,17 @@ def test_one_folder_spells_taps_and_rope_for_every_reader(target, tmp_path):
     ],
 )
 def test_mtp_comes_back_from_its_familys_layout(family, engine, zeroed, tmp_path, monkeypatch):
-    monkeypatch.setitem(tiny.FAMILIES, "glm4_moe_lite", ("glm4_moe_lite", *tiny.FAMILIES["deepseek_v3"][1:]))
+    monkeypatch.setitem(
+        tiny.FAMILIES, "glm4_moe_lite", ("glm4_moe_lite", *tiny.FAMILIES["deepseek_v3"][1:])
+    )
     target = load_target(tiny.save(tiny.make_model(family), tmp_path / "model"), device="cpu")
-    export(StoredHead("", noisy_head(target, "mtp", 48), {}), target, engine, tmp_path / "out", adapt=True)
+    export(
+        StoredHead("", noisy_head(target, "mtp", 48), {}),
+        target,
+        engine,
+        tmp_path / "out",
+        adapt=True,
+    )
     expected = noisy_head(target, "mtp", 48, zero_first_embedding=zeroed)
     assert_same_drafts(expected, load_head(tmp_path / "out").bind(target), target)
 
@@ -209,7 +292,9 @@ def test_transformers_drafts_from_an_mtp_export_as_we_do(family, layers, tmp_pat
     dense = {"first_k_dense_replace": 60} if family == "deepseek_v3" else {}
     model = tiny.make_model(family, num_hidden_layers=layers, **dense)
     first = load_target(tiny.save(model, tmp_path / "model"), device="cpu")
-    export(StoredHead("", noisy_head(first, "mtp", 48), {}), first, "transformers", tmp_path / "first")
+    export(
+        StoredHead("", noisy_head(first, "mtp", 48), {}), first, "transformers", tmp_path / "first"
+    )
     # The second export has to replace the module that its target now has.
     target = load_target(tmp_path / "first", device="cpu")
     head = noisy_head(target, "mtp", 48, seed=1)
@@ -220,7 +305,9 @@ def test_transformers_drafts_from_an_mtp_export_as_we_do(family, layers, tmp_pat
 
     theirs, forward = [], modeling_layers.MtpModel.forward
     monkeypatch.setattr(
-        modeling_layers.MtpModel, "forward", lambda *a, **k: theirs.append(forward(*a, **k)) or theirs[-1]
+        modeling_layers.MtpModel,
+        "forward",
+        lambda *a, **k: theirs.append(forward(*a, **k)) or theirs[-1],
     )
     answer = tiny.reference(AutoModelForCausalLM.from_pretrained(out), TEXT, 5, use_mtp=True)
     assert answer == tiny.reference(model, TEXT, 5)
@@ -240,30 +327,48 @@ def folder(target, tmp_path):
     return tmp_path / "head"
 
 
-def test_eagle_ships_a_zero_bias_without_the_key_that_engines_take_for_the_attentions(target, tmp_path):
+def test_eagle_ships_a_zero_bias_without_the_key_that_engines_take_for_the_attentions(
+    target, tmp_path
+):
     export(StoredHead("", noisy_head(target, "eagle", 48), {}), target, "vllm", tmp_path)
     assert "bias" not in json.loads((tmp_path / "config.json").read_text())
-    assert torch.equal(load_file(tmp_path / "model.safetensors")["fc.bias"].float(), torch.zeros(32))
+    assert torch.equal(
+        load_file(tmp_path / "model.safetensors")["fc.bias"].float(), torch.zeros(32)
+    )
 
 
 def test_the_command_prints_launch_commands_and_writes_a_card(folder, target, tmp_path, cli):
-    status, printed, _ = cli("export", folder, "--format", "vllm", "--out", out := tmp_path / "my export")
+    status, printed, _ = cli(
+        "export", folder, "--format", "vllm", "--out", out := tmp_path / "my export"
+    )
     vllm, sglang = map(shlex.split, printed.splitlines())
     assert (status, vllm[:4]) == (0, ["vllm", "serve", target.name, "--speculative-config"])
-    assert json.loads(vllm[4]) == {"method": "eagle3", "model": str(out), "num_speculative_tokens": 3}
+    assert json.loads(vllm[4]) == {
+        "method": "eagle3",
+        "model": str(out),
+        "num_speculative_tokens": 3,
+    }
     assert sglang[sglang.index("--speculative-draft-model-path") + 1] == str(out)
     assert load_file(out / "model.safetensors")["fc.weight"].dtype == torch.float16
     card = (out / "README.md").read_text()
     assert all(fact in card for fact in ("2.35", "tokens: 777", "train.loss: tv", "vllm serve"))
     assert str(tmp_path.parent) not in card and "\x1b" not in card
-    assert all(line.startswith("    ") for line in card.splitlines() if "<b>" in line or "```" in line)
+    assert all(
+        line.startswith("    ") for line in card.splitlines() if "<b>" in line or "```" in line
+    )
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llama.cpp"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_narrower_type_only_rounds(engine, dtype, folder, target, tmp_path, cli):
-    assert cli("export", folder, "--format", engine, "--dtype", dtype, "--out", tmp_path / "out")[0] == 0
-    source, copy = load_head(folder).head.fc.weight, load_head(tmp_path / "out").bind(target).fc.weight
+    assert (
+        cli("export", folder, "--format", engine, "--dtype", dtype, "--out", tmp_path / "out")[0]
+        == 0
+    )
+    source, copy = (
+        load_head(folder).head.fc.weight,
+        load_head(tmp_path / "out").bind(target).fc.weight,
+    )
     assert torch.equal(copy, source.to(getattr(torch, dtype)).float())
 
 
@@ -286,15 +391,32 @@ def test_adapting_gives_the_new_tokens_no_markov_bias(target, tmp_path):
 
 def test_each_engine_is_told_of_a_window_and_of_the_number_of_drafts(target, tmp_path):
     def exported(kind, engine, **options):
-        return export(StoredHead("", noisy_head(target, kind, 48, **options), {}), target, engine, tmp_path)
+        return export(
+            StoredHead("", noisy_head(target, kind, 48, **options), {}), target, engine, tmp_path
+        )
 
-    assert "--speculative-draft-window-size 7" in exported("eagle3", "sglang", sliding_window=8)["sglang"]
+    assert (
+        "--speculative-draft-window-size 7"
+        in exported("eagle3", "sglang", sliding_window=8)["sglang"]
+    )
     commands = exported("dspark", "vllm", block_size=5, sliding_window=8, causal_layers="sliding")
-    assert '"method": "dspark"' in commands["vllm"] and '"num_speculative_tokens": 5' in commands["vllm"]
-    assert "DSPARK" in commands["sglang"] and "--speculative-num-draft-tokens 6" in commands["sglang"]
+    assert (
+        '"method": "dspark"' in commands["vllm"]
+        and '"num_speculative_tokens": 5' in commands["vllm"]
+    )
+    assert (
+        "DSPARK" in commands["sglang"] and "--speculative-num-draft-tokens 6" in commands["sglang"]
+    )
     config = AutoConfig.from_pretrained(tmp_path)
-    assert (config.layer_types, config.sliding_window, config.is_causal) == (["sliding_attention"] * 2, 8, True)
-    assert "--spec-type draft-dflash " in exported("dflash2", "llama.cpp", selector_top_k=4, **MIXED)["llama.cpp"]
+    assert (config.layer_types, config.sliding_window, config.is_causal) == (
+        ["sliding_attention"] * 2,
+        8,
+        True,
+    )
+    assert (
+        "--spec-type draft-dflash "
+        in exported("dflash2", "llama.cpp", selector_top_k=4, **MIXED)["llama.cpp"]
+    )
     stored = gguf.GGUFReader(tmp_path / "head.gguf")
     assert stored.fields["dflash.attention.sliding_window_pattern"].contents() == [True, False]
     assert stored.fields["dflash.attention.causal"].contents() is False
@@ -302,12 +424,16 @@ def test_each_engine_is_told_of_a_window_and_of_the_number_of_drafts(target, tmp
     assert names <= {tensor.name for tensor in stored.tensors}
 
 
-def test_a_block_head_for_a_target_that_scales_its_embedding_can_be_trained_on_the_stored_rows(tmp_path):
+def test_a_block_head_for_a_target_that_scales_its_embedding_can_be_trained_on_the_stored_rows(
+    tmp_path,
+):
     target = load_target(tiny.make_model("gemma4"))
     with pytest.raises(DraftheadError, match=r"head\.embedding_scale=1"):
         check_engine(noisy_head(target, "dflash").config, "vllm", target)
     head = noisy_head(target, "dflash", embedding_scale=1.0)
-    torch.testing.assert_close(head.reembed(target.embed(torch.arange(48))), target.embedding.weight)
+    torch.testing.assert_close(
+        head.reembed(target.embed(torch.arange(48))), target.embedding.weight
+    )
     export(StoredHead("", head, {}), target, "vllm", tmp_path)
     assert "input_embedding_scale" not in (tmp_path / "config.json").read_text()
 
@@ -335,7 +461,9 @@ def test_an_export_replaces_only_an_earlier_one(folder, tmp_path, cli):
         (lambda p: p.config.update(eagle_aux_hidden_state_layer_ids=[1, 3, 4]), "taps"),
     ],
 )
-def test_a_wrong_export_is_caught_and_the_earlier_one_stays(fault, message, folder, tmp_path, cli, monkeypatch):
+def test_a_wrong_export_is_caught_and_the_earlier_one_stays(
+    fault, message, folder, tmp_path, cli, monkeypatch
+):
     words, write = ("export", folder, "--format", "vllm", "--out", tmp_path / "out"), eagle3.write
     cli(*words)
     before = contents(tmp_path / "out")

@@ -25,7 +25,9 @@ def hub(tmp_path, monkeypatch):
         yield revisions
 
 
-def test_only_the_config_and_one_set_of_weights_are_fetched_and_they_load_offline(hub, tmp_path, monkeypatch):
+def test_only_the_config_and_one_set_of_weights_are_fetched_and_they_load_offline(
+    hub, tmp_path, monkeypatch
+):
     expected = publish(hub["main"], "DFlash")
     (hub["main"] / "pytorch_model.bin").write_text("a second copy")
     load_head("lab/head")
@@ -56,10 +58,15 @@ def test_a_mask_embedding_beside_the_weights_is_noticed(hub):
 def test_a_revision_and_a_subfolder_are_loaded_and_the_commit_is_recorded(subfolder, revision, hub):
     for name, folder in hub.items():
         for place in "", "/a/b":
-            save_head(noisy_head(TARGET, "medusa"), folder / place.lstrip("/"), {"note": name + place})
+            save_head(
+                noisy_head(TARGET, "medusa"), folder / place.lstrip("/"), {"note": name + place}
+            )
     branch = revision.lstrip("@") or "main"
     pinned = f"lab/head{subfolder}@{commit_of(hub[branch])}"
-    assert load_head(f"lab/head{subfolder}{revision}").provenance == {"note": branch + subfolder, "source": pinned}
+    assert load_head(f"lab/head{subfolder}{revision}").provenance == {
+        "note": branch + subfolder,
+        "source": pinned,
+    }
     assert load_head(pinned).provenance["note"] == branch + subfolder
 
 
@@ -69,7 +76,9 @@ def test_a_gguf_file_is_found_under_any_name(hub, tmp_path):
     for path in hub["main"] / "Draft-F16.gguf", hub["v1"] / "a.gguf", hub["v1"] / "b.gguf":
         shutil.copy(tmp_path / "out/head.gguf", path)
     for name in "lab/head", "lab/head/b.gguf@v1":
-        torch.testing.assert_close(load_head(name).bind(TARGET).fc.weight, head.fc.weight, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(
+            load_head(name).bind(TARGET).fc.weight, head.fc.weight, atol=1e-3, rtol=1e-3
+        )
     for name in "lab/head@v1", hub["v1"]:
         with pytest.raises(DraftheadError, match=r"several GGUF files.*a\.gguf, b\.gguf"):
             load_head(name)

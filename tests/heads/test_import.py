@@ -36,16 +36,24 @@ def test_a_published_head_is_fine_tuned_and_converted(name, tmp_path, cli):
     publish(tmp_path / "theirs", name)
     model = tiny.save(MODEL, tmp_path / "model")
     keys = f"head.init={tmp_path / 'theirs'} train.max_steps=1 data.max_new_tokens=4 data.held_out=1 data.tokens=12"
-    assert cli("train", "--cpu", "--target", model, "--out", tmp_path / "tuned", *keys.split())[0] == 0
+    assert (
+        cli("train", "--cpu", "--target", model, "--out", tmp_path / "tuned", *keys.split())[0] == 0
+    )
     assert cli("export", tmp_path / "tuned", "--format", "vllm", "--out", tmp_path / "out")[0] == 0
-    before, after = (load_head(tmp_path / folder).bind(TARGET).own_rows[0] for folder in ("theirs", "out"))
+    before, after = (
+        load_head(tmp_path / folder).bind(TARGET).own_rows[0] for folder in ("theirs", "out")
+    )
     assert 0 < (after - before.half()).abs().max() < 0.05
 
 
 def test_the_target_is_the_one_named_or_is_asked_for(tmp_path, cli):
     for name in "speculators", "Medusa", "DFlash":
         publish(tmp_path / name, name)
-    assert load_head(tmp_path / "speculators").target_name == load_head(tmp_path / "Medusa").target_name == "some/model"
+    assert (
+        load_head(tmp_path / "speculators").target_name
+        == load_head(tmp_path / "Medusa").target_name
+        == "some/model"
+    )
     status, _, error = cli("generate", "w1", "--head", tmp_path / "DFlash")
     assert status == 1 and "--target" in error
     with pytest.raises(DraftheadError, match=r"num_layers 8, but .* has 4"):
@@ -62,7 +70,10 @@ def test_a_model_that_holds_medusa_heads_is_its_own_target(keys, shard_size, tmp
     stored = load_head(tmp_path)
     assert stored.target_name == str(tmp_path)
     torch.testing.assert_close(
-        Chains(stored.bind(TARGET), TARGET, TEXT).at(len(TEXT) - 1, 3)[1], expected, atol=1e-4, rtol=1e-4
+        Chains(stored.bind(TARGET), TARGET, TEXT).at(len(TEXT) - 1, 3)[1],
+        expected,
+        atol=1e-4,
+        rtol=1e-4,
     )
 
 
@@ -83,9 +94,13 @@ def test_nested_layer_ids_are_read_as_sglang_reads_them_for_the_family(family, i
 @pytest.mark.parametrize("name", ["EAGLE-3", "EAGLE", "DeepSpec's DSpark", "DFlash 2"])
 def test_a_published_head_drafts_for_a_quantized_target(name, tmp_path):
     publish(tmp_path / "head", name)
-    model = tiny.save(tiny.make_model(num_hidden_layers=8, intermediate_size=64), tmp_path / "model")
+    model = tiny.save(
+        tiny.make_model(num_hidden_layers=8, intermediate_size=64), tmp_path / "model"
+    )
     plain, drafting = (
-        Engine.from_pretrained(head, model, device="cpu", quantize="int8", tree_nodes=4, lookup=False)
+        Engine.from_pretrained(
+            head, model, device="cpu", quantize="int8", tree_nodes=4, lookup=False
+        )
         for head in (None, tmp_path / "head")
     )
     assert tiny.ids(drafting.generate([TEXT], 6)) == tiny.ids(plain.generate([TEXT], 6))
@@ -98,17 +113,24 @@ class Reshaped(torch.nn.Embedding):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda rows: 5 * rows, lambda rows: torch.nn.functional.rms_norm(rows, [32], torch.linspace(1, 3, 32))],
+    [
+        lambda rows: 5 * rows,
+        lambda rows: torch.nn.functional.rms_norm(rows, [32], torch.linspace(1, 3, 32)),
+    ],
     ids=["scaled", "normed"],
 )
 @pytest.mark.parametrize("name", ["DFlash", "DFlash with scales", "DeepSpec's DSpark", "EAGLE"])
 def test_a_published_head_reads_the_stored_rows_of_an_embedding(name, change, tmp_path):
-    expected = publish(tmp_path, name, lambda _, tensors: name == "EAGLE" and tensors.pop("embed_tokens.weight"))
+    expected = publish(
+        tmp_path, name, lambda _, tensors: name == "EAGLE" and tensors.pop("embed_tokens.weight")
+    )
     # The target's own states stay those of the reference.
     target = copy.copy(TARGET)
     target.embedding = Reshaped.from_pretrained(MODEL.model.embed_tokens.weight)
     target.embedding.change = change
-    logits = Chains(load_head(tmp_path).bind(target), target, TEXT).at(len(TEXT) - 1, len(expected))[1]
+    logits = Chains(load_head(tmp_path).bind(target), target, TEXT).at(
+        len(TEXT) - 1, len(expected)
+    )[1]
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
 
 
@@ -117,7 +139,9 @@ def setting(**values):
 
 
 def tensor(name, value=None):
-    return lambda config, tensors: tensors.pop(name) if value is None else tensors.update({name: value})
+    return lambda config, tensors: (
+        tensors.pop(name) if value is None else tensors.update({name: value})
+    )
 
 
 class Hostile:
@@ -129,26 +153,50 @@ class Hostile:
     ("name", "change", "message"),
     [
         ("EAGLE-3", tensor("norm.weight"), "norm.weight is missing"),
-        ("EAGLE-3", tensor("midlayer.hidden_norm.weight"), "midlayer.hidden_norm.weight is missing"),
+        (
+            "EAGLE-3",
+            tensor("midlayer.hidden_norm.weight"),
+            "midlayer.hidden_norm.weight is missing",
+        ),
         ("EAGLE-3", tensor("d2t"), "d2t is missing"),
         ("EAGLE-3", tensor("lm_head.weight"), "lm_head.weight is missing"),
         ("EAGLE-3", tensor("d2t", -torch.arange(20)), "distinct ids"),
         ("EAGLE-3", tensor("input_norm.weight", torch.ones(96)), "input_norm.weight is unknown"),
-        ("EAGLE-3", tensor("fc.weight", torch.ones(32, 64)), r"fc.weight has shape \[32, 64\], not \[32, 96\]"),
-        ("EAGLE-3", tensor("fc.weight", torch.ones(32, 96, dtype=torch.int8)), "fc.weight holds int8"),
+        (
+            "EAGLE-3",
+            tensor("fc.weight", torch.ones(32, 64)),
+            r"fc.weight has shape \[32, 64\], not \[32, 96\]",
+        ),
+        (
+            "EAGLE-3",
+            tensor("fc.weight", torch.ones(32, 96, dtype=torch.int8)),
+            "fc.weight holds int8",
+        ),
         ("EAGLE-3", tensor("extra", Hostile()), "could run code"),
         ("EAGLE-3", setting(hidden_size=64), "hidden_size 64, but"),
         ("EAGLE-3", setting(hidden_size="32"), "hidden_size must be a whole number"),
         ("EAGLE-3", setting(hidden_act="gelu"), "hidden_act"),
         ("EAGLE-3", setting(rope_scaling={"type": "spiral"}), "RoPE"),
-        ("EAGLE-3", setting(eagle_aux_hidden_state_layer_ids=[1, 2, 9]), "output of layer 8.* --target"),
+        (
+            "EAGLE-3",
+            setting(eagle_aux_hidden_state_layer_ids=[1, 2, 9]),
+            "output of layer 8.* --target",
+        ),
         ("EAGLE-3", setting(kv_lora_rank=8), "latent attention"),
         ("EAGLE-3", setting(parallel_drafting=True), "P-EAGLE"),
-        ("EAGLE-3", setting(architectures=["Eagle3NovelModel"], fc_norm=True), "missing. .* is Eagle3NovelModel"),
+        (
+            "EAGLE-3",
+            setting(architectures=["Eagle3NovelModel"], fc_norm=True),
+            "missing. .* is Eagle3NovelModel",
+        ),
         ("DeepSpec's EAGLE-3", setting(architectures=["Gemma4Eagle3Model"]), "Gemma4Eagle3Model"),
         ("DeepSpec's EAGLE-3", setting(num_hidden_layers=2), "several layers"),
         ("EAGLE", setting(architectures=["NovelDraftModel"]), "NovelDraftModel"),
-        ("EAGLE", setting(num_hidden_layers=8, num_nextn_predict_layers=1), "qwen2 model with an MTP module"),
+        (
+            "EAGLE",
+            setting(num_hidden_layers=8, num_nextn_predict_layers=1),
+            "qwen2 model with an MTP module",
+        ),
         ("DFlash", setting(projector_type="domino"), "domino projector"),
         ("narrow EAGLE-3", tensor("embed_tokens.weight"), "embed_tokens.weight is missing"),
         ("speculators", setting(speculators_model_type="peagle"), "type peagle"),
@@ -160,7 +208,11 @@ class Hostile:
         ("DFlash", setting(attention_sink_bias=True), "attention sinks"),
         ("DeepSpec's DSpark", setting(markov_head_type="gated"), "gated Markov head"),
         ("DeepSpec's DSpark", setting(architectures=["Gemma4DSparkModel"]), "Gemma4DSparkModel"),
-        ("DeepSpec's DSpark", tensor("markov_head.markov_w2.weight"), "markov_w2.weight is missing"),
+        (
+            "DeepSpec's DSpark",
+            tensor("markov_head.markov_w2.weight"),
+            "markov_w2.weight is missing",
+        ),
         ("DFlash 2", setting(no_rope_layers=[1, 0]), "no RoPE"),
         ("DFlash", setting(dflash_config={"target_layer_ids": [0, 5]}), "mask_token_id is missing"),
         ("DFlash", tensor("markov_w1.weight", torch.ones(1)), "markov_w1.weight is unknown"),

@@ -21,8 +21,22 @@ from drafthead.training.unroll import unroll
 
 TEXT = torch.tensor([7, 3, 9, 14, 2, 30, 21, 5, 11, 40])
 OWN_NAMES = {
-    "deepseek_v3": ("model.layers.61.", "model.layers.61.", "enorm", "hnorm", "eh_proj", "shared_head.norm"),
-    "qwen3_5": ("mtp.layers.0.", "mtp.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"),
+    "deepseek_v3": (
+        "model.layers.61.",
+        "model.layers.61.",
+        "enorm",
+        "hnorm",
+        "eh_proj",
+        "shared_head.norm",
+    ),
+    "qwen3_5": (
+        "mtp.layers.0.",
+        "mtp.",
+        "pre_fc_norm_embedding",
+        "pre_fc_norm_hidden",
+        "fc",
+        "norm",
+    ),
 }
 
 
@@ -38,16 +52,21 @@ def oracle_layer(model, seed=2):
 
 
 def oracle_logits(model, layers):
-    """As DeepSeek-V3 trains: module k reads module k - 1's states, and the tokens k + 1 places on."""
+    """As DeepSeek-V3 trains: module k reads module k - 1's states, and the tokens k + 1
+    places on.
+    """
     state, logits = model.model(TEXT[None, :-1]).last_hidden_state, []
     for k, layer in enumerate(layers):
         tokens = TEXT[None, k + 1 : -1]
         positions, size = torch.arange(k, k + tokens.shape[1])[None], tokens.shape[1]
         mask = torch.full((1, 1, size, size), -torch.inf).triu(1)
         rotary = model.model.rotary_emb(
-            state, positions.expand(3, -1, -1) if "qwen3_5" in model.config.model_type else positions
+            state,
+            positions.expand(3, -1, -1) if "qwen3_5" in model.config.model_type else positions,
         )
-        state = layer(model.model.embed_tokens(tokens), state[:, :size], rotary, mask, positions, None)
+        state = layer(
+            model.model.embed_tokens(tokens), state[:, :size], rotary, mask, positions, None
+        )
         logits.append(model.lm_head(state)[0])
     return logits
 
@@ -76,15 +95,21 @@ def test_a_module_for_each_depth_equals_transformers(family):
 
 @pytest.fixture(params=OWN_NAMES)
 def shipping(request, tmp_path):
-    """A checkpoint with MTP weights in its family's own layout, its model, and the layer that they came from."""
+    """A checkpoint with MTP weights in its family's own layout, its model, and the layer that they
+    came from.
+    """
     if request.param == "qwen3_5" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("older releases cannot read this layout")
     # transformers looks for DeepSeek's module behind layer 60 only.
-    model = tiny.make_model(request.param, **({"num_hidden_layers": 61} if request.param == "deepseek_v3" else {}))
+    model = tiny.make_model(
+        request.param, **({"num_hidden_layers": 61} if request.param == "deepseek_v3" else {})
+    )
     folder, layer = tiny.save(model, tmp_path / "model"), oracle_layer(model)
     block, prefix, *names = OWN_NAMES[request.param]
     tensors = {name: x.clone() for name, x in load_file(f"{folder}/model.safetensors").items()}
-    for name, part in zip(names, (layer.enorm, layer.hnorm, layer.eh_proj, layer.post_norm), strict=True):
+    for name, part in zip(
+        names, (layer.enorm, layer.hnorm, layer.eh_proj, layer.post_norm), strict=True
+    ):
         tensors[f"{prefix}{name}.weight"] = part.weight.detach()
     for name, x in layer.mtp_block.state_dict().items():
         if ".experts." not in name:
@@ -98,7 +123,9 @@ def shipping(request, tmp_path):
     return folder, model, layer
 
 
-def test_weights_that_ship_with_the_target_are_used_as_they_are_or_fine_tuned(shipping, tmp_path, cli):
+def test_weights_that_ship_with_the_target_are_used_as_they_are_or_fine_tuned(
+    shipping, tmp_path, cli
+):
     folder, model, layer = shipping
     target = load_target(folder, device="cpu")
     with torch.no_grad():
@@ -107,9 +134,17 @@ def test_weights_that_ship_with_the_target_are_used_as_they_are_or_fine_tuned(sh
     engine = Engine.from_pretrained("target-mtp", folder, device="cpu")
     assert tiny.ids(engine.generate([[1, 2]], 5)) == [tiny.reference(model, [1, 2], 5)]
 
-    keys = "head.init=target-mtp train.max_steps=1 data.max_new_tokens=3 data.held_out=1 data.tokens=8"
-    assert cli("train", "--cpu", "--target", folder, "--out", tmp_path / "head", *keys.split())[0] == 0
-    moved = (load_head(tmp_path / "head").head.layers[0].eh_proj.weight - layer.eh_proj.weight).abs().max()
+    keys = (
+        "head.init=target-mtp train.max_steps=1 data.max_new_tokens=3 data.held_out=1 data.tokens=8"
+    )
+    assert (
+        cli("train", "--cpu", "--target", folder, "--out", tmp_path / "head", *keys.split())[0] == 0
+    )
+    moved = (
+        (load_head(tmp_path / "head").head.layers[0].eh_proj.weight - layer.eh_proj.weight)
+        .abs()
+        .max()
+    )
     assert 0 < moved < 0.02
 
 
@@ -130,20 +165,34 @@ def in_block_fp8(tensors, rows, columns):
     return stored, rounded
 
 
-def test_a_module_in_block_fp8_is_read_and_other_quantization_is_refused_before_any_weights(shipping):
+def test_a_module_in_block_fp8_is_read_and_other_quantization_is_refused_before_any_weights(
+    shipping,
+):
     folder, model, _ = shipping
-    target, weights, config = load_target(model), Path(folder, "model.safetensors"), Path(folder, "config.json")
-    tensors = {name: x.clone() for name, x in load_file(weights).items() if "mtp." in name or ".61." in name}
+    target, weights, config = (
+        load_target(model),
+        Path(folder, "model.safetensors"),
+        Path(folder, "config.json"),
+    )
+    tensors = {
+        name: x.clone()
+        for name, x in load_file(weights).items()
+        if "mtp." in name or ".61." in name
+    }
     stored, rounded = in_block_fp8(tensors, 12, 20)
     save_file(rounded, weights)
     expected = load_head(folder).bind(target).state_dict()
 
     def quantized(**settings):
-        config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": settings}))
+        config.write_text(
+            json.dumps(json.loads(config.read_text()) | {"quantization_config": settings})
+        )
 
     save_file(stored, weights)
     quantized(quant_method="fp8", weight_block_size=[12, 20])
-    torch.testing.assert_close(load_head(folder).bind(target).state_dict(), expected, atol=0, rtol=0)
+    torch.testing.assert_close(
+        load_head(folder).bind(target).state_dict(), expected, atol=0, rtol=0
+    )
     weights.unlink()
     quantized(quant_method="awq")
     with pytest.raises(DraftheadError, match="quantized with awq"):
@@ -156,7 +205,10 @@ def test_experts_that_are_stored_stacked_are_read(tmp_path):
     layer = oracle_layer(model)
     tensors = {f"mtp.layers.0.{name}": x for name, x in layer.mtp_block.state_dict().items()}
     parts = layer.enorm, layer.hnorm, layer.eh_proj, layer.post_norm
-    tensors |= {f"mtp.{name}.weight": part.weight for name, part in zip(OWN_NAMES["qwen3_5"][2:], parts, strict=True)}
+    tensors |= {
+        f"mtp.{name}.weight": part.weight
+        for name, part in zip(OWN_NAMES["qwen3_5"][2:], parts, strict=True)
+    }
     assert tensors["mtp.layers.0.mlp.experts.gate_up_proj"].ndim == 3
     model.config.save_pretrained(tmp_path)
     save_file(tensors, tmp_path / "model.safetensors")
@@ -175,6 +227,10 @@ def test_the_layer_is_the_familys_own_where_that_can_serve(family, tmp_path):
     model = tiny.make_model(family)
     head = tiny.random_head(model, "mtp")
     foreign = "gpt2 opt gemma2 gemma4 gpt_oss longrope mamba2 mpt bloom falcon_alibi gpt_neo"
-    assert head.config.block["model_type"] == ("llama" if family in foreign.split() else model.config.model_type)
+    assert head.config.block["model_type"] == (
+        "llama" if family in foreign.split() else model.config.model_type
+    )
     save_head(head, tmp_path, {})
-    assert tiny.ids(Engine.from_pretrained(tmp_path, model).generate([[1, 2]], 6)) == [tiny.reference(model, [1, 2], 6)]
+    assert tiny.ids(Engine.from_pretrained(tmp_path, model).generate([[1, 2]], 6)) == [
+        tiny.reference(model, [1, 2], 6)
+    ]

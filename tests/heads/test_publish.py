@@ -1,4 +1,6 @@
-"""What a reader of a published export gets: its card, its commands, and nothing about this machine."""
+"""What a reader of a published export gets: its card, its commands, and nothing about
+this machine.
+"""
 
 import json
 import shlex
@@ -26,7 +28,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:vLLM dropped Medusa")
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
     folder = tmp_path_factory.mktemp("private") / "model"
-    return load_target(tiny.save(tiny.make_model(num_hidden_layers=8), folder, tiny.word_tokenizer(48)), device="cpu")
+    return load_target(
+        tiny.save(tiny.make_model(num_hidden_layers=8), folder, tiny.word_tokenizer(48)),
+        device="cpu",
+    )
 
 
 def card_of(target, provenance, out, kind="eagle3", **options):
@@ -38,7 +43,9 @@ def test_the_licence_is_in_the_cards_header_and_survives_a_conversion(target, tm
     save_head(noisy_head(target, "eagle3"), tmp_path / "head", {})
 
     def header(source, out, *words):
-        status, _, remarks = cli("export", tmp_path / source, "--format", "vllm", "--out", tmp_path / out, *words)
+        status, _, remarks = cli(
+            "export", tmp_path / source, "--format", "vllm", "--out", tmp_path / out, *words
+        )
         assert status == 0
         return yaml.safe_load((tmp_path / out / "README.md").read_text().split("---")[1]), remarks
 
@@ -47,7 +54,9 @@ def test_the_licence_is_in_the_cards_header_and_survives_a_conversion(target, tm
     assert header("head", "first", "--license", "Apache 2.0")[0]["license"] == "apache-2.0"
     fields, remarks = header("first", "second")
     assert fields["license"] == "apache-2.0" and "--license" not in remarks
-    status, _, error = cli("export", tmp_path / "head", "--format", "vllm", "--out", tmp_path / "x", "--license", "a:b")
+    status, _, error = cli(
+        "export", tmp_path / "head", "--format", "vllm", "--out", tmp_path / "x", "--license", "a:b"
+    )
     assert status == 1 and "apache-2.0" in error
 
 
@@ -65,7 +74,9 @@ def test_the_card_gives_tau_for_the_chain_that_its_commands_draft(target, tmp_pa
 
 def test_the_card_lists_every_stage_of_training_in_order(target, tmp_path):
     lineage = [{"source": "lab/head@abc"}, {"tokens": 434350}]
-    card = card_of(target, {"lineage": lineage, "tokens": 3515, "recipe": {"head.init": "second"}}, tmp_path)
+    card = card_of(
+        target, {"lineage": lineage, "tokens": 3515, "recipe": {"head.init": "second"}}, tmp_path
+    )
     assert card.index("lab/head@abc") < card.index("tokens: 434350") < card.index("tokens: 3515")
     assert "not on record" in card_of(target, {"recipe": {"head.init": "first"}}, tmp_path)
 
@@ -85,14 +96,28 @@ def test_no_file_holds_a_local_path(family, kind, engine, tmp_path, monkeypatch)
     secret = tmp_path / "secret-client"
     model = Path(tiny.save(tiny.make_model(family), secret / "model", tiny.word_tokenizer(48)))
     for name, key in ("config.json", "_name_or_path"), ("tokenizer_config.json", "name_or_path"):
-        (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | {key: str(model)}))
-    recipe = {"target": str(model), "data.mix": [{"path": "C:\\secret-client\\a.csv"}], "data.system": "/no_think"}
-    provenance = {"recipe": recipe, "lineage": [{"recipe": {"head.init": "/gone/secret-client/first"}}]}
+        (model / name).write_text(
+            json.dumps(json.loads((model / name).read_text()) | {key: str(model)})
+        )
+    recipe = {
+        "target": str(model),
+        "data.mix": [{"path": "C:\\secret-client\\a.csv"}],
+        "data.system": "/no_think",
+    }
+    provenance = {
+        "recipe": recipe,
+        "lineage": [{"recipe": {"head.init": "/gone/secret-client/first"}}],
+    }
     target = load_target(model, device="cpu")
     export(StoredHead("", noisy_head(target, kind, 48), provenance), target, engine, secret / "out")
-    assert [file.name for file in (secret / "out").iterdir() if b"secret-client" in file.read_bytes()] == []
+    assert [
+        file.name for file in (secret / "out").iterdir() if b"secret-client" in file.read_bytes()
+    ] == []
     stored = load_head(secret / "out")
-    assert stored.provenance["recipe"] == recipe | {"target": "model", "data.mix": [{"path": "a.csv"}]}
+    assert stored.provenance["recipe"] == recipe | {
+        "target": "model",
+        "data.mix": [{"path": "a.csv"}],
+    }
     if family == "llama":
         assert stored.target_name == str(model)
         monkeypatch.setenv("DRAFTHEAD_CACHE", str(tmp_path / "another machine"))
@@ -123,7 +148,9 @@ def test_vllm_drafts_a_whole_chain_from_a_glm_module(monkeypatch):
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     monkeypatch.setitem(tiny.FAMILIES, "glm4_moe", ("glm4_moe", True, experts))
     target = load_target(tiny.make_model("glm4_moe"))
-    words = shlex.split(command("vllm", noisy_head(target, "mtp", 48), target, Location("me/model")))
+    words = shlex.split(
+        command("vllm", noisy_head(target, "mtp", 48), target, Location("me/model"))
+    )
     assert words[2] == "me/model"
     assert json.loads(words[4]) == {"method": "mtp", "num_speculative_tokens": 3}
 

@@ -51,7 +51,9 @@ def test_open_streams_share_the_batch_and_wait_for_their_reader(core, batches):
     first, second, paused = (engine.stream([prompt], 30) for prompt in prompts)
     opening = next(paused)
     assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    assert [[chunk.token_id for chunk in own] for own in zip(*zip_longest(first, second), strict=True)] == expected[:2]
+    assert [
+        [chunk.token_id for chunk in own] for own in zip(*zip_longest(first, second), strict=True)
+    ] == expected[:2]
     assert max(batches) == 3
     assert [chunk.token_id for chunk in [opening, *paused]] == expected[2]
 
@@ -100,7 +102,11 @@ def test_a_dict_is_read_as_the_message_or_the_encoding_that_it_is(chat_model):
     encoding = engine.tokenizer("u:Hi<end>a:")
     (expected,) = engine.generate(["Hi"], 6)
     assert expected.prompt_tokens == len(encoding["input_ids"])
-    assert engine.generate({"role": "user", "content": "Hi"}, 6) == engine.generate(encoding, 6) == [expected]
+    assert (
+        engine.generate({"role": "user", "content": "Hi"}, 6)
+        == engine.generate(encoding, 6)
+        == [expected]
+    )
     assert engine.generate([encoding, encoding], 6) == [expected] * 2
     with pytest.raises(DraftheadError):
         engine.generate({"question": "Hi"})
@@ -125,9 +131,15 @@ def test_likely_slips_are_named(chat_model):
 
 
 def test_the_chat_templates_arguments_reach_it():
-    template = "{{ mood }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + tiny.CHAT_TEMPLATE
+    template = (
+        "{{ mood }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+        + tiny.CHAT_TEMPLATE
+    )
     model, tokenizer = tiny.make_model(vocab_size=257), tiny.byte_tokenizer(template)
-    messages = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, {"role": "assistant", "content": "{"}]
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+        {"role": "assistant", "content": "{"},
+    ]
     (done,) = Engine.from_pretrained(None, model, tokenizer=tokenizer).generate(
         [messages],
         8,

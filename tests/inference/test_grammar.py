@@ -25,7 +25,11 @@ SCHEMA = {
     "properties": {
         "colour": {"enum": ["red", "green", "grey"]},
         "code": {"type": "string", "pattern": "^[a-f]{2,6}$"},
-        "sizes": {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "maxItems": 2},
+        "sizes": {
+            "type": "array",
+            "items": {"type": "integer", "minimum": 0, "maximum": 99},
+            "maxItems": 2,
+        },
     },
     "required": ["colour", "code", "sizes"],
     "additionalProperties": False,
@@ -46,7 +50,9 @@ def make_core(model, drafter=None, nodes=5, **options):
 
 
 def head(model):
-    return head_drafter(tiny.random_head(model, vocab=200).freeze(torch.float32), load_target(model))
+    return head_drafter(
+        tiny.random_head(model, vocab=200).freeze(torch.float32), load_target(model)
+    )
 
 
 def masked_reference(core, prompt):
@@ -60,7 +66,9 @@ def masked_reference(core, prompt):
         fill_next_token_bitmask(matcher, bits)
         return [token for token in range(260) if int(bits[0, token // 32]) >> token % 32 & 1]
 
-    return tiny.reference(core.target.model, prompt, 90, prefix_allowed_tokens_fn=allowed, pad_token_id=256)
+    return tiny.reference(
+        core.target.model, prompt, 90, prefix_allowed_tokens_fn=allowed, pad_token_id=256
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
@@ -75,18 +83,30 @@ def test_drafted_answers_are_those_of_masked_generate_and_forced_tokens_cost_no_
 
 
 @pytest.mark.parametrize("builder", ["search", "top-k on a device"])
-def test_seeded_answers_are_those_of_plain_decoding_and_right_drafts_are_accepted(builder, monkeypatch):
+def test_seeded_answers_are_those_of_plain_decoding_and_right_drafts_are_accepted(
+    builder, monkeypatch
+):
     model = make_model()
-    options = {"temperature": 1.5, "top_k": 4, "top_p": 0.9, "seed": 3, "response_format": under(SCHEMA)}
+    options = {
+        "temperature": 1.5,
+        "top_k": 4,
+        "top_p": 0.9,
+        "seed": 3,
+        "response_format": under(SCHEMA),
+    }
     plain = Engine(load_core(None, model, tokenizer=TOKENIZER)).generate(PROMPTS, 90, **options)
     assert [answer.tau for answer in plain] == [1, 1, 1]
     if builder != "search":
-        monkeypatch.setattr("drafthead.inference.tuning.planner.needs_static_shapes", lambda device: True)
+        monkeypatch.setattr(
+            "drafthead.inference.tuning.planner.needs_static_shapes", lambda device: True
+        )
         monkeypatch.setattr(acceptance, "may_look", lambda x: False)
     texts = [prompt + answer.token_ids for prompt, answer in zip(PROMPTS, plain, strict=True)]
     steps = []
     for ranks in (0,), (0, 1, None), (None,):
-        drafted = Engine(make_core(model, tiny.Scripted(texts, 260, ranks))).generate(PROMPTS, 90, **options)
+        drafted = Engine(make_core(model, tiny.Scripted(texts, 260, ranks))).generate(
+            PROMPTS, 90, **options
+        )
         assert tiny.ids(drafted) == tiny.ids(plain)
         steps.append(sum(answer.steps for answer in drafted))
     assert steps[0] < steps[2]
@@ -96,7 +116,9 @@ def test_the_ratio_rule_draws_from_the_masked_distribution():
     model = make_model()
     schema = {"enum": ["a", "b", "c"]}
     engine = Engine(make_core(model, head(model), 3, acceptance="ratio"))
-    answers = engine.generate([[1]] * 240, 9, temperature=1, top_k=0, seed=0, response_format=under(schema))
+    answers = engine.generate(
+        [[1]] * 240, 9, temperature=1, top_k=0, seed=0, response_format=under(schema)
+    )
     letters = TOKENIZER.convert_tokens_to_ids(["a", "b", "c"])
     expected = model(torch.tensor([[1, *TOKENIZER.encode('"')]])).logits[0, -1, letters].softmax(-1)
     shares = [sum(answer.text == f'"{letter}"' for answer in answers) / 240 for letter in "abc"]
@@ -107,8 +129,11 @@ def test_the_ratio_rule_draws_from_the_masked_distribution():
 def test_a_grammar_changes_nothing_for_its_neighbours_even_when_it_fails():
     model = make_model()
     core = make_core(model, head(model))
-    guided = SamplingParams(90, eos_ids=EOS, grammar=response_grammar(core.target, EOS, under(SCHEMA)))
-    stuck = replace(guided, logit_bias={TOKENIZER.convert_tokens_to_ids("z"): -math.inf})  # as in "sizes"
+    guided = SamplingParams(
+        90, eos_ids=EOS, grammar=response_grammar(core.target, EOS, under(SCHEMA))
+    )
+    # As in "sizes".
+    stuck = replace(guided, logit_bias={TOKENIZER.convert_tokens_to_ids("z"): -math.inf})
     for id, params in enumerate([SamplingParams(40), guided, stuck]):
         core.add(Request(id, (1, 2, 3), params))
     last = {output.request_id: output for _ in range(60) for output in core.step()}
@@ -123,7 +148,14 @@ def test_a_grammar_changes_nothing_for_its_neighbours_even_when_it_fails():
     [
         ({"response_format": SCHEMA}, "response_format must be"),
         ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "response_format must be"),
-        ({"response_format": under({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}})}, "unique"),
+        (
+            {
+                "response_format": under(
+                    {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
+                )
+            },
+            "unique",
+        ),
         ({"response_format": under({"const": "x" * 70000})}, "the limit is 65,536"),
         ({"response_format": under({"const": {1, 2}})}, "not JSON"),
         ({"response_format": under({"type": "integer", "multipleOf": 9999.83})}, "multipleOf"),

@@ -29,7 +29,13 @@ KINDS = {
     "dflash": {"previous_token_rank": 4},
     "mtp": {"modules": 2},
 }
-SAMPLING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2, "logit_bias": {1: 0.5}}
+SAMPLING = {
+    "temperature": 0.8,
+    "top_k": 5,
+    "top_p": 0.9,
+    "repetition_penalty": 1.2,
+    "logit_bias": {1: 0.5},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +50,14 @@ def graph_core(model, kind, capture, nodes=5, rule="match"):
         forward = GpuLlamaForward(target, PLAIN)
     drafter = None
     if KINDS[kind] is not None:
-        drafter = head_drafter(tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32), target)
-    return EngineCore(TreeBackend(target, forward), drafter, EngineConfig(nodes, bool(drafter), rule, capture=capture))
+        drafter = head_drafter(
+            tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32), target
+        )
+    return EngineCore(
+        TreeBackend(target, forward),
+        drafter,
+        EngineConfig(nodes, bool(drafter), rule, capture=capture),
+    )
 
 
 def graph_engine(*arguments, **options):
@@ -57,12 +69,19 @@ def small(family="llama", **changes):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [*(("llama", kind) for kind in KINDS), ("qwen3", "eagle3"), ("gemma2", "eagle3")]
+    ("family", "kind"),
+    [*(("llama", kind) for kind in KINDS), ("qwen3", "eagle3"), ("gemma2", "eagle3")],
 )
 def test_replays_give_the_tokens_and_the_steps_of_eager_decoding(family, kind, monkeypatch):
-    model, recordings = small(family, **({} if family == "gemma2" else {"num_hidden_layers": 2})), []
-    prompts = [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]  # the last outgrows its bucket of slots, and the cache
-    engine = graph_engine(model, kind, lambda work: recordings.append(Recording(work)) or recordings[-1])
+    model, recordings = (
+        small(family, **({} if family == "gemma2" else {"num_hidden_layers": 2})),
+        [],
+    )
+    # The last outgrows its bucket of slots, and the cache.
+    prompts = [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]
+    engine = graph_engine(
+        model, kind, lambda work: recordings.append(Recording(work)) or recordings[-1]
+    )
     done = engine.generate(prompts, 24, batch_size=5)
     assert "CUDA graphs" in engine.summary and 2 <= len(recordings) <= 10
     assert tiny.ids(done) == [tiny.reference(model, prompt, 24) for prompt in prompts]
@@ -74,21 +93,35 @@ def test_replays_give_the_tokens_and_the_steps_of_eager_decoding(family, kind, m
 @pytest.mark.parametrize("rule", ["match", "ratio"])
 def test_replays_sample_as_eager_decoding_does(rule):
     model, prompts = small(), tiny.random_prompts(3, 8)
-    captured, eager = (graph_engine(model, "eagle3", capture, rule=rule) for capture in (Recording, None))
+    captured, eager = (
+        graph_engine(model, "eagle3", capture, rule=rule) for capture in (Recording, None)
+    )
     for seed in 1, 2:
-        outputs = [tiny.ids(engine.generate(prompts, 12, seed=seed, **SAMPLING)) for engine in (captured, eager)]
+        outputs = [
+            tiny.ids(engine.generate(prompts, 12, seed=seed, **SAMPLING))
+            for engine in (captured, eager)
+        ]
         assert outputs[0] == outputs[1]
     assert "CUDA graphs" in captured.summary
 
 
 def test_other_values_of_the_same_settings_need_no_other_graph():
     model, recordings = small(), []
-    captured = graph_engine(model, "eagle3", lambda work: recordings.append(Recording(work)) or recordings[-1])
+    captured = graph_engine(
+        model, "eagle3", lambda work: recordings.append(Recording(work)) or recordings[-1]
+    )
     plain = Engine.from_pretrained(None, model)
     for number in range(3):
-        settings = {"temperature": [0.5 + number, 0], "top_p": 0.9 - number / 10, "top_k": 5 + number, "seed": number}
+        settings = {
+            "temperature": [0.5 + number, 0],
+            "top_p": 0.9 - number / 10,
+            "top_k": 5 + number,
+            "seed": number,
+        }
         settings |= {"logit_bias": {number: 2.0}, "presence_penalty": 0.1 + number, "logprobs": 2}
-        ours, theirs = (engine.generate([[1, 2], [3]], [12, 4], **settings) for engine in (captured, plain))
+        ours, theirs = (
+            engine.generate([[1, 2], [3]], [12, 4], **settings) for engine in (captured, plain)
+        )
         assert tiny.ids(ours) == tiny.ids(theirs)
         assert ours[0].logprobs == pytest.approx(theirs[0].logprobs, abs=1e-4)
     assert len(recordings) == 2  # for two requests, and for one
@@ -98,7 +131,9 @@ def test_a_graphs_padding_spares_the_caches_of_ended_requests():
     model = small()
     engine, prompts = graph_engine(model, "eagle3", Recording), [[token] * 9 for token in range(8)]
     engine.generate(prompts, [3, 3, 3, 20, 20, 20, 20, 20])  # five requests run as six
-    assert tiny.ids(engine.generate(prompts, 6)) == [tiny.reference(model, prompt, 6) for prompt in prompts]
+    assert tiny.ids(engine.generate(prompts, 6)) == [
+        tiny.reference(model, prompt, 6) for prompt in prompts
+    ]
 
 
 def test_graphs_spare_half_a_prompt_and_give_way_to_a_grammar():
@@ -111,8 +146,12 @@ def test_graphs_spare_half_a_prompt_and_give_way_to_a_grammar():
     chunks = [next(free) for _ in range(30)]
     schema = {"type": "json_schema", "json_schema": {"schema": {"const": "forced"}}}
     assert engine.generate([[6]], 14, response_format=schema)[0].text == '"forced"'
-    found = {chunk.index: chunk.completion.token_ids for chunk in [*chunks, *free] if chunk.completion}
-    assert found == {index: tiny.reference(model, prompt, 14) for index, prompt in enumerate(prompts)}
+    found = {
+        chunk.index: chunk.completion.token_ids for chunk in [*chunks, *free] if chunk.completion
+    }
+    assert found == {
+        index: tiny.reference(model, prompt, 14) for index, prompt in enumerate(prompts)
+    }
     assert core.runner.captured
 
 
@@ -138,11 +177,16 @@ def test_the_step_runs_on_the_meta_device(kind):
     class OnMeta(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs or {}))
-            return operator(*args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {}))
+            return operator(
+                *args, **kwargs | ({"device": torch.device("meta")} if "device" in kwargs else {})
+            )
 
     with OnMeta():
         accepted = works[0]()
-    assert accepted.paths.tokens.is_meta and accepted.paths.tokens.shape == (1, 1 if kind == "plain" else 5)
+    assert accepted.paths.tokens.is_meta and accepted.paths.tokens.shape == (
+        1,
+        1 if kind == "plain" else 5,
+    )
 
 
 def refused(work):
@@ -179,8 +223,13 @@ def test_on_cuda(family, kind, nodes):
         head = tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32)
         drafter = head_drafter(head, load_target(model))
     core = tiny.core_with(model, drafter, nodes, lookup=bool(drafter))
-    engine, eager = Engine(core), Engine(core.with_config(capture=None, pool=None).without_drafter())
-    assert tiny.ids(engine.generate(prompts, 24, batch_size=5)) == [tiny.reference(model, p, 24) for p in prompts]
+    engine, eager = (
+        Engine(core),
+        Engine(core.with_config(capture=None, pool=None).without_drafter()),
+    )
+    assert tiny.ids(engine.generate(prompts, 24, batch_size=5)) == [
+        tiny.reference(model, p, 24) for p in prompts
+    ]
     assert tiny.ids(engine.generate(prompts, 24, seed=1, **SAMPLING)) == tiny.ids(
         eager.generate(prompts, 24, seed=1, **SAMPLING)
     )

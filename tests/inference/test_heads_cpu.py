@@ -17,7 +17,11 @@ pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ co
 VARIANTS = {
     "eagle3": ("llama", "eagle3", {}),
     "eagle3.1": ("yarn", "eagle3", {"tap_norm": "each", "norm_output": True, "num_layers": 2}),
-    "eagle3 with other norms": ("qwen3", "eagle3", {"tap_norm": "none", "norm_before_residual": True}),
+    "eagle3 with other norms": (
+        "qwen3",
+        "eagle3",
+        {"tap_norm": "none", "norm_before_residual": True},
+    ),
     "eagle3 on another family": ("gpt2", "eagle3", {}),
     "eagle": ("qwen2", "eagle", {"fc_bias": True}),
     "mtp": ("qwen2", "mtp", {}),
@@ -25,9 +29,17 @@ VARIANTS = {
     "medusa": ("llama", "medusa", {"num_layers": 2}),
     "dflash": ("llama", "dflash", {}),
     "dflash with a bias": ("yarn", "dflash", {"previous_token_rank": 8}),
-    "dflash with scales": ("llama", "dflash", {"embedding_scale": 3, "logit_scale": 2, "logit_softcap": 4}),
+    "dflash with scales": (
+        "llama",
+        "dflash",
+        {"embedding_scale": 3, "logit_scale": 2, "logit_softcap": 4},
+    ),
     "dspark": ("llama", "dspark", {"markov_rank": 32}),
-    "eagle3 with a window": ("llama", "eagle3", {"num_layers": 2, "sliding_window": 6, "full_attention_layers": [0]}),
+    "eagle3 with a window": (
+        "llama",
+        "eagle3",
+        {"num_layers": 2, "sliding_window": 6, "full_attention_layers": [0]},
+    ),
     "mtp with a window within the tree": ("llama", "mtp", {"sliding_window": 2}),
     "dflash with a causal window": (
         "llama",
@@ -68,7 +80,9 @@ def all_logits(drafter, target):
         logits.append(drafter.begin(ids, tokens(batch)))
         for parents, mask in ([0, 0, 0], first_level), ([2, 0], second_level):
             level = tokens(batch, len(parents))
-            logits.append(drafter.extend(level, torch.tensor([parents] * batch), mask.expand(batch, -1, -1)))
+            logits.append(
+                drafter.extend(level, torch.tensor([parents] * batch), mask.expand(batch, -1, -1))
+            )
         drafter.commit(ids, tokens(batch, 4), states(batch, 4), counts)
     return torch.cat([part.flatten(0, 1) for part in logits])
 

@@ -30,7 +30,9 @@ def indexed(text):
 
 
 def longest_match(text, ending):
-    """The length of the longest end of `ending` that something follows in `text`, and all that does."""
+    """The length of the longest end of `ending` that something follows in `text`, and all that
+    does.
+    """
     for n in range(len(ending), 0, -1):
         if follow := [text[i + n] for i in range(len(text) - n) if text[i : i + n] == ending[-n:]]:
             return n, list(dict.fromkeys(follow))
@@ -39,7 +41,8 @@ def longest_match(text, ending):
 
 def paths(tree):
     return [
-        {tuple(tokens[seen].tolist()) for seen in mask} for tokens, mask in zip(tree.tokens, tree.mask, strict=True)
+        {tuple(tokens[seen].tolist()) for seen in mask}
+        for tokens, mask in zip(tree.tokens, tree.mask, strict=True)
     ]
 
 
@@ -53,10 +56,14 @@ def test_guesses_follow_the_longest_match(text, drafts):
     )
     for count, token in enumerate(drafts, 1):
         guess, expected = automaton.after(guess, token), longest_match(text, text + drafts[:count])
-        assert (guess and (guess.length, guess.token)) == (expected and (expected[0], expected[1][-1]))
+        assert (guess and (guess.length, guess.token)) == (
+            expected and (expected[0], expected[1][-1])
+        )
 
 
-@pytest.mark.parametrize("text", [[0] * 3000, [0, 1] * 1500, torch.randint(3, (3000,)).tolist()], ids=range(3))
+@pytest.mark.parametrize(
+    "text", [[0] * 3000, [0, 1] * 1500, torch.randint(3, (3000,)).tolist()], ids=range(3)
+)
 def test_the_automaton_grows_in_step_with_the_text(text):
     moves = indexed(text)._next
     assert len(moves) < 2 * len(text) and sum(map(len, moves)) < 3 * len(text)
@@ -69,7 +76,11 @@ def test_a_long_match_outbids_a_doubtful_drafter_and_a_short_one_does_not(way):
         plan = DraftPlan.of(Builder.SEARCH, 5, branching=True, lookup=True)
         drafter.prefill(0, text, None)
         if way == "search":
-            return paths(TreeSearch(drafter, [0], text[-1:], plan, SAMPLER, [Lookup(indexed(text), Trust())]).tree)[0]
+            return paths(
+                TreeSearch(
+                    drafter, [0], text[-1:], plan, SAMPLER, [Lookup(indexed(text), Trust())]
+                ).tree
+            )[0]
         chains = LookupChains(*(torch.tensor([part]) for part in indexed(text).continuation(4)))
         return paths(top_k_tree(drafter, [0], torch.tensor(text[-1:]), plan, SAMPLER, chains))[0]
 
@@ -86,11 +97,16 @@ def likeliest_paths(drafter, id, root, count):
         logits, path = drafter.begin([id], torch.tensor([root])), (root,)
         for depth in range(3):
             logprobs = (logits[0, 0] / SHARPNESS).log_softmax(0).tolist()
-            scores |= {(*path, t): scores[path] + x for t, x in zip(drafter.vocab_ids, logprobs, strict=True)}
+            scores |= {
+                (*path, t): scores[path] + x
+                for t, x in zip(drafter.vocab_ids, logprobs, strict=True)
+            }
             if depth < 2:
                 path += (drafter.vocab_ids[picks[depth]],)
                 token = torch.tensor([path[-1:]])
-                logits = drafter.extend(token, token * 0, causal(1, depth + 1, token.device)[:, -1:])
+                logits = drafter.extend(
+                    token, token * 0, causal(1, depth + 1, token.device)[:, -1:]
+                )
     return set(sorted(scores, key=scores.get, reverse=True)[:count])
 
 
@@ -106,9 +122,15 @@ def test_both_builders_give_the_likeliest_tree_of_all(kind, nodes):
         drafter.prefill(id, prompt, torch.randn(1, len(prompt) - 1, 32 * len(drafter.taps)))
     expected = [likeliest_paths(drafter, id, root, nodes) for id, root in enumerate(roots)]
     # Wide enough to extend every node, and at no price.
-    plan = DraftPlan(Builder.SEARCH, nodes, depth=3, children=4, width=16, prices=Prices(level=0, gain=1))
+    plan = DraftPlan(
+        Builder.SEARCH, nodes, depth=3, children=4, width=16, prices=Prices(level=0, gain=1)
+    )
     searched = TreeSearch(drafter, ids, roots, plan, SAMPLER).tree
-    assert paths(searched) == paths(top_k_tree(drafter, ids, torch.tensor(roots), plan, SAMPLER)) == expected
+    assert (
+        paths(searched)
+        == paths(top_k_tree(drafter, ids, torch.tensor(roots), plan, SAMPLER))
+        == expected
+    )
     assert torch.equal(searched.mask, ancestor_mask(searched.parents))
 
 
@@ -118,8 +140,12 @@ def test_lookup_drafts_what_a_useless_head_cannot(family, sureness):
     model = tiny.make_model(family, vocab_size=6, initializer_range=0.02)
     prompts = tiny.random_prompts(3, 6)
     expected = [tiny.reference(model, prompt, 60) for prompt in prompts]
-    wrong = tiny.Scripted([p + e for p, e in zip(prompts, expected, strict=True)], 6, (None,), sureness)
-    alone, helped = (tiny.engine_with(model, wrong, lookup=on).generate(prompts, 60) for on in (False, True))
+    wrong = tiny.Scripted(
+        [p + e for p, e in zip(prompts, expected, strict=True)], 6, (None,), sureness
+    )
+    alone, helped = (
+        tiny.engine_with(model, wrong, lookup=on).generate(prompts, 60) for on in (False, True)
+    )
     assert tiny.ids(alone) == tiny.ids(helped) == expected
     assert sum(done.steps for done in helped) < 0.6 * sum(done.steps for done in alone)
     without_head = Engine.from_pretrained("lookup", model, tree_nodes=6).generate(prompts, 60)
@@ -130,9 +156,14 @@ def test_lookup_drafts_what_a_useless_head_cannot(family, sureness):
 @pytest.mark.parametrize("rule", ["match", "ratio"])
 def test_lookup_alone_needs_only_a_target(toy_model, cli, rule):
     engine = Engine.from_pretrained("lookup", toy_model, tree_nodes=4, acceptance=rule)
-    (done,), (plain,) = (e.generate([1], 40, 0.2, seed=0) for e in (engine, Engine.from_pretrained(None, toy_model)))
+    (done,), (plain,) = (
+        e.generate([1], 40, 0.2, seed=0) for e in (engine, Engine.from_pretrained(None, toy_model))
+    )
     assert (done.token_ids, done.steps < plain.steps) == (plain.token_ids, True)
-    assert "drafts from prompt lookup;" in cli("generate", "w1", "--head", "lookup", "--target", toy_model)[2]
+    assert (
+        "drafts from prompt lookup;"
+        in cli("generate", "w1", "--head", "lookup", "--target", toy_model)[2]
+    )
     with pytest.raises(DraftheadError, match="lookup needs a target"):
         Engine.from_pretrained("lookup")
 
@@ -140,4 +171,7 @@ def test_lookup_alone_needs_only_a_target(toy_model, cli, rule):
 def test_lookup_is_on_by_default_for_a_head_only(toy_head, toy_model, cli):
     assert "lookup" in Engine.from_pretrained(toy_head).summary
     assert "lookup" not in Engine.from_pretrained(None, toy_model).summary
-    assert "lookup" not in cli("generate", "w1", "--head", toy_head, "--no-lookup", "--max-new-tokens", 2)[2]
+    assert (
+        "lookup"
+        not in cli("generate", "w1", "--head", toy_head, "--no-lookup", "--max-new-tokens", 2)[2]
+    )

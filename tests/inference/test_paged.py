@@ -33,12 +33,16 @@ def as_on_a_gpu(monkeypatch):
 
 
 def small(layers=2, **changes):
-    return tiny.make_model(vocab_size=8, max_position_embeddings=256, num_hidden_layers=layers, **changes)
+    return tiny.make_model(
+        vocab_size=8, max_position_embeddings=256, num_hidden_layers=layers, **changes
+    )
 
 
 def config_with(pages, kernels=PLAIN, nodes=5, **changes):
     pool = PagePool(pages, torch.device("cpu"), kernels.attend_pages)
-    config = EngineConfig(nodes, True, max_batch_size=4, prefill_chunk=70, copy_prefixes=True, pool=pool)
+    config = EngineConfig(
+        nodes, True, max_batch_size=4, prefill_chunk=70, copy_prefixes=True, pool=pool
+    )
     return replace(config, **changes)
 
 
@@ -83,7 +87,9 @@ def test_cores_share_a_pool_and_lose_no_page():
     first = EngineCore(*parts(model, "eagle3", PLAIN), config)
     second = first.without_drafter()
     for core in first, second, first:  # each needs the pages that the other's ended request holds
-        assert tiny.ids(Engine(core).generate([[1] * 70], 3)) == [tiny.reference(model, [1] * 70, 3)]
+        assert tiny.ids(Engine(core).generate([[1] * 70], 3)) == [
+            tiny.reference(model, [1] * 70, 3)
+        ]
     assert config.pool.num_free == 0
     del first, second, core
     gc.collect()
@@ -92,7 +98,10 @@ def test_cores_share_a_pool_and_lose_no_page():
 
 def test_the_tuner_asks_only_for_shapes_that_were_captured_at_load():
     model = small()
-    core = EngineCore(*parts(model, "eagle3", PLAIN), config_with(8, nodes=None, capture=Recording, max_batch_size=1))
+    core = EngineCore(
+        *parts(model, "eagle3", PLAIN),
+        config_with(8, nodes=None, capture=Recording, max_batch_size=1),
+    )
     assert tiny.ids(Engine(core).generate([[1, 2]], 60)) == [tiny.reference(model, [1, 2], 60)]
     assert core.runner.captured and core.runner.graphs.num_late_captures == 0
 
@@ -114,7 +123,9 @@ def test_any_settings_run_in_the_graphs_captured_at_load():
     core = EngineCore(backend, drafter, config)
     eager = Engine(EngineCore(backend, None, EngineConfig()))
     for settings in {"temperature": [0, 1.2], "top_p": 0.8, "seed": 1}, SAMPLING | {"logprobs": 2}:
-        ours, theirs = (engine.generate([[1, 2], [3]], 5, **settings) for engine in (Engine(core), eager))
+        ours, theirs = (
+            engine.generate([[1, 2], [3]], 5, **settings) for engine in (Engine(core), eager)
+        )
         assert tiny.ids(ours) == tiny.ids(theirs)
     assert ours[0].logprobs == pytest.approx(theirs[0].logprobs, abs=1e-4)
     assert core.runner.captured and core.runner.graphs.num_late_captures == 0
@@ -138,7 +149,9 @@ def test_loading_keeps_what_works_and_names_what_does_not(monkeypatch, caplog):
 
 
 def test_a_pool_size_that_is_no_number_is_refused(monkeypatch):
-    backend, _ = parts(small(), None, replace(PLAIN, attend_pages=lambda *inputs: PLAIN.attend_pages(*inputs)))
+    backend, _ = parts(
+        small(), None, replace(PLAIN, attend_pages=lambda *inputs: PLAIN.attend_pages(*inputs))
+    )
     monkeypatch.setenv("DRAFTHEAD_KV_TOKENS", "8k")
     with pytest.raises(DraftheadError, match="DRAFTHEAD_KV_TOKENS must be a number"):
         prepare(backend, None, EngineConfig())
@@ -154,7 +167,11 @@ def test_on_cuda(kind, caplog):
     core = EngineCore(backend, drafter, prepare(backend, drafter, config))
     engine = Engine(core)
     eager = Engine(EngineCore(backend, None, EngineConfig()))
-    assert tiny.ids(engine.generate(prompts, 24)) == [tiny.reference(model, prompt, 24) for prompt in prompts]
-    assert tiny.ids(engine.generate(prompts, 24, **SAMPLING)) == tiny.ids(eager.generate(prompts, 24, **SAMPLING))
+    assert tiny.ids(engine.generate(prompts, 24)) == [
+        tiny.reference(model, prompt, 24) for prompt in prompts
+    ]
+    assert tiny.ids(engine.generate(prompts, 24, **SAMPLING)) == tiny.ids(
+        eager.generate(prompts, 24, **SAMPLING)
+    )
     assert core.runner.room and core.runner.graphs.num_late_captures == 0
     assert "is not used" not in caplog.text and core.runner.captured

@@ -31,7 +31,9 @@ def test_chunks_and_copied_prefixes_give_the_tokens_of_transformers(family):
     model = tiny.make_model(family)
     prompts = [PROMPT[:9], PROMPT[:13], PROMPT, (*PROMPT[:7], 1, 2), PROMPT]
     engine = Engine(load_core("lookup", model, tree_nodes=3).with_config(prefill_chunk=4))
-    assert tiny.ids(engine.generate(prompts, 10)) == [tiny.reference(model, list(prompt), 10) for prompt in prompts]
+    assert tiny.ids(engine.generate(prompts, 10)) == [
+        tiny.reference(model, list(prompt), 10) for prompt in prompts
+    ]
 
 
 def test_decode_steps_alternate_with_the_chunks_of_a_long_prompt_and_with_many_short_ones():

@@ -35,11 +35,17 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("temperature", [0, 0.9])
 @pytest.mark.parametrize("format", ["int8", "int4"])
-def test_drafted_output_is_the_quantized_targets_plain_output_at_any_batch_size(folder, format, temperature):
+def test_drafted_output_is_the_quantized_targets_plain_output_at_any_batch_size(
+    folder, format, temperature
+):
     options = {"max_new_tokens": 40, "temperature": temperature, "seed": 5, "logprobs": 2}
-    plain = Engine.from_pretrained(None, folder / "model", quantize=format).generate(PROMPTS, batch_size=1, **options)
+    plain = Engine.from_pretrained(None, folder / "model", quantize=format).generate(
+        PROMPTS, batch_size=1, **options
+    )
     with warnings.catch_warnings(action="error"):
-        engine = Engine.from_pretrained(folder / "head", folder / "model", tree_nodes=9, quantize=format)
+        engine = Engine.from_pretrained(
+            folder / "head", folder / "model", tree_nodes=9, quantize=format
+        )
     assert f" in {format} on cpu" in engine.summary
     for batch_size in 1, 4, 9:
         drafted = engine.generate(PROMPTS, batch_size=batch_size, **options)
@@ -50,7 +56,9 @@ def test_drafted_output_is_the_quantized_targets_plain_output_at_any_batch_size(
 
 def test_a_gguf_file_generates_what_quantizing_the_original_does(folder):
     def generate(target, **options):
-        engine = Engine.from_pretrained(folder / "head", folder / target, "float32", "cpu", 5, **options)
+        engine = Engine.from_pretrained(
+            folder / "head", folder / target, "float32", "cpu", 5, **options
+        )
         return [done.logprobs for done in engine.generate(PROMPTS, 20, logprobs=1)]
 
     assert generate("q8_0.gguf") == generate("model", quantize="int8") != generate("model")
@@ -61,7 +69,9 @@ def test_decoding_makes_no_float32_copy_and_the_head_runs_in_the_kernel(folder, 
     plain = load_core(folder / "head", tiny.make_model(**SIZES).bfloat16().float())
     for target in "model", "q8_0.gguf":
         core = load_core(folder / "head", folder / target, device="cpu")
-        assert torch.float32 not in {weight.dtype for weight in core.target.model.parameters() if weight.ndim == 2}
+        assert torch.float32 not in {
+            weight.dtype for weight in core.target.model.parameters() if weight.ndim == 2
+        }
         assert type(core.drafter) is type(plain.drafter)
         Engine(core).generate(PROMPTS, 5)
 
@@ -78,7 +88,16 @@ def test_audit_and_bench_compare_with_a_stock_model(folder, cli, tmp_path, monke
     def refuse(*args, **kwargs):
         raise AssertionError("a baseline ran on the slow mapped model")
 
-    words = "--head", folder / "head", "--target", folder / "model", "--quantize", "int4", "--max-new-tokens", 6
+    words = (
+        "--head",
+        folder / "head",
+        "--target",
+        folder / "model",
+        "--quantize",
+        "int4",
+        "--max-new-tokens",
+        6,
+    )
     words += "--every", 8
     stock = MappedTarget.stock
 
@@ -91,6 +110,8 @@ def test_audit_and_bench_compare_with_a_stock_model(folder, cli, tmp_path, monke
     status, out, errors = cli("audit", *words, "--samples", 50)
     assert status == 0, out + errors
     assert "ok      quantized output" in out
-    status, _, errors = cli("bench", *words, "--against", "transformers", "--json", tmp_path / "bench.json")
+    status, _, errors = cli(
+        "bench", *words, "--against", "transformers", "--json", tmp_path / "bench.json"
+    )
     assert status == 0, errors
     assert " in int4 " in json.loads((tmp_path / "bench.json").read_text())["engine"]

@@ -26,7 +26,12 @@ PROMPT, LENGTH, SIGNIFICANCE = [0, 1, 1], 4, 1e-3
 SETTINGS = {
     "hot": {"temperature": 1.4},
     "truncated": {"temperature": 0.8, "top_k": 3, "top_p": 0.9, "min_p": 0.1},
-    "penalised": {"temperature": 0.7, "repetition_penalty": 1.6, "presence_penalty": 0.5, "frequency_penalty": 0.4}
+    "penalised": {
+        "temperature": 0.7,
+        "repetition_penalty": 1.6,
+        "presence_penalty": 0.5,
+        "frequency_penalty": 0.4,
+    }
     | {"logit_bias": {2: 0.7}},
 }
 
@@ -43,7 +48,10 @@ def processed(logits, prompt, output, settings):
     scores = hf.RepetitionPenaltyLogitsProcessor(get("repetition_penalty", 1.0))(ids, scores)
     for token, count in Counter(output).items():
         scores[0, token] -= get("presence_penalty", 0) + count * get("frequency_penalty", 0)
-    warpers = [hf.TemperatureLogitsWarper(get("temperature", 1.0)), hf.TopKLogitsWarper(get("top_k") or len(logits))]
+    warpers = [
+        hf.TemperatureLogitsWarper(get("temperature", 1.0)),
+        hf.TopKLogitsWarper(get("top_k") or len(logits)),
+    ]
     warpers += [hf.TopPLogitsWarper(get("top_p", 1.0)), hf.MinPLogitsWarper(get("min_p", 0.0))]
     return hf.LogitsProcessorList(warpers)(ids, scores)[0]
 
@@ -52,7 +60,8 @@ def p_value(engine, model, settings, samples):
     distribution = {(): 1.0}
     for _ in range(LENGTH):
         nexts = {
-            s: processed(model(torch.tensor([[*PROMPT, *s]])).logits[0, -1], PROMPT, s, settings) for s in distribution
+            s: processed(model(torch.tensor([[*PROMPT, *s]])).logits[0, -1], PROMPT, s, settings)
+            for s in distribution
         }
         distribution = {
             (*s, t): distribution[s] * p
@@ -61,19 +70,26 @@ def p_value(engine, model, settings, samples):
             if p
         }
     completions = engine.generate([PROMPT] * samples, LENGTH, seed=1, batch_size=256, **settings)
-    assert sum(completion.steps for completion in completions) < (LENGTH - 1) * samples, "no draft was accepted"
+    assert sum(completion.steps for completion in completions) < (LENGTH - 1) * samples, (
+        "no draft was accepted"
+    )
     seen = Counter(tuple(completion.token_ids) for completion in completions)
     if not seen.keys() <= distribution.keys():
         return 0
     common = [sequence for sequence in distribution if distribution[sequence] * samples >= 5]
     observed, expected = [seen[s] for s in common], [distribution[s] * samples for s in common]
     if len(common) < len(distribution):
-        observed, expected = [*observed, samples - sum(observed)], [*expected, samples - sum(expected)]
+        observed, expected = (
+            [*observed, samples - sum(observed)],
+            [*expected, samples - sum(expected)],
+        )
     return stats.chisquare(observed, expected).pvalue
 
 
 @pytest.mark.parametrize("rule", ["match", "ratio"])
-@pytest.mark.parametrize(("name", "sign"), [("hot", -1), ("hot", 1), ("truncated", -1), ("penalised", -1)])
+@pytest.mark.parametrize(
+    ("name", "sign"), [("hot", -1), ("hot", 1), ("truncated", -1), ("penalised", -1)]
+)
 def test_joint_distribution(rule, name, sign):
     model, drafter = small_model(), small_model()
     drafter.lm_head.weight *= sign  # identical or opposed
@@ -84,7 +100,9 @@ def test_joint_distribution(rule, name, sign):
 def test_typical_acceptance_is_lossy_and_says_so():
     model, drafter = small_model(), small_model()
     drafter.lm_head.weight *= -1
-    engine = Engine.from_pretrained(None, model, tree_nodes=4, draft_model=drafter, acceptance="typical")
+    engine = Engine.from_pretrained(
+        None, model, tree_nodes=4, draft_model=drafter, acceptance="typical"
+    )
     assert p_value(engine, model, SETTINGS["hot"], 1000) < 1e-6
     assert "LOSSY" in engine.summary
     assert engine.generate([PROMPT], 4, temperature=1)[0].lossy
@@ -105,7 +123,10 @@ SIBLING_RULES = {
     "q not renormalised": (lambda rng: drawn(rng, 2), False),
     "pruned by draft score": (lambda rng: sorted(drawn(rng, 2))[:1], True),
     "re-sorted by draft score": (lambda rng: sorted(drawn(rng, 2)), True),
-    "duplicates skipped": (lambda rng: list(dict.fromkeys(rng.choices(range(3), Q.tolist(), k=2))), False),
+    "duplicates skipped": (
+        lambda rng: list(dict.fromkeys(rng.choices(range(3), Q.tolist(), k=2))),
+        False,
+    ),
 }
 
 
@@ -115,12 +136,17 @@ def test_the_test_fails_wrong_rules(name, monkeypatch):
 
     def draft(rows, plan, sampler):
         children[:] = [choose(rng) for _ in rows]
-        tokens = [[row.tokens[-1], *mine, *mine][:3] for row, mine in zip(rows, children, strict=True)]
+        tokens = [
+            [row.tokens[-1], *mine, *mine][:3] for row, mine in zip(rows, children, strict=True)
+        ]
         return Tree(torch.tensor(tokens), torch.zeros(len(rows), 3, dtype=torch.long)), None
 
     def rule(tree, logits, sampler):
         logits = sampler.process(logits, tree)
-        accepted, next_token = torch.zeros_like(tree.tokens, dtype=torch.bool), sampler.draw(logits, tree.depths)
+        accepted, next_token = (
+            torch.zeros_like(tree.tokens, dtype=torch.bool),
+            sampler.draw(logits, tree.depths),
+        )
         for row, mine in enumerate(children):
             p, q = logits[row, 0].softmax(0), Q.clone()
             for node, token in enumerate(mine, 1):
@@ -139,21 +165,42 @@ def test_the_test_fails_wrong_rules(name, monkeypatch):
     core = load_core("lookup", model, tree_nodes=3)
     monkeypatch.setattr(core.runner, "_draft", draft)
     monkeypatch.setitem(acceptance.RULES, "match", rule)
-    value = p_value(Engine(core), model, {"temperature": 1.0, "logit_bias": dict(enumerate(P.log().tolist()))}, 3000)
+    value = p_value(
+        Engine(core),
+        model,
+        {"temperature": 1.0, "logit_bias": dict(enumerate(P.log().tolist()))},
+        3000,
+    )
     assert (value > SIGNIFICANCE) == (name == "correct")
 
 
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_seed_gives_the_same_tokens_whatever_the_drafter_tree_or_batch(name):
-    model, prompts, settings = tiny.make_model(vocab_size=12), tiny.random_prompts(6, 12), SETTINGS[name]
+    model, prompts, settings = (
+        tiny.make_model(vocab_size=12),
+        tiny.random_prompts(6, 12),
+        SETTINGS[name],
+    )
     plain = Engine.from_pretrained(None, model)
-    expected = [plain.generate([prompt], 20, seed=7 + i, **settings)[0].token_ids for i, prompt in enumerate(prompts)]
+    expected = [
+        plain.generate([prompt], 20, seed=7 + i, **settings)[0].token_ids
+        for i, prompt in enumerate(prompts)
+    ]
     head = tiny.random_head(model, vocab=8).freeze(torch.float32)
     for nodes, batch in itertools.product([2, 20], [1, 4]):
         by_model = Engine.from_pretrained(None, model, tree_nodes=nodes, draft_model=model)
-        for engine in by_model, tiny.engine_with(model, head_drafter(head, load_target(model)), nodes):
-            assert tiny.ids(engine.generate(prompts, 20, seed=7, batch_size=batch, **settings)) == expected
-    assert tiny.ids(by_model.generate(prompts[::-1], 20, seed=list(range(12, 6, -1)), **settings)) == expected[::-1]
+        for engine in (
+            by_model,
+            tiny.engine_with(model, head_drafter(head, load_target(model)), nodes),
+        ):
+            assert (
+                tiny.ids(engine.generate(prompts, 20, seed=7, batch_size=batch, **settings))
+                == expected
+            )
+    assert (
+        tiny.ids(by_model.generate(prompts[::-1], 20, seed=list(range(12, 6, -1)), **settings))
+        == expected[::-1]
+    )
     assert tiny.ids(plain.generate(prompts, 20, seed=8, **settings)) != expected
 
 
@@ -173,16 +220,22 @@ MIXED = {
 @pytest.mark.parametrize("rule", ["match", "ratio", "typical"])
 def test_each_prompt_of_a_batch_has_its_own_settings(rule):
     model, prompts = tiny.make_model(vocab_size=12), tiny.random_prompts(6, 12)
-    engine = Engine.from_pretrained(None, model, tree_nodes=4, draft_model=small_model(12), acceptance=rule)
+    engine = Engine.from_pretrained(
+        None, model, tree_nodes=4, draft_model=small_model(12), acceptance=rule
+    )
     together = tiny.ids(engine.generate(prompts, **MIXED))
     for index, prompt in enumerate(prompts):
-        assert [together[index]] == tiny.ids(engine.generate([prompt], **{k: v[index] for k, v in MIXED.items()}))
+        assert [together[index]] == tiny.ids(
+            engine.generate([prompt], **{k: v[index] for k, v in MIXED.items()})
+        )
     # Greedy prompts stay greedy, and lossless, beside sampled ones.
     assert together[0] == tiny.reference(model, prompts[0], 20)
     assert together[4] == tiny.reference(model, prompts[4], 9, repetition_penalty=1.3)
 
 
-@pytest.mark.parametrize("setting", ["temperature", "repetition_penalty", "presence_penalty", "frequency_penalty"])
+@pytest.mark.parametrize(
+    "setting", ["temperature", "repetition_penalty", "presence_penalty", "frequency_penalty"]
+)
 def test_a_setting_past_float32_never_emits_a_banned_token(setting):
     bias = {0: -torch.inf, 1: -torch.inf, 2: 1e39}
     settings = {"temperature": 1.0, "logit_bias": bias, "seed": 0} | {setting: 1e39}
@@ -193,19 +246,32 @@ def test_a_setting_past_float32_never_emits_a_banned_token(setting):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
 def test_logprobs_are_the_stock_models_whatever_the_settings(family):
     model, prompts, ks = tiny.make_model(family), tiny.random_prompts(4), [3, None, 0, 48]
-    settings = {"temperature": [0, 0, 0.7, 0], "repetition_penalty": 1.2, "logit_bias": {5: 1.0}, "seed": 0}
+    settings = {
+        "temperature": [0, 0, 0.7, 0],
+        "repetition_penalty": 1.2,
+        "logit_bias": {5: 1.0},
+        "seed": 0,
+    }
     texts = tiny.ids(Engine.from_pretrained(None, model).generate(prompts, 14, **settings))
-    drafter = tiny.Scripted([prompt + text for prompt, text in zip(prompts, texts, strict=True)], 48, (0, 1, 0, None))
+    drafter = tiny.Scripted(
+        [prompt + text for prompt, text in zip(prompts, texts, strict=True)], 48, (0, 1, 0, None)
+    )
     completions = tiny.engine_with(model, drafter).generate(prompts, 14, logprobs=ks, **settings)
     assert tiny.ids(completions) == texts and completions[0].tau > 1.4
     assert (completions[1].logprobs, completions[1].top_logprobs) == (None, None)
     for index in 0, 2, 3:
         done, prompt = completions[index], prompts[index]
-        stock = model(torch.tensor([prompt + done.token_ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        stock = (
+            model(torch.tensor([prompt + done.token_ids]))
+            .logits[0, len(prompt) - 1 : -1]
+            .log_softmax(-1)
+        )
         assert done.logprobs == pytest.approx(stock[range(14), done.token_ids].tolist(), abs=1e-4)
         for top, row in zip(done.top_logprobs, stock, strict=True):
             values, ids = row.topk(ks[index])
-            assert top == pytest.approx(dict(zip(ids.tolist(), values.tolist(), strict=True)), abs=1e-4)
+            assert top == pytest.approx(
+                dict(zip(ids.tolist(), values.tolist(), strict=True)), abs=1e-4
+            )
 
 
 def test_a_config_that_samples_without_top_k_draws_from_the_tokens_that_generate_does():
@@ -242,7 +308,8 @@ def test_truncation_equals_transformers(seed, size, temperature, top_k, top_p, m
 
 def test_noise_is_uniform_independent_and_pinned():
     draws = [
-        noise.uniform(torch.arange(20), s, torch.arange(25).expand(20, -1), torch.arange(40)) for s in noise.Stream
+        noise.uniform(torch.arange(20), s, torch.arange(25).expand(20, -1), torch.arange(40))
+        for s in noise.Stream
     ]
     u = torch.stack(draws)
     assert stats.kstest(u.flatten(), "uniform").pvalue > SIGNIFICANCE
@@ -254,7 +321,9 @@ def test_noise_is_uniform_independent_and_pinned():
         return (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
 
     golden = 0x9E3779B97F4A7C15
-    assert float(u[0, 3, 5, 7]) == pytest.approx(mix(mix(mix(3 + golden) + 21 * golden) + 8 * golden) / 2**64)
+    assert float(u[0, 3, 5, 7]) == pytest.approx(
+        mix(mix(mix(3 + golden) + 21 * golden) + 8 * golden) / 2**64
+    )
 
 
 def test_defaults_follow_the_generation_config():
@@ -266,12 +335,20 @@ def test_defaults_follow_the_generation_config():
     sampled = tiny.ids(engine.generate([[1]], 20, seed=3, **given))
     model.generation_config.update(do_sample=True, **given)
     assert tiny.ids(engine.generate([[1]], 20, seed=3)) == sampled
-    model.generation_config.update(repetition_penalty=1.5, suppress_tokens=[1, 2, 3], sequence_bias=[[[7], 2.0]])
+    model.generation_config.update(
+        repetition_penalty=1.5, suppress_tokens=[1, 2, 3], sequence_bias=[[[7], 2.0]]
+    )
     assert tiny.ids(engine.generate([[1]], 30, temperature=0)) == [tiny.reference(model, [1], 30)]
 
 
 @pytest.mark.parametrize(
-    "setting", [{"num_beams": 2}, {"no_repeat_ngram_size": 3}, {"typical_p": 0.5}, {"sequence_bias": [[[1, 2], 1.0]]}]
+    "setting",
+    [
+        {"num_beams": 2},
+        {"no_repeat_ngram_size": 3},
+        {"typical_p": 0.5},
+        {"sequence_bias": [[[1, 2], 1.0]]},
+    ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(setting):
     engine = Engine.from_pretrained(None, tiny.make_model())

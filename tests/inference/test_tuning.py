@@ -1,4 +1,7 @@
-"""Tree sizes follow costs and acceptance. The machines here are simulated, so nothing depends on a clock."""
+"""Tree sizes follow costs and acceptance.
+
+The machines here are simulated, so nothing depends on a clock.
+"""
 
 import random
 import statistics
@@ -70,18 +73,27 @@ def run_tuner(tuner, accepted, seconds, count):
     for _ in range(count):
         nodes, depth, _ = tuner.choose(1, 100)
         work = Work(1, 100, nodes, depth)
-        tuner.record(Outcome(work, seconds(work), min(accepted * np.log(nodes) / 2, depth, nodes - 1), 0, None))
+        tuner.record(
+            Outcome(
+                work, seconds(work), min(accepted * np.log(nodes) / 2, depth, nodes - 1), 0, None
+            )
+        )
         shapes.append((nodes, depth))
     return statistics.mode(shapes[count // 2 :])
 
 
 @pytest.mark.parametrize("cpu", [True, False])
 @pytest.mark.parametrize(
-    ("accepted", "free", "smallest", "largest"), [(0.0, 6, 1, 1), (1.5, 6, 4, 8), (3.0, 64, 16, 64), (1.0, 1, 1, 1)]
+    ("accepted", "free", "smallest", "largest"),
+    [(0.0, 6, 1, 1), (1.5, 6, 4, 8), (3.0, 64, 16, 64), (1.0, 1, 1, 1)],
 )
-def test_shapes_for_graphs_fit_the_machine_whatever_was_first_believed(accepted, free, smallest, largest, cpu):
+def test_shapes_for_graphs_fit_the_machine_whatever_was_first_believed(
+    accepted, free, smallest, largest, cpu
+):
     tuner, rng = Tuner(CostModel(cpu), drafts=True, lookup=False), random.Random(0)
-    nodes, _ = run_tuner(tuner, accepted, lambda work: machine(work, free) * rng.lognormvariate(0, 0.03), 600)
+    nodes, _ = run_tuner(
+        tuner, accepted, lambda work: machine(work, free) * rng.lognormvariate(0, 0.03), 600
+    )
     assert smallest <= nodes <= largest
 
 
@@ -125,14 +137,23 @@ def test_a_head_that_was_paused_drafts_as_one_that_never_was():
     assert len(states) > 8 and all(state.pending for state in states.values())
     for id, state in states.items():
         state.catch_up(core.drafter)
-        fresh.prefill(id, state.tokens, core.backend.fresh().prefill(0, state.tokens[:-1], 0, fresh.taps).hidden_states)
+        fresh.prefill(
+            id,
+            state.tokens,
+            core.backend.fresh().prefill(0, state.tokens[:-1], 0, fresh.taps).hidden_states,
+        )
     ids, roots = list(states), torch.tensor([state.tokens[-1] for state in states.values()])
-    torch.testing.assert_close(core.drafter.begin(ids, roots), fresh.begin(ids, roots), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        core.drafter.begin(ids, roots), fresh.begin(ids, roots), atol=1e-4, rtol=0
+    )
 
 
 def test_a_paused_head_holds_a_bounded_copy_of_each_requests_own_states(monkeypatch):
     monkeypatch.setattr(runner, "PREFILL_CHUNK", 16)
     core, held = paused_core(tiny.make_model()), []
     for _ in core.run([Request(id, (id,), SamplingParams(100)) for id in range(8)]):
-        held += [sum(x.untyped_storage().nbytes() for x in state.pending) for state in core.runner.states.values()]
+        held += [
+            sum(x.untyped_storage().nbytes() for x in state.pending)
+            for state in core.runner.states.values()
+        ]
     assert max(held) == 15 * 3 * 32 * 4  # tokens, taps, hidden size, bytes

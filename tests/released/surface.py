@@ -21,7 +21,11 @@ COMMANDS = {
 
 def parameters(function):
     return [
-        {"name": p.name, "kind": p.kind.name, "default": None if p.default is p.empty else repr(p.default)}
+        {
+            "name": p.name,
+            "kind": p.kind.name,
+            "default": None if p.default is p.empty else repr(p.default),
+        }
         for p in inspect.signature(function).parameters.values()
     ]
 
@@ -35,10 +39,18 @@ def signatures():
             path = f"{module.__name__}.{name}"
             takes_arguments = name in ("Chunk", "Completion", "register")
             found[path] = parameters(value) if takes_arguments else None
-            ours = [cls for cls in getattr(value, "__mro__", ()) if cls.__module__.startswith("drafthead")]
-            for member in {member for cls in ours for member in vars(cls) if not member.startswith("_")}:
+            ours = [
+                cls
+                for cls in getattr(value, "__mro__", ())
+                if cls.__module__.startswith("drafthead")
+            ]
+            for member in {
+                member for cls in ours for member in vars(cls) if not member.startswith("_")
+            }:
                 attribute = getattr(value, member)
-                found[f"{path}.{member}"] = parameters(attribute) if inspect.isroutine(attribute) else None
+                found[f"{path}.{member}"] = (
+                    parameters(attribute) if inspect.isroutine(attribute) else None
+                )
     return found
 
 

@@ -1,4 +1,5 @@
-"""The two promises: programs written against a release keep working, and what it stored still opens.
+"""The two promises: programs written against a release keep working, and what it stored still
+opens.
 
 Each folder here was written by the commit that it is named after, and is never regenerated.
 """
@@ -51,7 +52,9 @@ def test_seeds_give_the_same_tokens(head):
     engine = load(head)
     for call in OUTPUTS["calls"]:
         done = engine.generate(PROMPTS, LENGTH, **call["settings"])
-        assert [{"token_ids": c.token_ids, "finish_reason": c.finish_reason} for c in done] == call["completions"]
+        assert [{"token_ids": c.token_ids, "finish_reason": c.finish_reason} for c in done] == call[
+            "completions"
+        ]
 
 
 def test_the_ratio_rule_gives_the_same_tokens_for_a_seed_and_a_chain():
@@ -60,7 +63,9 @@ def test_the_ratio_rule_gives_the_same_tokens_for_a_seed_and_a_chain():
 
 
 def test_the_stopped_run_resumes_to_the_same_head(cli):
-    status, _, remarks = cli(*TRAIN, "train.max_steps=8", "train.save_dtype=float32", "--out", "stopped")
+    status, _, remarks = cli(
+        *TRAIN, "train.max_steps=8", "train.save_dtype=float32", "--out", "stopped"
+    )
     assert status == 0, remarks
     assert "resuming at step 5" in remarks
     expected = load_file("resumed.safetensors")
@@ -73,14 +78,28 @@ def test_the_store_is_read_whole_and_not_written_again(cli):
     assert status == 0, remarks
     assert {path: path.read_bytes() for path in Path("store").glob("*.safetensors")} == shards
     folders = ["heads/eagle3", "again"]
-    then, now = (json.loads(Path(folder, "config.json").read_text())["provenance"] for folder in folders)
+    then, now = (
+        json.loads(Path(folder, "config.json").read_text())["provenance"] for folder in folders
+    )
     assert (now["examples"], now["tokens"]) == (then["examples"], then["tokens"])
 
 
 def test_bench_keeps_its_json_keys(cli):
-    words = ["--head", "heads/eagle3", "--target", "target", "--device", "cpu", "--max-new-tokens", 8]
+    words = [
+        "--head",
+        "heads/eagle3",
+        "--target",
+        "target",
+        "--device",
+        "cpu",
+        "--max-new-tokens",
+        8,
+    ]
     assert cli("bench", *words, "--tree-nodes", 4, "--batch-sizes", 2, "--json", "now.json")[0] == 0
-    then, now = (surface["key_paths"](json.loads(Path(name).read_text())) for name in ("bench.json", "now.json"))
+    then, now = (
+        surface["key_paths"](json.loads(Path(name).read_text()))
+        for name in ("bench.json", "now.json")
+    )
     assert then - now == set()
 
 

@@ -19,11 +19,17 @@ class Served:
         self.core = core
         self.model = core.target.name
         self.port = port
-        http = openai.DefaultHttpxClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30)
+        http = openai.DefaultHttpxClient(
+            base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30
+        )
         http.headers["Authorization"] = f"Bearer {self.key}"
         self.http = http
         self.client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1", api_key=self.key, max_retries=0, timeout=30, http_client=http
+            base_url=f"http://127.0.0.1:{port}/v1",
+            api_key=self.key,
+            max_retries=0,
+            timeout=30,
+            http_client=http,
         )
 
     def chat(self, content="Hello", **options):
@@ -35,7 +41,9 @@ class Served:
 
     def metric(self, name):
         lines = self.http.get("/metrics").text.splitlines()
-        return next((float(line.split()[-1]) for line in lines if line.startswith(f"drafthead_{name} ")), 0)
+        return next(
+            (float(line.split()[-1]) for line in lines if line.startswith(f"drafthead_{name} ")), 0
+        )
 
     @staticmethod
     def wait_until(condition):
@@ -63,7 +71,9 @@ def _serving(core):
 
 @pytest.fixture(scope="module")
 def served(chat_model):
-    with _serving(load_core("lookup", chat_model, device="cpu", tree_nodes=4).with_config(prefill_chunk=16)) as served:
+    with _serving(
+        load_core("lookup", chat_model, device="cpu", tree_nodes=4).with_config(prefill_chunk=16)
+    ) as served:
         yield served
 
 

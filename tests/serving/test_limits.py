@@ -45,8 +45,18 @@ LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
         (CHAT, HELLO | {"tools": TOOLS}, 400, "response_template"),
         (CHAT, HELLO | {"tool_choice": "required"}, 400, "not among the tools"),
         (CHAT, HELLO | {"chat_template_kwargs": {"tokenize": True}}, 400, "tokenize"),
-        (CHAT, HELLO | {"response_format": {"type": "json_object"}, "ignore_eos": True}, 400, "EOS"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
+        (
+            CHAT,
+            HELLO | {"response_format": {"type": "json_object"}, "ignore_eos": True},
+            400,
+            "EOS",
+        ),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "image_url",
+        ),
         (TEXT, {"prompt": "a", "best_of": 2}, 400, "best_of"),
         (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         (TEXT, {"prompt": ""}, 400, "empty"),
@@ -73,10 +83,15 @@ def test_a_body_of_unstated_length_has_the_same_limit(served):
     assert served.http.post(TEXT, content=(b" " * (1 << 20) for _ in range(5))).status_code == 413
 
 
-@pytest.mark.parametrize("header", [b"", b"Bearer sesam", b"Basic sesame", "Bearer sésame".encode()])
+@pytest.mark.parametrize(
+    "header", [b"", b"Bearer sesam", b"Basic sesame", "Bearer sésame".encode()]
+)
 def test_only_health_is_open_without_the_key(served, header):
     headers = {"Authorization": header}
-    assert [served.http.post(path, headers=headers).status_code for path in (CHAT, TEXT)] == [401, 401]
+    assert [served.http.post(path, headers=headers).status_code for path in (CHAT, TEXT)] == [
+        401,
+        401,
+    ]
     paths = ["/v1/models", "/metrics", "/health"]
     assert [served.http.get(path, headers=headers).status_code for path in paths] == [401, 401, 200]
 
@@ -105,12 +120,16 @@ def test_a_closed_connection_aborts_its_request(served, stream):
     num_aborted = served.metric(aborted)
     num_tokens = served.metric("generated_tokens_total")
     with held(served.core) as waiting:
-        with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=30)) as connection:
+        with closing(
+            http.client.HTTPConnection("127.0.0.1", served.port, timeout=30)
+        ) as connection:
             body = json.dumps(LONG | {"stream": stream, "n": 20})
             connection.request("POST", TEXT, body, {"Authorization": f"Bearer {served.key}"})
             assert waiting.wait(30)
         served.wait_until(lambda: served.metric(aborted) == num_aborted + 1)
-    served.wait_until(lambda: not served.core.scheduler.unfinished and not served.core.runner.states)
+    served.wait_until(
+        lambda: not served.core.scheduler.unfinished and not served.core.runner.states
+    )
     assert served.metric("generated_tokens_total") <= num_tokens + 1
     assert served.metric("choices_in_hand") == 0
 
@@ -127,7 +146,9 @@ def test_a_full_queue_refuses_at_once_and_then_drains(served, monkeypatch):
 
 @pytest.mark.parametrize("part", ["prefill", "verify"])
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_failed_step_is_reported_and_logged_without_the_prompt(served, monkeypatch, caplog, part, stream):
+def test_a_failed_step_is_reported_and_logged_without_the_prompt(
+    served, monkeypatch, caplog, part, stream
+):
     prompt = "a private matter"
     with monkeypatch.context() as patch, pytest.raises(openai.APIError, match="MemoryError"):
         patch.setattr(served.core.backend, part, mock.Mock(side_effect=MemoryError(prompt)))

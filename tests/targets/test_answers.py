@@ -12,7 +12,8 @@ TEMPLATES = {
     # Tools up front, a line end after each turn, and reasoning only in the last answer.
     "thinking": "<s>{{ tools | tojson if tools }}{% for m in messages %}{{ m.role[0] }}:"
     "{% if loop.last and m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}"
-    "{% for c in m.tool_calls %}!{{ c.function.name }}{% endfor %}<end>{{ '\\n' }}{% endfor %}" + OPEN,
+    "{% for c in m.tool_calls %}!{{ c.function.name }}{% endfor %}<end>{{ '\\n' }}{% endfor %}"
+    + OPEN,
     "opens with what it drops": around("{{ m.content }}", opening="a:>"),
     "moves the system text": "<s>{% for m in messages if m.role != 'system' %}"
     "{{ messages[0].content if loop.last and m.role != 'assistant' and messages[0].role == 'system' }}"
@@ -52,19 +53,31 @@ def test_a_span_follows_the_generation_prompt_and_ends_with_the_turn(name):
         assert (turn.prompt[0], turn.prompt.count(257)) == (257, 1)
         assert (CALLS_AS_TEXT in turn.changes) == (name != "thinking")
         if end == 2 or name == "thinking":  # the others are shown the call as text
-            own = target.tokenizer.apply_chat_template(TALK[:end], tools=TOOLS, add_generation_prompt=True)
+            own = target.tokenizer.apply_chat_template(
+                TALK[:end], tools=TOOLS, add_generation_prompt=True
+            )
             assert turn.prompt == own["input_ids"]
 
 
 def test_spans_equal_transformers_own_mask_where_a_template_is_marked_for_it():
     marked = "{% generation %}{{ m.content }}<end>{% endgeneration %}"
-    body = f"{{% if m.role == 'assistant' %}}{marked}{{% else %}}{{{{ m.content }}}}<end>{{% endif %}}"
+    body = (
+        f"{{% if m.role == 'assistant' %}}{marked}{{% else %}}{{{{ m.content }}}}<end>{{% endif %}}"
+    )
     target = target_with(around(body, closing="{{ '\\n' }}"))
     talk = [*TALK[:2], *TALK[4:]]
     own = target.tokenizer.apply_chat_template(talk, return_assistant_tokens_mask=True)
     turns = [Answers(Template(target)).turn(talk[:end]) for end in (3, 5)]
-    mine = [(len(turn.prompt) + index, token) for turn in turns for index, token in enumerate(turn.answer)]
-    assert mine == [(index, token) for index, token in enumerate(own["input_ids"]) if own["assistant_masks"][index]]
+    mine = [
+        (len(turn.prompt) + index, token)
+        for turn in turns
+        for index, token in enumerate(turn.answer)
+    ]
+    assert mine == [
+        (index, token)
+        for index, token in enumerate(own["input_ids"])
+        if own["assistant_masks"][index]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +96,9 @@ def test_spans_equal_transformers_own_mask_where_a_template_is_marked_for_it():
         (CHANNELS, "a:<say>", None, "Nine."),
     ],
 )
-def test_reasoning_is_kept_where_the_prompt_leaves_a_place_and_counted_where_not(body, opening, reasoned, plain):
+def test_reasoning_is_kept_where_the_prompt_leaves_a_place_and_counted_where_not(
+    body, opening, reasoned, plain
+):
     target = target_with(around(body, opening))
     answer = said("assistant", "Nine.")
     assert span(target, [ASKED, answer]) == (plain + "<end>", set())
@@ -103,7 +118,9 @@ def test_a_turn_ends_with_the_next_roles_token_where_that_is_an_eos():
     roles = "{{ {'user': '<asks>', 'assistant': '<says>', 'tool': '<sees>'}[m.role] }}"
     calls = "{% for c in m.tool_calls %}!{{ c.function | tojson }}{% endfor %}"
     template = "{% for m in messages %}" + roles + "{{ m.content }}" + calls + "{% endfor %}"
-    target = target_with(template + "{{ '<says>' if add_generation_prompt }}", ["<says>"], ["<sees>", "<asks>"])
+    target = target_with(
+        template + "{{ '<says>' if add_generation_prompt }}", ["<says>"], ["<sees>", "<asks>"]
+    )
     assert span(target, [ASKED, said("assistant", "Nine.")]) == ("Nine.<asks>", set())
     assert span(target, [ASKED, TALK[2]]) == ('!{"name": "f", "arguments": {}}<sees>', set())
     assert target.tokenizer.decode(Answers(Template(target)).end_of_turn) == "<asks>"
@@ -115,7 +132,9 @@ def test_an_answer_that_no_eos_can_end_is_counted():
 
 
 def test_text_that_the_template_leaves_out_beside_a_call_is_counted():
-    target = target_with(around("{{ '!' + m.tool_calls[0].function.name if m.tool_calls else m.content }}"))
+    target = target_with(
+        around("{{ '!' + m.tool_calls[0].function.name if m.tool_calls else m.content }}")
+    )
     answer = said("assistant", "Let me see.", tool_calls=[call({})])
     assert span(target, [ASKED, answer]) == ("!f<end>", {TEXT_BESIDE_CALLS})
 
@@ -138,7 +157,9 @@ def test_an_answer_that_the_template_does_not_print_is_refused():
         ("{{ m.content }}", "a:", " Y<end>", None, " Y"),
     ],
 )
-def test_what_the_target_wrote_is_split_into_reasoning_and_text(body, opening, written, reasoning, content):
+def test_what_the_target_wrote_is_split_into_reasoning_and_text(
+    body, opening, written, reasoning, content
+):
     target = target_with(around(body, opening), special=["<muse>", "<say>", "<think>", "</think>"])
     message = Answers(Template(target)).message(target.tokenize(written, special_tokens=False))
     assert (message.get("reasoning_content"), message["content"]) == (reasoning, content)

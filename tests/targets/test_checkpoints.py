@@ -29,7 +29,9 @@ def saved(folder, config=None, tensors=None, tokenizer=None):
     tiny.save(tiny.make_model(), folder, tokenizer)
     stored = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(stored | (config or {})))
-    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    weights = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
     save_file(weights | (tensors or {}), folder / "model.safetensors")
     return folder
 
@@ -76,7 +78,9 @@ def test_a_missing_quantization_library_is_named(tmp_path, monkeypatch):
     def lacking(*_, **__):
         raise ImportError("Loading this model\nrequires some-library")
 
-    monkeypatch.setattr("transformers.quantizers.quantizer_awq.AwqQuantizer.validate_environment", lacking)
+    monkeypatch.setattr(
+        "transformers.quantizers.quantizer_awq.AwqQuantizer.validate_environment", lacking
+    )
     with pytest.raises(DraftheadError, match=r"quantized with awq, .* requires some-library"):
         load_target(saved(tmp_path, {"quantization_config": {"quant_method": "awq"}}))
 
@@ -107,7 +111,9 @@ def test_a_revision_and_a_subfolder_are_loaded_and_recorded(tmp_path, monkeypatc
     tiny.save(tiny.make_model(seed=2), tmp_path / "old" / "small")
     tiny.word_tokenizer(48).save_pretrained(tmp_path / "old")
     old = hub.commit_of(tmp_path / "old")
-    with hub.serving({"owner/name": {"main": tmp_path / "new", "v1": tmp_path / "old"}}, tmp_path / "cache"):
+    with hub.serving(
+        {"owner/name": {"main": tmp_path / "new", "v1": tmp_path / "old"}}, tmp_path / "cache"
+    ):
         for offline in False, True:
             monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
             target = load_target("owner/name/small@v1")
@@ -136,7 +142,9 @@ def test_an_adapter_that_acts_outside_the_base_model_is_refused(kind, base, tmp_
     if kind == "activated LoRA":
         adapted = lora(base, alora_invocation_tokens=[9, 33])
     else:
-        adapted = get_peft_model(base, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+        adapted = get_peft_model(
+            base, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        )
     adapted.save_pretrained(tmp_path / "adapter")
     for source in adapted, tmp_path / "adapter":
         with pytest.raises(DraftheadError, match=kind):
@@ -145,7 +153,9 @@ def test_an_adapter_that_acts_outside_the_base_model_is_refused(kind, base, tmp_
 
 def test_an_adapter_of_any_kind_is_compared_with_its_base_model(base):
     adapted = lora(base)
-    adapted.register_forward_hook(lambda module, inputs, output: setattr(output, "logits", -output.logits))
+    adapted.register_forward_hook(
+        lambda module, inputs, output: setattr(output, "logits", -output.logits)
+    )
     with pytest.raises(DraftheadError, match="runs outside the base model"):
         load_target(adapted)
 
@@ -170,14 +180,20 @@ def test_an_adapter_on_one_of_two_tied_tables_changes_only_that_one(table, tmp_p
 
 
 CHANGES = {
-    "load_state_dict": lambda model: model.load_state_dict(lora(tiny.make_model(seed=1)).state_dict()),
+    "load_state_dict": lambda model: model.load_state_dict(
+        lora(tiny.make_model(seed=1)).state_dict()
+    ),
     "one value": lambda model: model.lm_head.weight[3, 3].add_(1),
     "through .data": lambda model: model.lm_head.weight.data.mul_(2),
     "a cast": lambda model: model.bfloat16(),
-    "a new layer": lambda model: model.get_base_model().set_output_embeddings(torch.nn.Linear(32, 48)),
+    "a new layer": lambda model: model.get_base_model().set_output_embeddings(
+        torch.nn.Linear(32, 48)
+    ),
     "merging": lambda model: model.merge_adapter(),
     "disabling": lambda model: model.disable_adapter_layers(),
-    "another adapter": lambda model: model.add_adapter("other", LoraConfig(target_modules=["k_proj"])),
+    "another adapter": lambda model: model.add_adapter(
+        "other", LoraConfig(target_modules=["k_proj"])
+    ),
 }
 
 
@@ -204,7 +220,9 @@ def test_an_engine_refuses_a_model_that_has_changed():
 def test_two_threads_read_their_own_states_from_one_model():
     model = tiny.make_model("gpt2")
     texts = tiny.random_prompts(2, longest=30, seed=5)
-    expected = [model(torch.tensor([text]), output_hidden_states=True).hidden_states[1][0] for text in texts]
+    expected = [
+        model(torch.tensor([text]), output_hidden_states=True).hidden_states[1][0] for text in texts
+    ]
 
     def read(index):
         backend = choose_backend(load_target(model))
@@ -233,12 +251,17 @@ def test_a_window_that_the_model_does_not_apply_as_its_config_says_is_refused(fa
 
 def test_a_large_leftover_window_ends_the_context():
     with pytest.warns(match="limited to 300 tokens"):
-        assert load_target(tiny.make_model(sliding_window=300, max_position_embeddings=999)).context == 300
+        assert (
+            load_target(tiny.make_model(sliding_window=300, max_position_embeddings=999)).context
+            == 300
+        )
 
 
 def other_family(model_type, **settings):
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **tiny.COMMON | settings)).eval()
+    return AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **tiny.COMMON | settings)
+    ).eval()
 
 
 @torch.no_grad()
@@ -248,13 +271,17 @@ def test_of_several_residual_streams_the_active_one_is_read():
     model = other_family("gemma3n_text", **tiny.WINDOW, **sizes)
     streams = model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states[1]
     (states,) = read_states(choose_backend(load_target(model)), [PROMPT], (1,))
-    torch.testing.assert_close(states, streams[model.config.altup_active_idx, 0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        states, streams[model.config.altup_active_idx, 0], atol=1e-4, rtol=1e-4
+    )
 
 
 def test_a_hidden_state_of_an_unknown_shape_is_refused():
     model = tiny.make_model("neox")
     layers = model.gpt_neox.layers
-    layers[0].register_forward_hook(lambda module, inputs, output: output[:, :, None].expand(-1, -1, 2, -1))
+    layers[0].register_forward_hook(
+        lambda module, inputs, output: output[:, :, None].expand(-1, -1, 2, -1)
+    )
     forward = layers[1].forward
     layers[1].forward = lambda streams, **inputs: forward(streams[:, :, 0], **inputs)
     with pytest.raises(DraftheadError, match=r"hidden state 1 .* has shape \[1, 4, 2, 32\]"):
@@ -276,7 +303,9 @@ def test_layers_with_two_attention_blocks_are_counted_as_modules():
         "moe_topk": 2,
         "zero_expert_num": 2,
     }
-    model = other_family("longcat_flash", num_layers=2, expert_ffn_hidden_size=16, ffn_hidden_size=48, **sizes)
+    model = other_family(
+        "longcat_flash", num_layers=2, expert_ffn_hidden_size=16, ffn_hidden_size=48, **sizes
+    )
     target = load_target(model)
     assert (target.num_layers, choose_backend(target).supports_trees) == (2, True)
     assert ours(model) == stock(model)

@@ -1,4 +1,6 @@
-"""Every family decodes exactly, past its windows and thresholds, with drafts accepted; and can be trained for."""
+"""Every family decodes exactly, past its windows and thresholds, with drafts accepted; and can be
+trained for.
+"""
 
 import json
 
@@ -18,7 +20,8 @@ PROMPTS = [*tiny.random_prompts(3), list(range(20))]
 
 
 def greedy(family, prompt, count):
-    model = tiny.make_model(family)  # a fresh one, since dynamic RoPE remembers its longest sequence
+    # A fresh one, since dynamic RoPE remembers its longest sequence.
+    model = tiny.make_model(family)
     # Before 5.27, Phi-3's generate drops its cache at the threshold without reading the text again.
     return tiny.reference(model, prompt, count, use_cache=family != "longrope")
 
@@ -27,8 +30,12 @@ def greedy(family, prompt, count):
 def test_greedy_output_equals_generate(family):
     expected = [greedy(family, prompt, 24) for prompt in PROMPTS]
     texts = [prompt + output for prompt, output in zip(PROMPTS, expected, strict=True)]
-    engine = tiny.engine_with(tiny.make_model(family), tiny.Scripted(texts, 48, (0, 0, 1, 0, None, 1, 0)))
-    assert ("verifies trees" if tiny.FAMILIES[family][1] else "verifies chains, as") in engine.summary
+    engine = tiny.engine_with(
+        tiny.make_model(family), tiny.Scripted(texts, 48, (0, 0, 1, 0, None, 1, 0))
+    )
+    assert (
+        "verifies trees" if tiny.FAMILIES[family][1] else "verifies chains, as"
+    ) in engine.summary
     completions = engine.generate(PROMPTS, 24, batch_size=3)
     assert tiny.ids(completions) == expected
     assert min(completion.tau for completion in completions) > 1.4
@@ -52,7 +59,11 @@ def test_each_node_equals_a_fresh_forward_of_its_path(family):
         path = [node]
         while path[0]:
             path.insert(0, parents[path[0]])
-        fresh = model(torch.tensor([prompt + [20 + step for step in path]]), output_hidden_states=True, use_cache=False)
+        fresh = model(
+            torch.tensor([prompt + [20 + step for step in path]]),
+            output_hidden_states=True,
+            use_cache=False,
+        )
         torch.testing.assert_close(logits[0, node], fresh.logits[0, -1], atol=2e-4, rtol=1e-4)
         if family != "mamba2":  # its tuple leaves out the embedding
             expected = torch.cat([fresh.hidden_states[tap][0, -1] for tap in taps])
@@ -61,20 +72,27 @@ def test_each_node_equals_a_fresh_forward_of_its_path(family):
 
 @families
 def test_a_trained_head_drafts_for_it(family, tmp_path, cli):
-    model, out = tiny.save(tiny.make_model(family, vocab_size=12), tmp_path / "model"), tmp_path / "head"
+    model, out = (
+        tiny.save(tiny.make_model(family, vocab_size=12), tmp_path / "model"),
+        tmp_path / "head",
+    )
     keys = "train.max_steps=25 train.evaluations=1 data.max_new_tokens=12 data.tokens=200 data.held_out=2"
     assert cli("train", "--cpu", "--target", model, "--out", out, *keys.split())[0] == 0
     recorded = json.loads((out / "config.json").read_text())["provenance"]["reference"]
     prompts = [[int(token) for token in prompt.split()] for prompt in recorded["prompts"]]
     completions = Engine.from_pretrained(out, device="cpu", tree_nodes=8).generate(prompts, 12)
-    assert tiny.ids(completions) == tiny.ids(Engine.from_pretrained(None, model, device="cpu").generate(prompts, 12))
+    assert tiny.ids(completions) == tiny.ids(
+        Engine.from_pretrained(None, model, device="cpu").generate(prompts, 12)
+    )
     assert sum(completion.steps for completion in completions) < 11 * len(prompts)
 
 
 def test_a_model_that_fails_both_probes_is_refused():
     model = tiny.make_model("gpt2")
     # Each token sees the mean of its pass, which no cache can reproduce.
-    model.transformer.h[1].ln_1.register_forward_hook(lambda _, args, out: out + out.mean(1, keepdim=True))
+    model.transformer.h[1].ln_1.register_forward_hook(
+        lambda _, args, out: out + out.mean(1, keepdim=True)
+    )
     with pytest.raises(DraftheadError, match=r"neither as trees nor as chains .*differ"):
         Engine.from_pretrained(None, model)
 
@@ -95,13 +113,17 @@ def test_text_side_of_a_multimodal_wrapper(family, tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
     if family == "gemma3":
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
-        config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+        config = transformers.Gemma3Config(
+            text_config=text, vision_config=vision, mm_tokens_per_image=4
+        )
     else:
         vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 4}
         config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     expected = tiny.reference(model, [1, 2, 3], 20)
     for source in model, tiny.save(model, tmp_path):
-        engine = tiny.engine_with(source, tiny.Scripted([[1, 2, 3, *expected]], 48, (0, 0, None)), device="cpu")
+        engine = tiny.engine_with(
+            source, tiny.Scripted([[1, 2, 3, *expected]], 48, (0, 0, None)), device="cpu"
+        )
         (completion,) = engine.generate([[1, 2, 3]], 20)
         assert (completion.token_ids, completion.tau > 1.5) == (expected, True)

@@ -20,7 +20,13 @@ from gguf_files import write_gguf
 
 pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")
 
-SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 260, "head_dim": 16}
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "vocab_size": 260,
+    "head_dim": 16,
+}
 TEXT = torch.tensor([[5, 9, 200, 17, 3, 64, 64, 1]])
 
 
@@ -67,7 +73,11 @@ def test_a_file_loads_as_the_model_with_its_weights(tmp_path, family, kind, chan
 
 
 def test_matrices_of_another_type_become_int8_and_the_summary_says_so(tmp_path):
-    kinds = {"token_embd.weight": Type.F16, "output.weight": Type.Q5_0, "blk.0.attn_k.weight": Type.Q4_1}
+    kinds = {
+        "token_embd.weight": Type.F16,
+        "output.weight": Type.Q5_0,
+        "blk.0.attn_k.weight": Type.Q4_1,
+    }
     expected = write_gguf(tmp_path / "m.gguf", tiny.make_model(**SIZES), Type.Q4_0, kinds)
     target = open_target(tmp_path / "m.gguf")
     assert target.precision == "int4 (with its F16 and Q4_1 and Q5_0 tensors as int8)"
@@ -75,8 +85,15 @@ def test_matrices_of_another_type_become_int8_and_the_summary_says_so(tmp_path):
 
 
 def test_llama3_rope_scaling_is_read_from_its_tensor(tmp_path):
-    rope = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 16}
-    model = tiny.make_model(**SIZES, rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0})
+    rope = {
+        "rope_type": "llama3",
+        "rope_theta": 100.0,
+        "factor": 8.0,
+        "original_max_position_embeddings": 16,
+    }
+    model = tiny.make_model(
+        **SIZES, rope_parameters=rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    )
     divisors = 100.0 ** -(torch.arange(8) / 8) / model.model.rotary_emb.inv_freq
     expected = write_gguf(tmp_path / "m.gguf", model, tensors={"rope_freqs.weight": divisors})
     assert_same_logits(open_target(tmp_path / "m.gguf"), expected)
@@ -118,11 +135,27 @@ def test_a_head_knows_its_target_in_a_file_and_no_other(tmp_path, kind):
         ("llama", {"kind": Type.Q5_0}, "it is in Q5_0, and only Q8_0 and Q4_0"),
         ("llama", {"kind": Type.F16}, "it is in F16"),
         ("granite", {}, "its architecture is granite"),
-        ("llama", {"keys": {"rope_scaling_type": gguf.RopeScalingType.YARN}}, "rope.scaling.type is yarn"),
+        (
+            "llama",
+            {"keys": {"rope_scaling_type": gguf.RopeScalingType.YARN}},
+            "rope.scaling.type is yarn",
+        ),
         ("llama", {"keys": {"expert_count": 8}}, "expert_count is 8"),
-        ("llama", {"tensors": {"blk.1.ffn_up.weight": None}}, "lacks the tensor blk.1.ffn_up.weight"),
-        ("llama", {"tensors": {"blk.1.attn_q.bias": torch.ones(64)}}, "has the tensor blk.1.attn_q.bias"),
-        ("llama", {"tensors": {"output_norm.weight": torch.ones(32)}}, r"output_norm.weight has the shape \[32\]"),
+        (
+            "llama",
+            {"tensors": {"blk.1.ffn_up.weight": None}},
+            "lacks the tensor blk.1.ffn_up.weight",
+        ),
+        (
+            "llama",
+            {"tensors": {"blk.1.attn_q.bias": torch.ones(64)}},
+            "has the tensor blk.1.attn_q.bias",
+        ),
+        (
+            "llama",
+            {"tensors": {"output_norm.weight": torch.ones(32)}},
+            r"output_norm.weight has the shape \[32\]",
+        ),
     ],
 )
 def test_other_files_are_refused_by_name(tmp_path, family, options, message):

@@ -23,8 +23,14 @@ from drafthead.targets.loading import load_target
 everywhere = pytest.mark.parametrize(
     ("device", "dtype"),
     [
-        *(pytest.param("cpu", dtype, marks=interpreted) for dtype in (torch.float32, torch.float16)),
-        *(pytest.param("cuda", dtype, marks=needs_cuda) for dtype in (torch.float32, torch.bfloat16)),
+        *(
+            pytest.param("cpu", dtype, marks=interpreted)
+            for dtype in (torch.float32, torch.float16)
+        ),
+        *(
+            pytest.param("cuda", dtype, marks=needs_cuda)
+            for dtype in (torch.float32, torch.bfloat16)
+        ),
     ],
 )
 
@@ -47,9 +53,14 @@ def test_attention_sees_the_text_and_the_path_and_nothing_else(device, dtype, wi
     expected = torch.empty(3, 3, 6, 24)
     for row, start in enumerate(starts[:, 0].tolist()):
         own = torch.randn(4, start + 4, 24).to(dtype)
-        cache[:, [int(tables[row, slot // PAGE]) * PAGE + slot % PAGE for slot in range(start + 4)]] = own
+        cache[
+            :, [int(tables[row, slot // PAGE]) * PAGE + slot % PAGE for slot in range(start + 4)]
+        ] = own
         for node in range(3):
-            seen = [*range(max(first[row, node], 0), start), *(start + mask[row, node].nonzero()[:, 0])]
+            seen = [
+                *range(max(first[row, node], 0), start),
+                *(start + mask[row, node].nonzero()[:, 0]),
+            ]
             keys, values = own[:, seen].float().repeat_interleave(3, 0).chunk(2)
             weights = (keys @ query[row, node, :, :, None].float() / 24**0.5).softmax(1)
             expected[row, node] = (weights * values).sum(1)
@@ -79,7 +90,9 @@ def test_the_glue_passes_its_check_and_gives_the_hidden_states_of_transformers(d
     assert checked.checked_kernels(target) == checked.TRITON
     backend = TreeBackend(target, GpuLlamaForward(target, checked.TRITON))
     got = backend.prefill(0, [3, 9, 4], 0, (1, 2)).hidden_states.float()
-    states = model(torch.tensor([[3, 9, 4]], device=device), output_hidden_states=True).hidden_states
+    states = model(
+        torch.tensor([[3, 9, 4]], device=device), output_hidden_states=True
+    ).hidden_states
     expected = torch.cat(states[1:], -1).float()
     assert (got - expected).norm() / expected.norm() < (1e-5 if dtype == torch.float32 else 0.05)
 
@@ -108,7 +121,9 @@ def test_sampling_keeps_and_draws_the_tokens_that_torch_does(device, dtype):
     keys = fused.inputs["keys"]
     tokens = torch.arange(0, 150_000, 147, device=device)
     expected = noise.gumbel(keys[:, 0], noise.Stream.DRAFT, keys[:, 1:] + 3, tokens)
-    torch.testing.assert_close(gpu.gumbel(keys, noise.Stream.DRAFT, 3, tokens), expected, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(
+        gpu.gumbel(keys, noise.Stream.DRAFT, 3, tokens), expected, atol=1e-5, rtol=1e-5
+    )
 
 
 @interpreted
@@ -127,17 +142,28 @@ def test_a_kernel_that_is_wrong_or_fails_is_dropped_by_name(monkeypatch, caplog)
     def add_norm(*arguments):
         return plain.add_norm(*arguments)
 
-    broken = checked.Kernels(add_norm, fail, lambda x: 1.1 * plain.silu_mul(x), lambda query, *_: query * torch.nan)
+    broken = checked.Kernels(
+        add_norm, fail, lambda x: 1.1 * plain.silu_mul(x), lambda query, *_: query * torch.nan
+    )
     monkeypatch.setattr(checked, "TRITON", broken)
     monkeypatch.setattr(checked, "has_triton", lambda: True)
     kernels = checked.checked_kernels(load_target(tiny.make_model()))
     assert kernels == checked.Kernels(add_norm, plain.rope, plain.silu_mul, plain.attend_pages)
-    assert [message.split()[3] for message in caplog.messages] == ["rope", "silu_mul", "attend_pages"]
+    assert [message.split()[3] for message in caplog.messages] == [
+        "rope",
+        "silu_mul",
+        "attend_pages",
+    ]
 
 
 def test_joined_weights_are_held_once_and_a_callers_model_is_left_alone():
     def stored_bytes():
-        return sum({w.untyped_storage().data_ptr(): w.untyped_storage().nbytes() for w in model.parameters()}.values())
+        return sum(
+            {
+                w.untyped_storage().data_ptr(): w.untyped_storage().nbytes()
+                for w in model.parameters()
+            }.values()
+        )
 
     model = tiny.make_model("qwen2")
     target = load_target(model)

@@ -14,7 +14,8 @@ from drafthead.targets.kernels.quantize import Quantized, quantize
 pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
 
 FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
-# Each instruction set, with the processor's flag that it needs and the options that rule out better ones.
+# Each instruction set, with the processor's flag that it needs and the options that rule out better
+# ones.
 X86_BUILDS = {
     "avx512-vnni": ("avx512_vnni", []),
     "avx512": ("avx512bw", ["-mno-avx512vnni"]),
@@ -93,7 +94,9 @@ def test_rows_come_back_exactly_from_a_copy_of_the_stated_size(format):
             matrix.rows(torch.tensor([id]))
 
 
-@pytest.mark.parametrize(("format", "value"), [("int8", -128), ("int8", 127), ("int4", -8), ("int4", 7)])
+@pytest.mark.parametrize(
+    ("format", "value"), [("int8", -128), ("int8", 127), ("int4", -8), ("int4", 7)]
+)
 def test_the_largest_integers_do_not_overflow_and_nan_is_not_lost(format, value):
     values = torch.full((1, 32), value, dtype=torch.int8)
     matrix = cpu.Matrix(Quantized(format, values, torch.ones(1, 1).half()))
@@ -156,10 +159,15 @@ def reference(layers, geometry, final_norm, x):
         q = rotate(norm(split(linear(layer.q, normed)), layer.q_norm))
         k = rotate(norm(split(linear(layer.k, normed)), layer.k_norm))
         v = split(linear(layer.v, normed))
-        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=True, enable_gqa=True
+        )
         x = x + linear(layer.out, mixed.transpose(0, 1).flatten(1))
         normed = norm(x, layer.mlp_norm)
-        x = x + linear(layer.down, torch.nn.functional.silu(linear(layer.gate, normed)) * linear(layer.up, normed))
+        x = x + linear(
+            layer.down,
+            torch.nn.functional.silu(linear(layer.gate, normed)) * linear(layer.up, normed),
+        )
     return norm(x, final_norm)
 
 
@@ -189,8 +197,12 @@ def test_a_forward_equals_float64(format, heads, kv_heads, width, hidden, tolera
     assert errors.max() < 4 * tolerance
 
 
-@pytest.mark.parametrize(("format", "heads", "kv_heads", "width"), [("bfloat16", 3, 1, 64), ("int8", 4, 4, 8)])
-def test_a_token_has_the_same_bits_as_a_tree_node_a_plain_step_or_part_of_a_prefill(format, heads, kv_heads, width):
+@pytest.mark.parametrize(
+    ("format", "heads", "kv_heads", "width"), [("bfloat16", 3, 1, 64), ("int8", 4, 4, 8)]
+)
+def test_a_token_has_the_same_bits_as_a_tree_node_a_plain_step_or_part_of_a_prefill(
+    format, heads, kv_heads, width
+):
     stack, *_ = random_stack(format, heads, kv_heads, width, 32)
     texts = [torch.randn(length, 32) for length in (131, 35, 7)]
     depth = 6

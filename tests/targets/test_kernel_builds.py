@@ -1,4 +1,5 @@
-"""Other compilers and instruction sets give the bits of this machine's build, which is tested against torch.
+"""Other compilers and instruction sets give the bits of this machine's build, which is tested
+against torch.
 
 On Debian: apt-get install clang g++-aarch64-linux-gnu qemu-user
 """
@@ -16,7 +17,8 @@ PROGRAM = Path(__file__).with_name("kernel_outputs.cpp")
 ARM = ["aarch64-linux-gnu-g++", "-static"]
 
 pytestmark = pytest.mark.skipif(
-    build.compiler() is None or "avx2" not in build.processor().split(), reason="needs a C++ compiler and AVX2"
+    build.compiler() is None or "avx2" not in build.processor().split(),
+    reason="needs a C++ compiler and AVX2",
 )
 
 

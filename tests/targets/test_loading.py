@@ -21,7 +21,9 @@ def test_a_loaded_model_is_left_as_it_was(family):
     before = copy.deepcopy(model)
     Engine.from_pretrained(None, model, draft_model=model).generate([[1, 2, 3]], 30)
     assert model.config._attn_implementation == before.config._attn_implementation
-    assert not any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())
+    assert not any(
+        "forward" in vars(module) or module._forward_pre_hooks for module in model.modules()
+    )
     assert torch.equal(model(torch.arange(20)[None]).logits, before(torch.arange(20)[None]).logits)
 
 
@@ -29,12 +31,16 @@ def test_peft_adapter_as_object_and_as_folder(tmp_path):
     base = tiny.make_model()
     plain = tiny.reference(base, [1, 2, 3], 20)
     base = type(base).from_pretrained(tiny.save(base, tmp_path / "base"))
-    adapted = get_peft_model(base, LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)).eval()
+    adapted = get_peft_model(
+        base, LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    ).eval()
     adapted.save_pretrained(tmp_path / "adapter")
     expected = tiny.reference(adapted.get_base_model(), [1, 2, 3], 20)
     assert expected != plain
     for source in adapted, tmp_path / "adapter":
-        engine = tiny.engine_with(source, tiny.Scripted([[1, 2, 3, *expected]], 48, (0, 1)), device="cpu")
+        engine = tiny.engine_with(
+            source, tiny.Scripted([[1, 2, 3, *expected]], 48, (0, 1)), device="cpu"
+        )
         assert tiny.ids(engine.generate([[1, 2, 3]], 20)) == [expected]
 
 
@@ -45,7 +51,9 @@ def test_padded_vocabularies(target_size, draft_size):
     expected = tiny.reference(target, [1, 2], 40)
     assert max(expected) >= 40
     for rule in "match", "ratio":
-        engine = Engine.from_pretrained(None, target, draft_model=small, tokenizer=tokenizer, acceptance=rule)
+        engine = Engine.from_pretrained(
+            None, target, draft_model=small, tokenizer=tokenizer, acceptance=rule
+        )
         assert tiny.ids(engine.generate(["w1 w2"], 40)) == [expected]
         assert len(engine.generate(["w1 w2"], 40, temperature=1)[0].token_ids) == 40
 
@@ -64,7 +72,9 @@ def test_a_long_prompt_is_read_in_chunks_and_the_cache_grows_with_need():
 def test_packing_keeps_float32_accuracy(dtype):
     weight, bias, x = torch.randn(40, 24).to(dtype).float(), torch.randn(40), torch.randn(2, 3, 24)
     assert linear.survives_float16(weight) == (dtype is torch.bfloat16)
-    torch.testing.assert_close(linear.pack(weight, bias)(x), (x.double() @ weight.double().T + bias).float())
+    torch.testing.assert_close(
+        linear.pack(weight, bias)(x), (x.double() @ weight.double().T + bias).float()
+    )
     assert not linear.survives_float16(weight * 2**17)
 
 
@@ -112,7 +122,9 @@ def test_both_spellings_of_rope_give_the_same_frequencies(keys, tmp_path):
 
 
 def test_remote_code_needs_the_flag(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}'
+    )
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(DraftheadError, match="custom code"):
         Engine.from_pretrained(None, tmp_path)

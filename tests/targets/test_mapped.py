@@ -1,4 +1,7 @@
-"""Targets whose matrices stay in their files. The oracle is transformers, on weights rounded by the gguf package."""
+"""Targets whose matrices stay in their files.
+
+The oracle is transformers, on weights rounded by the gguf package.
+"""
 
 import copy
 import logging
@@ -55,9 +58,15 @@ def logits(model):
 
 @pytest.mark.parametrize(
     ("family", "dtype", "tied"),
-    [("llama", torch.bfloat16, True), ("qwen2", torch.float16, False), ("qwen3", torch.bfloat16, False)],
+    [
+        ("llama", torch.bfloat16, True),
+        ("qwen2", torch.float16, False),
+        ("qwen3", torch.bfloat16, False),
+    ],
 )
-def test_a_half_precision_checkpoint_is_the_same_target_without_a_float32_copy(tmp_path, family, dtype, tied):
+def test_a_half_precision_checkpoint_is_the_same_target_without_a_float32_copy(
+    tmp_path, family, dtype, tied
+):
     tiny.make_model(family, **SIZES, tie_word_embeddings=tied).to(dtype).save_pretrained(
         tmp_path, max_shard_size="50KB"
     )
@@ -73,37 +82,52 @@ def test_a_half_precision_checkpoint_is_the_same_target_without_a_float32_copy(t
     assert logit_error(kernel_logits(target), logits(plain.model)) < 1e-5
 
     stock = target.stock().model
-    assert [type(module) for module in stock.modules()] == [type(module) for module in plain.model.modules()]
+    assert [type(module) for module in stock.modules()] == [
+        type(module) for module in plain.model.modules()
+    ]
     assert (stock.lm_head.weight is stock.model.embed_tokens.weight) == tied
     assert torch.equal(logits(stock), logits(plain.model))
 
 
 def test_nothing_is_rounded_on_the_way(tmp_path):
-    """A config that says bfloat16 over float32 norms, an adapter, and a model that the kernel does not run."""
+    """A config that says bfloat16 over float32 norms, an adapter, and a model that the kernel does
+    not run.
+    """
     model = tiny.make_model(**SIZES).bfloat16()
     model.model.norm.weight.data = torch.randn(64)
     mixed = tiny.save(model, tmp_path / "mixed")
     base = tiny.save(tiny.make_model(**SIZES).bfloat16(), tmp_path / "base")
     lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    adapter = tiny.save(get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora), tmp_path / "adapter")
+    adapter = tiny.save(
+        get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora), tmp_path / "adapter"
+    )
     windowed = tiny.save(tiny.make_model("mistral").bfloat16(), tmp_path / "windowed")
     for name in mixed, adapter, windowed:
-        assert torch.equal(logits(open_target(name, device="cpu").model), logits(load_target(name, device="cpu").model))
+        assert torch.equal(
+            logits(open_target(name, device="cpu").model),
+            logits(load_target(name, device="cpu").model),
+        )
 
 
 @pytest.mark.parametrize("format", TYPES)
 @pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen2", False)])
-def test_a_quantized_target_computes_with_ggufs_weights_and_is_known_as_the_original(tmp_path, family, tied, format):
+def test_a_quantized_target_computes_with_ggufs_weights_and_is_known_as_the_original(
+    tmp_path, family, tied, format
+):
     model = tiny.make_model(family, **SIZES, tie_word_embeddings=tied)
     target = open_target(tiny.save(model, tmp_path), quantize=format)
     expected = logits(dequantized(model, format))
     assert target.precision == format
-    assert target.nbytes == sum(gguf.quantize(weight.numpy(), kind).nbytes for weight, kind in matrices(model, format))
+    assert target.nbytes == sum(
+        gguf.quantize(weight.numpy(), kind).nbytes for weight, kind in matrices(model, format)
+    )
     assert torch.equal(logits(target.stock().model), expected)
     assert logit_error(logits(target.model), expected) < 1e-5
     # Activations are rounded too, which a kernel on the original weights would not show.
     assert 1e-4 < logit_error(kernel_logits(target), expected) < 0.05
-    assert replace(TargetRecord.of(target), name="") == replace(TargetRecord.of(load_target(model)), name="")
+    assert replace(TargetRecord.of(target), name="") == replace(
+        TargetRecord.of(load_target(model)), name=""
+    )
 
 
 def test_a_quantized_target_reads_quantized_embeddings():
@@ -124,7 +148,9 @@ def test_a_model_that_the_caller_passes_is_quantized_without_being_changed():
         assert now.requires_grad and now.dtype == then.dtype and torch.equal(now, then)
 
 
-def test_a_wrong_kernel_is_an_error_if_quantized_and_is_otherwise_replaced_aloud(tmp_path, monkeypatch, caplog):
+def test_a_wrong_kernel_is_an_error_if_quantized_and_is_otherwise_replaced_aloud(
+    tmp_path, monkeypatch, caplog
+):
     name = tiny.save(tiny.make_model(**SIZES).bfloat16(), tmp_path)
     geometry = llama_cpu.cpu.Geometry.from_decoder
 
@@ -132,7 +158,9 @@ def test_a_wrong_kernel_is_an_error_if_quantized_and_is_otherwise_replaced_aloud
         return geometry(target)._replace(frequencies=torch.zeros(8))
 
     monkeypatch.setattr(llama_cpu.cpu.Geometry, "from_decoder", without_rope)
-    with pytest.raises(DraftheadError, match=r"the CPU kernel cannot run .* in int8 \(its logits differ"):
+    with pytest.raises(
+        DraftheadError, match=r"the CPU kernel cannot run .* in int8 \(its logits differ"
+    ):
         choose_backend(open_target(name, quantize="int8"))
     with caplog.at_level(logging.WARNING, "drafthead"):
         backend = choose_backend(open_target(name, device="cpu"))
@@ -152,7 +180,9 @@ def test_a_wrong_kernel_is_an_error_if_quantized_and_is_otherwise_replaced_aloud
         ("gpt2", {"quantize": "int8"}, r"\(gpt2\): the CPU kernel runs only"),
     ],
 )
-def test_what_cannot_be_quantized_is_refused_before_its_weights_are_read(tmp_path, family, options, message):
+def test_what_cannot_be_quantized_is_refused_before_its_weights_are_read(
+    tmp_path, family, options, message
+):
     tiny.make_model(family).config.save_pretrained(tmp_path)
     with pytest.raises(DraftheadError, match=message):
         open_target(tmp_path, **options)

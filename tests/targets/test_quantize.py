@@ -19,7 +19,9 @@ def as_gguf_bytes(quantized):
 
 
 def awkward_weight():
-    """Several chunks long, with zero blocks, tied extremes, and values on and beside a rounding tie."""
+    """Several chunks long, with zero blocks, tied extremes, and values on and beside a rounding
+    tie.
+    """
     torch.manual_seed(0)
     weight = torch.randn(1500, 96) * torch.logspace(-9, 3, 1500)[:, None]
     weight[0] = 0

@@ -68,7 +68,9 @@ def test_a_template_that_reads_only_parts_is_given_parts():
 
 
 def test_parts_stay_parts_where_the_template_reads_them():
-    target = target_with(around("{{ m.content if m.content is string else m.content | join('+', 'text') }}"))
+    target = target_with(
+        around("{{ m.content if m.content is string else m.content | join('+', 'text') }}")
+    )
     messages = [said("user", parts("a", "b"))]
     assert Template(target).encode(messages) == stock(target, messages)
 
@@ -98,7 +100,9 @@ def test_what_the_template_loses_is_named(body, lost):
 
 
 def test_a_template_may_change_text_and_strip_old_reasoning():
-    target = target_with(around("{{ m.content.split('</think>')[-1] | trim | upper | tojson(ensure_ascii=true) }}"))
+    target = target_with(
+        around("{{ m.content.split('</think>')[-1] | trim | upper | tojson(ensure_ascii=true) }}")
+    )
     messages = [said("user", ' é "a"\n'), said("assistant", "<think>b</think>c"), said("user", "d")]
     assert Template(target).encode(messages) == stock(target, messages)
 
@@ -114,7 +118,9 @@ def test_a_template_may_change_text_and_strip_old_reasoning():
     ],
 )
 def test_arguments_reach_the_template_in_the_form_that_it_takes(body, given):
-    target = target_with(around(CALLS.replace("{{ m.content }}", "{{ '' + m.content }}").replace("BODY", body)))
+    target = target_with(
+        around(CALLS.replace("{{ m.content }}", "{{ '' + m.content }}").replace("BODY", body))
+    )
     messages = [
         said("user", "a"),
         said("assistant", None, tool_calls=[call(given)]),
@@ -196,7 +202,9 @@ def test_a_setting_that_cannot_take_effect_is_refused(template, prompt, options,
         Template(target_with(template), options).encode(prompt, **settings)
 
 
-@pytest.mark.skipif(not hasattr(tiny.byte_tokenizer(), "sanitize_control_tokens"), reason="an older transformers")
+@pytest.mark.skipif(
+    not hasattr(tiny.byte_tokenizer(), "sanitize_control_tokens"), reason="an older transformers"
+)
 def test_a_tokenizer_that_guards_its_special_tokens_still_does():
     target = target_with(PLAIN)
     target.tokenizer.sanitize_control_tokens = True
@@ -210,7 +218,9 @@ def test_an_oversized_prompt_is_refused_before_it_is_tokenized_whole(template, m
     target = target_with(template)
     tokenize = target.tokenize
     lengths = []
-    monkeypatch.setattr(target, "tokenize", lambda text, **how: lengths.append(len(text)) or tokenize(text, **how))
+    monkeypatch.setattr(
+        target, "tokenize", lambda text, **how: lengths.append(len(text)) or tokenize(text, **how)
+    )
     with pytest.raises(DraftheadError, match="leaves no room"):
         Template(target).encode("a b " * 1_000_000)
     assert sum(lengths) < 100_000

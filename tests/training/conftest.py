@@ -16,10 +16,15 @@ def short():
 
 @pytest.fixture
 def train(cli, toy_model, tmp_path):
-    """A short run in this process. Gives its folder, or its stderr if it is meant to fail; `errors` has that too."""
+    """A short run in this process.
+
+    Gives its folder, or its stderr if it is meant to fail; `errors` has that too.
+    """
 
     def run(name, *keys, status=0):
-        code, _, run.errors = cli("train", "--target", toy_model, "--out", tmp_path / name, *SHORT.split(), *keys)
+        code, _, run.errors = cli(
+            "train", "--target", toy_model, "--out", tmp_path / name, *SHORT.split(), *keys
+        )
         assert code == status, run.errors
         return run.errors if status else tmp_path / name
 

@@ -58,7 +58,8 @@ def alone(*words):
         killed_writing("round-00001"),
         killed_writing("state", 2),
         signalled(6, signal.SIGTERM),
-        in_step(7, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))),  # as on a full disk
+        # As on a full disk.
+        in_step(7, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))),
         killed_writing("config.json"),
         signalled(13, signal.SIGINT),
         signalled(18, signal.SIGKILL),
@@ -68,7 +69,11 @@ def alone(*words):
             with mishap:
                 os._exit(main(["train", *words]))
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        print(status, RunFolder(Path(words[words.index("--out") + 1])).checkpoint.state().step, flush=True)
+        print(
+            status,
+            RunFolder(Path(words[words.index("--out") + 1])).checkpoint.state().step,
+            flush=True,
+        )
 
 
 @contextmanager
@@ -91,12 +96,17 @@ def together(folder, deep, *words):
     def held_after(self, *arguments):
         step(self, *arguments)
         weights = list(self.corpus.backend.target.model.parameters())
-        held = sum((w.to_local() if hasattr(w, "to_local") else w).untyped_storage().nbytes() for w in weights)
+        held = sum(
+            (w.to_local() if hasattr(w, "to_local") else w).untyped_storage().nbytes()
+            for w in weights
+        )
         report["held"] = held / sum(w.numel() * w.element_size() for w in weights)
         report["copies"] = len(self.corpus.backend.forward.model.packed)
 
     def counted(self, indices, weight):
-        report.setdefault("tokens", []).append(sum(self.corpus.anchors[index] for index in indices) * bool(weight))
+        report.setdefault("tokens", []).append(
+            sum(self.corpus.anchors[index] for index in indices) * bool(weight)
+        )
         return backward(self, indices, weight)
 
     def kept(self, *arguments):
@@ -105,7 +115,8 @@ def together(folder, deep, *words):
 
     with patch.object(Accelerator, "end_training"):  # the process group has to outlast each run
         with patch.object(trainer.Trainer, "run", held_after):
-            train("sharded", "--target", deep, "data.states=online")  # this first run takes the launcher's FSDP
+            # This first run takes the launcher's FSDP.
+            train("sharded", "--target", deep, "data.states=online")
         with patch.object(trainer.Trainer, "_backward", counted):
             train("whole")
         with patch.object(trainer.Trainer, "run", kept):

@@ -19,7 +19,9 @@ from drafthead.training.data.store import Shard
 
 @pytest.mark.filterwarnings("ignore:.*other weights")
 @pytest.mark.parametrize("kind", ["adapter", "whole"])
-def test_a_head_continued_for_a_fine_tune_records_it_as_its_target(kind, train, toy_model, toy_head, tmp_path):
+def test_a_head_continued_for_a_fine_tune_records_it_as_its_target(
+    kind, train, toy_model, toy_head, tmp_path
+):
     torch.manual_seed(0)
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=32)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(toy_model), config)
@@ -51,16 +53,33 @@ def test_a_head_continued_for_a_fine_tune_records_it_as_its_target(kind, train, 
     assert str(tmp_path.parent) not in str(provenance)
 
 
-def test_the_command_that_a_run_ends_with_continues_it_and_the_lineage_grows(train, cli, jsonl, toy_head):
-    rows = jsonl(({"body": f"w1 w2 w3 w4 w5 w{index % 12}"} for index in range(30)), "my rows.jsonl")
-    keys = ["--data", rows, "data.columns.text=body", "train.learning_rate=1e-5", "seed=3", "head.kind=eagle3"]
-    second = load_head(train("a run", *keys, f"head.init={toy_head}", "train.max_steps=2", "train.evaluations=1"))
+def test_the_command_that_a_run_ends_with_continues_it_and_the_lineage_grows(
+    train, cli, jsonl, toy_head
+):
+    rows = jsonl(
+        ({"body": f"w1 w2 w3 w4 w5 w{index % 12}"} for index in range(30)), "my rows.jsonl"
+    )
+    keys = [
+        "--data",
+        rows,
+        "data.columns.text=body",
+        "train.learning_rate=1e-5",
+        "seed=3",
+        "head.kind=eagle3",
+    ]
+    second = load_head(
+        train("a run", *keys, f"head.init={toy_head}", "train.max_steps=2", "train.evaluations=1")
+    )
     words = shlex.split(train.errors.partition("train it further with: drafthead ")[2])
     status, _, errors = cli(*words)
     assert status == 0, errors
     third = load_head(words[words.index("--out") + 1]).provenance
 
-    changed = {key: value for key, value in third["recipe"].items() if value != second.provenance["recipe"][key]}
+    changed = {
+        key: value
+        for key, value in third["recipe"].items()
+        if value != second.provenance["recipe"][key]
+    }
     assert changed == {"head.init": "a run", "train.max_steps": 4, "data.tokens": 600}
     first = load_head(toy_head).provenance
     assert first["lineage"] == []
@@ -70,7 +89,8 @@ def test_the_command_that_a_run_ends_with_continues_it_and_the_lineage_grows(tra
             assert summary[key] == provenance[key]
         assert "lineage" not in summary
     assert (
-        f"held-out prompts: {second.provenance['held_out_tau']:.2f} before, {third['held_out_tau']:.2f} after" in errors
+        f"held-out prompts: {second.provenance['held_out_tau']:.2f} before, {third['held_out_tau']:.2f} after"
+        in errors
     )
     general = [provenance["reference"]["tau"] for provenance in (second.provenance, third)]
     assert f"general prompts: {general[0]:.2f} before, {general[1]:.2f} after" in errors
@@ -101,9 +121,14 @@ def test_the_verdict_survives_a_stop(train, stopped, toy_head):
 
 @pytest.mark.parametrize(
     ("taus", "said"),
-    [([1.2, 0, 1.5, 0], "was still climbing (1.20, 1.50)"), ([1.5, 0, 1.4], "had stopped climbing (1.50, 1.40)")],
+    [
+        ([1.2, 0, 1.5, 0], "was still climbing (1.20, 1.50)"),
+        ([1.5, 0, 1.4], "had stopped climbing (1.50, 1.40)"),
+    ],
 )
-def test_the_verdict_says_how_much_was_trained_and_whether_more_would_help(taus, said, train, jsonl, monkeypatch):
+def test_the_verdict_says_how_much_was_trained_and_whether_more_would_help(
+    taus, said, train, jsonl, monkeypatch
+):
     measured = iter(taus)  # a saved head is measured once more, on the reference prompts
     monkeypatch.setattr(validation, "replay", lambda *_, **__: next(measured))
     rows = jsonl([{"text": "w1 w2 w3 w4 w5 w6 w7"}] * 20)
@@ -113,16 +138,24 @@ def test_the_verdict_says_how_much_was_trained_and_whether_more_would_help(taus,
     assert all(text in train.errors for text in (said, "prompts held out: 2", "a short run"))
 
 
-@pytest.mark.parametrize(("keys", "depth"), [("head.kind=eagle3", 8), ("head.kind=medusa", 3), ("head.kind=dflash", 3)])
+@pytest.mark.parametrize(
+    ("keys", "depth"), [("head.kind=eagle3", 8), ("head.kind=medusa", 3), ("head.kind=dflash", 3)]
+)
 def test_chain_tau_is_what_the_engine_gets_with_such_a_chain(keys, depth, train):
-    out = train("out", keys, "train.max_steps=12", "train.save_dtype=float32", "train.evaluations=1")
+    out = train(
+        "out", keys, "train.max_steps=12", "train.save_dtype=float32", "train.evaluations=1"
+    )
     recorded = load_head(out).provenance["chain_tau"]
     assert list(recorded) == [str(length) for length in range(1, depth + 1)]
     shard = Shard(out / "checkpoints/data/held-out.safetensors")
-    prompts = [example.tokens[: example.start].tolist() for example in map(shard.read, range(len(shard)))]
+    prompts = [
+        example.tokens[: example.start].tolist() for example in map(shard.read, range(len(shard)))
+    ]
     for length in 1, 3:
         # The ratio rule drafts a chain, and so near temperature 0 it is the greedy one.
-        engine = Engine.from_pretrained(out, device="cpu", tree_nodes=length + 1, lookup=False, acceptance="ratio")
+        engine = Engine.from_pretrained(
+            out, device="cpu", tree_nodes=length + 1, lookup=False, acceptance="ratio"
+        )
         done = engine.generate(prompts, 10, temperature=1e-5)
         tau = sum(len(one.token_ids) - 1 for one in done) / sum(one.steps for one in done)
         assert recorded[str(length)] == pytest.approx(tau, abs=1e-3)
@@ -135,5 +168,6 @@ def test_a_dry_run_foresees_the_number_of_steps(train, cli, short, toy_model, js
     out = train("out", *keys)
     assert "trained for 4 steps" in train.errors
     assert (
-        "steps: at most about 4\n" in cli("train", "--dry-run", "--target", toy_model, "--out", out, *short, *keys)[1]
+        "steps: at most about 4\n"
+        in cli("train", "--dry-run", "--target", toy_model, "--out", out, *short, *keys)[1]
     )

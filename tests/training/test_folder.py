@@ -27,11 +27,17 @@ def texts(word):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.suffix != ".lock"
+    }
 
 
 @pytest.mark.parametrize("deleted", ["nothing", "the checkpoint", "the examples", "the origin"])
-def test_a_finished_run_is_skipped_only_for_its_own_recipe_data_and_weights(deleted, train, jsonl, toy_model, tmp_path):
+def test_a_finished_run_is_skipped_only_for_its_own_recipe_data_and_weights(
+    deleted, train, jsonl, toy_model, tmp_path
+):
     target = shutil.copytree(toy_model, tmp_path / "target")
     words = ["out", "--target", target, "--data", jsonl(texts(1)), "train.max_steps=2"]
     out = train(*words)
@@ -41,7 +47,9 @@ def test_a_finished_run_is_skipped_only_for_its_own_recipe_data_and_weights(dele
         shutil.rmtree(out / "checkpoints/data")
     elif deleted == "the origin":  # as release 0.1.0 wrote it
         record = json.loads((out / "checkpoints/run.json").read_text())
-        old = {key: record[key] for key in ("format_version", "id", "stated", "recipe", "completed")}
+        old = {
+            key: record[key] for key in ("format_version", "id", "stated", "recipe", "completed")
+        }
         (out / "checkpoints/run.json").write_text(json.dumps(old))
     before = contents(out)
 
@@ -58,7 +66,9 @@ def test_a_finished_run_is_skipped_only_for_its_own_recipe_data_and_weights(dele
     assert contents(out) == before
 
 
-def test_a_stopped_run_does_not_resume_on_other_data_or_from_another_head(train, stopped, jsonl, toy_head, tmp_path):
+def test_a_stopped_run_does_not_resume_on_other_data_or_from_another_head(
+    train, stopped, jsonl, toy_head, tmp_path
+):
     init = shutil.copytree(toy_head, tmp_path / "init")
     words = ["out", "--data", jsonl(texts(1)), "train.max_steps=3", f"head.init={init}"]
     stopped(*words)
@@ -75,16 +85,24 @@ def test_a_run_resumes_on_the_commit_of_a_hub_set_that_it_began_with(train, stop
 
     newest = SimpleNamespace(resolved="1")
     monkeypatch.setattr(huggingface_hub, "resolve_revision", lambda *_, **__: newest)
-    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **k: datasets.Dataset.from_list(texts(k["revision"])))
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *_, **k: datasets.Dataset.from_list(texts(k["revision"]))
+    )
     words = ["out", "--data", "owner/set/en@main", "train.max_steps=3"]
     stopped(*words)
     newest.resolved = "7"
     provenance = load_head(train(*words)).provenance
-    assert provenance["data_revisions"] == {provenance["recipe"]["data.source"]: "1"} == {"owner/set/en@main": "1"}
+    assert (
+        provenance["data_revisions"]
+        == {provenance["recipe"]["data.source"]: "1"}
+        == {"owner/set/en@main": "1"}
+    )
     assert "another data" in train(*words, status=1)
 
 
-def test_without_its_checkpoint_a_run_keeps_its_head_until_that_is_beaten(train, stopped, monkeypatch, tmp_path):
+def test_without_its_checkpoint_a_run_keeps_its_head_until_that_is_beaten(
+    train, stopped, monkeypatch, tmp_path
+):
     stopped("out", "train.max_steps=4")
     (tmp_path / "out" / STATE).unlink()
     head = (tmp_path / "out/model.safetensors").read_bytes()
@@ -131,7 +149,9 @@ def test_saved_means_that_the_head_loads(train, monkeypatch):
 
     def torn(head, folder, *arguments):
         save_head(head, folder, *arguments)
-        (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-4] + b"torn")
+        (folder / "model.safetensors").write_bytes(
+            (folder / "model.safetensors").read_bytes()[:-4] + b"torn"
+        )
 
     monkeypatch.setattr(validation, "save_head", torn)
     assert "cannot load the head" in train("out", "train.max_steps=1", status=1)
@@ -149,7 +169,11 @@ def test_only_our_own_files_are_deleted(train, stopped, tmp_path):
     (out / "inner").mkdir()
     theirs = [out / ".thesis.partial", examples / ".a.1.partial", examples / "mine.safetensors"]
     theirs.append(scratch_path(out / "inner/config.json"))  # of another run
-    ours = [scratch_path(out / STATE), scratch_path(examples / "data.json"), out / ".config.json.41.partial"]
+    ours = [
+        scratch_path(out / STATE),
+        scratch_path(examples / "data.json"),
+        out / ".config.json.41.partial",
+    ]
     ours += [out / "checkpoints/.rows.partial", RunFolder(out).rows]
     for path in theirs + ours:
         path.write_text("text")

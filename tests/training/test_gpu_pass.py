@@ -66,7 +66,9 @@ HEADS = {
 def dense(query, keys, values, block_mask, enable_gqa, return_aux):
     """Like the kernel, and unlike torch's eager form, it looks only inside the listed blocks."""
     block = block_mask.BLOCK_SIZE[0]
-    listed = block_mask.to_dense()[0, 0].bool().repeat_interleave(block, 0).repeat_interleave(block, 1)
+    listed = (
+        block_mask.to_dense()[0, 0].bool().repeat_interleave(block, 0).repeat_interleave(block, 1)
+    )
     queries, slots = torch.arange(query.shape[2]), torch.arange(keys.shape[2])
     seen = listed & block_mask.mask_mod(0, 0, queries[:, None], slots)
     keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (keys, values))

@@ -16,12 +16,15 @@ def test_value_and_gradient_equal_the_dense_formula(name):
         "soft_ce": cross_entropy(logits, p, reduction="none"),
         "hard_ce": cross_entropy(logits, p.argmax(-1), reduction="none"),
         "tv": tv,
-        "lk": share * kl_div(logits.log_softmax(-1), p, reduction="none").sum(-1) + (1 - share) * tv,
+        "lk": share * kl_div(logits.log_softmax(-1), p, reduction="none").sum(-1)
+        + (1 - share) * tv,
     }[name]
     ranked, order = p.sort(descending=True)
     got = LOSSES[name](ranked, logits.log_softmax(-1).gather(1, order))
     torch.testing.assert_close(got, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), logits) for loss in (got, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss.sum(), logits) for loss in (got, expected))
+    )
 
 
 def test_pace_weights_are_the_gradient_of_the_expected_length():
@@ -34,6 +37,8 @@ def test_pace_weights_are_the_gradient_of_the_expected_length():
 
 @pytest.mark.parametrize("shape", [(20, 60), (60, 20)])
 def test_muons_update_is_close_to_the_polar_factor(shape):
-    update = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, -2, shape[1])
+    update = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(
+        -3, -2, shape[1]
+    )
     u, _, v = torch.linalg.svd(update, full_matrices=False)
     torch.testing.assert_close(u.T @ orthogonalise(update) @ v.T, torch.eye(20), atol=0.35, rtol=0)

@@ -1,4 +1,6 @@
-"""Memory and disk, counted in tensors' bytes. benchmarks/training_memory.py measures the process."""
+"""Memory and disk, counted in tensors' bytes. benchmarks/training_memory.py measures
+the process.
+"""
 
 import math
 import re
@@ -41,8 +43,12 @@ class Peak(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        given = [x.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+        given = [
+            x.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
+        ]
+        for storage in (
+            x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)
+        ):
             if storage.nbytes() > 4096 and not any(storage is other for other in given):
                 self.live[storage] = storage.nbytes()
                 self.bytes = max(self.bytes, sum(self.live.values()))
@@ -60,7 +66,9 @@ def example(head, length, start=1, scale=1.0):
 def gradients(head, recipe, examples, autocast=False):
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         loss = Objective(head, recipe)(collate(examples, load_target(MODEL)))
-    return loss, torch.autograd.grad(loss, list(head.parameters()), allow_unused=True, materialize_grads=True)
+    return loss, torch.autograd.grad(
+        loss, list(head.parameters()), allow_unused=True, materialize_grads=True
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -85,7 +93,9 @@ def test_awkward_examples_leave_loss_and_gradient_finite(kind, autocast):
     undraftable = replace(example(head, 6), top_ids=outside.expand(5, 8))
     for loss in "soft_ce", "lk":
         for examples in [shorter_than_depth, no_anchor], [undraftable, example(head, 7, scale=3e4)]:
-            value, grads = gradients(head, replace(RECIPE, loss=loss, checkpointing=True), examples, autocast)
+            value, grads = gradients(
+                head, replace(RECIPE, loss=loss, checkpointing=True), examples, autocast
+            )
             assert value.isfinite() and all(grad.isfinite().all() for grad in grads)
 
 
@@ -102,7 +112,9 @@ def test_memory_is_linear_in_length_follows_the_plan_and_falls_with_checkpointin
     assert long < 3.1 * short
     assert long == pytest.approx(plan.step_bytes(head, RECIPE, 3300, 3300, 3300), rel=0.3)
     deep = replace(RECIPE, depth=6)
-    assert peak(head, target, replace(deep, checkpointing=True), 300) < 0.5 * peak(head, target, deep, 300)
+    assert peak(head, target, replace(deep, checkpointing=True), 300) < 0.5 * peak(
+        head, target, deep, 300
+    )
 
 
 def test_a_150k_vocabulary_never_has_a_sequences_logits_at_once(monkeypatch):
@@ -125,11 +137,15 @@ def test_the_plan_predicts_the_cache_and_a_short_disk_is_refused(
 ):
     rows = jsonl({"prompt": "w1 " * (5 + index % 9)} for index in range(40))
     keys = ["--data", rows, "data.states=cache", "data.tokens=null", "train.epochs=0.1"]
-    status, shown, _ = cli("train", "--dry-run", "--target", toy_model, "--out", tmp_path / "out", *short, *keys)
+    status, shown, _ = cli(
+        "train", "--dry-run", "--target", toy_model, "--out", tmp_path / "out", *short, *keys
+    )
     assert (status, (tmp_path / "out").exists()) == (0, False)
     out = train("out", *keys)
     rounds = sum(path.stat().st_size for path in out.glob("checkpoints/data/round-*"))
-    assert figure(shown, "; states") + figure(shown, "; examples") == pytest.approx(rounds, rel=0.03)
+    assert figure(shown, "; states") + figure(shown, "; examples") == pytest.approx(
+        rounds, rel=0.03
+    )
     assert stored_bytes(out / "checkpoints/data") > rounds
 
     free = math.floor(figure(shown, "disk:") - rounds / 2)
@@ -140,9 +156,25 @@ def test_the_plan_predicts_the_cache_and_a_short_disk_is_refused(
 
 
 def test_a_dry_run_plans_a_70b_target_from_its_config_alone(cli, tmp_path):
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
-    AutoConfig.for_model("llama", num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path / "big")
-    words = ["train", "--dry-run", "--gpus", 8, "--target", tmp_path / "big", "--out", tmp_path / "out"]
+    sizes = {
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+    }
+    AutoConfig.for_model("llama", num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(
+        tmp_path / "big"
+    )
+    words = [
+        "train",
+        "--dry-run",
+        "--gpus",
+        8,
+        "--target",
+        tmp_path / "big",
+        "--out",
+        tmp_path / "out",
+    ]
     whole, sharded = cli(*words)[1], cli(*words, "shard_target=true")[1]
     assert figure(whole, r"\(target") == pytest.approx(2 * 70.55e9, rel=1e-3)
     assert 141e9 / 8 < figure(sharded, r"\(target") < 141e9 / 5

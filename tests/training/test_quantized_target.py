@@ -21,7 +21,9 @@ SIZES = {"vocab_size": 12, "intermediate_size": 64, "head_dim": 8, "max_position
 
 @pytest.fixture
 def toy_model(tmp_path):
-    return tiny.save(tiny.make_model(**SIZES).bfloat16(), tmp_path / "model", tiny.word_tokenizer(12))
+    return tiny.save(
+        tiny.make_model(**SIZES).bfloat16(), tmp_path / "model", tiny.word_tokenizer(12)
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +46,9 @@ def test_a_store_from_float32_weights_serves_the_mapped_target(train, tmp_path, 
         plain = train("plain", *keys)
     mapped = train("mapped", *keys)
     assert load_head(mapped).head.config == load_head(plain).head.config
-    torch.testing.assert_close(load_head(mapped).head.state_dict(), load_head(plain).head.state_dict())
+    torch.testing.assert_close(
+        load_head(mapped).head.state_dict(), load_head(plain).head.state_dict()
+    )
 
 
 def test_data_from_a_quantized_target_is_its_own_and_its_store_says_so(train, tmp_path):
@@ -54,7 +58,9 @@ def test_data_from_a_quantized_target_is_its_own_and_its_store_says_so(train, tm
     assert " in int4 on cpu" in train.errors
     assert origin(stores["int4"]) == origin(stores["null"]) | {"quantize": "int4"}
     assert not torch.equal(log_probs(stores["int4"]), log_probs(stores["null"]))
-    assert "for another quantize" in train("mixed", "quantize=int8", f"data.store={stores['int4']}", status=1)
+    assert "for another quantize" in train(
+        "mixed", "quantize=int8", f"data.store={stores['int4']}", status=1
+    )
     assert "cannot be sharded" in train("sharded", "quantize=int8", "shard_target=true", status=1)
 
 

@@ -37,20 +37,41 @@ def metrics(folder):
 def python(*words):
     variables = {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}
     return subprocess.run(
-        [sys.executable, *words], env=os.environ | variables, capture_output=True, text=True, timeout=240
+        [sys.executable, *words],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=240,
     )
 
 
 def launch(config, *words):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = str(unused.getsockname()[1])
-    options = ["--config_file", CONFIGS / config, "--num_processes", "2", "--main_process_port", port]
+    options = [
+        "--config_file",
+        CONFIGS / config,
+        "--num_processes",
+        "2",
+        "--main_process_port",
+        port,
+    ]
     return python("-m", "accelerate.commands.launch", *options, *words)
 
 
-def test_after_kills_signals_and_a_full_disk_the_same_command_ends_bit_equal(train, short, toy_model, tmp_path):
-    keys = ["train.max_steps=20", "train.save_every=4", "train.log_every=1", "head.kind=eagle", "data.batch_size=3"]
-    result = python(MISHAPS, "alone", "--target", toy_model, "--out", tmp_path / "cut", *short, *keys)
+def test_after_kills_signals_and_a_full_disk_the_same_command_ends_bit_equal(
+    train, short, toy_model, tmp_path
+):
+    keys = [
+        "train.max_steps=20",
+        "train.save_every=4",
+        "train.log_every=1",
+        "head.kind=eagle",
+        "data.batch_size=3",
+    ]
+    result = python(
+        MISHAPS, "alone", "--target", toy_model, "--out", tmp_path / "cut", *short, *keys
+    )
     ends = ["-9 0", "-9 0", "-9 4", "130 6", "1 6", "-9 8", "130 13", "-9 16"]
     assert result.stdout.splitlines() == ends, result.stderr
     assert "error: cannot write" in result.stderr and "Traceback" not in result.stderr
@@ -61,31 +82,56 @@ def test_after_kills_signals_and_a_full_disk_the_same_command_ends_bit_equal(tra
     assert not list(cut.rglob("*.partial"))
 
 
-def test_two_processes_match_one_shard_the_target_and_lose_nothing(train, short, toy_model, jsonl, tmp_path):
-    deep = tiny.save(tiny.make_model(vocab_size=12, num_hidden_layers=12), tmp_path / "deep", tiny.word_tokenizer(12))
-    texts = [" ".join(f"w{token}" for token in [1, 2, *tokens]) for tokens in tiny.random_prompts(24, 12, 30)]
+def test_two_processes_match_one_shard_the_target_and_lose_nothing(
+    train, short, toy_model, jsonl, tmp_path
+):
+    deep = tiny.save(
+        tiny.make_model(vocab_size=12, num_hidden_layers=12),
+        tmp_path / "deep",
+        tiny.word_tokenizer(12),
+    )
+    texts = [
+        " ".join(f"w{token}" for token in [1, 2, *tokens])
+        for tokens in tiny.random_prompts(24, 12, 30)
+    ]
     rows = jsonl({"prompt" if index % 4 == 0 else "text": text} for index, text in enumerate(texts))
-    keys = ["--data", rows, "train.max_steps=4", "train.save_every=2", "train.follow_top=0", "data.batch_size=2"]
+    keys = [
+        "--data",
+        rows,
+        "train.max_steps=4",
+        "train.save_every=2",
+        "train.follow_top=0",
+        "data.batch_size=2",
+    ]
     keys += ["data.max_new_tokens=4", "data.held_out=1"]
     words = ["--target", toy_model, *short, *keys, "train.accumulation=2"]
     result = launch("fsdp.yaml", MISHAPS, "together", tmp_path, deep, *words)
     reports = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("report-*"))]
     assert len(reports) == 2, result.stderr
     for report in reports:
-        assert [report.get(n) for n in ("sharded", "whole", "skipped", "broken", "cut")] == [0, 0, 0, 1, 130], (
-            result.stderr
-        )
-        assert 0.5 < report["held"] < 0.56 and report["copies"] <= 8  # those of the last layer and the output rows
+        assert [report.get(n) for n in ("sharded", "whole", "skipped", "broken", "cut")] == [
+            0,
+            0,
+            0,
+            1,
+            130,
+        ], result.stderr
+        # Those of the last layer and the output rows.
+        assert 0.5 < report["held"] < 0.56 and report["copies"] <= 8
     assert reports[0]["tokens"] != reports[1]["tokens"]
 
     close = partial(torch.testing.assert_close, atol=2e-4, rtol=1e-3)
     close(state(tmp_path / "whole"), state(train("one", *keys)))
-    sharded, unsharded = metrics(tmp_path / "sharded"), metrics(train("one deep", *keys, "--target", deep))
+    sharded, unsharded = (
+        metrics(tmp_path / "sharded"),
+        metrics(train("one deep", *keys, "--target", deep)),
+    )
     assert sharded == [pytest.approx(row, rel=2e-3) for row in unsharded]
     assert metrics(tmp_path / "skipped")[-1]["skipped"] == 1
     assert_equal(*(load_file(tmp_path / f"head-{rank}.safetensors") for rank in (0, 1)))
 
-    assert RunFolder(tmp_path / "cut").checkpoint.state().step == 1  # by SIGTERM; the next save was cut off by kill -9
+    # By SIGTERM; the next save was cut off by kill -9.
+    assert RunFolder(tmp_path / "cut").checkpoint.state().step == 1
     shutil.copytree(tmp_path / "cut", tmp_path / "fewer")
     close(state(train("fewer", *keys)), state(tmp_path / "whole"))
     result = launch("two-cpu.yaml", "-m", "drafthead.training", *words, "--out", tmp_path / "cut")
@@ -99,7 +145,11 @@ def test_two_processes_match_one_shard_the_target_and_lose_nothing(train, short,
 )
 def test_accelerate_launches_the_configs_as_they_say(name, kind, processes, machines, monkeypatch):
     config = load_config_from_file(str(CONFIGS / f"{name}.yaml"))
-    assert (config.distributed_type, config.num_processes, config.num_machines) == (kind, processes, machines)
+    assert (config.distributed_type, config.num_processes, config.num_machines) == (
+        kind,
+        processes,
+        machines,
+    )
     assert (config.mixed_precision, config.use_cpu) == ("no", False)
     assert config.fsdp_config == ({"fsdp_version": 2} if kind == "FSDP" else {})
 
@@ -135,19 +185,30 @@ def test_only_the_users_own_changes_stop_a_run_from_resuming(train, stopped, tmp
     whole = train("whole", *keys, "train.depth=2")
     stopped("cut", *keys, "train.depth=2")
     assert "train.depth was 2, is None" in train("cut", *keys, status=1)
-    assert "train.loss was soft_ce, is tv" in train("cut", *keys, "train.depth=2", "train.loss=tv", status=1)
+    assert "train.loss was soft_ce, is tv" in train(
+        "cut", *keys, "train.depth=2", "train.loss=tv", status=1
+    )
 
-    # As if an earlier release had begun it: one without some keys, in which depth 2 was the default.
+    # As if an earlier release had begun it: one without some keys, in which depth 2 was the
+    # default.
     path = tmp_path / "cut/checkpoints/run.json"
     record = json.loads(path.read_text())
     record["recipe"]["train.depth"] = None
     for part in "recipe", "completed":
-        record[part] = {key: value for key, value in record[part].items() if not key.startswith(("lora", "data.mix"))}
-    path.write_text(json.dumps({key: record[key] for key in ("format_version", "recipe", "completed")}))
+        record[part] = {
+            key: value
+            for key, value in record[part].items()
+            if not key.startswith(("lora", "data.mix"))
+        }
+    path.write_text(
+        json.dumps({key: record[key] for key in ("format_version", "recipe", "completed")})
+    )
     assert_equal(state(train("cut", *keys, "train.save_every=1")), state(whole))
 
 
-def test_weights_and_biases_continues_one_run_and_is_off_unless_asked_for(train, stopped, tmp_path, monkeypatch):
+def test_weights_and_biases_continues_one_run_and_is_off_unless_asked_for(
+    train, stopped, tmp_path, monkeypatch
+):
     for name in "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR":
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
@@ -163,7 +224,8 @@ def test_weights_and_biases_continues_one_run_and_is_off_unless_asked_for(train,
     wandb.teardown()
     records = []
     for path in sorted(out.glob("wandb/offline-run-*/*.wandb")):
-        # A 7-byte header, and then records, each behind 7 bytes that hold its length. These fit in one block.
+        # A 7-byte header, and then records, each behind 7 bytes that hold its length. These fit in
+        # one block.
         data, at = path.read_bytes(), 7
         while at < len(data):
             length = int.from_bytes(data[at + 4 : at + 6], "little")
@@ -172,6 +234,13 @@ def test_weights_and_biases_continues_one_run_and_is_off_unless_asked_for(train,
     assert {(r.run.project, r.run.run_id) for r in records if r.HasField("run")} == {
         ("heads", json.loads((out / "checkpoints/run.json").read_text())["id"])
     }
-    rows = [{i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item} for r in records]
-    assert {(r.metric.glob_name, r.metric.step_metric) for r in records if r.metric.glob_name} == {("*", "step")}
-    assert [(row["step"], row["loss"]) for row in rows if row] == [(row["step"], row["loss"]) for row in metrics(out)]
+    rows = [
+        {i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item}
+        for r in records
+    ]
+    assert {(r.metric.glob_name, r.metric.step_metric) for r in records if r.metric.glob_name} == {
+        ("*", "step")
+    }
+    assert [(row["step"], row["loss"]) for row in rows if row] == [
+        (row["step"], row["loss"]) for row in metrics(out)
+    ]

@@ -43,9 +43,12 @@ def test_defaults_work_on_a_toy_target_and_the_recorded_tau_is_the_engines(toy_h
     recorded = stored.provenance["reference"]
     engine = Engine.from_pretrained(toy_head, device="cpu", tree_nodes=8, lookup=False)
     done = engine.generate(
-        [[int(t) for t in prompt.split()] for prompt in recorded["prompts"]], recorded["new_tokens"][0]
+        [[int(t) for t in prompt.split()] for prompt in recorded["prompts"]],
+        recorded["new_tokens"][0],
     )
-    assert sum(len(d.token_ids) - 1 for d in done) / sum(d.steps for d in done) == recorded["tau"] > 2
+    assert (
+        sum(len(d.token_ids) - 1 for d in done) / sum(d.steps for d in done) == recorded["tau"] > 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,25 +65,32 @@ def test_every_kind_learns_drafts_a_fixed_tree_and_starts_from_a_head(train, key
     out = train("first", "train.max_steps=50", "head.draft_vocab_size=10", *keys.split())
     core, shapes = load_core(out, device="cpu", tree_nodes=8, fixed_tree=True), set()
     verify = core.backend.verify
-    core.backend.verify = lambda ids, tokens, mask, taps: shapes.add(str(mask)) or verify(ids, tokens, mask, taps)
+    core.backend.verify = lambda ids, tokens, mask, taps: (
+        shapes.add(str(mask)) or verify(ids, tokens, mask, taps)
+    )
     (done,) = Engine(core).generate([[1, 2]], 30)
     assert done.token_ids == tiny.reference(core.target.model, [1, 2], 30)
     assert (len(shapes), done.tau > 1.3) == (1, True)
 
     more = train("more", "train.max_steps=1", "train.learning_rate=1e-9", f"head.init={out}")
     torch.testing.assert_close(load_head(more).head.state_dict(), load_head(out).head.state_dict())
-    assert "Leave the key out" in train("other", f"head.init={out}", "head.draft_vocab_size=9", status=1)
+    assert "Leave the key out" in train(
+        "other", f"head.init={out}", "head.draft_vocab_size=9", status=1
+    )
 
 
 def test_the_best_head_is_the_one_saved(train, monkeypatch):
-    taus = iter([1.2, 0, 1.9, 0, 1.5, 1.4])  # a saved head is measured once more, on the reference prompts
+    # A saved head is measured once more, on the reference prompts.
+    taus = iter([1.2, 0, 1.9, 0, 1.5, 1.4])
     monkeypatch.setattr(validation, "replay", lambda *_: next(taus))
     provenance = load_head(train("out", "train.max_steps=8", "train.evaluations=4")).provenance
     assert (provenance["step"], provenance["held_out_tau"]) == (4, 1.9)
 
 
 def test_a_time_budget_covers_data_and_the_whole_schedule(train, monkeypatch):
-    """On a clock that only the work moves: a second for each step, and three for each validation."""
+    """On a clock that only the work moves: a second for each step, and three for
+    each validation.
+    """
     now, rates = [0.0], []
     step, validate = trainer.Trainer._step, validation.Validator.__call__
 
@@ -110,26 +120,54 @@ def test_cached_and_online_states_and_any_accumulation_give_one_loss(train):
     expected = pytest.approx(losses("cached", "data.states=cache")[0], rel=1e-3)
     assert losses("online", "data.states=online") == (expected, False)
     assert losses("no room", "data.disk_gb=0", "data.memory_gb=0") == (expected, False)
-    assert losses("in parts", "train.accumulation=4", "train.checkpointing=true") == (expected, True)
+    assert losses("in parts", "train.accumulation=4", "train.checkpointing=true") == (
+        expected,
+        True,
+    )
     half = losses("half", "train.precision=bfloat16")[0]
-    assert half == pytest.approx(expected.expected, rel=0.05) and half[0] != pytest.approx(expected.expected[0])
+    assert half == pytest.approx(expected.expected, rel=0.05) and half[0] != pytest.approx(
+        expected.expected[0]
+    )
 
 
 def test_epochs_take_every_row_that_often(train, jsonl, monkeypatch):
     seen, step = Counter(), trainer.Trainer._step
-    monkeypatch.setattr(trainer.Trainer, "_step", lambda self, indices: seen.update(indices) or step(self, indices))
-    paths = [jsonl([{"text": "w1 w2 w3 w4 w5 w6 w7"}] * count, f"{count}.jsonl") for count in (5, 9)]
+    monkeypatch.setattr(
+        trainer.Trainer, "_step", lambda self, indices: seen.update(indices) or step(self, indices)
+    )
+    paths = [
+        jsonl([{"text": "w1 w2 w3 w4 w5 w6 w7"}] * count, f"{count}.jsonl") for count in (5, 9)
+    ]
     out = train(
-        "out", "--data", paths[0], "--data", paths[1], "train.epochs=2", "data.tokens=null", "train.batch_tokens=20"
+        "out",
+        "--data",
+        paths[0],
+        "--data",
+        paths[1],
+        "train.epochs=2",
+        "data.tokens=null",
+        "train.batch_tokens=20",
     )
     assert list(seen.values()) == [2] * 12
-    assert [source["path"] for source in load_head(out).provenance["recipe"]["data.mix"]] == ["5.jsonl", "9.jsonl"]
+    assert [source["path"] for source in load_head(out).provenance["recipe"]["data.mix"]] == [
+        "5.jsonl",
+        "9.jsonl",
+    ]
 
 
 def test_lora_changes_a_head_by_low_rank_and_saves_an_ordinary_one(train, toy_head):
-    keys = [f"head.init={toy_head}", "lora.rank=2", "lora.modules=[fc,up_proj]", "train.save_dtype=float32"]
+    keys = [
+        f"head.init={toy_head}",
+        "lora.rank=2",
+        "lora.modules=[fc,up_proj]",
+        "train.save_dtype=float32",
+    ]
     out = train("out", *keys, "train.max_steps=4", "train.evaluations=1")
-    before, after, saved = load_head(toy_head).head.state_dict(), load_head(out).head.state_dict(), state(out)
+    before, after, saved = (
+        load_head(toy_head).head.state_dict(),
+        load_head(out).head.state_dict(),
+        state(out),
+    )
     assert {name for name in before if not torch.equal(before[name], after[name])} == {
         "fc.weight",
         "layers.0.mlp.up_proj.weight",
@@ -148,9 +186,12 @@ def test_merging_an_adapter_keeps_the_heads_logits(kind):
     for weight in head.parameters():
         weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
     states = torch.randn(7, len(head.config.taps) * 32)
-    batch = collate([Example(torch.arange(8), 1, torch.zeros(7, 1), torch.zeros(7, 1), states)], target)
+    batch = collate(
+        [Example(torch.arange(8), 1, torch.zeros(7, 1), torch.zeros(7, 1), states)], target
+    )
     adapted, merged, plain = (
-        next(unroll(each, batch, 1)).logits for each in (head, merged_copy(head), tiny.random_head(model, kind))
+        next(unroll(each, batch, 1)).logits
+        for each in (head, merged_copy(head), tiny.random_head(model, kind))
     )
     torch.testing.assert_close(merged, adapted, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(plain, adapted, atol=1e-2)
@@ -158,8 +199,13 @@ def test_merging_an_adapter_keeps_the_heads_logits(kind):
 
 def test_steps_that_are_not_finite_are_skipped_until_there_are_too_many(train, monkeypatch):
     factors, loss = iter([1, torch.nan, 1]), losses.soft_cross_entropy
-    monkeypatch.setitem(losses.LOSSES, "soft_ce", lambda p, log_q: loss(p, log_q) * next(factors, torch.nan))
-    assert all(x.isfinite().all() for x in state(train("once", "train.max_steps=3", "train.depth=1")).values())
+    monkeypatch.setitem(
+        losses.LOSSES, "soft_ce", lambda p, log_q: loss(p, log_q) * next(factors, torch.nan)
+    )
+    assert all(
+        x.isfinite().all()
+        for x in state(train("once", "train.max_steps=3", "train.depth=1")).values()
+    )
     assert "not finite" in train("always", "train.max_steps=30", status=1)
 
 
@@ -167,14 +213,18 @@ def test_nothing_is_overwritten(train, tmp_path):
     (tmp_path / "full").mkdir()
     (tmp_path / "full/thesis.txt").write_text("mine")
     assert "such as thesis.txt" in train("full", status=1)
-    assert "something other than examples" in train("store", f"data.store={tmp_path / 'full'}", status=1)
+    assert "something other than examples" in train(
+        "store", f"data.store={tmp_path / 'full'}", status=1
+    )
     assert [path.name for path in (tmp_path / "full").iterdir()] == ["thesis.txt"]
 
     out = train("run", "train.max_steps=2")
     written = (out / "model.safetensors").stat().st_mtime_ns
     assert "train.max_steps was 2, is 3" in train("run", "train.max_steps=3", status=1)
     assert (train("run", "train.max_steps=2") / "model.safetensors").stat().st_mtime_ns == written
-    assert "another seed" in train("shared", f"data.store={out / 'checkpoints/data'}", "seed=1", status=1)
+    assert "another seed" in train(
+        "shared", f"data.store={out / 'checkpoints/data'}", "seed=1", status=1
+    )
 
     (tmp_path / "busy/checkpoints").mkdir(parents=True)
     with FileLock(tmp_path / "busy/checkpoints/run.lock"):
@@ -206,7 +256,9 @@ def test_a_bad_recipe_is_named_and_leaves_nothing(train, tmp_path, key, message)
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("path", sorted(p for p in RECIPES.glob("*.yaml") if p.stem not in LARGE), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", sorted(p for p in RECIPES.glob("*.yaml") if p.stem not in LARGE), ids=lambda p: p.stem
+)
 def test_bundled_recipes_run(train, path):
     assert load_head(train("out", path.stem, "train.max_steps=2")).head.config.kind == (
         load_recipe(path.stem).head.kind or "eagle3"
@@ -214,9 +266,21 @@ def test_bundled_recipes_run(train, path):
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_recipes_for_large_targets_run_on_a_shrunken_model_of_their_family(name, train, jsonl, tmp_path):
-    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    changes = {"rope_parameters": rope | {"original_max_position_embeddings": 16}} if LARGE[name] == "llama" else {}
+def test_recipes_for_large_targets_run_on_a_shrunken_model_of_their_family(
+    name, train, jsonl, tmp_path
+):
+    rope = {
+        "rope_type": "llama3",
+        "rope_theta": 5e5,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+    }
+    changes = (
+        {"rope_parameters": rope | {"original_max_position_embeddings": 16}}
+        if LARGE[name] == "llama"
+        else {}
+    )
     model = tiny.make_model(LARGE[name], vocab_size=257, eos_token_id=256, **changes)
     folder = tiny.save(model, tmp_path / "model", tiny.byte_tokenizer())
     rows = jsonl({"turns": [f"q{index}", "more"]} for index in range(4))
@@ -228,7 +292,9 @@ def test_recipes_for_large_targets_run_on_a_shrunken_model_of_their_family(name,
 
 def test_the_manual_lists_every_key_and_no_other():
     listed = re.findall(
-        r"^\| (`[^|]+)\|", (RECIPES.parent / "docs/recipes.md").read_text().partition("## Keys")[2], re.M
+        r"^\| (`[^|]+)\|",
+        (RECIPES.parent / "docs/recipes.md").read_text().partition("## Keys")[2],
+        re.M,
     )
     keys = {key for cell in listed for key in re.findall("`(.+?)`", cell)}
     flat = Recipe().flat()

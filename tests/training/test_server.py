@@ -52,7 +52,9 @@ class Handler(BaseHTTPRequestHandler):
         elif fault == "later":
             self.reply(503, {}, Retry_After=formatdate(time.time() + 40, usegmt=True))
         elif isinstance(fault, int):
-            self.reply(fault, {"error": "said the server"}, **{"Retry_After": 7} if fault == 429 else {})
+            self.reply(
+                fault, {"error": "said the server"}, **{"Retry_After": 7} if fault == 429 else {}
+            )
         elif fault != "drop":
             self.reply(*mock.answer(body))
 
@@ -70,7 +72,12 @@ def pauses(monkeypatch):
 @pytest.fixture
 def mock(chat_model, pauses):
     server, lock = ThreadingHTTPServer(("127.0.0.1", 0), Handler), threading.Lock()
-    server.target, server.seen, server.faults, server.over = load_target(chat_model), [], [], threading.Event()
+    server.target, server.seen, server.faults, server.over = (
+        load_target(chat_model),
+        [],
+        [],
+        threading.Event(),
+    )
     server.url = f"http://127.0.0.1:{server.server_port}"
 
     def answer(body):
@@ -99,16 +106,31 @@ def examples(out):
     return [shard.read(index).tokens.tolist() for shard in shards for index in range(len(shard))]
 
 
-def test_a_server_gives_the_targets_own_examples_and_an_outage_loses_no_round(mock, train, chat_model, jsonl):
+def test_a_server_gives_the_targets_own_examples_and_an_outage_loses_no_round(
+    mock, train, chat_model, jsonl
+):
     rows = jsonl({"turns": [f"q{index}", "more"]} for index in range(9))
-    words = ["--target", chat_model, "--data", rows, "train.max_steps=1", "data.batch_size=1", "data.max_new_tokens=4"]
+    words = [
+        "--target",
+        chat_model,
+        "--data",
+        rows,
+        "train.max_steps=1",
+        "data.batch_size=1",
+        "data.max_new_tokens=4",
+    ]
     remote = [f"data.server.url={mock.url}", "data.server.retries=1"]
     mock.faults = [None] * 9 + [503] * 8
-    assert "failed 2 times in a row (503" in train("remote", *words, *remote, "data.server.concurrency=1", status=1)
+    assert "failed 2 times in a row (503" in train(
+        "remote", *words, *remote, "data.server.concurrency=1", status=1
+    )
     mock.faults, mock.seen = [], []
     assert examples(train("remote", *words, *remote)) == examples(train("local", *words))
-    assert len({str(body["prompt"]) for *_, body in mock.seen}) == 1 + 8  # the probe, and the second round's turns
-    assert {(path, key, body["model"]) for path, key, body in mock.seen} == {("/v1/completions", None, "served-name")}
+    # The probe, and the second round's turns.
+    assert len({str(body["prompt"]) for *_, body in mock.seen}) == 1 + 8
+    assert {(path, key, body["model"]) for path, key, body in mock.seen} == {
+        ("/v1/completions", None, "served-name")
+    }
 
     mock.answer = lambda body: (200, {"choices": [{"text": "other"}]})
     train("another model", *words, *remote)
@@ -135,7 +157,12 @@ def test_a_refusal_is_final_and_a_key_is_sent_only_from_its_own_variable(mock, m
 
 
 def test_requests_in_flight_reach_the_limit_and_never_pass_it(mock):
-    server, full, flying, counts = connect(mock, concurrency=3), threading.Barrier(3, timeout=60), [], []
+    server, full, flying, counts = (
+        connect(mock, concurrency=3),
+        threading.Barrier(3, timeout=60),
+        [],
+        [],
+    )
 
     def answer(body):
         flying.append(body)
@@ -153,10 +180,15 @@ def test_requests_in_flight_reach_the_limit_and_never_pass_it(mock):
 def test_every_sampling_setting_that_a_server_could_take_from_the_model_is_sent_neutral(mock):
     ask(connect(mock), [1])
     neutral = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
-    assert mock.seen[-1][2].items() >= (neutral | {"frequency_penalty": 0, "presence_penalty": 0}).items()
+    assert (
+        mock.seen[-1][2].items()
+        >= (neutral | {"frequency_penalty": 0, "presence_penalty": 0}).items()
+    )
 
 
-def test_what_the_server_refuses_or_withholds_is_written_by_the_target(mock, train, chat_model, jsonl):
+def test_what_the_server_refuses_or_withholds_is_written_by_the_target(
+    mock, train, chat_model, jsonl
+):
     rows = jsonl({"prompt": f"q{index}"} for index in range(5))
     words = ["--target", chat_model, "--data", rows, "train.max_steps=1", "data.max_new_tokens=4"]
     local = examples(train("local", *words))
@@ -167,7 +199,11 @@ def test_what_the_server_refuses_or_withholds_is_written_by_the_target(mock, tra
 
 def test_an_aborted_answer_is_asked_for_again_and_retry_after_may_be_a_date(mock, pauses):
     server = connect(mock)
-    mock.faults = ["later", {"choices": [{"text": "fr", "finish_reason": "abort"}]}, {"error": {"code": 503}}]
+    mock.faults = [
+        "later",
+        {"choices": [{"text": "fr", "finish_reason": "abort"}]},
+        {"error": {"code": 503}},
+    ]
     assert ask(server, [1, 2]) == {0: tiny.reference(mock.target.model, [1, 2], 5)}
     assert len(pauses) == 3
     assert 10 < pauses[0] <= 40
@@ -175,7 +211,10 @@ def test_an_aborted_answer_is_asked_for_again_and_retry_after_may_be_a_date(mock
 
 @pytest.mark.parametrize(
     ("reply", "cause"),
-    [({"error": {"message": "out of credit"}}, "out of credit"), ({"choices": [{"text": None}]}, "has no text")],
+    [
+        ({"error": {"message": "out of credit"}}, "out of credit"),
+        ({"choices": [{"text": None}]}, "has no text"),
+    ],
 )
 def test_a_failure_inside_a_200_is_reported_at_once(mock, pauses, reply, cause):
     server = connect(mock)
@@ -195,25 +234,45 @@ def test_a_query_stays_behind_the_path(mock):
 def test_a_server_that_takes_only_text_gets_text_and_a_stop_ends_the_turn(mock, status, unknown):
     def answer(body):
         standard = isinstance(body["prompt"], str) and unknown not in body
-        return (200, {"choices": [{"text": "né", "finish_reason": "stop"}]}) if standard else (status, {})
+        return (
+            (200, {"choices": [{"text": "né", "finish_reason": "stop"}]})
+            if standard
+            else (status, {})
+        )
 
     mock.answer = answer
     assert ask(connect(mock), mock.target.encode("q")) == {0: mock.target.tokenize("né<end>")}
     assert mock.seen[-1][2]["prompt"] == "u:q<end>a:"
 
 
-@pytest.mark.skipif("TRANSFORMERS_SERVE" not in os.environ, reason="set it to a command such as `transformers serve`")
+@pytest.mark.skipif(
+    "TRANSFORMERS_SERVE" not in os.environ,
+    reason="set it to a command such as `transformers serve`",
+)
 def test_transformers_serve_writes_what_the_target_does(train, jsonl):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
-    options = [model, "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--device", "cpu"]
-    rows = jsonl({"turns": [f"Name a river in {land}.", "And a city?"]} for land in ("Spain", "Peru", "Chad"))
+    options = [
+        model,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--dtype",
+        "float32",
+        "--device",
+        "cpu",
+    ]
+    rows = jsonl(
+        {"turns": [f"Name a river in {land}.", "And a city?"]} for land in ("Spain", "Peru", "Chad")
+    )
     words = ["--target", model, "--data", rows, "train.max_steps=1", "data.max_new_tokens=24"]
     with subprocess.Popen([*os.environ["TRANSFORMERS_SERVE"].split(), *options]) as process:
         try:
             keys = [f"data.server.url=http://127.0.0.1:{port}/v1", f"data.server.model={model}"]
-            remote = examples(train("remote", *words, *keys))  # its retries wait for the server to start
+            # Its retries wait for the server to start.
+            remote = examples(train("remote", *words, *keys))
         finally:
             process.terminate()
     assert len(remote) == 4 and remote == examples(train("local", *words))

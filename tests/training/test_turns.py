@@ -17,12 +17,16 @@ from drafthead.training.data.turns import MAX_TURNS, MERGED, check_row, given_te
 from templates import TOOLS, around, said, target_with
 
 PLAIN = around("{{ m.content }}")
-ALTERNATING = around("{{ raise_exception('alternate') if (m.role == 'user') == (loop.index0 is odd) }}{{ m.content }}")
+ALTERNATING = around(
+    "{{ raise_exception('alternate') if (m.role == 'user') == (loop.index0 is odd) }}{{ m.content }}"
+)
 ROLES = {"u": "user", "a": "assistant", "s": "system"}
 
 
 def row_of(letters, **more):
-    return DataRow("here", [said(ROLES[letter], str(index)) for index, letter in enumerate(letters)], **more)
+    return DataRow(
+        "here", [said(ROLES[letter], str(index)) for index, letter in enumerate(letters)], **more
+    )
 
 
 def learned(template, row):
@@ -56,7 +60,9 @@ def test_a_long_conversation_is_rendered_in_windows_with_the_same_result(monkeyp
     turns = [Answers(template).turn(row.messages[:end]) for end in range(3, 122, 2)]
     render = template.render
     sizes = []
-    monkeypatch.setattr(template, "render", lambda talk, *a, **k: sizes.append(len(talk)) or render(talk, *a, **k))
+    monkeypatch.setattr(
+        template, "render", lambda talk, *a, **k: sizes.append(len(talk)) or render(talk, *a, **k)
+    )
     texts = given_texts(row, template, 40, Counter())
     assert [text.tokens for text in texts] == [(turn.prompt + turn.answer)[-40:] for turn in turns]
     assert max(sizes) < 40
@@ -69,17 +75,24 @@ def test_a_conversation_has_a_limit_of_turns(rewritten):
 
 
 def test_a_later_turn_sees_the_targets_answer_without_its_reasoning():
-    body = (
-        "{{ '<muse>' + m.thinking if m.thinking and loop.last }}{{ '<say>' if m.role == 'assistant' }}{{ m.content }}"
-    )
+    body = "{{ '<muse>' + m.thinking if m.thinking and loop.last }}"
+    body += "{{ '<say>' if m.role == 'assistant' }}{{ m.content }}"
     target = target_with(around(body), special=["<muse>", "<say>"])
     written = target.tokenize("<muse>R<say>Y<end>", special_tokens=False)
 
     def answer(prompts, *_):
-        return {i: SimpleNamespace(tokens=torch.tensor(p + written), start=len(p)) for i, p in enumerate(prompts)}
+        return {
+            i: SimpleNamespace(tokens=torch.tensor(p + written), start=len(p))
+            for i, p in enumerate(prompts)
+        }
 
-    writer = SimpleNamespace(target=target, max_length=100, counts=Counter(), answer=answer, read=lambda *_: [])
+    writer = SimpleNamespace(
+        target=target, max_length=100, counts=Counter(), answer=answer, read=lambda *_: []
+    )
     spool = SimpleNamespace(split=lambda *_: ([], [0]), read=lambda _: [row_of("uaua")])
     rounds = UserRows(writer, None, DataRecipe(max_new_tokens=8), 1, spool, 0)
     second = rounds.write(0, random.Random(0), math.inf)[1]
-    assert target.tokenizer.decode(second.tokens[: second.start]) == "<s>u:0<end>a:<say>Y<end>u:2<end>a:"
+    assert (
+        target.tokenizer.decode(second.tokens[: second.start])
+        == "<s>u:0<end>a:<say>Y<end>u:2<end>a:"
+    )

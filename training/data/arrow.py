@@ -19,7 +19,10 @@ _BATCH_ROWS = 32
 
 def file_records(path: Path, kind: str) -> Records:
     files = glob.escape(str(path))
-    return _records(str(path), lambda: datasets.load_dataset(kind, data_files=files, split="train", streaming=True))
+    return _records(
+        str(path),
+        lambda: datasets.load_dataset(kind, data_files=files, split="train", streaming=True),
+    )
 
 
 def saved_records(path: Path, source: Source) -> Records:
@@ -56,15 +59,19 @@ def streamed_records(location: Location, source: Source) -> Records:
 def _split(source: Source) -> str:
     split = source.split or "train"
     if "[" in split:
-        raise DraftheadError(f"data.split cannot be the slice {split}. Give its name alone, with data.max_rows=N.")
+        raise DraftheadError(
+            f"data.split cannot be the slice {split}. Give its name alone, with data.max_rows=N."
+        )
     return split
 
 
 def _records(name: str, load: Callable[[], Any]) -> Records:
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it would report even a local file's loading
+    # Or it would report even a local file's loading.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     number = 0
     try:
-        # In Arrow's format, images and audio stay bytes. Decoding them would need further libraries.
+        # In Arrow's format, images and audio stay bytes. Decoding them would need further
+        # libraries.
         for table in load().with_format("arrow").iter(_BATCH_ROWS):
             row_type = pa.struct(list(table.schema))
             for row in table.to_pylist():
@@ -75,7 +82,10 @@ def _records(name: str, load: Callable[[], Any]) -> Records:
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """Without the null fields that Arrow adds to give all rows one shape. Those in JSON are real."""
+    """Without the null fields that Arrow adds to give all rows one shape.
+
+    Those in JSON are real.
+    """
     if value is None:
         return None
     if getattr(kind, "extension_name", None) == "arrow.json":

@@ -19,12 +19,15 @@ def batch_order(anchors: Sequence[int], batch_tokens: int, seed: int) -> Iterato
     batch: list[int] = []
     size = 0
     for epoch in count():
-        for index in random.Random(f"{seed} epoch {epoch}").sample(range(len(anchors)), len(anchors)):
+        for index in random.Random(f"{seed} epoch {epoch}").sample(
+            range(len(anchors)), len(anchors)
+        ):
             batch.append(index)
             size += anchors[index]
             if size >= batch_tokens:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
 
 
 def steps_for(epochs: float, anchors: Sequence[int], batch_tokens: int, seed: int) -> int:
@@ -33,7 +36,10 @@ def steps_for(epochs: float, anchors: Sequence[int], batch_tokens: int, seed: in
 
 
 def deal(batch: list[int], anchors: Sequence[int], hands: int) -> list[list[int]]:
-    """Splits a batch into parts of about equal work, each in the batch's own order. Some may be empty."""
+    """Splits a batch into parts of about equal work, each in the batch's own order.
+
+    Some may be empty.
+    """
     parts: list[list[int]] = [[] for _ in range(hands)]
     loads = [0] * hands
     for place in sorted(range(len(batch)), key=lambda place: -anchors[batch[place]]):
@@ -47,7 +53,8 @@ def deal(batch: list[int], anchors: Sequence[int], hands: int) -> list[list[int]
 class Batch:
     """Examples laid end to end. Slot p of an example holds the target's state at p and token p + 1.
 
-    An anchor is a slot from which the engine could draft: its token is the target's own, and another follows.
+    An anchor is a slot from which the engine could draft: its token is the target's own, and
+    another follows.
     """
 
     states: Tensor  # [slots, taps * hidden]
@@ -59,13 +66,18 @@ class Batch:
     anchors: Tensor  # [anchors] slots, ascending
     chosen: Tensor  # indices of the anchors that are drafted from
     remaining: Tensor  # [anchors] tokens that follow the anchor's own
-    # Row a + k is the target's distribution for the token that anchor a drafts at depth k, if k < remaining[a].
+    # Row a + k is the target's distribution for the token that anchor a drafts at depth k, if k <
+    # remaining[a].
     top_ids: Tensor  # [anchors, top]
     top_probs: Tensor
 
 
 def collate(
-    examples: Sequence[Example], target: Target, seeds: Sequence[int] = (), anchor_share: float = 1, noise: float = 0
+    examples: Sequence[Example],
+    target: Target,
+    seeds: Sequence[int] = (),
+    anchor_share: float = 1,
+    noise: float = 0,
 ) -> Batch:
     """Each example draws from its own seed, so that it does not matter which process gets it."""
 
@@ -77,11 +89,15 @@ def collate(
     ends = zip(examples, accumulate(lengths), strict=True)
     states = inputs = joined([example.states for example in examples])
     generators = [torch.Generator().manual_seed(seed) for seed in seeds or range(len(examples))]
-    orders = [torch.randperm(e.anchors, generator=g) for e, g in zip(examples, generators, strict=True)]
+    orders = [
+        torch.randperm(e.anchors, generator=g) for e, g in zip(examples, generators, strict=True)
+    ]
     chosen = torch.cat([order < len(order) * anchor_share for order in orders]).nonzero()[:, 0]
     if noise:
         if target.device.type == "cuda":
-            generators = [torch.Generator(target.device).manual_seed(g.initial_seed()) for g in generators]
+            generators = [
+                torch.Generator(target.device).manual_seed(g.initial_seed()) for g in generators
+            ]
         draws = [
             torch.rand(length, states.shape[1], generator=generator, device=generator.device)
             for length, generator in zip(lengths, generators, strict=True)

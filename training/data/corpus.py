@@ -21,14 +21,20 @@ _MASS_TOKENS = 20_000_000  # enough to rank a vocabulary
 class Corpus:
     """Holds 16 bytes for each example, and whole examples up to `data.memory_gb`."""
 
-    def __init__(self, store: Store, shards: Sequence[Shard], backend: Backend, recipe: Recipe) -> None:
+    def __init__(
+        self, store: Store, shards: Sequence[Shard], backend: Backend, recipe: Recipe
+    ) -> None:
         assert recipe.head.taps
-        self.store, self.backend, self.taps = store, backend, recipe.head.taps
-        self._shards, self._firsts = shards, [0, *accumulate(map(len, shards))]
+        self.store = store
+        self.backend = backend
+        self.taps = recipe.head.taps
+        self._shards = shards
+        self._firsts = [0, *accumulate(map(len, shards))]
         self._online = recipe.data.states == "online"
         self._resident: dict[int, Example] = {}
         self._memory_left = recipe.data.memory_gb * 1e9
-        self.anchors = array("q", (count for shard in shards for count in shard.anchors))  # of each example
+        # Of each example.
+        self.anchors = array("q", (count for shard in shards for count in shard.anchors))
         self.counts = sum((shard.counts for shard in shards), Counter[str]())
 
     def _read(self, index: int, with_states: bool) -> Example:
@@ -36,15 +42,22 @@ class Corpus:
         return self._shards[shard].read(index - self._firsts[shard], with_states)
 
     def _computed(self, examples: Sequence[Example]) -> list[Example]:
-        states = read_states(self.backend.fresh(), [example.tokens[:-1].tolist() for example in examples], self.taps)
+        states = read_states(
+            self.backend.fresh(), [example.tokens[:-1].tolist() for example in examples], self.taps
+        )
         # Rounded as stored ones are. The copy also leaves inference mode behind.
-        return [replace(e, states=s.to(torch.bfloat16, copy=True)) for e, s in zip(examples, states, strict=True)]
+        return [
+            replace(e, states=s.to(torch.bfloat16, copy=True))
+            for e, s in zip(examples, states, strict=True)
+        ]
 
     def _with_states(self, example: Example) -> Example:
         """With the head's taps: picked from those stored, or else computed again."""
         stored = self.store.taps
         if example.states is not None and set(self.taps) <= set(stored):
-            states = example.states.unflatten(1, (len(stored), -1))[:, [stored.index(tap) for tap in self.taps]]
+            states = example.states.unflatten(1, (len(stored), -1))[
+                :, [stored.index(tap) for tap in self.taps]
+            ]
             return replace(example, states=states.flatten(1))
         (example,) = self._computed([example])
         return replace(example, states=None if example.states is None else example.states.cpu())
@@ -55,26 +68,34 @@ class Corpus:
         example = self._with_states(self._read(index, with_states=True))
         size = sum(value.nbytes for value in vars(example).values() if isinstance(value, Tensor))
         if size <= self._memory_left:
-            self._resident[index], self._memory_left = example, self._memory_left - size
+            self._resident[index] = example
+            self._memory_left = self._memory_left - size
         return example
 
     def take(self, indices: Sequence[int]) -> list[Example]:
         if not self._online:
             return [self._cached(index) for index in indices]
-        # Never kept: their last bits depend on the company that they are packed in, which a resumed run must repeat.
+        # Never kept: their last bits depend on the company that they are packed in, which a resumed
+        # run must repeat.
         return self._computed([self._read(index, with_states=False) for index in indices])
 
     def aside(self, name: str) -> list[Example]:
-        """The "held-out" answers, which choose the head, or the "reference" ones, which `audit` compares with."""
+        """The "held-out" answers, which choose the head, or the "reference" ones, which `audit`
+        compares with.
+        """
         shard = Shard(self.store.path(name))
         return [self._with_states(shard.read(index)) for index in range(len(shard))]
 
     def token_mass(self) -> Tensor:
-        """[vocabulary]: the probability that the target gave each token, summed over the first examples."""
+        """[vocabulary]: the probability that the target gave each token, summed over the first
+        examples.
+        """
         mass = torch.zeros(self.backend.target.vocab_size, dtype=torch.float64)
         for index, tokens in enumerate(accumulate(self.anchors)):
             example = self._read(index, with_states=False)
-            mass.index_add_(0, example.top_ids.flatten().long(), example.top_log_probs.flatten().double().exp())
+            mass.index_add_(
+                0, example.top_ids.flatten().long(), example.top_log_probs.flatten().double().exp()
+            )
             if tokens > _MASS_TOKENS:
                 break
         return mass

@@ -58,7 +58,9 @@ def _text_file(path: Path, source: Source) -> Records:
         with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             yield from _PARSERS[_suffix(path)](file, str(path), columns)
     except UnicodeError as error:
-        raise DraftheadError(f"{path}: not {encoding} text ({error}). Save the file as UTF-8.") from error
+        raise DraftheadError(
+            f"{path}: not {encoding} text ({error}). Save the file as UTF-8."
+        ) from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DraftheadError(f"{path}: damaged gzip file ({error}).") from error
 
@@ -94,12 +96,17 @@ def _folder(path: Path, source: Source) -> Records:
     def wanted(file: Path) -> bool:
         inner = file.relative_to(path)
         words = set(re.split(r"[^a-z]+", str(inner).lower()))
-        hidden = any(part.startswith((".", "__")) for part in inner.parts) or file.stem.lower() in _NOT_DATA
+        hidden = (
+            any(part.startswith((".", "__")) for part in inner.parts)
+            or file.stem.lower() in _NOT_DATA
+        )
         chosen = split.lower() in words or (split == "train" and not words & _OTHER_SPLITS)
         return chosen and not hidden and _suffix(file) in _SUFFIXES and file.is_file()
 
     if not (files := sorted(filter(wanted, path.rglob("*")))):
-        raise DraftheadError(f"{path} holds no file of the split {split} that ends in {', '.join(_SUFFIXES)}.")
+        raise DraftheadError(
+            f"{path} holds no file of the split {split} that ends in {', '.join(_SUFFIXES)}."
+        )
     return (record for file in files for record in _file(file, source))
 
 
@@ -128,7 +135,10 @@ def _check_text(row: DataRow) -> None:
         raise too_large()
     if found := _UNDECODED.search(text):
         if "\udc80" <= found[0] <= "\udcff":
-            raise BrokenRow("not UTF-8 text. Save the file as UTF-8, or set data.encoding, as in cp1252.", "not UTF-8")
+            raise BrokenRow(
+                "not UTF-8 text. Save the file as UTF-8, or set data.encoding, as in cp1252.",
+                "not UTF-8",
+            )
         raise BrokenRow(f"\\u{ord(found[0]):x} is half of a character.", "not UTF-8")
     if "\0" in (row.text or ""):
         raise BrokenRow("a NUL character. If this is text, save it as UTF-8.", "not UTF-8")
@@ -185,7 +195,8 @@ class Reader:
 
     def rows(self, source: Source) -> Iterator[DataRow]:
         records, most = self._records(source)
-        unseen, count = {column_key(column) for column in source.columns.values()}, 0
+        unseen = {column_key(column) for column in source.columns.values()}
+        count = 0
         for place, record in records:
             if count == most:
                 self.counts[f"sources cut: more than max_rows={most}"] += 1
@@ -196,14 +207,25 @@ class Reader:
                 count += 1
                 yield row
         if unseen:
-            raise DraftheadError(f"{source.path} has no column {min(unseen)}, which data.columns names.")
+            raise DraftheadError(
+                f"{source.path} has no column {min(unseen)}, which data.columns names."
+            )
         if not count:
-            raise DraftheadError(f"{source.path} has no rows{f' left ({tally(self.counts)})' if self.counts else ''}.")
+            raise DraftheadError(
+                f"{source.path} has no rows{f' left ({tally(self.counts)})' if self.counts else ''}."
+            )
 
 
 def with_progress(rows: Iterator[DataRow]) -> Iterable[DataRow]:
     """A count on stderr, once reading has taken a while."""
-    return tqdm(rows, "reading", unit=" rows", delay=5, leave=False, mininterval=0.5 if sys.stderr.isatty() else 30)
+    return tqdm(
+        rows,
+        "reading",
+        unit=" rows",
+        delay=5,
+        leave=False,
+        mininterval=0.5 if sys.stderr.isatty() else 30,
+    )
 
 
 def tally(counts: Counter[str]) -> str:

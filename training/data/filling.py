@@ -1,4 +1,6 @@
-"""Fills a store with examples: in rounds, which the processes share and a later attempt does not repeat."""
+"""Fills a store with examples: in rounds, which the processes share and a later attempt does not
+repeat.
+"""
 
 import hashlib
 import json
@@ -37,14 +39,20 @@ def data_origin(target: Target, recipe: Recipe, rows: Spool | None) -> dict[str,
         return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
     data = recipe.data
-    tokenizer = target.tokenizer and [sorted(target.tokenizer.get_vocab().items()), target.tokenizer.chat_template]
+    tokenizer = target.tokenizer and [
+        sorted(target.tokenizer.get_vocab().items()),
+        target.tokenizer.chat_template,
+    ]
     return {
         "target": digest(asdict(replace(TargetRecord.of(target), name=""))),
         "weights": target.fingerprint,
         "tokenizer or chat template": digest(tokenizer),
         "data": rows.digest if rows else digest(None),
         "seed": recipe.seed,
-        **{f"data.{key}": getattr(data, key) for key in ("max_new_tokens", "max_length", "temperature", "held_out")},
+        **{
+            f"data.{key}": getattr(data, key)
+            for key in ("max_new_tokens", "max_length", "temperature", "held_out")
+        },
         # None at their defaults, which is how a store from before these keys reads.
         "data.answers": None if data.answers == "target" else data.answers,
         "data.template": data.template or None,
@@ -67,20 +75,33 @@ def open_store(folder: Path, target: Target, recipe: Recipe, rows: Spool | None)
 
 class Filler:
     def __init__(
-        self, store: Store, backend: Backend, recipe: Recipe, rows: Spool | None, server: Server | None
+        self,
+        store: Store,
+        backend: Backend,
+        recipe: Recipe,
+        rows: Spool | None,
+        server: Server | None,
     ) -> None:
         data = self.data = recipe.data
         assert data.batch_size and data.max_length
-        self.store, self.seed, self.target = store, recipe.seed, backend.target
-        self.writer = Writer(backend, () if data.states == "online" else store.taps, data.batch_size, data.max_length)
+        self.store = store
+        self.seed = recipe.seed
+        self.target = backend.target
+        self.writer = Writer(
+            backend, () if data.states == "online" else store.taps, data.batch_size, data.max_length
+        )
         shared = self.writer, server, data, store.round_rows
         self.rounds: Rounds = UserRows(*shared, rows, recipe.seed) if rows else OwnPrompts(*shared)
         self.shards: list[Shard] = []
         self._anchors = 0
 
     def fill(self, accelerator: Accelerator, seconds: float) -> list[Shard]:
-        """Writes what is missing, until there is enough or `seconds` have gone into it over all attempts."""
-        store, world, main = self.store, accelerator.num_processes, accelerator.is_main_process
+        """Writes what is missing, until there is enough or `seconds` have gone into it over all
+        attempts.
+        """
+        store = self.store
+        world = accelerator.num_processes
+        main = accelerator.is_main_process
         began = time.monotonic() - (store.seconds_spent(world) if seconds < math.inf else 0)
         deadline = math.inf if store.rounds else began + seconds
         accelerator.wait_for_everyone()
@@ -93,7 +114,10 @@ class Filler:
             def show(count: int, done: float = 0) -> None:
                 nonlocal tokens
                 tokens += count * world
-                shares = tokens / (self.data.tokens or math.inf), len(self.shards) / self.rounds.count
+                shares = (
+                    tokens / (self.data.tokens or math.inf),
+                    len(self.shards) / self.rounds.count,
+                )
                 bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
                 bar.update(min(max(*shares, (time.monotonic() - began) / seconds, done), 1) - bar.n)
 
@@ -116,25 +140,35 @@ class Filler:
     def _enough(self) -> bool:
         if self.store.rounds:
             return len(self.shards) >= self.store.rounds
-        return self._anchors >= (self.data.tokens or math.inf) or len(self.shards) >= self.rounds.count
+        return (
+            self._anchors >= (self.data.tokens or math.inf) or len(self.shards) >= self.rounds.count
+        )
 
     def _write_together(self, accelerator: Accelerator, deadline: float) -> bool:
         """A round in each process. True if there is no time for more."""
-        started, mine = time.monotonic(), len(self.shards) + accelerator.process_index
+        started = time.monotonic()
+        mine = len(self.shards) + accelerator.process_index
         with in_step(self.target):
-            if mine < (self.store.rounds or self.rounds.count) and not self.store.path(mine).exists():
+            if (
+                mine < (self.store.rounds or self.rounds.count)
+                and not self.store.path(mine).exists()
+            ):
                 self._write_round(mine, deadline)
         accelerator.wait_for_everyone()
-        # In order, and no more than needed, so that the examples do not depend on the number of processes.
+        # In order, and no more than needed, so that the examples do not depend on the number of
+        # processes.
         for _ in range(accelerator.num_processes):
             if not self._enough():
                 self.shards.append(Shard(self.store.path(len(self.shards))))
                 self._anchors += sum(self.shards[-1].anchors)
         # A round that is cut short has spent its time on prompts and has few answers to show.
-        return bool(agree(accelerator, time.monotonic() + 0.4 * (time.monotonic() - started) > deadline)[0])
+        return bool(
+            agree(accelerator, time.monotonic() + 0.4 * (time.monotonic() - started) > deadline)[0]
+        )
 
     def _write_round(self, index: int, deadline: float) -> None:
-        started, counts = time.monotonic(), self.writer.counts
+        started = time.monotonic()
+        counts = self.writer.counts
         counts.clear()
         written = self.rounds.write(index, random.Random(f"{self.seed} {index}"), deadline)
         examples = [example for example in written if example.anchors > 0]
@@ -151,24 +185,44 @@ class Filler:
         return min(free, self.data.disk_gb * _GB - stored_bytes(self.store.folder))
 
     def _write_aside(self, deadline: float) -> None:
-        """The "held-out" and "reference" answers: greedy, and by the target itself, as τ is defined on those."""
-        rng, limit = random.Random(f"{self.seed} held out"), self.rounds.limit
+        """The "held-out" and "reference" answers: greedy, and by the target itself, as τ is defined
+        on those.
+        """
+        rng = random.Random(f"{self.seed} held out")
+        limit = self.rounds.limit
 
-        def write(name: str, prompts: list[list[int]], most: int, started: float, deadline: float) -> None:
-            examples = list(self.writer.answer(prompts, min(limit, most), 0, rng, deadline).values())
-            write_shard(self.store.path(name), examples, time.monotonic() - started, bool(self.writer.taps))
+        def write(
+            name: str, prompts: list[list[int]], most: int, started: float, deadline: float
+        ) -> None:
+            examples = list(
+                self.writer.answer(prompts, min(limit, most), 0, rng, deadline).values()
+            )
+            write_shard(
+                self.store.path(name), examples, time.monotonic() - started, bool(self.writer.taps)
+            )
 
         if not self.store.path("held-out").exists():
             started = time.monotonic()
             write("held-out", self.rounds.held_out(rng, deadline), 128, started, deadline)
         if not self.store.path("reference").exists():
-            started, prompts = time.monotonic(), [tokens for _, tokens in builtin_prompts(self.target)]
-            write("reference", prompts, _REFERENCE_TOKENS, started, deadline + max(deadline - started, 0) + 5)
+            started = time.monotonic()
+            prompts = [tokens for _, tokens in builtin_prompts(self.target)]
+            write(
+                "reference",
+                prompts,
+                _REFERENCE_TOKENS,
+                started,
+                deadline + max(deadline - started, 0) + 5,
+            )
 
     def _give_up(self, accelerator: Accelerator, late: bool) -> None:
         """Leaves the folder empty, so that the command can be run again with the cause mended."""
         accelerator.wait_for_everyone()
         if accelerator.is_main_process:
             self.store.forget()
-        cause = "Allow more train.minutes." if late else "The answers or texts are too short, or missing."
+        cause = (
+            "Allow more train.minutes."
+            if late
+            else "The answers or texts are too short, or missing."
+        )
         raise DraftheadError(f"no example has a token to learn from. {cause}")

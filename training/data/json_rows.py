@@ -124,7 +124,11 @@ def _items(cursor: _Cursor, name: str) -> Records:
         if cursor.seek() != ",":
             break
     if (found := cursor.seek()) != "]":
-        cause = "a comma is missing" if found else f"the file ends inside the array that opens on line {opened}"
+        cause = (
+            "a comma is missing"
+            if found
+            else f"the file ends inside the array that opens on line {opened}"
+        )
         raise DraftheadError(f"{name}, line {cursor.line}: not valid JSON ({cause}).")
     cursor.move(cursor.at + 1)
 
@@ -163,7 +167,9 @@ def _object(cursor: _Cursor, name: str, columns: Collection[str], is_first: bool
         yield from _wrapped_rows(cursor, name, columns)
         return
     is_row = any(column_key(key) in columns for key in members)
-    if not is_row and any(column_key(key) in _WRAPPERS and isinstance(members[key], list) for key in members):
+    if not is_row and any(
+        column_key(key) in _WRAPPERS and isinstance(members[key], list) for key in members
+    ):
         yield from _wrapped_rows(cursor, name, columns)
         return
     cursor.move(end)
@@ -174,7 +180,9 @@ def _object(cursor: _Cursor, name: str, columns: Collection[str], is_first: bool
 
 
 def _wrapped_rows(cursor: _Cursor, name: str, columns: Collection[str]) -> Records:
-    """Of an object such as {"version": 1, "data": [rows]}. Any other that gets here is too large."""
+    """Of an object such as {"version": 1, "data": [rows]}. Any other that gets here is
+    too large.
+    """
     has_rows = False
     try:
         while cursor.seek(skip=1) == '"':
@@ -194,7 +202,9 @@ def _wrapped_rows(cursor: _Cursor, name: str, columns: Collection[str]) -> Recor
     if not has_rows:
         raise too_large()
     if cursor.seek() != "}":
-        raise DraftheadError(f"{name}, line {cursor.line}: the object around the rows should end here.")
+        raise DraftheadError(
+            f"{name}, line {cursor.line}: the object around the rows should end here."
+        )
     cursor.move(cursor.at + 1)
 
 

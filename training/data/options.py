@@ -22,13 +22,19 @@ class Source:
     def __post_init__(self) -> None:
         for name, column in self.columns.items():
             if name not in FIELDS:
-                raise DraftheadError(f"unknown key data.columns.{name}. {suggestion(str(name), FIELDS)}")
+                raise DraftheadError(
+                    f"unknown key data.columns.{name}. {suggestion(str(name), FIELDS)}"
+                )
             if not isinstance(column, str | int):
-                raise DraftheadError(f"data.columns.{name} must be the name of a column, not {column!r}.")
+                raise DraftheadError(
+                    f"data.columns.{name} must be the name of a column, not {column!r}."
+                )
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)  # some codecs are not for text
         except LookupError:
-            raise DraftheadError(f"unknown encoding {self.encoding}. Try cp1252, gb18030 or shift_jis.") from None
+            raise DraftheadError(
+                f"unknown encoding {self.encoding}. Try cp1252, gb18030 or shift_jis."
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -67,28 +73,41 @@ class DataRecipe:
 
     def __post_init__(self) -> None:
         if self.source and self.mix:
-            raise DraftheadError("data.source and data.mix are both set. List every source under data.mix.")
+            raise DraftheadError(
+                "data.source and data.mix are both set. List every source under data.mix."
+            )
         if len({source.weight is None for source in self.sources}) > 1:
-            raise DraftheadError("only some sources of data.mix have a weight. Give one to each, or to none.")
+            raise DraftheadError(
+                "only some sources of data.mix have a weight. Give one to each, or to none."
+            )
         if self.answers == "data" and self.server.url:
-            raise DraftheadError("data.answers=data keeps the data's answers, so data.server.url has none to generate.")
+            raise DraftheadError(
+                "data.answers=data keeps the data's answers, so data.server.url has none to generate."
+            )
 
     @property
     def sources(self) -> list[Source]:
         """Each with the section's own reading keys wherever it sets none."""
         shared = ("split", "subset", "columns", "encoding", "max_rows")
         listed = [Source(self.source)] if self.source else self.mix
-        return [replace(s, **{key: getattr(s, key) or getattr(self, key) for key in shared}) for s in listed]
+        return [
+            replace(s, **{key: getattr(s, key) or getattr(self, key) for key in shared})
+            for s in listed
+        ]
 
     def limited(self, cpu: bool, context: int) -> "DataRecipe":
-        """With the lengths that were left open filled in, and all of them within the target's context."""
+        """With the lengths that were left open filled in, and all of them within the target's
+        context.
+        """
         length = min(self.max_length or (1024 if cpu else 2048), context)
         answer = min(self.max_new_tokens or (128 if cpu else 512), length // 2)
         return replace(self, max_length=length, max_new_tokens=answer)
 
 
 def source_keys(paths: list[str]) -> dict[str, Any]:
-    """The recipe keys for paths from the command line, which take the place of a recipe's own sources."""
+    """The recipe keys for paths from the command line, which take the place of a recipe's own
+    sources.
+    """
     if len(paths) > 1:
         return {"data.source": None, "data.mix": [{"path": path} for path in paths]}
     return {"data.source": paths[0], "data.mix": []} if paths else {}

@@ -32,7 +32,9 @@ def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[s
     except DraftheadError:  # they are only for show, since the target will write others
         texts = []
     if not texts or row.messages[-1]["role"] != "assistant":
-        prompt = template.prompt(accepted(row, template)[0] if texts else history(row, []), row.tools)
+        prompt = template.prompt(
+            accepted(row, template)[0] if texts else history(row, []), row.tools
+        )
         texts.append(Text(prompt, len(prompt)))
     return texts
 
@@ -55,7 +57,8 @@ def _marked(texts: list[Text], target: Target, color: bool) -> str:
 
 
 def _counted(texts: list[Text]) -> Counter[str]:
-    tokens, context = sum(len(text.tokens) for text in texts), sum(text.start for text in texts)
+    tokens = sum(len(text.tokens) for text in texts)
+    context = sum(text.start for text in texts)
     return Counter(examples=len(texts), tokens=tokens, supervised=tokens - context)
 
 
@@ -69,8 +72,11 @@ def preview(target: Target, data: DataRecipe, shown: int, color: bool) -> Iterat
         data.limited(target.device.type == "cpu", target.context),
         Template(target, data.template),
     )
-    reader = Reader(data.skip_broken, partial(check_row, template=template, rewritten=data.answers == "target"))
-    totals, longest = Counter(rows=0), 0
+    reader = Reader(
+        data.skip_broken, partial(check_row, template=template, rewritten=data.answers == "target")
+    )
+    totals = Counter(rows=0)
+    longest = 0
     for source in data.sources:
         for number, row in enumerate(with_progress(reader.rows(source))):
             texts = _texts(row, template, data, reader.counts)

@@ -12,7 +12,8 @@ from drafthead.training.data.literals import decode
 
 MAX_CHARACTERS, MAX_DEPTH = 4_000_000, 64  # of one row
 Message = dict[str, Any]  # as transformers' chat templates take it
-# (place, record). A `BrokenRow` stands for a record that could not be parsed, after which reading can go on.
+# (place, record). A `BrokenRow` stands for a record that could not be parsed, after which reading
+# can go on.
 Records = Iterator[tuple[str, Any]]
 
 # What a row can hold, and the columns that it is looked for in.
@@ -33,12 +34,24 @@ COLUMNS = tuple(column for name in _MAIN for column in FIELDS[name])
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "bing", "bard", "function_call", "tool_call"),
+    "assistant": (
+        "assistant",
+        "gpt",
+        "chatgpt",
+        "model",
+        "bot",
+        "bing",
+        "bard",
+        "function_call",
+        "tool_call",
+    ),
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
 }
 _BODY = {"content", "value", "text", "tool_calls", "function_call", *FIELDS["reasoning"]}
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value|name)["']\s*:""", re.IGNORECASE)
+_MESSAGES_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|from|content|value|name)["']\s*:""", re.IGNORECASE
+)
 
 
 class BrokenRow(DraftheadError):
@@ -70,7 +83,12 @@ class DataRow:
 
     def content(self) -> dict[str, Any]:
         """What the row says, without a trace of where it came from."""
-        values = {"messages": self.messages, "tools": self.tools, "text": self.text, "task": self.task}
+        values = {
+            "messages": self.messages,
+            "tools": self.tools,
+            "text": self.text,
+            "task": self.task,
+        }
         return {key: value for key, value in values.items() if value}
 
 
@@ -98,7 +116,9 @@ def _filled(record: Mapping[Any, Any]) -> dict[Any, Any]:
 def _present(record: Mapping[Any, Any]) -> dict[str, Any]:
     """Without regard to the case of keys, and without null or blank fields."""
     fields = _filled(record).items()
-    return {column_key(key): v for key, v in fields if (v.strip() if isinstance(v, str) else v != [])}
+    return {
+        column_key(key): v for key, v in fields if (v.strip() if isinstance(v, str) else v != [])
+    }
 
 
 def _first(fields: Mapping[str, Any], *names: str) -> Any:
@@ -115,7 +135,9 @@ def _parsed(value: Any, what: str) -> Any:
         raise too_deep() from None
     except ValueError as error:
         cause = str(error).partition(";")[0]  # what follows is advice for programmers
-        raise BrokenRow(f"{what} must be a list or JSON text, but is {value[:40]!r} ({cause}).") from error
+        raise BrokenRow(
+            f"{what} must be a list or JSON text, but is {value[:40]!r} ({cause})."
+        ) from error
     _check_depth(decoded)
     return decoded
 
@@ -135,7 +157,9 @@ def _text_or_messages(value: Any) -> Any:
 
 
 def _are_strings(value: Any) -> bool:
-    return isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
+    return (
+        isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
+    )
 
 
 def _listed(value: Any) -> list[Any]:
@@ -153,14 +177,22 @@ def _text(value: Any) -> str:
 def _parts(content: Any) -> list[tuple[str, Any]]:
     """(text, reasoning, call or media; its value) for each part of a message's content."""
     parts = []
-    for part in content if isinstance(content, list) else [] if content is None else [_text(content)]:
+    for part in (
+        content if isinstance(content, list) else [] if content is None else [_text(content)]
+    ):
         given = _filled(part if isinstance(part, Mapping) else {"text": part})
         fields = {column_key(key): value for key, value in given.items()}
-        kind, value = column_key(fields.get("type", "text")), _first(fields, "text", "value", "content", "thinking")
+        kind = column_key(fields.get("type", "text"))
+        value = _first(fields, "text", "value", "content", "thinking")
         if kind in ("tool_call", "tool_use", "function_call"):
             parts.append(("call", value or fields.get(kind) or fields))
         elif kind in ("text", "input_text", "output_text", "tool_result", "reasoning", "thinking"):
-            parts.append(("reasoning" if kind in FIELDS["reasoning"] else "text", "" if value is None else value))
+            parts.append(
+                (
+                    "reasoning" if kind in FIELDS["reasoning"] else "text",
+                    "" if value is None else value,
+                )
+            )
         else:
             parts.append(("media", kind))
     return parts
@@ -175,7 +207,9 @@ def _function(entry: Any, what: str) -> dict[str, Any]:
 
 def _call(entry: Any) -> dict[str, Any]:
     function = _function(entry, "a tool call")
-    arguments = _parsed(_first(function, "arguments", "parameters", "input") or {}, "a tool call's arguments")
+    arguments = _parsed(
+        _first(function, "arguments", "parameters", "input") or {}, "a tool call's arguments"
+    )
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return call | ({"id": str(entry["id"])} if "id" in _filled(entry) else {})
 
@@ -185,22 +219,40 @@ def _message(entry: Any, media: list[str]) -> Message:
     speaker = column_key(_first(fields, "role", "from"))
     role = next((role for role, spellings in _ROLES.items() if speaker in spellings), None)
     if role is None:
-        raise BrokenRow(f"a message needs a role ({', '.join(_ROLES)}), but this is {str(entry)[:60]}.", "unknown role")
+        raise BrokenRow(
+            f"a message needs a role ({', '.join(_ROLES)}), but this is {str(entry)[:60]}.",
+            "unknown role",
+        )
     content = _first(fields, "content", "value", "text")
-    if not set(map(column_key, _filled(entry))) & _BODY and fields.keys() - {"role", "from", "name", "tool_call_id"}:
-        raise BrokenRow(f"a message needs its text under content or value, but has only {', '.join(fields)}.")
+    if not set(map(column_key, _filled(entry))) & _BODY and fields.keys() - {
+        "role",
+        "from",
+        "name",
+        "tool_call_id",
+    }:
+        raise BrokenRow(
+            f"a message needs its text under content or value, but has only {', '.join(fields)}."
+        )
     if role == "tool" and isinstance(content, Mapping):
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = [("call", content)] if speaker.endswith("_call") else _parts(content)
     media += [value for kind, value in parts if kind == "media"]
-    text, thought = ("".join(_text(v) for kind, v in parts if kind == wanted) for wanted in ("text", "reasoning"))
+    text, thought = (
+        "".join(_text(v) for kind, v in parts if kind == wanted) for wanted in ("text", "reasoning")
+    )
     if role != "assistant":
         labels = ("name", "tool_call_id") if role == "tool" else ()
-        return {"role": role, "content": text} | {key: _text(fields[key]) for key in labels if key in fields}
+        return {"role": role, "content": text} | {
+            key: _text(fields[key]) for key in labels if key in fields
+        }
     thought = thought or _text(_first(fields, *FIELDS["reasoning"]) or "")
     if not thought and (inline := _THOUGHT.match(text)):
-        thought, text = inline[1].strip("\n"), text[inline.end() :]
-    groups = [_first(fields, "tool_calls", "function_call"), *(value for kind, value in parts if kind == "call")]
+        thought = inline[1].strip("\n")
+        text = text[inline.end() :]
+    groups = [
+        _first(fields, "tool_calls", "function_call"),
+        *(value for kind, value in parts if kind == "call"),
+    ]
     calls = [_call(call) for group in groups for call in _listed(_parsed(group, "a tool call"))]
     extras = {"reasoning_content": thought, "tool_calls": calls}
     return {"role": role, "content": text} | {key: value for key, value in extras.items() if value}
@@ -221,11 +273,16 @@ def _entries(found: Mapping[str, Any]) -> list[Any]:
         listed = _parsed(found["messages"], "a conversation")
         if not isinstance(listed, list):
             raise BrokenRow(f"a conversation must be a list, not {type(listed).__name__}.")
-        return [{"role": "user", "content": entry} if isinstance(entry, str) else entry for entry in listed]
+        return [
+            {"role": "user", "content": entry} if isinstance(entry, str) else entry
+            for entry in listed
+        ]
     prompt = _text_or_messages(found.get("prompt"))
     response = _text_or_messages(found.get("response"))
     if isinstance(prompt, list) and _are_strings(response):
-        raise BrokenRow("the prompt and the response are both lists. Write a row for each pair, or use messages.")
+        raise BrokenRow(
+            "the prompt and the response are both lists. Write a row for each pair, or use messages."
+        )
     entries: list[Any] = []
     for pair in _listed(_parsed(found.get("history"), "history")):
         if not isinstance(pair, list) or len(pair) != 2:
@@ -234,17 +291,26 @@ def _entries(found: Mapping[str, Any]) -> list[Any]:
     if isinstance(prompt, list):
         entries += _entries({"messages": prompt})
     else:
-        asked = "\n\n".join(_text(part) for part in (prompt, found.get("input")) if isinstance(part, str | int | float))
+        asked = "\n\n".join(
+            _text(part)
+            for part in (prompt, found.get("input"))
+            if isinstance(part, str | int | float)
+        )
         entries.append({"role": "user", "content": asked})
     if _is_conversation(response):
         entries += _listed(response)
     elif isinstance(response, str | int | float):
-        entries.append({"role": "assistant", "content": response, "reasoning": found.get("reasoning", "")})
+        entries.append(
+            {"role": "assistant", "content": response, "reasoning": found.get("reasoning", "")}
+        )
     return entries
 
 
 def _find(fields: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
-    """By the names of `FIELDS`. A column that is named by hand serves for nothing else, and has no rival."""
+    """By the names of `FIELDS`.
+
+    A column that is named by hand serves for nothing else, and has no rival.
+    """
     named = {name: column_key(column) for name, column in columns.items()}
     rivals = _MAIN if named.keys() & _MAIN else ()
     free = {key: value for key, value in fields.items() if key not in named.values()}
@@ -267,7 +333,8 @@ def normalise(record: Any, place: str, columns: Mapping[str, Any] | None = None)
     if _is_null(record):
         return None
     if isinstance(record, str) or _is_conversation(record):
-        record, columns = {"prompt": record}, None
+        record = {"prompt": record}
+        columns = None
     if not isinstance(record, Mapping) and record != []:
         raise BrokenRow(f"a row must be an object or a string, not {type(record).__name__}.")
     if not (fields := _present(record or {})):

@@ -69,7 +69,9 @@ class _Failed(Exception):
 
 
 class Server:
-    def __init__(self, recipe: ServerRecipe, template: Template, target_name: str, processes: int = 1) -> None:
+    def __init__(
+        self, recipe: ServerRecipe, template: Template, target_name: str, processes: int = 1
+    ) -> None:
         """Tries one request, so that a wrong address, key or model shows at once."""
         self.recipe = recipe
         self.target = template.target
@@ -81,7 +83,8 @@ class Server:
             )
         path = address.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
         self.url = f"{address.scheme}://{address.netloc}{path}"
-        self._query = f"?{address.query}" if address.query else ""  # may hold a key, so messages leave it out
+        # May hold a key, so messages leave it out.
+        self._query = f"?{address.query}" if address.query else ""
         self._told_of_refusal = False
         self.threads = max(1, recipe.concurrency // processes)
         self.model = recipe.model or self._model(target_name)
@@ -108,7 +111,9 @@ class Server:
 
     def _attempt(self, path: str, body: Json | None) -> Json:
         payload = None if body is None else json.dumps(body).encode()
-        request = Request(f"{self.url}/{path}{self._query}", payload, {"Content-Type": "application/json"})
+        request = Request(
+            f"{self.url}/{path}{self._query}", payload, {"Content-Type": "application/json"}
+        )
         if key := os.environ.get(KEY_VARIABLE):
             request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
         try:
@@ -119,7 +124,9 @@ class Server:
         except HTTPError as error:
             with error:
                 said = error.read(300).decode(errors="replace").strip() or error.reason
-            raise _Failed(f"{error.code} {said}", error.code, _seconds(error.headers.get("Retry-After"))) from error
+            raise _Failed(
+                f"{error.code} {said}", error.code, _seconds(error.headers.get("Retry-After"))
+            ) from error
         except (OSError, HTTPException) as error:
             raise _Failed(str(getattr(error, "reason", error))) from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -142,9 +149,13 @@ class Server:
             crashed = crash_is_refusal and failure.status == 500 and (crashes > 1 or is_last)
             if crashed or (failure.status < 500 and failure.status not in _PASSING):
                 hint = f" Put its key in {KEY_VARIABLE}." if failure.status in (401, 403) else ""
-                raise _Refused(f"{self.url}/{path} refused a request: {failure}.{hint}", failure.status) from failure
+                raise _Refused(
+                    f"{self.url}/{path} refused a request: {failure}.{hint}", failure.status
+                ) from failure
             if not is_last:
-                warnings.warn(f"{self.url} failed ({str(failure)[:80]}); trying again", stacklevel=1)
+                warnings.warn(
+                    f"{self.url} failed ({str(failure)[:80]}); trying again", stacklevel=1
+                )
                 pause = _FIRST_PAUSE * 2 ** min(attempt, 16) * random.uniform(1, 1.5)
                 sleep(min(max(pause, failure.wait), _LONGEST_PAUSE))
         raise DraftheadError(
@@ -163,16 +174,30 @@ class Server:
         if self._dialect is not _Dialect.MINIMAL:
             body |= _STANDARD_NEUTRAL
         if self._dialect is _Dialect.EXTENDED:
-            return body | _EXTENDED_NEUTRAL | {"prompt": prompt, "skip_special_tokens": False, "return_token_ids": True}
+            return (
+                body
+                | _EXTENDED_NEUTRAL
+                | {"prompt": prompt, "skip_special_tokens": False, "return_token_ids": True}
+            )
         added = self.target.tokenize("")[:1]  # the BOS that the server will put in front again
         bare = prompt[len(added) :] if prompt[: len(added)] == added else prompt
-        return body | {"prompt": self.target.tokenizer.decode(bare, clean_up_tokenization_spaces=False)}
+        return body | {
+            "prompt": self.target.tokenizer.decode(bare, clean_up_tokenization_spaces=False)
+        }
 
     def _tokens(self, prompt: list[int], choice: Json, limit: int) -> list[int]:
-        tokens = choice.get("token_ids") or continuation(self.target, prompt, choice.get("text") or "")
-        if not all(isinstance(token, int) and 0 <= token < self.target.vocab_size for token in tokens):
-            raise DraftheadError(f"{self.url} answers with tokens that {self.target.name} lacks: it is another model.")
-        if choice.get("finish_reason") in _ENDED and not self.target.eos_ids.intersection(tokens[-1:]):
+        tokens = choice.get("token_ids") or continuation(
+            self.target, prompt, choice.get("text") or ""
+        )
+        if not all(
+            isinstance(token, int) and 0 <= token < self.target.vocab_size for token in tokens
+        ):
+            raise DraftheadError(
+                f"{self.url} answers with tokens that {self.target.name} lacks: it is another model."
+            )
+        if choice.get("finish_reason") in _ENDED and not self.target.eos_ids.intersection(
+            tokens[-1:]
+        ):
             tokens = [*tokens, *self.answers.end_of_turn]
         return list(tokens[:limit])
 
@@ -187,7 +212,9 @@ class Server:
                 raise
             if not self._told_of_refusal:
                 self._told_of_refusal = True
-                warnings.warn(f"{refusal} The target answers such prompts in the trainer.", stacklevel=1)
+                warnings.warn(
+                    f"{refusal} The target answers such prompts in the trainer.", stacklevel=1
+                )
             return None
         return None if choice.get("finish_reason") in _WITHHELD else choice
 
@@ -226,7 +253,9 @@ def _check_completion(reply: Json) -> None:
     if error:
         details = error if isinstance(error, dict) else {"message": error}
         code = details.get("code")
-        raise _Failed(str(details.get("message", error))[:300], code if isinstance(code, int) else 200)
+        raise _Failed(
+            str(details.get("message", error))[:300], code if isinstance(code, int) else 200
+        )
     choice = reply["choices"][0]
     reason = choice.get("finish_reason")
     if reason in _INTERRUPTED:

@@ -31,13 +31,11 @@ class Rounds(ABC):
 
     def __init__(self, writer: Writer, server: Server | None, data: DataRecipe, size: int) -> None:
         assert data.max_new_tokens
-        self.writer, self.server, self.data, self.size, self.limit = (
-            writer,
-            server,
-            data,
-            size,
-            data.max_new_tokens,
-        )
+        self.writer = writer
+        self.server = server
+        self.data = data
+        self.size = size
+        self.limit = data.max_new_tokens
 
     @abstractmethod
     def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
@@ -46,13 +44,17 @@ class Rounds(ABC):
     @abstractmethod
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]: ...
 
-    def _answer(self, prompts: Sequence[list[int]], rng: random.Random, deadline: float) -> dict[int, Example]:
+    def _answer(
+        self, prompts: Sequence[list[int]], rng: random.Random, deadline: float
+    ) -> dict[int, Example]:
         if self.server is None:
             examples = self.writer.answer(prompts, self.limit, self.data.temperature, rng, deadline)
         else:
             examples = self._served(self.server, prompts, rng, deadline)
         ended = self.writer.target.eos_ids
-        self.writer.counts[ANSWER_CUT] += sum(int(example.tokens[-1]) not in ended for example in examples.values())
+        self.writer.counts[ANSWER_CUT] += sum(
+            int(example.tokens[-1]) not in ended for example in examples.values()
+        )
         return examples
 
     def _served(
@@ -63,7 +65,9 @@ class Rounds(ABC):
         prompts = [writer.fit(prompt, self.limit) for prompt in prompts]
         answers = server.answer(prompts, self.limit, temperature, rng, deadline)
         texts = {
-            index: Text(prompts[index] + answer, len(prompts[index])) for index, answer in answers.items() if answer
+            index: Text(prompts[index] + answer, len(prompts[index]))
+            for index, answer in answers.items()
+            if answer
         }
         examples = dict(zip(texts, writer.read(list(texts.values()), math.inf), strict=True))
         if not temperature:
@@ -74,14 +78,17 @@ class Rounds(ABC):
         refused = [index for index, answer in answers.items() if answer is None]
         if refused:
             writer.counts[NOT_SERVED] += len(refused)
-            own = writer.answer([prompts[index] for index in refused], self.limit, temperature, rng, deadline)
+            own = writer.answer(
+                [prompts[index] for index in refused], self.limit, temperature, rng, deadline
+            )
             examples |= {refused[place]: example for place, example in own.items()}
         return dict(sorted(examples.items()))
 
 
 class OwnPrompts(Rounds):
     def _prompts(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
-        deadline -= (deadline - time.monotonic()) * 0.6 if deadline < math.inf else 0  # most is for the answers
+        # Most is for the answers.
+        deadline -= (deadline - time.monotonic()) * 0.6 if deadline < math.inf else 0
         return write_prompts(
             self.writer.target,
             lambda starts: self.writer.proceed(starts, rng, deadline),
@@ -123,25 +130,37 @@ class UserRows(Rounds):
         seed: int,
     ) -> None:
         super().__init__(writer, server, data, size)
-        self.rows, self.template = rows, Template(writer.target, data.template)
+        self.rows = rows
+        self.template = Template(writer.target, data.template)
         self.answers = Answers(self.template)
         self._held_out, self._order = rows.split(data.held_out, seed)
         self.count = math.ceil(len(self._order) / size)
 
     def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
-        firsts = [(r, row_prompts(r, self.writer.target, self.template)[0]) for r in self.rows.read(self._held_out)]
+        firsts = [
+            (r, row_prompts(r, self.writer.target, self.template)[0])
+            for r in self.rows.read(self._held_out)
+        ]
         # τ is about the target's own continuation, so a text gives its beginning as a prompt.
-        return [ids if row.text is None else ids[: min(128, len(ids) // 2 + 1)] for row, ids in firsts if ids]
+        return [
+            ids if row.text is None else ids[: min(128, len(ids) // 2 + 1)]
+            for row, ids in firsts
+            if ids
+        ]
 
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
-        writer, rows = (
-            self.writer,
-            self.rows.read(self._order[index * self.size : (index + 1) * self.size]),
-        )
+        writer = self.writer
+        rows = self.rows.read(self._order[index * self.size : (index + 1) * self.size])
         kept = [row for row in rows if row.text is not None or self.data.answers == "data"]
-        texts = [text for row in kept for text in given_texts(row, self.template, writer.max_length, writer.counts)]
+        texts = [
+            text
+            for row in kept
+            for text in given_texts(row, self.template, writer.max_length, writer.counts)
+        ]
         asked = [row for row in rows if row.text is None and self.data.answers == "target"]
-        return self._rewrite(asked, rng, deadline) + writer.read([t for t in texts if t.tokens[t.start :]], deadline)
+        return self._rewrite(asked, rng, deadline) + writer.read(
+            [t for t in texts if t.tokens[t.start :]], deadline
+        )
 
     def _rewrite(self, rows: list[DataRow], rng: random.Random, deadline: float) -> list[Example]:
         """Turn by turn for all rows together, each turn behind the target's own earlier answers."""
@@ -156,14 +175,18 @@ class UserRows(Rounds):
             for index, example in written.items():
                 talk = talks[index]
                 if len(talk.answers) + 1 < len(turn_ends(talk.row)):
-                    talk.answers.append(self.answers.message(example.tokens[example.start :].tolist()))
+                    talk.answers.append(
+                        self.answers.message(example.tokens[example.start :].tolist())
+                    )
                     unfinished.append(talk)
             talks = unfinished
         return examples
 
     def _prompt(self, talk: _Talk) -> list[int]:
         """Empty if the template refuses what the target has written."""
-        messages = Window(self.writer.target, self.writer.max_length).recent(history(talk.row, talk.answers))
+        messages = Window(self.writer.target, self.writer.max_length).recent(
+            history(talk.row, talk.answers)
+        )
         try:
             prompt = self.template.render(messages, talk.row.tools)
         except DraftheadError:

@@ -1,4 +1,6 @@
-"""Examples on disk, a safetensors shard for each round of writing. docs/formats.md describes the layout."""
+"""Examples on disk, a safetensors shard for each round of writing. docs/formats.md describes the
+layout.
+"""
 
 import json
 import re
@@ -50,13 +52,28 @@ class Example:
 
 
 def write_shard(
-    path: Path, examples: Sequence[Example], seconds: float, with_states: bool, counts: Mapping[str, int] | None = None
+    path: Path,
+    examples: Sequence[Example],
+    seconds: float,
+    with_states: bool,
+    counts: Mapping[str, int] | None = None,
 ) -> None:
     names = [*_ALWAYS, *["states"] * with_states] if examples else []
     tensors = {name: torch.cat([getattr(example, name) for example in examples]) for name in names}
-    tensors |= {f"crc32/{name}": torch.tensor([checksum(getattr(e, name)) for e in examples]) for name in names}
-    info = {"lengths": [len(e.tokens) for e in examples], "starts": [e.start for e in examples], "seconds": seconds}
-    metadata = {"format_version": str(VERSION), "info": json.dumps(info), "counts": json.dumps(counts or {})}
+    tensors |= {
+        f"crc32/{name}": torch.tensor([checksum(getattr(e, name)) for e in examples])
+        for name in names
+    }
+    info = {
+        "lengths": [len(e.tokens) for e in examples],
+        "starts": [e.start for e in examples],
+        "seconds": seconds,
+    }
+    metadata = {
+        "format_version": str(VERSION),
+        "info": json.dumps(info),
+        "counts": json.dumps(counts or {}),
+    }
     write_tensors(path, tensors, metadata)
 
 
@@ -64,13 +81,18 @@ class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open() as file:
-            metadata, names = file.metadata(), list(file.keys())
-        self.has_states, self._checked = "states" in names, "crc32/tokens" in names
+            metadata = file.metadata()
+            names = list(file.keys())
+        self.has_states = "states" in names
+        self._checked = "crc32/tokens" in names
         try:
             info = json.loads(metadata["info"])
-            self.lengths, self.starts = (np.array(info[key], dtype=np.int32) for key in ("lengths", "starts"))
+            self.lengths, self.starts = (
+                np.array(info[key], dtype=np.int32) for key in ("lengths", "starts")
+            )
             self.seconds: float = info["seconds"]  # spent writing it
-            self.counts: Counter[str] = Counter(json.loads(metadata.get("counts", "{}")))  # dropped or cut, by reason
+            # Dropped or cut, by reason.
+            self.counts: Counter[str] = Counter(json.loads(metadata.get("counts", "{}")))
         except (KeyError, ValueError) as error:
             raise DraftheadError(f"{path} is damaged ({error}). {_REMEDY}") from error
 
@@ -93,25 +115,38 @@ class Shard:
             for name, rows in sizes.items():
                 first = int(rows[:index].sum())
                 parts[name] = file.get_slice(name)[first : first + int(rows[index])].clone()
-                if self._checked and checksum(parts[name]) != int(file.get_tensor(f"crc32/{name}")[index]):
-                    raise DraftheadError(f"{self.path} is damaged (the checksum of its {name} is wrong). {_REMEDY}")
+                if self._checked and checksum(parts[name]) != int(
+                    file.get_tensor(f"crc32/{name}")[index]
+                ):
+                    raise DraftheadError(
+                        f"{self.path} is damaged (the checksum of its {name} is wrong). {_REMEDY}"
+                    )
         return Example(start=int(self.starts[index]), states=parts.pop("states", None), **parts)
 
 
 class Store:
     """A folder of shards, and the manifest that says what they were written from."""
 
-    def __init__(self, folder: Path, origin: dict[str, Any], taps: Sequence[int], round_rows: int) -> None:
+    def __init__(
+        self, folder: Path, origin: dict[str, Any], taps: Sequence[int], round_rows: int
+    ) -> None:
         """A folder that has examples already keeps its own taps, and its own rows to a round."""
-        self.folder, self._path = folder, folder / MANIFEST
-        self._manifest: dict[str, Any] = {"format_version": VERSION, "taps": list(taps), "origin": origin}
+        self.folder = folder
+        self._path = folder / MANIFEST
+        self._manifest: dict[str, Any] = {
+            "format_version": VERSION,
+            "taps": list(taps),
+            "origin": origin,
+        }
         self._manifest |= {"rounds": None, "round_rows": round_rows}
         if self._path.exists():
             self._manifest = _read_manifest(folder)
             found = {key: origin[key] for key in _ADDED_LATER} | self._manifest["origin"]
             for key in origin | found:
                 if found.get(key) != origin.get(key):
-                    raise DraftheadError(f"{folder} holds examples for another {key}. Choose another folder.")
+                    raise DraftheadError(
+                        f"{folder} holds examples for another {key}. Choose another folder."
+                    )
         self.taps: tuple[int, ...] = tuple(self._manifest["taps"])
         self.round_rows: int = self._manifest["round_rows"]
         self.rounds: int | None = self._manifest["rounds"]  # known once writing is done
@@ -124,7 +159,9 @@ class Store:
             path.unlink()
 
     def path(self, name: int | str) -> Path:
-        return self.folder / (f"{name}.safetensors" if isinstance(name, str) else f"round-{name:05}.safetensors")
+        return self.folder / (
+            f"{name}.safetensors" if isinstance(name, str) else f"round-{name:05}.safetensors"
+        )
 
     def seconds_spent(self, world: int) -> float:
         return sum(Shard(path).seconds for path in _shard_paths(self.folder)) / world
@@ -140,17 +177,24 @@ def _shard_paths(folder: Path) -> list[Path]:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / MANIFEST, VERSION, required=("taps", "origin", "rounds", "round_rows"))
+    return read_versioned(
+        folder / MANIFEST, VERSION, required=("taps", "origin", "rounds", "round_rows")
+    )
 
 
 @contextmanager
 def claim_store(folder: Path) -> Iterator[None]:
-    """Holds off other runs from reading the manifest to the last shard. Leaves no empty store behind."""
+    """Holds off other runs from reading the manifest to the last shard.
+
+    Leaves no empty store behind.
+    """
     found = list(folder.iterdir()) if folder.exists() else []
     if folder / MANIFEST in found:
         _read_manifest(folder)
     elif any(path.name != LOCK and not is_scratch(path) for path in found):
-        raise DraftheadError(f"{folder} holds something other than examples. Choose another data.store.")
+        raise DraftheadError(
+            f"{folder} holds something other than examples. Choose another data.store."
+        )
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK)

@@ -61,7 +61,9 @@ def table_records(file: TextIO, name: str, columns: Collection[str]) -> Records:
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            cause = f'a quote is out of place or never closed ({error}). Write " as "" inside quotes.'
+            cause = (
+                f'a quote is out of place or never closed ({error}). Write " as "" inside quotes.'
+            )
             if meter.lines > 1 or meter.quotes % 2:  # the lines that follow may belong to this row
                 raise DraftheadError(f"{meter.place}: {cause}") from error
             yield meter.place, BrokenRow(cause)
@@ -73,7 +75,10 @@ def table_records(file: TextIO, name: str, columns: Collection[str]) -> Records:
         elif any(cell.strip() for cell in cells[len(header.cells) :]):
             cause = f"more fields than the header has. Quote text that holds {header.separator!r}."
             yield meter.place, BrokenRow(cause)
-        elif cells not in (header.cells, ["```"]):  # a repeated header, or the end of a Markdown block
+        elif cells not in (
+            header.cells,
+            ["```"],
+        ):  # a repeated header, or the end of a Markdown block
             yield meter.place, dict(zip(header.cells, map(str.strip, cells), strict=False))
 
 
@@ -97,7 +102,9 @@ def _find_header(lines: Iterator[str], name: str, columns: Collection[str]) -> _
         if header := _as_header(line, number, name, columns):
             known = [key for key in map(column_key, header.cells) if key in columns]
             if twice := [key for key in columns if known.count(key) > 1]:
-                raise DraftheadError(f"{name}, line {number}: two columns are named {twice[0]}. Rename one.")
+                raise DraftheadError(
+                    f"{name}, line {number}: two columns are named {twice[0]}. Rename one."
+                )
             return header
     raise DraftheadError(
         f"{name}: none of the first {_TITLE_LINES} lines is a header with one of the columns {', '.join(columns)}. "
@@ -105,7 +112,9 @@ def _find_header(lines: Iterator[str], name: str, columns: Collection[str]) -> _
     )
 
 
-def _below_lone_header(lines: Iterator[str], header: _Header, name: str, columns: Collection[str]) -> Iterator[str]:
+def _below_lone_header(
+    lines: Iterator[str], header: _Header, name: str, columns: Collection[str]
+) -> Iterator[str]:
     """A title such as "Question" passes for a header, and each row below would become one cell."""
     for number, line in enumerate(lines, header.line + 1):
         if line.strip():

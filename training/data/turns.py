@@ -31,13 +31,19 @@ class Text(NamedTuple):
 def turn_ends(row: DataRow) -> list[int]:
     """For each place where the target is to write an answer, the number of messages before it."""
     roles = pairwise([*(message["role"] for message in row.messages), "assistant"])
-    return [end for end, (role, then) in enumerate(roles, 1) if role == "user" or (role, then) == ("tool", "assistant")]
+    return [
+        end
+        for end, (role, then) in enumerate(roles, 1)
+        if role == "user" or (role, then) == ("tool", "assistant")
+    ]
 
 
 def _answer_places(messages: Messages) -> list[int]:
     """Every message of the assistant's, but a greeting before the user has spoken."""
     roles = [message["role"] for message in messages]
-    return [index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"]
+    return [
+        index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"
+    ]
 
 
 def history(row: DataRow, answers: Messages) -> list[Message]:
@@ -61,7 +67,9 @@ def history(row: DataRow, answers: Messages) -> list[Message]:
 
 
 class Window:
-    """Only a prompt's last `size` tokens are kept, so turns far before those need not be rendered."""
+    """Only a prompt's last `size` tokens are kept, so turns far before those need not
+    be rendered.
+    """
 
     def __init__(self, target: Target, size: int) -> None:
         self.target = target
@@ -82,7 +90,11 @@ class Window:
 
     def _least_tokens(self, message: Message) -> int:
         """Templates may strip reasoning, and text beside a tool call."""
-        text = "" if message.get("tool_calls") else message["content"].rpartition("</think>")[2].strip()
+        text = (
+            ""
+            if message.get("tool_calls")
+            else message["content"].rpartition("</think>")[2].strip()
+        )
         if text not in self._lengths:
             self._lengths[text] = len(self.target.tokenize(text, special_tokens=False))
         return self._lengths[text]
@@ -124,7 +136,9 @@ def fit_prompt(prompt: list[int], room: int, counts: Counter[str]) -> list[int]:
     return prompt[-max(room, 1) :]
 
 
-def given_texts(row: DataRow, template: Template, max_length: int, counts: Counter[str]) -> list[Text]:
+def given_texts(
+    row: DataRow, template: Template, max_length: int, counts: Counter[str]
+) -> list[Text]:
     """Plain text in pieces, or each of the row's own answers behind its prompt."""
     if row.text is not None:
         tokens = template.target.tokenize(row.text)
@@ -139,14 +153,18 @@ def given_texts(row: DataRow, template: Template, max_length: int, counts: Count
     for place in _answer_places(messages):
         turn = answers.turn(window.recent(messages[: place + 1]), row.tools)
         counts.update(turn.changes)
-        prompt = fit_prompt(turn.prompt, max(max_length - len(turn.answer), max_length // 2), counts)
+        prompt = fit_prompt(
+            turn.prompt, max(max_length - len(turn.answer), max_length // 2), counts
+        )
         counts["answers cut: over data.max_length"] += len(prompt) + len(turn.answer) > max_length
         texts.append(Text((prompt + turn.answer)[:max_length], len(prompt)))
     counts["rows dropped: no answer"] += not texts
     return texts
 
 
-def planned_texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]) -> list[Text]:
+def planned_texts(
+    row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]
+) -> list[Text]:
     """The row's examples as far as they are known.
 
     An answer yet to be written is `UNWRITTEN`, at its longest.
@@ -160,7 +178,9 @@ def planned_texts(row: DataRow, template: Template, data: DataRecipe, counts: Co
     for turn in range(len(turn_ends(row))):
         prompt = [UNWRITTEN] * min(limit * turn, data.max_length)
         if len(prompt) <= room:  # otherwise the earlier answers alone fill it
-            rendering = template.render(history(row, [{"role": "assistant", "content": ""}] * turn), row.tools)
+            rendering = template.render(
+                history(row, [{"role": "assistant", "content": ""}] * turn), row.tools
+            )
             counts.update(rendering.changes)
             prompt = template.tokenize(rendering, row.tools) + prompt
         prompt = fit_prompt(prompt, room, counts)
@@ -181,7 +201,9 @@ def check_row(row: DataRow, template: Template, rewritten: bool) -> None:
             "too many turns",
         )
     for name in template.unused_options():
-        warnings.warn(f"data.template.{name} is no variable of the target's chat template", stacklevel=1)
+        warnings.warn(
+            f"data.template.{name} is no variable of the target's chat template", stacklevel=1
+        )
     try:
         if rewritten:
             template.render(history(row, [_STAND_IN] * (turns - 1)), row.tools)

@@ -1,4 +1,6 @@
-"""Has the target generate examples, keeping the hidden states and logprobs that it computes on the way."""
+"""Has the target generate examples, keeping the hidden states and logprobs that it computes on the
+way.
+"""
 
 import random
 import time
@@ -31,9 +33,14 @@ def _engine_config(backend: Backend, batch_size: int) -> EngineConfig:
 
 
 class Writer:
-    """Work stops at a deadline on `time.monotonic`, and what is done by then is kept. No taps, no states."""
+    """Work stops at a deadline on `time.monotonic`, and what is done by then is kept.
 
-    def __init__(self, backend: Backend, taps: tuple[int, ...], batch_size: int, max_length: int) -> None:
+    No taps, no states.
+    """
+
+    def __init__(
+        self, backend: Backend, taps: tuple[int, ...], batch_size: int, max_length: int
+    ) -> None:
         self.backend = backend
         self.target = backend.target
         self.taps = taps
@@ -49,13 +56,20 @@ class Writer:
         return fit_prompt(prompt, self.max_length - limit, self.counts)
 
     def _request(
-        self, id: int, prompt: list[int], params: SamplingParams, rng: random.Random, taps: tuple[int, ...] = ()
+        self,
+        id: int,
+        prompt: list[int],
+        params: SamplingParams,
+        rng: random.Random,
+        taps: tuple[int, ...] = (),
     ) -> Request:
         params = replace(params, seed=rng.getrandbits(62), eos_ids=self.target.eos_ids)
         return Request(id, tuple(self.fit(prompt, params.max_new_tokens)), params, taps)
 
     def _core(self) -> EngineCore:
-        """Without drafts: a tuned tree depends on timing, and so would the last bits of the data."""
+        """Without drafts: a tuned tree depends on timing, and so would the last bits of
+        the data.
+        """
         if self._captured_core:
             return self._captured_core
         core = EngineCore(self.backend, None, _engine_config(self.backend, self.batch_size))
@@ -73,10 +87,18 @@ class Writer:
         finally:
             core.clear()  # with cached prefixes, a round would depend on the rounds before it
 
-    def _example(self, text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Tensor]) -> Example:
+    def _example(
+        self, text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Tensor]
+    ) -> Example:
         # bfloat16, because a residual stream can exceed float16's range.
         kept = torch.cat(states).to("cpu", torch.bfloat16) if self.taps else None
-        return Example(torch.tensor(text.tokens), text.start, top_ids.cpu().int(), top_logprobs.cpu().half(), kept)
+        return Example(
+            torch.tensor(text.tokens),
+            text.start,
+            top_ids.cpu().int(),
+            top_logprobs.cpu().half(),
+            kept,
+        )
 
     def _generated_example(self, request: Request, outputs: list[StepOutput]) -> Example:
         tokens = list(request.prompt)
@@ -93,7 +115,9 @@ class Writer:
         top_logprobs = torch.tensor([list(top.values()) for top in tops])
         return self._example(Text(tokens, len(request.prompt)), top_ids, top_logprobs, states)
 
-    def proceed(self, starts: list[tuple[list[int], int]], rng: random.Random, deadline: float) -> list[list[int]]:
+    def proceed(
+        self, starts: list[tuple[list[int], int]], rng: random.Random, deadline: float
+    ) -> list[list[int]]:
         """Sampled continuations, without EOS."""
         requests = []
         for id, (prompt, limit) in enumerate(starts):
@@ -107,11 +131,21 @@ class Writer:
         return results
 
     def answer(
-        self, prompts: Sequence[list[int]], limit: int, temperature: float, rng: random.Random, deadline: float
+        self,
+        prompts: Sequence[list[int]],
+        limit: int,
+        temperature: float,
+        rng: random.Random,
+        deadline: float,
     ) -> dict[int, Example]:
-        """By the index of the prompt, in order. One that the deadline leaves unread gives nothing."""
+        """By the index of the prompt, in order.
+
+        One that the deadline leaves unread gives nothing.
+        """
         params = SamplingParams(limit, temperature, logprobs=self._top)
-        requests = [self._request(id, prompt, params, rng, self.taps) for id, prompt in enumerate(prompts)]
+        requests = [
+            self._request(id, prompt, params, rng, self.taps) for id, prompt in enumerate(prompts)
+        ]
         # Attention costs every request of a batch as much as the longest.
         by_length = sorted(requests, key=lambda request: len(request.prompt))
         unfinished: dict[int, list[StepOutput]] = defaultdict(list)
@@ -134,7 +168,10 @@ class Writer:
             tops = []
             states = []
             for piece in read_pieces(backend, text.tokens, text.start, self.taps):
-                tops += [part.float().log_softmax(-1).topk(self._top) for part in piece.logits[0].split(128)]
+                tops += [
+                    part.float().log_softmax(-1).topk(self._top)
+                    for part in piece.logits[0].split(128)
+                ]
                 states.append(piece.hidden_states[0])
             top_ids = torch.cat([top.indices for top in tops])
             top_logprobs = torch.cat([top.values for top in tops])
