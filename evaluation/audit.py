@@ -96,9 +96,7 @@ def greedy_equality(core: EngineCore, stock: Target, requests: Sequence[Request]
 
 
 def plain_equality(core: EngineCore, requests: Sequence[Request]) -> Finding:
-    """For a quantized target, where no stock model rounds as the kernel does, and no tie is
-    excused.
-    """
+    """For a quantized target: no stock model rounds as the kernel does, so no tie is excused."""
     plain = core_contender(core.without_drafter())
     expected = {request.id: plain(request).tokens for request in requests}
     batched = {

@@ -1,6 +1,4 @@
-"""A head's own τ, without the target: drafts the engine's own trees against greedy answers whose
-states are known.
-"""
+"""A head's own τ, without the target: its trees are replayed against known greedy answers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

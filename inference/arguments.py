@@ -1,6 +1,4 @@
-"""From a caller's arguments to requests: checked, with the gaps filled from the
-`generation_config`.
-"""
+"""From a caller's arguments to requests, checked and completed from the `generation_config`."""
 
 import math
 import secrets
@@ -91,9 +89,7 @@ def _is_batch(input_ids: object) -> bool:
 
 
 def list_prompts(prompts: Any) -> list[Any]:
-    """A lone prompt counts as a list of one, and a tokenizer's output for several texts
-    as those.
-    """
+    """A lone prompt counts as a list of one, and a tokenized batch as its texts."""
     if isinstance(prompts, Mapping) and _is_batch(prompts.get("input_ids")):
         masks = prompts.get("attention_mask", [None] * len(prompts["input_ids"]))
         rows = zip(prompts["input_ids"], masks, strict=True)

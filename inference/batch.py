@@ -21,9 +21,7 @@ Phase = Literal["prefill", "decode"]
 
 class Capture(Protocol):
     def __call__(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Takes repeatable work whose inputs and outputs are fixed tensors, and gives what replays
-        it.
-        """
+        """Takes repeatable work on fixed tensors, and gives what replays it."""
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,7 @@ def _no_waiting() -> Iterator[None]:
 
 
 def cuda_capture(device: torch.device) -> Capture:
-    """Its graphs share their memory, so a result holds only until the next replay of any
-    of them.
-    """
+    """Its graphs share memory, so a result holds only until any of them is replayed."""
     stream = torch.cuda.Stream(device)
     first: list[torch.cuda.CUDAGraph] = []  # kept, since the shared pool ends with its last graph
 

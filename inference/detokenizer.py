@@ -21,9 +21,7 @@ def _context(prompt: Sequence[int], decode: Decode, special: Mapping[int, str]) 
 
 
 class Detokenizer:
-    """`special` has the text of each special token: shown or not, it may be part of a
-    stop string.
-    """
+    """`special` has each special token's text: shown or not, it may be part of a stop string."""
 
     def __init__(
         self,

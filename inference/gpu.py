@@ -1,6 +1,4 @@
-"""Readies an engine for a GPU. Each fast part is checked on the device, and left out if
-it fails.
-"""
+"""Readies an engine for a GPU. Each fast part is checked there, and left out if it fails."""
 
 import os
 from dataclasses import replace
@@ -123,9 +121,7 @@ def _num_pages(target: Target, max_batch_size: int, page_bytes: int) -> int:
 
 @torch.inference_mode()
 def prepare(backend: Backend, drafter: Drafter | None, config: EngineConfig) -> EngineConfig:
-    """Gives the head its kernels, and the config a pool of pages and fused sampling, where they
-    work.
-    """
+    """Adds the head's kernels, a pool of pages and fused sampling, where they work."""
     target = backend.target
     if has_triton() and passes("the Triton kernel sample", lambda: _sampling_error(target), 0.01):
         config = replace(config, fused_sampling=True)

@@ -1,6 +1,4 @@
-"""Runs what the scheduler has decided: a prefill, or draft, verify and accept; and then
-the commit.
-"""
+"""Runs what the scheduler has decided: a prefill, or draft, verify and accept; then commits."""
 
 import time
 from collections import defaultdict
@@ -143,9 +141,7 @@ class Runner:
         self._clock = now
 
     def _prefill_or_fail(self, request: Request) -> StepResult:
-        """A prefill writes only to its own request's caches, so its failure need not end the
-        others.
-        """
+        """A prefill writes only to its own caches, so its failure need not end the others."""
         try:
             return self._prefill(request)
         except Exception as error:  # most likely, the prompt is too long for the memory

@@ -1,5 +1,4 @@
-"""Lets the calls of several threads, and several open streams, share one core and its running
-batch.
+"""Lets several threads, and several open streams, share one core and its running batch.
 
 There is no thread of its own. Whichever reader needs an output steps the core, and keeps the
 others' outputs for them.

@@ -110,8 +110,7 @@ class PrefixCache:
         return self._backend.reusable(id, num_shared, len(state.tokens))
 
     def take(self, state: RequestState, running: dict[int, RequestState]) -> int:
-        """Gives a new request the caches that serve it best: an ended request's, or a copy of a
-        running one's.
+        """Gives a new request its best caches: an ended request's, or a copy of a running one's.
 
         Returns how many tokens they hold of it.
         """

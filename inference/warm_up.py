@@ -1,6 +1,4 @@
-"""Before a paged engine serves: its buffers are allocated, and its graphs are captured
-and checked.
-"""
+"""Before a paged engine serves: allocates its buffers, and captures and checks its graphs."""
 
 import torch
 

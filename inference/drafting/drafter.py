@@ -70,9 +70,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def copy(self, source: int, id: int, length: int) -> None:
-        """Gives a new request what it has cached of the first `length` tokens of one that
-        goes on.
-        """
+        """Gives a new request its cache of the first `length` tokens of a running one."""
 
     @abstractmethod
     def free(self, id: int) -> None: ...

@@ -1,6 +1,4 @@
-"""Puts the GPU's kernels into a frozen head, wherever it is built from the modules of
-heads/layers.py.
-"""
+"""Puts the GPU's kernels into a frozen head, wherever it uses the modules of heads/layers.py."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,4 @@
-"""Prompt lookup: what followed the text's longest ending when it last came up, and how likely it is
-again.
-"""
+"""Prompt lookup: what last followed the text's longest ending, and how likely it is again."""
 
 import math
 from collections.abc import Iterable

@@ -99,9 +99,7 @@ class _Candidates:
     def branch(
         self, node: _Node, offered: dict[int, float], head_probability: float | None
     ) -> None:
-        """Gives a node the drafter's likeliest tokens and lookup's guess, which has
-        `head_probability`.
-        """
+        """Gives a node the drafter's tokens, and lookup's guess, which has `head_probability`."""
         favourite = next(iter(offered.items()))
         if math.isnan(favourite[1]):
             return
@@ -246,9 +244,7 @@ class TreeSearch:
             logits = drafter.extend(_tensor(tokens), _tensor(parents), _tensor(masks))
 
     def _branch(self, probabilities: Tensor, vocab: list[int] | None) -> None:
-        """`probabilities` are [batch, width, draft vocabulary], for the nodes of each request's
-        level.
-        """
+        """`probabilities` are [batch, width, draft vocabulary], for each request's level."""
         top = probabilities.topk(min(self._plan.children, probabilities.shape[-1]))
         values = top.values.tolist()
         picks = top.indices.tolist()
@@ -267,9 +263,7 @@ class TreeSearch:
                 )
 
     def _choose_nodes(self) -> list[list[_Kept]]:
-        """All requests share one size: the plan's, or where trees have prices, the
-        most profitable.
-        """
+        """All requests share one size: the plan's, or with prices the most profitable."""
         prices = self._plan.prices.trees
         rows = [list(islice(request.likeliest(), self._plan.nodes)) for request in self._requests]
         size = self._plan.nodes if prices is None else max(map(len, rows))

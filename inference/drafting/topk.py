@@ -1,6 +1,4 @@
-"""Tree builders for accelerators: their tensors have fixed shapes, and the host reads none
-of them.
-"""
+"""Tree builders for accelerators: fixed shapes, and no tensor that the host reads."""
 
 from typing import NamedTuple
 
@@ -86,9 +84,7 @@ def _draft(
 
 
 def _with_lookup(drafted: _Candidates, max_depth: int, chains: LookupChains) -> _Candidates:
-    """Where the drafter has the same path as lookup, that node gets the higher of the
-    two scores.
-    """
+    """Where the drafter has lookup's path too, that node gets the higher of the two scores."""
     batch, count = drafted.tokens.shape
     length = chains.tokens.shape[1]
     places = torch.arange(count + length, device=chains.tokens.device)
@@ -117,9 +113,7 @@ def top_k_tree(
     chains: LookupChains | None = None,
     rank_scores: Tensor | None = None,
 ) -> Tree:
-    """EAGLE-2's dynamic tree: extend the likeliest nodes of each level, then keep the likeliest
-    paths.
-    """
+    """EAGLE-2's tree: extend the likeliest nodes of each level, and keep the likeliest paths."""
     candidates = _draft(drafter, ids, roots, plan, sampler, rank_scores)
     if chains is not None:
         candidates = _with_lookup(candidates, plan.depth, chains)
@@ -136,9 +130,7 @@ def top_k_tree(
 def sampled_chain(
     drafter: Drafter, ids: list[int], roots: Tensor, plan: DraftPlan, sampler: Sampler
 ) -> Tree:
-    """A chain drawn from the drafter under each request's settings, with the distribution of each
-    draw.
-    """
+    """A chain drawn under each request's settings, with the distribution of each draw."""
     tokens = roots[:, None]
     distributions = []
     columns = slice(None) if drafter.vocab is None else drafter.vocab

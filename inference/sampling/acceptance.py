@@ -25,9 +25,7 @@ Rule = Callable[[Tree, Tensor, Sampler], Decisions]  # the tensor is the target'
 
 
 def match(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """The target draws as it would alone; a node is accepted if it has the token drawn at its
-    parent.
-    """
+    """The target draws as it would alone; a node is accepted if its parent drew its token."""
     return _matching(tree, sampler.sample(logits, tree))
 
 
@@ -36,9 +34,7 @@ def _matching(tree: Tree, drawn: Tensor) -> Decisions:
 
 
 def ratio(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """For a chain drawn from q: accept with probability min(1, p / q), or else draw from max(p - q,
-    0).
-    """
+    """For a chain drawn from q: accept with probability min(1, p / q), or draw from (p - q)+."""
     if tree.proposal is None:
         return match(tree, logits, sampler)
     logits = sampler.process(logits, tree)
@@ -61,9 +57,7 @@ def ratio(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
 
 
 def typical(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """LOSSY: a sampled request also accepts a node that is likely enough, measured against the
-    entropy.
-    """
+    """LOSSY: a sampled request also accepts a node that is likely enough for the entropy."""
     if not sampler.stages.sampling:
         return match(tree, logits, sampler)
     logits = sampler.process(logits, tree)
@@ -133,9 +127,7 @@ def _longest_on_host(tree: Tree, decisions: Decisions) -> AcceptedPaths:
 
 
 def longest_paths(tree: Tree, decisions: Decisions, max_length: int | None = None) -> AcceptedPaths:
-    """`max_length` is a bound on the tree's paths, if one is known: it spares a device some
-    padding.
-    """
+    """`max_length` bounds the tree's paths, if known. It spares a device some padding."""
     if may_look(decisions.next_token):
         return _longest_on_host(tree, decisions)
     reached = ~(tree.mask[..., 1:] & ~decisions.accepted[:, None, 1:]).any(-1)

@@ -1,6 +1,4 @@
-"""From JSON schemas to llguidance matchers. llguidance is imported only when a request has a
-grammar.
-"""
+"""From JSON schemas to llguidance matchers. That library is imported only when it is used."""
 
 from __future__ import annotations
 

@@ -36,9 +36,7 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def uniform(seeds: Tensor, stream: Stream, positions: Tensor, tokens: Tensor) -> Tensor:
-    """[batch], [batch, n], [vocabulary] -> float32 [batch, n, vocabulary], strictly between 0 and
-    1.
-    """
+    """[batch], [batch, n], [vocabulary] -> float32 [batch, n, vocabulary], inside (0, 1)."""
     keys = _mix(_mix(seeds + _GOLDEN)[:, None] + (positions * 4 + (stream + 1)) * _GOLDEN)
     bits = (_mix(keys[..., None] + (tokens + 1) * _GOLDEN) >> 24).bitwise_and_(2**40 - 1)
     return bits.float().add_(0.5).mul_(2.0**-40).clamp_(max=1 - 2.0**-24)

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
@@ -19,7 +19,7 @@ _EDGES = np.array(
 )
 _RANGES = np.diff(_EDGES)
 _FORGETTING = 0.001  # the share of its first uncertainty that the model regains in each step
-_NOISE_STEP = 1.3
+_NOISE_STEP = 1.3  # the factor by which each step moves the estimate of the noise
 _WILD = 2.5  # standard deviations
 
 
@@ -32,20 +32,42 @@ class Work(NamedTuple):
     levels: int | Floats  # of the drafter
 
 
+class _Parts(NamedTuple):
+    """Of a step's cost, beside its positions: an amount or a price for each."""
+
+    further_requests: ArrayLike
+    cache_read: ArrayLike  # in thousands of tokens
+    attention: ArrayLike  # of each position, over a thousand tokens
+    # The drafter's:
+    commit: ArrayLike
+    commit_by_request: ArrayLike
+    levels: ArrayLike
+    levels_by_request: ArrayLike
+
+
+_POSITIONS = slice(len(_RANGES))
+_DRAFTER = slice(len(_RANGES) + _Parts._fields.index("commit"), None)
+_NUM_PRICES = len(_RANGES) + len(_Parts._fields)
+
+
 def _amounts(work: Work) -> Floats:
-    """[..., parts]: first the positions in each range, and then the parts of `_first_prices`."""
-    nodes = np.asarray(work.nodes)
-    positions = work.batch * nodes
+    """[..., prices]: first the positions in each range, and then the `_Parts`."""
+    positions = work.batch * np.asarray(work.nodes)
     drafted = np.sign(work.levels)
-    amounts = np.empty((*nodes.shape, len(_RANGES) + 7))
-    amounts[..., :-7] = np.minimum(np.maximum(positions[..., None] - _EDGES[:-1], 0), _RANGES)
-    amounts[..., -7] = work.batch - 1
-    amounts[..., -6] = work.batch * work.context / 1000
-    amounts[..., -5] = positions * work.context / 1000
-    amounts[..., -4] = drafted
-    amounts[..., -3] = drafted * work.batch
-    amounts[..., -2] = work.levels
-    amounts[..., -1] = work.levels * work.batch
+    parts = _Parts(
+        further_requests=work.batch - 1,
+        cache_read=work.batch * work.context / 1000,
+        attention=positions * work.context / 1000,
+        commit=drafted,
+        commit_by_request=drafted * work.batch,
+        levels=work.levels,
+        levels_by_request=work.levels * work.batch,
+    )
+    amounts = np.empty((*positions.shape, _NUM_PRICES))
+    past_edges = np.maximum(positions[..., None] - _EDGES[:-1], 0)
+    amounts[..., _POSITIONS] = np.minimum(past_edges, _RANGES)
+    for index, amount in enumerate(parts, len(_RANGES)):
+        amounts[..., index] = amount
     return amounts
 
 
@@ -56,26 +78,25 @@ def _first_prices(cpu: bool, batched: bool) -> Floats:
     else:
         per_position = np.interp(_EDGES[:-1], [1, 64, 256], [0.001, 0.002, 0.005])
     scale = per_position[-1]
-    others = [
-        0.1 * scale if batched else 1,  # a further request
-        0.1 if cpu else 0.01,  # reading 1,000 tokens of KV cache
-        0.5 * scale,  # a position's attention over them
-        0.02,  # the drafter's reading of the accepted tokens
-        0.1 * scale,  # the same, for each request
-        0.04,  # a level of the drafter
-        0.1 * scale,  # the same, for each request
-    ]
-    return np.concatenate([per_position, others])
+    parts = _Parts(
+        further_requests=0.1 * scale if batched else 1,
+        cache_read=0.1 if cpu else 0.01,
+        attention=0.5 * scale,
+        commit=0.02,
+        commit_by_request=0.1 * scale,
+        levels=0.04,
+        levels_by_request=0.1 * scale,
+    )
+    return np.concatenate([per_position, np.array(parts, dtype=float)])
 
 
 def _first_covariance() -> Floats:
     """Prices are known to about a factor of two, and those of a kind err together."""
     places = np.arange(len(_RANGES))
-    covariance = 0.25 * np.eye(len(_RANGES) + 7)
-    covariance[:-7, :-7] = (
-        0.2 + 0.15 * np.exp(-abs(places[:, None] - places) / 4) + 0.1 * np.eye(len(places))
-    )
-    covariance[-4:, -4:] += 0.3
+    nearness = np.exp(-abs(places[:, None] - places) / 4)
+    covariance = 0.25 * np.eye(_NUM_PRICES)
+    covariance[_POSITIONS, _POSITIONS] = 0.2 + 0.15 * nearness + 0.1 * np.eye(len(places))
+    covariance[_DRAFTER, _DRAFTER] += 0.3
     return covariance
 
 

@@ -46,9 +46,7 @@ class Planner:
             self.tuner = Tuner(costs, self._has_drafter, config.lookup, max_depth, few_shapes)
 
     def plan(self, batch: int, context: float, sampling: bool, captured: bool) -> DraftPlan:
-        """`context` is the mean length of the requests' texts, and `sampling` whether any of them
-        samples.
-        """
+        """`context` is the texts' mean length, and `sampling` whether any request samples."""
         choice = self.tuner.choose(batch, context) if self.tuner else None
         return self._plan(choice, sampling, captured or needs_static_shapes(self._device))
 

@@ -1,5 +1,6 @@
 """Chooses the size and depth of trees for the most tokens a second, from the steps taken so far."""
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from drafthead.inference.tuning.costs import CostModel, Floats, Work
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _DEPTHS = (1, 2, 3, 4, 6, 8)
 # Where steps are graphs, each shape costs a capture, and the largest step sets their memory.
-_FEW_SHAPES = ((1, 0), (4, 3), (8, 0), (8, 4), (32, 6))  # nodes and depth
+_FEW_TREES = ((4, 3), (8, 0), (8, 4), (32, 6))  # nodes and depth
 _MOST_CAPTURED_POSITIONS = 512
 _MEMORY = 0.99  # of evidence, for each step that brings more
 _IDLE_MEMORY = 0.995  # and for each that does not
@@ -22,9 +23,7 @@ _LONGEST_ROUTINE = 128  # steps of one size, after which another is timed
 
 
 def _reach(nodes: int | Floats) -> Floats:
-    """The draft of rank i is accepted about 1 / i as often as the first, so τ - 1 grows as this
-    sum.
-    """
+    """How τ - 1 grows: the draft of rank i is accepted 1 / i as often as the first."""
     return np.where(nodes > 1, np.log(nodes - 0.5) + 0.5772, 0)
 
 
@@ -69,6 +68,17 @@ class Outcome(NamedTuple):
     expected: float | None  # accepted drafts, as the search foresaw them
 
 
+def _shapes(drafts: bool, lookup: bool, max_depth: int | None, few: bool) -> list[tuple[int, int]]:
+    """Nodes and depth of each step that there is to choose from, plain decoding first."""
+    trees = _FEW_TREES if few else product(SIZES[1:], (0, *_DEPTHS))
+    shapes = {(1, 0)}
+    for nodes, depth in trees:
+        has_source = drafts if depth else lookup
+        if has_source and depth < nodes:
+            shapes.add((nodes, min(depth, max_depth or depth)))
+    return sorted(shapes)
+
+
 class Tuner:
     def __init__(
         self,
@@ -80,24 +90,12 @@ class Tuner:
     ) -> None:
         self._costs = costs
         self._has_lookup = lookup
-        depths = [0] if lookup else []
-        if drafts:
-            depths += sorted({min(depth, max_depth or depth) for depth in _DEPTHS})
-        shapes = [(1, 0)] + [
-            (nodes, depth) for nodes in SIZES for depth in depths if nodes > max(depth, 1)
-        ]
         self._few_shapes = few_shapes
-        if few_shapes:
-            usable = [
-                (nodes, depth)
-                for nodes, depth in _FEW_SHAPES
-                if nodes == 1 or (drafts if depth else lookup)
-            ]
-            shapes = [(nodes, min(depth, max_depth or depth)) for nodes, depth in usable]
-        self._nodes, self._depths = np.array(shapes, dtype=float).T
+        shapes = np.array(_shapes(drafts, lookup, max_depth, few_shapes), dtype=float)
+        self._nodes = shapes[:, 0]
+        self._depths = shapes[:, 1]
         self._chosen = 0  # among those
-        # How often the first draft is accepted: for what lookup finds, and for what the drafter
-        # adds.
+        # How often the first draft is accepted: what lookup finds, and what the drafter adds.
         self._lookup = _Ratio(0.2 if lookup else 0, 2)
         self._drafter = _Ratio(0.6, 2)
         self._calibration = _Ratio(1, 4)  # accepted drafts for each one that the search expected
@@ -164,10 +162,8 @@ class Tuner:
             self._learn(outcome)
         self._outcomes.clear()
 
-        speeds = self._expected_tokens() / self._costs.cost(
-            Work(batch, context, self._nodes, self._depths)
-        )
-        speeds *= self._allowed(batch)
+        costs = self._costs.cost(Work(batch, context, self._nodes, self._depths))
+        speeds = self._expected_tokens() / costs * self._allowed(batch)
         best = int(speeds.argmax())
         pauses_or_resumes = bool(self._depths[best]) != bool(self._depths[self._chosen])
         if pauses_or_resumes or speeds[best] > _INERTIA * speeds[self._chosen]:
@@ -201,9 +197,8 @@ class Tuner:
     def _learn(self, outcome: Outcome) -> None:
         self._costs.record(outcome.work, outcome.seconds)
         # A search is small where it expects little, so its steps count as being of the chosen size.
-        reach = float(
-            _reach(outcome.work.nodes if outcome.expected is None else self._nodes[self._chosen])
-        )
+        nodes = outcome.work.nodes if outcome.expected is None else self._nodes[self._chosen]
+        reach = float(_reach(nodes))
         if outcome.work.levels:
             self._lookup.add(outcome.guessed, reach)
             self._drafter.add(outcome.accepted - outcome.guessed, reach)

@@ -56,9 +56,7 @@ class Backend(ABC):
 
     @abstractmethod
     def reusable(self, id: int, num_shared: int, prompt_length: int) -> int:
-        """How many of a request's cached tokens can serve a prompt that begins with `num_shared` of
-        them.
-        """
+        """How many of a request's cached tokens can serve a prompt that shares `num_shared`."""
 
     @abstractmethod
     def prefill(
@@ -87,9 +85,7 @@ class Backend(ABC):
 
     @abstractmethod
     def copy(self, source: int, id: int, length: int) -> None:
-        """Gives a new request the first tokens of one that goes on, as many as
-        `reusable` allows.
-        """
+        """Gives a new request the first tokens of a running one, as `reusable` allows."""
 
     @abstractmethod
     def free(self, id: int) -> None: ...

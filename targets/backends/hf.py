@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from drafthead._errors import DraftheadError
@@ -29,7 +30,11 @@ def layer_windows(config: Any) -> dict[str, dict[str, int]]:
     """For each type of layer, the arguments of `additive_mask`. KeyError if no mask serves one."""
     window = getattr(config, "sliding_window", None)
     chunk = getattr(config, "attention_chunk_size", None)
-    uniform = "sliding_attention" if window else "chunked_attention" if chunk else "full_attention"
+    uniform = "full_attention"
+    if window:
+        uniform = "sliding_attention"
+    elif chunk:
+        uniform = "chunked_attention"
     masks: dict[str, Any] = {
         "full_attention": {},
         "sliding_attention": {"window": window},
@@ -52,9 +57,7 @@ def _lent(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
 
 
 class HFModel:
-    """Calls the model and leaves it as it was, so that its own `generate` stays an independent
-    baseline.
-    """
+    """Calls the model and leaves it as it was, so its `generate` is an independent baseline."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -78,11 +81,10 @@ class HFModel:
             stack.enter_context(_lent(self.packed))
             for tap in taps:
                 stack.callback(self._hook(tap, found).remove)
-            logits = self.target.model(
-                input_ids=tokens, use_cache=True, return_dict=True, **inputs
-            ).logits
+            output = self.target.model(input_ids=tokens, use_cache=True, return_dict=True, **inputs)
         states = [self._checked(tap, found.get(tap), tokens) for tap in taps]
-        return TargetOutput(logits[:, -num_logits:].to(tokens.device), join_taps(states, tokens))
+        logits = output.logits[:, -num_logits:].to(tokens.device)
+        return TargetOutput(logits, join_taps(states, tokens))
 
     def _checked(self, tap: int, state: Tensor | None, tokens: Tensor) -> Tensor:
         """One hidden state for each token.
@@ -107,23 +109,21 @@ class HFModel:
             "a head reads one residual stream. Try a kind that reads only the final state, such as eagle or medusa."
         )
 
-    def _hook(self, tap: int, found: dict[int, Tensor]) -> Any:
-        # Hooks, because what `output_hidden_states=[i]` means differs between releases of
-        # transformers.
+    def _hook(self, tap: int, found: dict[int, Tensor]) -> RemovableHandle:
+        """Hooks, as the meaning of `output_hidden_states=[i]` differs between releases."""
+
+        def keep_input(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+            found[tap] = args[0] if args else kwargs["hidden_states"]
+
+        def keep_output(_: nn.Module, args: object, output: Tensor | tuple[Tensor, ...]) -> None:
+            found[tap] = output if isinstance(output, Tensor) else output[0]
+
+        decoder: nn.Module = self.target.decoder
         if tap == self.target.num_layers:
-            return self.target.decoder.register_forward_hook(
-                lambda _, args, out: found.update({tap: out[0]})
-            )
+            return decoder.register_forward_hook(keep_output)
         if tap == self.target.num_layers + 1:  # the last layer's output, before the final norm
-            return self.target.layers[-1].register_forward_hook(
-                lambda _, args, out: found.update({tap: out[0] if isinstance(out, tuple) else out})
-            )
-        return self.target.layers[tap].register_forward_pre_hook(
-            lambda _, args, kwargs: found.update(
-                {tap: args[0] if args else kwargs["hidden_states"]}
-            ),
-            with_kwargs=True,
-        )
+            return self.target.layers[-1].register_forward_hook(keep_output)
+        return self.target.layers[tap].register_forward_pre_hook(keep_input, with_kwargs=True)
 
 
 class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
@@ -146,9 +146,9 @@ class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        return self.layout.store((self.index, "keys"), key_states), self.layout.store(
-            (self.index, "values"), value_states
-        )
+        keys = self.layout.store((self.index, "keys"), key_states)
+        values = self.layout.store((self.index, "values"), value_states)
+        return keys, values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.layout.end, 0
@@ -161,9 +161,7 @@ class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
 
 
 class HFForward:
-    """Verifies a tree with the stock forward, by way of a 4D mask, explicit positions and the KV
-    cache.
-    """
+    """Verifies a tree with the stock forward, given a 4D mask, positions and our KV cache."""
 
     def __init__(self, model: HFModel) -> None:
         self.model = model

@@ -95,9 +95,7 @@ def _joined(*linears: nn.Linear, order: Tensor | slice = slice(None)) -> Linear:
 
 
 class PackedOperators:
-    """All of a forward but attention, on states [tokens, hidden]: packed weights, and work in
-    place.
-    """
+    """All of a forward but attention, on states [tokens, hidden], with packed weights."""
 
     label = ", packed weights"
 

@@ -1,6 +1,4 @@
-"""The common Llama shape for a GPU: cuBLAS products on joined weights, and a kernel
-between them.
-"""
+"""The common Llama shape for a GPU: cuBLAS on joined weights, with kernels between."""
 
 from functools import partial
 from typing import Any, NamedTuple

@@ -55,9 +55,7 @@ def _centered(logits: Tensor) -> Tensor:
 
 
 def plain_logits(target: Target, tokens: list[int]) -> Tensor:
-    """[tokens, vocabulary] from the model's own forward, with no cache and nothing of ours
-    in it.
-    """
+    """[tokens, vocabulary] from the model's own forward, with nothing of ours in it."""
     input_ids = torch.tensor([tokens], device=target.device)
     with model_lock(target.model):
         logits: Tensor = target.model(input_ids=input_ids, use_cache=False).logits
@@ -65,9 +63,7 @@ def plain_logits(target: Target, tokens: list[int]) -> Tensor:
 
 
 def _probe(backend: Backend, text: list[int], decoy: int) -> Tensor:
-    """The logits of `text` from the prompt's last token on, by way of rejected nodes and
-    a commit.
-    """
+    """The logits of `text` from the prompt's end on, by way of rejected nodes and a commit."""
     device = backend.target.device
     first = backend.prefill(0, text[:_PROMPT_LENGTH], 0, ()).logits[0]
     a, b, c, d = text[_PROMPT_LENGTH:]

@@ -1,6 +1,4 @@
-"""Forward passes over finished text, for training: hidden states, and the logits of each next
-token.
-"""
+"""Forward passes over finished text, for training: hidden states and logits."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -36,9 +34,7 @@ def read_pieces(
     start: int,
     taps: Taps,
 ) -> Iterator[TargetOutput]:
-    """Piece by piece: the states of all tokens but the last, and the logits that predict
-    `tokens[start:]`.
-    """
+    """In pieces: the states of all tokens but the last, and the logits for `tokens[start:]`."""
     num_cached = 0
     for first in range(start - 1, len(tokens) - 1, _PIECE):
         end = min(first + _PIECE, len(tokens) - 1)

@@ -90,15 +90,11 @@ class AttentionLayout:
         return self._slots
 
     def buffer(self, name: Hashable, like: Tensor, heads: int) -> Tensor:
-        """This batch's part of a named buffer: [batch, heads, at least `end` slots, width of
-        `like`].
-        """
+        """This batch's part of a buffer: [batch, heads, `end` slots or more, width of `like`]."""
         return self._buffers(name, like, heads, self.end)
 
     def write(self, buffer: Tensor, new: Tensor) -> Tensor:
-        """Stores [batch, heads, new, width] in a buffer, and returns the part that
-        attention reads.
-        """
+        """Stores [batch, heads, new, width] in a buffer. Returns the part that attention reads."""
         used = buffer[:, :, : self.end]
         if self._ragged:
             slots = self._scratch_slots[:, None, -self.num_new :, None].to(new.device)

@@ -13,9 +13,7 @@ _SLOT_BLOCK = 128
 
 
 class DenseKVCache:
-    """A forward pass reads consecutive rows, so a batch in another order makes rows
-    change places.
-    """
+    """A forward reads consecutive rows, so a batch in another order makes rows change places."""
 
     def __init__(self) -> None:
         self.buffers: dict[Hashable, Tensor] = {}  # each [rows, heads, slots, width]
@@ -101,9 +99,7 @@ class DenseKVCache:
             rows.scatter_(2, destinations[:, None, :, None].expand(shape), kept)
 
     def arrange(self, ids: list[int], padding: int = 0) -> None:
-        """Moves the requests to the first rows, in order, and vacates the `padding` rows after
-        them.
-        """
+        """Moves the requests to the first rows, in order, and vacates `padding` more."""
         end = len(ids) + padding
         self._num_rows = max(self._num_rows, end)
         for row, id in enumerate(ids):

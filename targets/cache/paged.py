@@ -90,9 +90,7 @@ class PagedLayout(AttentionLayout):
     def attend_cached(
         self, query: Tensor, cache: Tensor, mask: Tensor, first: Tensor | None = None
     ) -> Tensor:
-        """For a query [batch, queries, heads, width], once the new keys and values are
-        in `cache`.
-        """
+        """For a query [batch, queries, heads, width], once its keys and values are in `cache`."""
         return self._attend(query, cache, self.rows.tables, self.rows.starts, mask, first)
 
     def attend(

@@ -1,6 +1,4 @@
-"""CPU matrix products on pre-packed weights, which make the first few tokens of a pass
-nearly free.
-"""
+"""CPU matrix products on packed weights, which make a pass's first few tokens nearly free."""
 
 import warnings
 from collections.abc import Callable
