@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 import pytest
+import transformers.utils.hub
 from huggingface_hub import constants
 
 INFO = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+)(.*))?")
@@ -93,6 +94,7 @@ def serving(repositories, cache):
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
         patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         patch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        patch.setattr(transformers.utils.hub, "_hf_api", None)  # a client keeps its first endpoint
         try:
             yield server
         finally:
