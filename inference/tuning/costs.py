@@ -19,6 +19,7 @@ _EDGES = np.array(
 )
 _RANGES = np.diff(_EDGES)
 _FORGETTING = 0.001  # the share of its first uncertainty that the model regains in each step
+_PAUSED_FORGETTING = 0.005  # the same for a paused drafter's prices, which also drift back
 _NOISE_STEP = 1.3  # the factor by which each step moves the estimate of the noise
 _WILD = 2.5  # standard deviations
 
@@ -103,7 +104,8 @@ def _first_covariance() -> Floats:
 class CostModel:
     def __init__(self, cpu: bool, batched: bool = True) -> None:
         """Without `batched`, the target runs once for each request."""
-        self._log_prices = np.log(_first_prices(cpu, batched))
+        self._first_log_prices = np.log(_first_prices(cpu, batched))
+        self._log_prices = self._first_log_prices.copy()
         self._prior = _first_covariance()
         self._covariance = self._prior.copy()
         self._noise = 0.1**2  # the variance of the log of a ratio of two timings
@@ -112,11 +114,21 @@ class CostModel:
     def cost(self, work: Work) -> Floats:
         return 1 + _amounts(work) @ np.exp(self._log_prices)
 
+    def _forget_drafter(self) -> None:
+        """No step times a paused drafter, so a price spoilt by stalls would pause it for good."""
+        excess = np.maximum(self._log_prices - self._first_log_prices, 0)
+        self._log_prices[_DRAFTER] -= _PAUSED_FORGETTING * excess[_DRAFTER]
+        if excess[_DRAFTER].any():
+            doubt = (self._prior - self._covariance)[_DRAFTER, _DRAFTER].diagonal().clip(min=0)
+            self._covariance[_DRAFTER, _DRAFTER] += _PAUSED_FORGETTING * np.diag(doubt)
+
     def record(self, work: Work, seconds: float) -> None:
         previous = self._previous
         amounts = _amounts(work)
         self._previous = amounts, seconds
         self._covariance += _FORGETTING * (self._prior - self._covariance)
+        if not work.levels:
+            self._forget_drafter()
         if previous is None:
             return
         previous_amounts, previous_seconds = previous

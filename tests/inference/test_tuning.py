@@ -97,6 +97,26 @@ def test_shapes_for_graphs_fit_the_machine_whatever_was_first_believed(
     assert smallest <= nodes <= largest
 
 
+def test_a_drafter_that_was_slow_for_a_while_is_timed_again():
+    tuner, rng = Tuner(CostModel(cpu=True), drafts=True, lookup=True), random.Random(0)
+
+    def share_drafted(count, level_cost):
+        drafted = 0
+        for _ in range(count):
+            nodes, depth, _ = tuner.choose(1, 100)
+            work = Work(1, 100, nodes, depth)
+            seconds = (machine(work) + level_cost * depth) * rng.lognormvariate(0, 0.03)
+            accepted = min(0.6 * np.log(nodes), depth, nodes - 1)
+            tuner.record(Outcome(work, seconds, accepted, 0, None))
+            drafted += depth > 0
+        return drafted / count
+
+    share_drafted(400, level_cost=3)
+    assert share_drafted(300, level_cost=3) < 0.15
+    share_drafted(200, level_cost=0)
+    assert share_drafted(100, level_cost=0) > 0.8
+
+
 def test_costs_are_learned_from_noisy_steps_and_survive_a_busy_spell():
     costs, rng, sizes = CostModel(cpu=True), random.Random(0), np.array([2.0, 4, 8, 12])
 
