@@ -7,7 +7,7 @@ import weakref
 
 from drafthead._errors import DraftheadError
 from drafthead.inference.request import Request
-from drafthead.inference.state import PrefixCache
+from drafthead.inference.state import PrefixCache, RequestState
 from drafthead.targets.cache.paged import PAGE, PagedKVCache, PagePool, pages_for
 
 POOL_VARIABLE = "DRAFTHEAD_KV_TOKENS"
@@ -33,20 +33,16 @@ class Room:
     @property
     def num_pages_in_use(self) -> int:
         """By running requests, of any core: all that are neither free nor kept for their prefix."""
-        kept = sum(
-            room._cache.num_pages(id) for room in self._all_rooms for id in room._prefixes.ended_ids
-        )
-        return self._pool.num_pages - self._pool.num_free - kept
+        ended = [
+            room._cache.pages(id) for room in self._all_rooms for id in room._prefixes.ended_ids
+        ]
+        return self._pool.num_pages - self._pool.num_free - self._pool.num_held_only_by(ended)
 
     def _slots(self, request: Request) -> int:
         return len(request.prompt) + request.params.max_new_tokens + self._num_scratch
 
-    def is_free_for(self, request: Request) -> bool:
-        """Without evicting anything."""
-        return pages_for(self._slots(request)) <= self._pool.num_free
-
     def must_wait(self, request: Request) -> bool:
-        """One that can never fit does not wait: `check` refuses it."""
+        """As if it shared no page. One that can never fit does not wait: `check` refuses it."""
         needed = pages_for(self._slots(request))
         return self._pool.num_pages - self.num_pages_in_use < needed <= self._pool.num_pages
 
@@ -58,12 +54,19 @@ class Room:
                 f"{max(self.max_length, 0)} tokens. Ask for fewer, or raise {POOL_VARIABLE}."
             )
 
-    def reserve(self, request: Request) -> None:
-        """Ended requests give way, the oldest first."""
-        while not self._cache.reserve(request.id, self._slots(request)):
-            room = next((room for room in self._all_rooms if room._prefixes.ended_ids), None)
-            if room is None:
-                raise DraftheadError(
-                    "the KV cache is full of the requests of another engine that shares it."
-                )
-            room._prefixes.evict_oldest()
+    def reserve(self, state: RequestState) -> None:
+        """For a request that has just taken its prefix. Ended requests give way, oldest first."""
+        id = state.request.id
+        num_final = state.num_read - state.num_pending  # the head has yet to write the others
+        while not self._cache.unshare(id, num_final, state.num_read):
+            self._evict()
+        while not self._cache.reserve(id, self._slots(state.request)):
+            self._evict()
+
+    def _evict(self) -> None:
+        room = next((room for room in self._all_rooms if room._prefixes.ended_ids), None)
+        if room is None:
+            raise DraftheadError(
+                "the KV cache is full of the requests of another engine that shares it."
+            )
+        room._prefixes.evict_oldest()

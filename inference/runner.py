@@ -156,8 +156,6 @@ class Runner:
             running = dict(self.states) if self.config.copy_prefixes else {}
             if self.room:
                 self.room.check(request)
-                if not self.room.is_free_for(request):  # a copy would need its pages at once
-                    running = {}
             guide = Guide(request.params, target.vocab_size) if request.params.grammar else None
             state = RequestState(
                 request, SamplingState(request, target.vocab_size, target.device), guide
@@ -165,7 +163,7 @@ class Runner:
             self.states[request.id] = state
             num_reused = self._prefixes.take(state, running)
             if self.room:
-                self.room.reserve(request)
+                self.room.reserve(state)
         elif state.sampling.num_generated:
             state.start_over()
         result = prefill_chunk(

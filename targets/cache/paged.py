@@ -2,6 +2,7 @@
 
 A request's slots are numbered as in the dense cache, and its page table says where each run of
 PAGE slots lies in the pool. The target and the head share the tables, each with its own buffers.
+Requests that begin alike share the pages that both of those have filled, and nobody writes to them.
 """
 
 import copy
@@ -20,6 +21,7 @@ from drafthead.targets.cache.base import AttentionLayout, StaticLayout
 PAGE = 64  # slots
 _COPIED_AT_ONCE = 16  # pages; a copy goes by way of a temporary tensor
 Table = NDArray[np.int32]
+_NO_PAGES: Table = np.zeros(0, np.int32)
 # (query, cache, tables, starts, mask, first) -> mixed, as `attend_pages` in kernels/plain.py
 PagedAttention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -36,6 +38,7 @@ class PagePool:
         self.device = device
         self.attend = attend
         self._free = list(range(num_pages, 0, -1))
+        self._references = np.zeros(num_pages + 1, np.int32)  # the tables that list each page
         self._buffers: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Tensor]] = (
             weakref.WeakKeyDictionary()
         )
@@ -55,10 +58,35 @@ class PagePool:
         return self._buffers.setdefault(model, {})
 
     def take(self, count: int) -> Table:
-        return np.array([self._free.pop() for _ in range(count)], np.int32)
+        return self.share(np.array([self._free.pop() for _ in range(count)], np.int32))
+
+    def share(self, pages: Table) -> Table:
+        self._references[pages] += 1
+        return pages.copy()
 
     def give_back(self, pages: Table) -> None:
-        self._free.extend(pages.tolist())
+        self._references[pages] -= 1
+        self._free.extend(pages[self._references[pages] == 0].tolist())
+
+    def is_shared(self, pages: Table) -> NDArray[np.bool_]:
+        return self._references[pages] > 1
+
+    def num_held_only_by(self, tables: list[Table]) -> int:
+        """The pages that would be free without these tables."""
+        pages, counts = np.unique(np.concatenate([_NO_PAGES, *tables]), return_counts=True)
+        return int((counts == self._references[pages]).sum())
+
+    def duplicate(self, pages: Table) -> Table:
+        """New pages with the same contents, for every model."""
+        copies = self.take(len(pages))
+        for start in range(0, len(pages), _COPIED_AT_ONCE):
+            part = np.stack([pages, copies])[:, start : start + _COPIED_AT_ONCE]
+            sources, destinations = torch.from_numpy(part).to(self.device)
+            for buffers in self._buffers.values():
+                for buffer in buffers.values():
+                    by_page = buffer.unflatten(1, (-1, PAGE))
+                    by_page[:, destinations] = by_page[:, sources]
+        return copies
 
 
 class PagedRows(NamedTuple):
@@ -155,17 +183,32 @@ class PagedKVCache:
     def length(self, id: int) -> int:
         return self._lengths[id]
 
-    def num_pages(self, id: int) -> int:
-        return len(self._tables.get(id, ()))
+    def pages(self, id: int) -> Table:
+        return self._tables.get(id, _NO_PAGES)
 
     def reserve(self, id: int, slots: int) -> bool:
         """Gives a request the pages for exactly this many slots, if the pool has them."""
         needed = pages_for(slots)
-        table = self._tables.get(id, np.zeros(0, np.int32))
+        table = self.pages(id)
         if needed - len(table) > self.pool.num_free:
             return False
         self.pool.give_back(table[needed:])
         self._tables[id] = np.concatenate([table[:needed], self.pool.take(needed - len(table))])
+        return True
+
+    def unshare(self, id: int, num_final: int, num_cached: int) -> bool:
+        """Lets a request write to the pages that it has from another, if the pool has the room.
+
+        It keeps `num_cached` slots, and will write from slot `num_final` on.
+        """
+        self.reserve(id, num_cached)
+        written = self._tables[id][num_final // PAGE :]
+        shared = self.pool.is_shared(written)
+        originals = written[shared]
+        if len(originals) > self.pool.num_free:
+            return False
+        written[shared] = self.pool.duplicate(originals)
+        self.pool.give_back(originals)
         return True
 
     def _table(self, id: int, slots: int) -> Table:
@@ -179,6 +222,7 @@ class PagedKVCache:
 
     def truncate(self, id: int, length: int) -> None:
         assert length == 0 or id in self._lengths, "a new request has nothing cached"
+        assert not self.pool.is_shared(self.pages(id)[length // PAGE :]).any(), "`unshare` first"
         self._lengths[id] = length
 
     def transfer(self, source: int, id: int) -> None:
@@ -189,18 +233,11 @@ class PagedKVCache:
             self._lengths[id] = self._lengths.pop(source)
 
     def copy(self, source: int, id: int, length: int) -> None:
-        if source not in self._lengths:
-            return
-        length = min(length, self._lengths[source])
-        count = pages_for(length)
-        pages = np.stack([self._tables[source][:count], self._table(id, length)[:count]])
-        for sources, destinations in (
-            torch.from_numpy(pages).to(self.pool.device).split(_COPIED_AT_ONCE, 1)
-        ):
-            for buffer in self.buffers.values():
-                by_page = buffer.unflatten(1, (-1, PAGE))
-                by_page[:, destinations] = by_page[:, sources]
-        self._lengths[id] = length
+        """By reference. `unshare` must follow before either request runs."""
+        if source in self._tables and id not in self._tables:
+            self._tables[id] = self.pool.share(self._tables[source][: pages_for(length)])
+        if source in self._lengths:
+            self._lengths[id] = min(length, self._lengths[source])
 
     def free(self, id: int) -> None:
         self._lengths.pop(id, None)

@@ -1,6 +1,7 @@
 """The engine on a paged KV cache: with plain kernels, in Triton's interpreter, and on CUDA."""
 
 import gc
+import random
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ import tiny
 from as_gpu import HEADS, Recording, interpreted, needs_cuda, parts
 from drafthead import DraftheadError
 from drafthead.inference import Engine, prefill_graphs
+from drafthead.inference.batch import PLAIN as PLAIN_STEP
 from drafthead.inference.batch import EngineConfig
 from drafthead.inference.capture import cuda_capture
 from drafthead.inference.core import EngineCore
@@ -18,7 +20,7 @@ from drafthead.inference.drafting.heads_gpu import use_kernels
 from drafthead.inference.gpu import prepare
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.tuning import planner
-from drafthead.targets.cache.paged import PagePool
+from drafthead.targets.cache.paged import PAGE, PagePool
 from drafthead.targets.kernels import gpu
 from drafthead.targets.kernels.checked import PLAIN, TRITON
 
@@ -79,6 +81,79 @@ def test_a_request_waits_for_room_and_one_that_can_never_fit_is_refused_alone():
     assert {id: output.completion.token_ids for id, output in ended.items()} == {
         id: tiny.reference(model, prompts[id], 6) for id in (0, 1, 3)
     }
+
+
+def test_requests_that_begin_alike_hold_the_full_pages_of_their_prefix_once():
+    model = small()
+    config = config_with(6)  # each request needs three pages, of which two are the prefix's
+    core = EngineCore(*parts(model, "eagle3", PLAIN), replace(config, prefill_chunk=None))
+    prefix = random.Random(0).choices(range(8), k=140)
+    for id in range(2):
+        core.add(Request(id, (*prefix, id), SamplingParams(6)))
+    outputs = core.step() + core.step()
+    assert core.runner.room.num_pages_in_use == 4
+    core.abort(0)
+    assert core.runner.room.num_pages_in_use == 3
+    core.add(Request(2, (7,) * 140, SamplingParams(6)))  # takes over the aborted one's table
+    outputs += [output for step in iter(core.step, []) for output in step]
+    done = {output.request_id: output.completion for output in outputs if output.is_last}
+    assert done[1].cached_tokens == 139
+    assert done[1].token_ids == tiny.reference(model, [*prefix, 1], 6)
+    assert done[2].token_ids == tiny.reference(model, [7] * 140, 6)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "mtp", "dflash"])
+def test_shared_pages_hold_what_dense_rows_do_under_aborts_pauses_and_a_full_pool(kind):
+    backend, drafter = parts(small(), kind, PLAIN)
+    config = config_with(7, capture=Recording if kind == "eagle3" else None)
+    core = EngineCore(backend, drafter, config)
+    drafting = core.runner.planner.plan(1, 0, False, True)
+    rng = random.Random(1)
+    # While the head is paused, its part of a page lags behind the target's.
+    core.runner.planner.plan = lambda *_: drafting if rng.random() < 0.15 else PLAIN_STEP
+    texts = [rng.choices(range(8), k=length) for length in (122, 60)]
+    most_shared = 0
+    waited = False
+    for id in range(60):
+        running = core.runner.states
+        if len(core.scheduler.unfinished) < 4:
+            text = rng.choice(texts + [state.tokens for state in running.values()])
+            prompt = text[: rng.choice([64, 65, 100, 129, 170])] + rng.choices(range(8), k=2)
+            core.add(Request(id, tuple(prompt), SamplingParams(rng.randint(2, 20))))
+        if rng.random() < 0.1:
+            core.abort(rng.choice(core.scheduler.unfinished))
+        assert not any(output.error for output in core.step())
+        pages = [page for id in running for page in core.backend.cache.pages(id).tolist()]
+        assert core.runner.room.num_pages_in_use == len(set(pages))
+        most_shared = max(most_shared, len(pages) - len(set(pages)))
+        waited |= not core.runner.has_room(Request(99, (0,) * 130, SamplingParams(2)))
+        if id % 4 == 0:
+            for state in running.values():
+                _assert_caches_as_dense(core, state)
+    assert most_shared > 1 and waited
+    core.clear()
+    assert sorted(config.pool.take(7)) == list(range(1, 8))
+
+
+@torch.inference_mode()
+def _assert_caches_as_dense(core, state):
+    """Against a dense prefill of the request's text alone."""
+    backend = core.backend.fresh()
+    drafter = core.drafter.fresh()
+    output = backend.prefill(0, state.tokens[: state.num_read], 0, drafter.taps)
+    drafter.prefill(0, state.tokens[: state.num_read + 1], output.hidden_states)
+    head_keys_values = [drafter.cache.buffers[0, name][0] for name in ("keys", "values")]
+    pages = torch.from_numpy(core.backend.cache.pages(state.request.id))
+    for paged, dense, length in [
+        (core.backend.cache.buffers["all"], backend.cache.buffers["all"][0], state.num_read),
+        (
+            core.drafter.cache.buffers[0],
+            torch.cat(head_keys_values),
+            state.num_read - state.num_pending,
+        ),
+    ]:
+        held = paged.unflatten(1, (-1, PAGE))[:, pages].flatten(1, 2)
+        torch.testing.assert_close(held[:, :length], dense[:, :length], atol=1e-3, rtol=1e-3)
 
 
 def test_cores_share_a_pool_and_lose_no_page():
