@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -167,12 +167,14 @@ class StepTime(NamedTuple):
     tokens: float  # for each request
 
 
-def time_steps(core: EngineCore, num_steps: int) -> StepTime:
+def time_steps(
+    core: EngineCore, num_steps: int, clock: Callable[[], float] = time.perf_counter
+) -> StepTime:
     times = []
     counts = []
     for _ in range(num_steps):
-        started = time.perf_counter()
+        started = clock()
         outputs = core.step()
-        times.append(time.perf_counter() - started)
+        times.append(clock() - started)
         counts += [len(output.tokens) for output in outputs]
     return StepTime(statistics.median(times), statistics.fmean(counts))

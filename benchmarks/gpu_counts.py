@@ -8,6 +8,7 @@ import os
 os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -176,9 +177,12 @@ def host_time() -> None:
             pool=PagePool(256, CPU, PLAIN.attend_pages),
         )
         core = EngineCore(backend, drafter, config)
-        with decoding(core, 32, 64, GREEDY):
-            upcoming[:] = text.split(4, 1)[:40]
-            steps = [time_steps(core, 8) for _ in range(5)]
+        steps = []
+        for _ in range(4):  # from the second on, the detokenizer has seen each token
+            upcoming.clear()
+            with decoding(core, 32, 64, GREEDY):
+                upcoming[:] = text.split(4, 1)[:40]
+                steps += [time_steps(core, 8, time.thread_time) for _ in range(5)]
         ms = 1000 * min(step.seconds for step in steps)
         tokens = statistics.fmean(step.tokens for step in steps)
         print(f"host, 32 requests, {tokens:.1f} tokens each, {lookup=}: {ms:.2f} ms")

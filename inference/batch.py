@@ -114,7 +114,8 @@ class TokenLogprobs(NamedTuple):
     top: dict[int, float]  # likeliest first
 
 
-@dataclass(frozen=True)
+# These two are made for every request in every step, and a frozen one takes thrice as long to make.
+@dataclass(slots=True)
 class StepResult:
     """What one target pass gave one request, before stops and limits."""
 
@@ -131,7 +132,7 @@ class StepResult:
     error: Exception | None = None  # ends this request alone
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StepOutput:
     """The part of a `StepResult` that is final."""
 

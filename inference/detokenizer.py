@@ -2,10 +2,29 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+from tokenizers.decoders import ByteLevel
 
 Decode = Callable[[Sequence[int]], str]  # leaves special tokens out
+# A token's text if that is the same after any whole character, and otherwise "".
+OwnText = Callable[[int], str]
 _INCOMPLETE = "\ufffd"
 _LONGEST_CHARACTER = 4  # bytes, and so tokens
+
+
+def own_texts(tokenizer: object, decode: Decode) -> OwnText | None:
+    """A byte-level decoder only joins its tokens' bytes, so most tokens are decoded just once."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or not isinstance(backend.decoder, ByteLevel):
+        return None
+
+    @cache
+    def own_text(token: int) -> str:
+        text = decode([token])
+        return "" if _INCOMPLETE in text else text
+
+    return own_text
 
 
 def _context(prompt: Sequence[int], decode: Decode, special: Mapping[int, str]) -> list[int]:
@@ -30,10 +49,12 @@ class Detokenizer:
         prompt: Sequence[int],
         stops: Sequence[str],
         show_special: bool = False,
+        own_text: OwnText | None = None,
     ) -> None:
         self.text = ""
         self.stopped = False
         self._decode = decode
+        self._own_text = own_text
         self._special = special
         self._stops = stops
         self._show_special = show_special
@@ -63,6 +84,11 @@ class Detokenizer:
     def _read(self, token: int | None, last: bool) -> str:
         """The whole characters that a token adds."""
         if token is not None and token not in self._special:
+            if self._own_text and not self._unsettled and (fresh := self._own_text(token)):
+                self._window = [token]
+                self._num_finished = 1
+                self._num_read = len(fresh)
+                return fresh
             self._window.append(token)
         elif not last:
             return ""

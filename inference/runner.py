@@ -18,6 +18,7 @@ from drafthead.inference.request import Request
 from drafthead.inference.room import Room
 from drafthead.inference.sampling.acceptance import Path
 from drafthead.inference.sampling.guide import Guide, GuidedTree, guide_tree
+from drafthead.inference.sampling.logprobs import Logprobs
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
 from drafthead.inference.state import PrefixCache, RequestState
 from drafthead.inference.step import Accepted, StepSpec
@@ -209,14 +210,15 @@ class Runner:
             accepted = step.accept(
                 tree, output, spec, sampler, self.config, guided.forbidden if guided else None
             )
-        paths = accepted.paths.read()[: len(states)]  # the step's one read of the device
+        paths, logprobs = accepted.read(num_logprobs is not None)
+        del paths[len(states) :]  # a graph's padding
         if guided:
             paths = [
                 _within(path, count) for path, count in zip(paths, guided.num_valid, strict=True)
             ]
         self._lap("graph" if replayed else "accept")
         self._decoded = _Decoded(spec, accepted, paths, replayed, search, started)
-        return self._results_of(self._decoded, states)
+        return self._results_of(self._decoded, logprobs, states)
 
     def _draft(
         self, states: list[RequestState], plan: DraftPlan, sampler: Sampler
@@ -246,10 +248,10 @@ class Runner:
             tree, [state.guide for state in states], self.backend.target.vocab_size, max_forced
         )
 
-    def _results_of(self, decoded: _Decoded, states: list[RequestState]) -> list[StepResult]:
+    def _results_of(
+        self, decoded: _Decoded, all_logprobs: Logprobs | None, states: list[RequestState]
+    ) -> list[StepResult]:
         accepted = decoded.accepted
-        wanted = decoded.spec.num_logprobs is not None  # a graph may compute them regardless
-        all_logprobs = accepted.logprobs.cpu() if accepted.logprobs and wanted else None
         results = []
         for index, (state, path) in enumerate(zip(states, decoded.paths, strict=True)):
             request = state.request

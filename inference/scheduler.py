@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from drafthead.inference.batch import Batch, EngineConfig, Phase, StepOutput, StepResult
-from drafthead.inference.detokenizer import Decode, Detokenizer
+from drafthead.inference.detokenizer import Decode, Detokenizer, own_texts
 from drafthead.inference.request import Request
 from drafthead.inference.sequence import Sequence
 from drafthead.targets.target import Target
@@ -50,6 +50,7 @@ class Scheduler:
         self._num_prefilled = 0  # tokens, since the last decode step
         self._prefilling: Sequence | None = None  # the running request that has no token yet
         self._decode = _remembering(target.decode)
+        self._own_text = own_texts(target.tokenizer, target.decode)
         self._special = _special_tokens(target)
         self._reread_at = reread_at
         self._lossy = lossy
@@ -112,7 +113,12 @@ class Scheduler:
     def _admit(self, request: Request, vacant: list[int]) -> Batch:
         params = request.params
         detokenizer = Detokenizer(
-            self._decode, self._special, request.prompt, params.stop, params.show_special_tokens
+            self._decode,
+            self._special,
+            request.prompt,
+            params.stop,
+            params.show_special_tokens,
+            self._own_text,
         )
         self._prefilling = Sequence(request, detokenizer)
         self._running[request.id] = self._prefilling

@@ -110,10 +110,12 @@ class SharedCore:
                 self._start_requests(call)
             owners = {id: call for call in calls for id in call.started}
             for output in self._core.step():
-                call = owners[output.request_id]
-                call.outputs.append(replace(output, request_id=call.started[output.request_id]))
+                id = output.request_id
+                call = owners[id]
+                output.request_id = call.started[id]
+                call.outputs.append(output)
                 if output.is_last:
-                    del call.started[output.request_id]
+                    del call.started[id]
         except BaseException as error:
             self._core.clear()
             for call in list(self._calls):

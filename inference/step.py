@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from drafthead.heads.layers import select
 from drafthead.inference.batch import Builder, DraftPlan, EngineConfig
 from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.topk import LookupChains, sampled_chain, top_k_tree
-from drafthead.inference.sampling.acceptance import RULES, AcceptedPaths, longest_paths
+from drafthead.inference.sampling.acceptance import RULES, AcceptedPaths, Path, longest_paths
 from drafthead.inference.sampling.logprobs import Logprobs
 from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.tree import Tree
@@ -33,6 +34,23 @@ class Accepted(NamedTuple):
     hidden_states: Tensor  # along the paths
     logprobs: Logprobs | None
     num_nodes: int
+
+    def read(self, with_logprobs: bool) -> tuple[list[Path], Logprobs | None]:
+        """The step's one read of the device."""
+        if not with_logprobs:  # a graph may compute them regardless
+            return self.paths.read(), None
+        assert self.logprobs
+        paths, top_ids, top, chosen = _to_host(
+            self.paths.packed, self.logprobs.top_ids, self.logprobs.top, self.logprobs.chosen
+        )
+        return AcceptedPaths(paths).read(), Logprobs(chosen, top_ids, top)
+
+
+def _to_host(*tensors: Tensor) -> list[Tensor]:
+    """In one copy. Wider dtypes must come first, so that each tensor stays aligned."""
+    joined = torch.cat([x.flatten().view(torch.uint8) for x in tensors]).cpu()
+    parts = joined.split([x.nbytes for x in tensors])
+    return [part.view(x.dtype).view(x.shape) for part, x in zip(parts, tensors, strict=True)]
 
 
 def draft(

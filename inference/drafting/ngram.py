@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 # Logistic models of the probability that a guess is right, fitted by
@@ -13,6 +14,7 @@ WITH_HEAD = (0.76, 0.68, 0.53)
 OUTSIDE_HEAD = (-0.29, 1.16)
 _LONGEST = 32  # a longer match is no surer
 _MOST_HOPS = 16
+_NO_GUESS = -100  # as a log-probability
 
 
 def sigmoid(x: float) -> float:
@@ -23,6 +25,21 @@ def log_odds(probability: float) -> float:
     return math.log((probability + 1e-4) / (1 - probability + 1e-4))
 
 
+def _features(length: int, choices: int) -> tuple[float, float]:
+    return math.log(min(length, _LONGEST)), math.log(choices)
+
+
+@cache
+def _odds(length: int, choices: int) -> float:
+    log_length, log_choices = _features(length, choices)
+    return ALONE[0] + ALONE[1] * log_length + ALONE[2] * log_choices
+
+
+@cache
+def _log_probability(length: int, choices: int) -> float:
+    return math.log(sigmoid(_odds(length, choices)))
+
+
 class Guess(NamedTuple):
     token: int
     state: int  # of the match that it continues
@@ -31,13 +48,12 @@ class Guess(NamedTuple):
 
     @property
     def features(self) -> tuple[float, float]:
-        return math.log(min(self.length, _LONGEST)), math.log(self.choices)
+        return _features(self.length, self.choices)
 
     @property
     def odds(self) -> float:
         """The log-odds that it is right, going by the text alone."""
-        length, choices = self.features
-        return ALONE[0] + ALONE[1] * length + ALONE[2] * choices
+        return _odds(min(self.length, _LONGEST), self.choices)
 
     def probability(self, head_probability: float | None) -> float:
         """Once the head has had its say.
@@ -69,34 +85,37 @@ class NgramIndex:
         self._length = [0]  # of its longest substring
         self._whole = 0  # the state of the whole text
 
-    def _add_state(self, moves: dict[int, int], link: int, length: int) -> int:
-        self._next.append(moves)
-        self._link.append(link)
-        self._length.append(length)
-        return len(self._next) - 1
-
     def extend(self, tokens: Iterable[int]) -> None:
         moves = self._next
         link = self._link
+        length = self._length
+        whole = self._whole
         for token in tokens:
-            self.size += 1
-            state = self._whole
-            self._whole = self._add_state({}, 0, self.size)
+            state = whole
+            whole = len(moves)
+            moves.append({})
+            link.append(0)
+            length.append(length[state] + 1)
             while state >= 0 and token not in moves[state]:
-                moves[state][token] = self._whole
+                moves[state][token] = whole
                 state = link[state]
             if state < 0:
                 continue
             seen = moves[state][token]
-            link[self._whole] = seen
-            if self._length[seen] > self._length[state] + 1:
+            link[whole] = seen
+            if length[seen] > length[state] + 1:
                 # Only its shorter substrings end here too, so they are split off.
-                shorter = self._add_state(dict(moves[seen]), link[seen], self._length[state] + 1)
+                shorter = len(moves)
+                moves.append(moves[seen].copy())
+                link.append(link[seen])
+                length.append(length[state] + 1)
                 link[seen] = shorter
-                link[self._whole] = shorter
+                link[whole] = shorter
                 while state >= 0 and moves[state].get(token) == seen:
                     moves[state][token] = shorter
                     state = link[state]
+        self._whole = whole
+        self.size = length[whole]
 
     def _guess(self, state: int, length: int) -> Guess | None:
         if state and state == self._whole:  # nothing has followed yet
@@ -126,16 +145,32 @@ class NgramIndex:
         return self._guess(self._next[state].get(token, 0), length + 1)
 
     def continuation(self, length: int) -> Continuation:
-        """The next tokens, padded to `length`."""
-        result = Continuation([], [])
-        guess = self.guess()
+        """The next tokens, padded to `length`.
+
+        It is `guess` and then `after` for each, in one loop, since a GPU waits while this runs.
+        """
+        tokens = []
+        scores = []
+        state = self._whole
+        matched = 0
         score = 0.0
         for _ in range(length):
-            score += math.log(sigmoid(guess.odds)) if guess else -100
-            result.tokens.append(guess.token if guess else 0)
-            result.scores.append(score)
-            guess = guess and self.after(guess, guess.token)
-        return result
+            if state and state == self._whole:
+                state = self._link[state]
+                matched = self._length[state]
+            if state:
+                continuations = self._next[state]
+                token = next(reversed(continuations))
+                capped = matched if matched < _LONGEST else _LONGEST
+                score += _log_probability(capped, len(continuations))
+                state = continuations[token]
+                matched += 1
+            else:
+                token = 0
+                score += _NO_GUESS
+            tokens.append(token)
+            scores.append(score)
+        return Continuation(tokens, scores)
 
     def num_guessed(self, tokens: list[int]) -> int:
         """How many of the tokens that come next, from the first, lookup alone would have found."""

@@ -19,14 +19,11 @@ class Logprobs(NamedTuple):
         top, top_ids = logprobs.topk(k)
         return cls(logprobs.gather(2, tokens[..., None])[..., 0], top_ids, top)
 
-    def cpu(self) -> "Logprobs":
-        return Logprobs(self.chosen.cpu(), self.top_ids.cpu(), self.top.cpu())
-
     def read(self, index: int, num_tokens: int, k: int) -> list[TokenLogprobs]:
         """Those of one request of the batch."""
-        chosen = self.chosen[index, :num_tokens].tolist()
-        top_ids = self.top_ids[index, :num_tokens, :k].tolist()
-        top = self.top[index, :num_tokens, :k].tolist()
+        chosen = self.chosen.numpy(force=True)[index, :num_tokens].tolist()
+        top_ids = self.top_ids.numpy(force=True)[index, :num_tokens, :k].tolist()
+        top = self.top.numpy(force=True)[index, :num_tokens, :k].tolist()
         return [
             TokenLogprobs(value, dict(zip(ids, values, strict=True)))
             for value, ids, values in zip(chosen, top_ids, top, strict=True)

@@ -1,6 +1,7 @@
 """Prompt lookup against a search by brute force, and its place in the tree."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from drafthead import DraftheadError
 from drafthead.inference import Engine
 from drafthead.inference.batch import Builder, DraftPlan, Prices
 from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.drafting.ngram import NgramIndex
+from drafthead.inference.drafting.ngram import NgramIndex, sigmoid
 from drafthead.inference.drafting.search import Lookup, TreeSearch, Trust
 from drafthead.inference.drafting.topk import LookupChains, top_k_tree
 from drafthead.inference.sampling.sampler import SHARPNESS, Sampler
@@ -59,6 +60,17 @@ def test_guesses_follow_the_longest_match(text, drafts):
         assert (guess and (guess.length, guess.token)) == (
             expected and (expected[0], expected[1][-1])
         )
+
+
+@given(st.lists(st.integers(0, 2), max_size=20), st.integers(1, 3))
+def test_a_continuation_is_one_guess_after_another(text, repeats):
+    automaton = indexed(text * repeats)
+    guess = automaton.guess()
+    expected_score = 0
+    for token, score in zip(*automaton.continuation(8), strict=True):
+        expected_score += math.log(sigmoid(guess.odds)) if guess else -100
+        assert (token, score) == (guess.token if guess else 0, pytest.approx(expected_score))
+        guess = guess and automaton.after(guess, token)
 
 
 @pytest.mark.parametrize(

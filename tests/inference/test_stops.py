@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
-from drafthead.inference.detokenizer import Detokenizer
+from drafthead.inference.detokenizer import Detokenizer, own_texts
 
 PROMPT = [5, 6, 7]
 drafters = pytest.mark.parametrize("ranks", [(0,), (None,)], ids=["perfect", "always wrong"])
@@ -83,10 +84,18 @@ def test_any_tokens_stream_to_what_decode_gives(tokens):
     def decode(ids):
         return BYTES.decode(ids, skip_special_tokens=True)
 
-    detokenizer = Detokenizer(decode, {256: "<end>"}, [], ())
-    assert "".join(
-        detokenizer.push(t, i + 1 == len(tokens)) for i, t in enumerate(tokens)
-    ) == decode(tokens)
+    def stream(own_text):
+        detokenizer = Detokenizer(decode, {256: "<end>"}, [], (), own_text=own_text)
+        return [detokenizer.push(t, i + 1 == len(tokens)) for i, t in enumerate(tokens)]
+
+    assert "".join(stream(None)) == decode(tokens)
+    assert stream(own_texts(BYTES, decode)) == stream(None)
+
+
+def test_only_a_byte_level_decoder_gives_tokens_texts_of_their_own():
+    assert own_texts(BYTES, BYTES.decode)(BYTES.encode("a")[0]) == "a"
+    other = PreTrainedTokenizerFast(tokenizer_object=sentencepiece())
+    assert own_texts(other, other.decode) is None
 
 
 def sentencepiece():
