@@ -10,8 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from drafthead.heads.layers import select
 from drafthead.inference.batch import Builder, DraftPlan, EngineConfig
 from drafthead.inference.drafting.drafter import Drafter
-from drafthead.inference.drafting.search import TreeSearch
-from drafthead.inference.drafting.topk import top_k_tree
+from drafthead.inference.drafting.ngram import NgramIndex
+from drafthead.inference.drafting.search import Lookup, TreeSearch, Trust
+from drafthead.inference.drafting.topk import LookupChains, top_k_tree
 from drafthead.inference.sampling.acceptance import Decisions, longest_paths
 from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.tuning.planner import choose_builder, fixed_depth, needs_static_shapes
@@ -31,8 +32,23 @@ def tau(tokens: int, steps: int) -> float:
     return tokens / steps if steps else 1.0
 
 
+def _chains(lookups: list[Lookup], plan: DraftPlan, device: torch.device) -> LookupChains:
+    found = [lookup.ngrams.continuation(plan.lookup_length) for lookup in lookups]
+    return LookupChains(
+        tokens=torch.tensor([chain.tokens for chain in found], device=device),
+        scores=torch.tensor([chain.scores for chain in found], device=device),
+    )
+
+
 @torch.inference_mode()
-def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branching: bool) -> float:
+def replay(
+    drafter: Drafter | None,
+    target: Target,
+    answers: Sequence[Answer],
+    branching: bool,
+    lookup: bool = False,
+) -> float:
+    """With `lookup`, prompt lookup drafts too."""
     answers = [answer for answer in answers if len(answer.tokens) > answer.start + 1]
     if not answers:
         return 1.0
@@ -40,14 +56,20 @@ def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branchin
     builder = choose_builder(
         EngineConfig(), sampling=False, static_shapes=needs_static_shapes(device)
     )
-    plan = DraftPlan.of(builder, NODES, branching, fixed_depth(device, branching))
+    depth = fixed_depth(device, branching) if drafter else 0
+    # In a top-k tree, lookup's chain branches off the drafter's nodes.
+    lookup = lookup and (branching or builder is Builder.SEARCH or not drafter)
+    plan = DraftPlan.of(builder, NODES, branching, depth, lookup)
+    lookups = [Lookup(NgramIndex(), Trust()) for _ in answers]
     greedy = Sampler([], target.vocab_size, device)
     tokens = pad_sequence([answer.tokens for answer in answers], batch_first=True).to(device)
     states = pad_sequence([answer.states for answer in answers], batch_first=True).to(device)
     for id, answer in enumerate(answers):
-        drafter.prefill(
-            id, answer.tokens[: answer.start + 1].tolist(), states[id : id + 1, : answer.start]
-        )
+        known = answer.tokens[: answer.start + 1].tolist()
+        if drafter:
+            drafter.prefill(id, known, states[id : id + 1, : answer.start])
+        if lookup:
+            lookups[id].ngrams.extend(known)
 
     ids = list(range(len(answers)))
     root_positions = [answer.start for answer in answers]
@@ -56,10 +78,14 @@ def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branchin
         rows = torch.tensor(ids, device=device)[:, None]
         starts = torch.tensor([root_positions[id] for id in ids], device=device)[:, None]
         roots = tokens[rows, starts][:, 0]
+        search = None
+        own_lookups = [lookups[id] for id in ids] if lookup else None
         if builder is Builder.SEARCH:
-            tree = TreeSearch(drafter, ids, roots.tolist(), plan, greedy).tree
+            search = TreeSearch(drafter, ids, roots.tolist(), plan, greedy, own_lookups)
+            tree = search.tree
         else:
-            tree = top_k_tree(drafter, ids, roots, plan, greedy)
+            chains = _chains(own_lookups, plan, device) if own_lookups else None
+            tree = top_k_tree(drafter, ids, roots, plan, greedy, chains)
         positions = (starts + tree.depths).clamp(max=states.shape[1] - 1)
         next_token = tokens[rows, positions + 1]
         paths = longest_paths(
@@ -67,13 +93,21 @@ def replay(drafter: Drafter, target: Target, answers: Sequence[Answer], branchin
         )
         remaining = [len(answers[id].tokens) - 1 - root_positions[id] for id in ids]
         counts = list(map(min, paths.lengths.tolist(), remaining))
-        drafter.commit(ids, paths.tokens, states[rows, select(positions, paths.nodes)], counts)
+        if drafter:
+            drafter.commit(ids, paths.tokens, states[rows, select(positions, paths.nodes)], counts)
+        if lookup:
+            emitted = [path.tokens for path in paths.read()]
+            if search:
+                search.observe(emitted)
+            for id, new_tokens in zip(ids, emitted, strict=True):
+                lookups[id].ngrams.extend(new_tokens)
         steps += len(ids)
         for place in reversed(range(len(ids))):
             root_positions[ids[place]] += counts[place]
             # The last one takes its place, so that no other moves.
             if counts[place] == remaining[place]:
-                drafter.free(ids[place])
+                if drafter:
+                    drafter.free(ids[place])
                 ids[place] = ids[-1]
                 ids.pop()
     return tau(sum(len(answer.tokens) - 1 - answer.start for answer in answers), steps)

@@ -23,6 +23,9 @@ from drafthead.targets.backends.tree import TreeBackend
 class EngineCore:
     def __init__(self, backend: Backend, drafter: Drafter | None, config: EngineConfig) -> None:
         """It shares the weights of `backend` and `drafter`, and has caches of its own."""
+        self._start(backend, drafter, config)
+
+    def _start(self, backend: Backend, drafter: Drafter | None, config: EngineConfig) -> None:
         self.target = backend.target
         self.backend = backend.fresh()
         self.drafter = drafter.fresh() if drafter else None
@@ -46,6 +49,24 @@ class EngineCore:
     def without_drafter(self, lookup: bool = False) -> "EngineCore":
         """Plain decoding, or prompt lookup alone."""
         return EngineCore(self.backend, None, replace(self.config, lookup=lookup, rank_scores=None))
+
+    def swap_drafter(self, drafter: Drafter) -> None:
+        """Takes a first head, or new weights and a new vocabulary for the one that it has.
+
+        No request may be unfinished.
+        """
+        assert not self.scheduler.unfinished
+        if self.drafter is None:  # plans, pages and graphs all change
+            self.clear()
+            self._start(self.backend, drafter, self.config)
+            return
+        if self.runner.graphs or self.config.pool:  # they hold the old head's addresses
+            assert isinstance(self.drafter, HeadDrafter)
+            assert isinstance(drafter, HeadDrafter)
+            self.drafter.copy_weights(drafter)
+        else:
+            self.drafter = drafter.fresh()
+        self.runner.change_drafter(self.drafter)
 
     @property
     def summary(self) -> str:

@@ -119,6 +119,11 @@ class Runner:
         self._prefixes.clear()
         self._decoded = None
 
+    def change_drafter(self, drafter: Drafter) -> None:
+        """For one of the same shape, while no request runs. The tuner keeps what it knows."""
+        self.drafter = drafter
+        self._prefixes.change_drafter(drafter)
+
     def _drop(self, id: int) -> None:
         self.states.pop(id, None)
         self.backend.free(id)

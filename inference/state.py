@@ -58,6 +58,11 @@ class RequestState:
         self.pending = []
         self.num_pending = 0
 
+    def hold_all(self) -> None:
+        """For a drafter that has read nothing, and whose taps are the request's own."""
+        self.pending = list(self.recorded)
+        self.num_pending = self.num_read
+
     def catch_up(self, drafter: Drafter) -> None:
         if self.pending:
             drafter.prefill(
@@ -100,6 +105,15 @@ class PrefixCache:
         while self._ended:
             self.evict_oldest()
 
+    def change_drafter(self, drafter: Drafter) -> None:
+        """Texts whose hidden states were recorded stay, for it to read when they are reused."""
+        for id, state in list(self._ended.items()):
+            if state.request.taps == drafter.taps:
+                state.hold_all()
+            else:
+                self._evict(id)
+        self._owners = [self._backend, drafter]
+
     def _reusable(self, id: int, source: RequestState, state: RequestState) -> int:
         if state.request.params.prompt_logprobs:
             return 0
@@ -140,7 +154,9 @@ class PrefixCache:
 
     def evict_oldest(self) -> None:
         if self._ended:
-            id = next(iter(self._ended))
-            del self._ended[id]
-            for owner in self._owners:
-                owner.free(id)
+            self._evict(next(iter(self._ended)))
+
+    def _evict(self, id: int) -> None:
+        del self._ended[id]
+        for owner in self._owners:
+            owner.free(id)

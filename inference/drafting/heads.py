@@ -49,6 +49,15 @@ class HeadDrafter(Drafter, Generic[H]):
         assert isinstance(cache, PagedKVCache)
         self.cache = cache.beside(self.head)
 
+    @torch.inference_mode()
+    def copy_weights(self, source: "HeadDrafter[H]") -> None:
+        """In place, from a head of the same shape. Not on a CPU, where weights are packed."""
+        self.head.load_state_dict(source.head.state_dict())
+        self.head.output_rows.copy_(source.head.output_rows)
+        self.name = source.name
+        self.provenance = source.provenance
+        vars(self).pop("vocab_ids", None)
+
     @abstractmethod
     def _read(self, tokens: Tensor, state: Tensor, layout: AttentionLayout, last: Tensor) -> Tensor:
         """Caches new slots from their fused states.

@@ -32,6 +32,35 @@ def _engine_config(backend: Backend, batch_size: int) -> EngineConfig:
     return prepare(backend, None, replace(config, capture=cuda_capture(device)))
 
 
+def _example(text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Tensor]) -> Example:
+    # bfloat16, because a residual stream can exceed float16's range.
+    kept = torch.cat(states).to("cpu", torch.bfloat16) if states else None
+    return Example(
+        torch.tensor(text.tokens),
+        text.start,
+        top_ids.cpu().int(),
+        top_logprobs.cpu().half(),
+        kept,
+    )
+
+
+def generated_example(request: Request, outputs: list[StepOutput]) -> Example:
+    """From the outputs of a request that asked for logprobs, and perhaps for taps."""
+    tokens = list(request.prompt)
+    tops = []
+    states: list[Tensor] = []
+    for output in outputs:
+        tokens += output.tokens
+        tops += [entry.top for entry in output.logprobs or ()]
+        if output.phase == "prefill":  # it has the states of the whole text
+            states = []
+        if output.hidden_states is not None:
+            states.append(output.hidden_states)
+    top_ids = torch.tensor([list(top) for top in tops])
+    top_logprobs = torch.tensor([list(top.values()) for top in tops])
+    return _example(Text(tokens, len(request.prompt)), top_ids, top_logprobs, states)
+
+
 class Writer:
     """Work stops at a deadline on `time.monotonic`, and what is done by then is kept.
 
@@ -87,34 +116,6 @@ class Writer:
         finally:
             core.clear()  # with cached prefixes, a round would depend on the rounds before it
 
-    def _example(
-        self, text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Tensor]
-    ) -> Example:
-        # bfloat16, because a residual stream can exceed float16's range.
-        kept = torch.cat(states).to("cpu", torch.bfloat16) if self.taps else None
-        return Example(
-            torch.tensor(text.tokens),
-            text.start,
-            top_ids.cpu().int(),
-            top_logprobs.cpu().half(),
-            kept,
-        )
-
-    def _generated_example(self, request: Request, outputs: list[StepOutput]) -> Example:
-        tokens = list(request.prompt)
-        tops = []
-        states: list[Tensor] = []
-        for output in outputs:
-            tokens += output.tokens
-            tops += [entry.top for entry in output.logprobs or ()]
-            if output.phase == "prefill":  # it has the states of the whole text
-                states = []
-            if output.hidden_states is not None:
-                states.append(output.hidden_states)
-        top_ids = torch.tensor([list(top) for top in tops])
-        top_logprobs = torch.tensor([list(top.values()) for top in tops])
-        return self._example(Text(tokens, len(request.prompt)), top_ids, top_logprobs, states)
-
     def proceed(
         self, starts: list[tuple[list[int], int]], rng: random.Random, deadline: float
     ) -> list[list[int]]:
@@ -155,9 +156,9 @@ class Writer:
             unfinished[id].append(output)
             self.on_tokens(len(output.tokens))
             if output.completion:
-                examples[id] = self._generated_example(requests[id], unfinished.pop(id))
+                examples[id] = generated_example(requests[id], unfinished.pop(id))
         for id, outputs in unfinished.items():
-            examples[id] = self._generated_example(requests[id], outputs)
+            examples[id] = generated_example(requests[id], outputs)
         return dict(sorted(examples.items()))
 
     def read(self, texts: Sequence[Text], deadline: float) -> list[Example]:
@@ -175,7 +176,7 @@ class Writer:
                 states.append(piece.hidden_states[0])
             top_ids = torch.cat([top.indices for top in tops])
             top_logprobs = torch.cat([top.values for top in tops])
-            examples.append(self._example(text, top_ids, top_logprobs, states))
+            examples.append(_example(text, top_ids, top_logprobs, states if self.taps else []))
             self.on_tokens(len(text.tokens) - text.start)
             if time.monotonic() > deadline:
                 break
