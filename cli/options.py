@@ -65,12 +65,17 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     )
 
 
-def load_engine_core(arguments: Namespace) -> EngineCore:
+def head_name(arguments: Namespace) -> str | None:
     from drafthead.heads.checkpoint import SHIPPED
+
+    return arguments.head or (None if arguments.target or arguments.draft_model else SHIPPED)
+
+
+def load_engine_core(arguments: Namespace) -> EngineCore:
     from drafthead.inference.loading import load_core
 
     return load_core(
-        arguments.head or (None if arguments.target or arguments.draft_model else SHIPPED),
+        head_name(arguments),
         arguments.target,
         arguments.dtype,
         arguments.device,

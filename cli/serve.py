@@ -1,12 +1,21 @@
 """`drafthead serve`."""
 
+from __future__ import annotations
+
 import signal
 import socket
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from drafthead._console import note
 from drafthead._errors import DraftheadError
-from drafthead.cli.options import add_engine_options, load_engine_core
+from drafthead.cli.options import add_engine_options, head_name, load_engine_core
+
+if TYPE_CHECKING:
+    from drafthead.inference.core import EngineCore
+    from drafthead.serving.learning import Learning
 
 HELP = "serve a model over OpenAI's HTTP API"
 
@@ -22,6 +31,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--api-key", metavar="KEY", help="what clients must send as their bearer token"
     )
+    parser.add_argument(
+        "--learn", metavar="DIR", help="train the head on the traffic when idle, and keep it in DIR"
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -35,6 +47,38 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _load(arguments: Namespace) -> EngineCore:
+    core = load_engine_core(arguments)
+    if core.target.tokenizer is None:
+        raise DraftheadError(f"{core.target.name} has no tokenizer, and a server answers in text.")
+    return core
+
+
+def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, Learning]:
+    from drafthead.inference.loading import LOOKUP
+    from drafthead.serving.learning import Learning
+    from drafthead.training.online_folder import OnlineFolder, is_trained
+
+    if not arguments.learn.strip():
+        raise DraftheadError("--learn is empty. Give it a folder.")
+    if arguments.draft_model or arguments.fixed_tree:
+        raise DraftheadError("--learn goes with neither --draft-model nor --fixed-tree.")
+    folder = OnlineFolder(Path(arguments.learn))
+    stack.enter_context(folder.claim())
+    if stored := folder.stored():
+        if is_trained(stored.provenance):
+            note(f"going on from the head in {folder.path}")
+            arguments.head = str(folder.path)
+        elif arguments.head in (None, LOOKUP):
+            arguments.target = arguments.target or stored.target_name
+    arguments.head = head_name(arguments) or LOOKUP
+    core = _load(arguments)
+    learning = Learning(core, folder, arguments.head if core.drafter else None)
+    stack.enter_context(closing(learning))
+    note(f"learning into {folder.path}, in process {learning.learner.pid}")
+    return core, learning
+
+
 def run(arguments: Namespace) -> None:
     if arguments.api_key is not None and not arguments.api_key.strip():
         raise DraftheadError("--api-key is empty. Leave it out to serve without a key.")
@@ -43,15 +87,15 @@ def run(arguments: Namespace) -> None:
             f"--max-new-tokens must be at least 1, not {arguments.max_new_tokens}."
         )
     # Before the model loads, so that a port in use is found at once.
-    with _listen(arguments.host, arguments.port) as listener:
+    with _listen(arguments.host, arguments.port) as listener, ExitStack() as stack:
         from drafthead.serving.app import make_server
 
-        core = load_engine_core(arguments)
-        if core.target.tokenizer is None:
-            raise DraftheadError(
-                f"{core.target.name} has no tokenizer, and a server answers in text."
-            )
-        server = make_server(core, arguments.api_key, arguments.max_new_tokens)
+        learning = None
+        if arguments.learn is None:
+            core = _load(arguments)
+        else:
+            core, learning = _load_to_learn(arguments, stack)
+        server = make_server(core, arguments.api_key, arguments.max_new_tokens, learning)
         # uvicorn takes the signal over while it runs, and passes it on once the requests in hand
         # are done.
         previous = signal.signal(signal.SIGTERM, server.handle_exit)

@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 from drafthead.inference.core import EngineCore
 from drafthead.serving.exchange import Exchange, api_error, error_response
 from drafthead.serving.jobs import Job, chat_job, completion_job
+from drafthead.serving.learning import Learning
 from drafthead.serving.metrics import Metrics
 from drafthead.serving.protocol import (
     MAX_BODY_BYTES,
@@ -51,14 +52,18 @@ async def _read_body(request: Request) -> bytes:
 
 
 class _Routes:
-    def __init__(self, core: EngineCore, api_key: str | None, max_tokens: int) -> None:
+    def __init__(
+        self, core: EngineCore, api_key: str | None, max_tokens: int, learning: Learning | None
+    ) -> None:
         self._core = core
         self._api_key = api_key
         self._max_tokens = max_tokens
         self._model = core.target.name
         self._started = int(time.time())
         self._metrics = Metrics()
-        self._worker = Worker(core, self._metrics.observe)
+        self._worker = Worker(core, self._metrics.observe, learning)
+        if learning:
+            self._metrics.registry.register(learning.metrics.registry)
         self._num_in_hand = 0  # choices
         self._metrics.queue.set_function(lambda: self._num_in_hand)
 
@@ -159,12 +164,14 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(api_error(error))
 
 
-def make_server(core: EngineCore, api_key: str | None, max_tokens: int) -> uvicorn.Server:
+def make_server(
+    core: EngineCore, api_key: str | None, max_tokens: int, learning: Learning | None = None
+) -> uvicorn.Server:
     """`max_tokens` is for requests that set no limit.
 
     Told to exit, it finishes the requests in hand.
     """
-    routes = _Routes(core, api_key, max_tokens)
+    routes = _Routes(core, api_key, max_tokens, learning)
     app = FastAPI(lifespan=routes.lifespan, openapi_url=None)
     app.post("/v1/chat/completions")(routes.chat_completions)
     app.post("/v1/completions")(routes.completions)

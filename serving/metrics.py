@@ -7,9 +7,35 @@ from drafthead.inference.batch import StepOutput
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
-class Metrics:
+class _Registered:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(f"drafthead_{name}", description, labels, registry=self.registry)
+
+    def _gauge(self, name: str, description: str) -> Gauge:
+        return Gauge(f"drafthead_{name}", description, registry=self.registry)
+
+
+class LearningMetrics(_Registered):
+    def __init__(self) -> None:
+        super().__init__()
+        self.up = self._gauge("learner_up", "1 once the learner has started, until it ends.")
+        self.steps = self._gauge("learner_steps", "Training steps since the start.")
+        self.recorded = self._counter("recorded_choices", "Choices that became examples.")
+        self.swaps = self._counter("head_swaps", "New heads that were swapped in.")
+        self.held_out_length = self._gauge(
+            "held_out_acceptance_length", "Of the served head, at the last comparison."
+        )
+        self.candidate_length = self._gauge(
+            "candidate_acceptance_length", "Of the learner's head, at the last comparison."
+        )
+
+
+class Metrics(_Registered):
+    def __init__(self) -> None:
+        super().__init__()
         self.requests = self._counter("requests", "Completion requests that have ended.", "outcome")
         self.queue = self._gauge("choices_in_hand", "Choices that run or wait.")
         self.first_token = Histogram(
@@ -33,12 +59,6 @@ class Metrics:
             "acceptance_length", "Tokens for each decode step of a choice, since the start."
         )
         length.set_function(lambda: 1 + self._num_accepted / max(self._num_steps, 1))
-
-    def _counter(self, name: str, description: str, *labels: str) -> Counter:
-        return Counter(f"drafthead_{name}", description, labels, registry=self.registry)
-
-    def _gauge(self, name: str, description: str) -> Gauge:
-        return Gauge(f"drafthead_{name}", description, registry=self.registry)
 
     def observe(self, output: StepOutput) -> None:
         if output.error:

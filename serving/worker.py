@@ -5,14 +5,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple, Self
 
 from drafthead.inference.batch import StepOutput
 from drafthead.inference.core import EngineCore
 from drafthead.inference.request import Request
+from drafthead.serving.learning import Learning
 
 Deliver = Callable[[StepOutput | Exception], object]  # called on the worker's thread
+_Command = Callable[[], None]
+# Without a request for this long it is idle. A client that sends one after another leaves less.
+_IDLE_SECONDS = 0.03
 
 
 class _Owner(NamedTuple):
@@ -23,10 +27,16 @@ class _Owner(NamedTuple):
 class Worker:
     """Runs while it is entered."""
 
-    def __init__(self, core: EngineCore, observe: Callable[[StepOutput], object]) -> None:
+    def __init__(
+        self,
+        core: EngineCore,
+        observe: Callable[[StepOutput], object],
+        learning: Learning | None = None,
+    ) -> None:
         self._core = core
+        self._learning = learning
         self._observe = observe
-        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Command | None] = SimpleQueue()
         self._owners: dict[int, _Owner] = {}  # by the core's id, while unfinished
         self._ids = count()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -55,19 +65,31 @@ class Worker:
     def _add(self, requests: dict[int, Request], deliver: Deliver) -> None:
         for id, request in requests.items():
             self._owners[id] = _Owner(deliver, request.id)
-            self._core.add(replace(request, id=id))
+            request = replace(request, id=id)
+            self._core.add(self._learning.prepare(request) if self._learning else request)
 
     def _abort(self, ids: list[int]) -> None:
         for id in ids:
             if self._owners.pop(id, None):
                 self._core.abort(id)
+                if self._learning:
+                    self._learning.recorder.drop(id)
+
+    def _next_command(self) -> _Command | None:
+        timeout = _IDLE_SECONDS
+        while self._learning:
+            try:
+                return self._inbox.get(timeout=timeout)
+            except Empty:
+                timeout = 0 if self._learning.use_idle_time() else _IDLE_SECONDS
+        return self._inbox.get()
 
     def _run(self) -> None:
         while True:
             try:
                 if self._owners and self._inbox.empty():
                     self._step()
-                elif command := self._inbox.get():
+                elif command := self._next_command():
                     command()
                 else:
                     return
@@ -75,10 +97,12 @@ class Worker:
                 self._core.clear()
                 for deliver in {owner.deliver for owner in self._owners.values()}:
                     deliver(error)
-                self._owners.clear()
+                self._abort(list(self._owners))
 
     def _step(self) -> None:
         for output in self._core.step():
+            if self._learning:
+                output = self._learning.recorder.observe(output)
             owner = self._owners[output.request_id]
             if output.is_last:
                 del self._owners[output.request_id]

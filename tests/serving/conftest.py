@@ -46,17 +46,17 @@ class Served:
         )
 
     @staticmethod
-    def wait_until(condition):
-        for _ in range(3000):
+    def wait_until(condition, seconds=30):
+        for _ in range(100 * seconds):
             if condition():
                 return
             time.sleep(0.01)
-        pytest.fail("waited for 30 seconds")
+        pytest.fail(f"waited for {seconds} seconds")
 
 
 @contextmanager
-def _serving(core):
-    server = make_server(core, Served.key, max_tokens=12)
+def _serving(core, learning=None):
+    server = make_server(core, Served.key, max_tokens=12, learning=learning)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         served = Served(core, listener.getsockname()[1])
@@ -80,4 +80,4 @@ def served(chat_model):
 @pytest.fixture(scope="module")
 def serve():
     with ExitStack() as stack:
-        yield lambda core: stack.enter_context(_serving(core))
+        yield lambda *parts: stack.enter_context(_serving(*parts))

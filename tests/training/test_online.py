@@ -1,0 +1,113 @@
+"""The learner of `serve --learn`, in this process."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from drafthead.evaluation.replay import Answer, replay
+from drafthead.heads.checkpoint import load_head, save_head
+from drafthead.heads.kinds import KINDS, new_head
+from drafthead.inference.loading import load_core
+from drafthead.inference.request import Request, SamplingParams
+from drafthead.training import online_examples
+from drafthead.training.data.store import Example
+from drafthead.training.data.writer import Writer
+from drafthead.training.online import Learner, Setup
+from drafthead.training.online_examples import Mixture, cropped, is_held_out
+from drafthead.training.online_folder import OnlineFolder
+from drafthead.training.online_target import TargetTables
+
+
+@pytest.fixture(scope="module")
+def core(toy_model):
+    return load_core("lookup", toy_model, device="cpu", tree_nodes=8)
+
+
+def examples(core, taps, count=80):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(12), k=5) for _ in range(count)]
+    return list(Writer(core.backend, taps, 16, 48).answer(prompts, 20, 0, rng, math.inf).values())
+
+
+def fed_learner(core, folder, init, **changes):
+    recipe, taps = OnlineFolder(folder).begin(core.target, init, None)
+    recipe = replace(recipe, batch_tokens=128, **changes)
+    learner = Learner(Setup(folder, TargetTables(core.target), recipe, True, False))
+    for example in examples(core, taps):
+        learner.add(example, "traffic")
+    return learner
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_learns_and_the_folder_holds_the_winner(core, kind, tmp_path):
+    save_head(new_head(kind, core.target, 8), tmp_path / "first", {})
+    learner = fed_learner(core, tmp_path / "live", str(tmp_path / "first"), learning_rate=0.03)
+    for _ in range(12):
+        learner.train_step()
+    comparison = learner.compare()
+    assert comparison.is_won
+
+    served = load_core(tmp_path / "live", device="cpu", tree_nodes=8, lookup=False)
+    held_out = [e for e in examples(core, served.drafter.taps) if is_held_out(e)]
+    assert len(held_out) == comparison.num_requests
+    assert engine_tau(served, held_out) == pytest.approx(comparison.candidate, rel=0.03)
+
+
+def engine_tau(core, examples):
+    steps = 0
+    for example in examples:
+        request = Request(0, tuple(example.tokens[: example.start].tolist()), SamplingParams(20))
+        steps += sum(output.phase == "decode" for output in core.run([request]))
+    return sum(example.anchors for example in examples) / steps
+
+
+def test_a_head_that_got_worse_is_not_saved(core, tmp_path):
+    learner = fed_learner(core, tmp_path, None, learning_rate=0.03)
+    assert not learner.compare().is_won  # against lookup alone
+    for _ in range(40):
+        learner.train_step()
+    first = learner.compare()
+    saved = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    for weight in learner._average.parameters():
+        weight.normal_()
+    second = learner.compare()
+    assert first.is_won and not second.is_won and second.current == first.candidate
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == saved
+    assert load_head(tmp_path).provenance["step"] == 40
+
+
+def test_replay_with_lookup_alone_gives_the_engines_acceptance_length(core):
+    written = examples(core, (1,), count=6)
+    answers = [Answer(e.tokens, e.start, e.states) for e in written]
+    replayed = replay(None, core.target, answers, branching=True, lookup=True)
+    assert replayed == pytest.approx(engine_tau(core, written)) and replayed > 1
+
+
+def blank(length, start, mark=0):
+    places = torch.arange(length)
+    return Example(places + mark, start, places[start:], places[start:], places[:-1, None])
+
+
+def test_a_long_example_keeps_its_parts_in_line():
+    example = cropped(blank(3000, 2000))
+    assert example.tokens.tolist() == list(range(464, 2512))
+    assert example.top_ids.tolist() == example.tokens[example.start :].tolist()
+    assert example.states[:, 0].tolist() == example.tokens[:-1].tolist()
+
+
+def test_the_mixture_is_bounded_has_general_text_and_runs_out(monkeypatch):
+    monkeypatch.setattr(online_examples, "TRAFFIC_TOKENS", 4000)
+    mixture = Mixture(100)
+    mixture.add(blank(10, 2, mark=-1), "general")
+    for mark in range(300):
+        mixture.add(blank(20, 2, mark), "traffic")
+    marks = []
+    while mixture.has_batch:
+        *traffic, general = (int(example.tokens[0]) for example in mixture.batch())
+        assert general == -1
+        marks += traffic
+    assert marks[:200] == list(range(100, 300)) and min(marks) == 100
+    assert len(marks) == pytest.approx(4 * 200, abs=6)
