@@ -5,19 +5,24 @@ own draft has added are scored apart, and the two softmaxes are joined by their 
 compiled kernel has the same shapes at every depth.
 """
 
+import logging
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._functorch import config as autograd_config
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from drafthead._errors import first_line
 from drafthead.training.draft_attention import DraftAttention, query_offsets, steps_seen
 
 BLOCK = 128
 _SHORTEST = 4 * BLOCK
 _MOST_SHAPES = 64  # pairs of buckets; Dynamo's own limit is 8
+_UNCOMPILED: set[tuple[int, int]] = set()  # the buckets of queries and of slots that have failed
 
 
 @cache
@@ -67,7 +72,11 @@ def _attend_runs(
     """The result [heads, queries, width], and the log-sum-exp [heads, queries] of the scores."""
     # An empty run, which a window can leave, is computed as one slot and then given no weight.
     mask = _block_mask(torch.minimum(first, last), last, keys.shape[2])
-    with torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES, optimize_ddp=False):
+    with (
+        torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES, optimize_ddp=False),
+        # The backward compiles now too, while a failure can still be made up for.
+        autograd_config.patch(force_non_lazy_backward_lowering=True),
+    ):
         mixed, aux = _compiled()(
             _padded(query),
             keys,
@@ -114,7 +123,7 @@ class FlexDraftAttention(DraftAttention):
         return (_padded(context),)
 
     def _attend(self, layer: int, slots: Tensor, query: Tensor, own: list[Tensor]) -> Tensor:
-        (keys,), (values,) = self._context[layer]
+        keys, values = (pieces[-1] for pieces in self._context[layer])
         num_steps = own[0].shape[2]
         num_queries = query.shape[2] // len(slots)  # for each anchor
         window = self.head.layer_window(layer)
@@ -134,3 +143,25 @@ class FlexDraftAttention(DraftAttention):
                 seen = steps_seen(num_steps, num_queries, window, causal, slots.device)
                 mixed = _join_steps(mixed, log_sum, query, own, seen)
         return mixed.transpose(0, 1)[None]
+
+
+class FlexOrPlainAttention(FlexDraftAttention):
+    """A trial compiles one pair of buckets. Any other that fails to compile is attended plainly."""
+
+    def _pieces(self, context: Tensor) -> tuple[Tensor, ...]:
+        return *DraftAttention._pieces(self, context), _padded(context)
+
+    def _attend(self, layer: int, slots: Tensor, query: Tensor, own: list[Tensor]) -> Tensor:
+        buckets = (_bucket(query.shape[2]), _bucket(len(self.batch.positions)))
+        if buckets not in _UNCOMPILED:
+            try:
+                return super()._attend(layer, slots, query, own)
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+                _UNCOMPILED.add(buckets)
+                logging.getLogger("drafthead").warning(
+                    "batches of up to %d queries and %d tokens train without flex_attention, "
+                    "and so slower (%s)",
+                    *buckets,
+                    first_line(getattr(error, "inner_exception", error)),
+                )
+        return DraftAttention._attend(self, layer, slots, query, own)

@@ -13,7 +13,7 @@ from drafthead.heads.base import Head
 from drafthead.targets.target import Target
 from drafthead.training.data.batches import Batch, collate
 from drafthead.training.data.store import Example
-from drafthead.training.flex_attention import FlexDraftAttention
+from drafthead.training.flex_attention import FlexDraftAttention, FlexOrPlainAttention
 from drafthead.training.losses import Objective
 from drafthead.training.recipe import TrainRecipe
 from drafthead.training.unroll import PLAIN, Kernels, PickLogProbs, log_probs_at
@@ -110,7 +110,7 @@ def checked_kernels(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
 
     kernels = PLAIN
     if passes("flex_attention", replace(PLAIN, attention=FlexDraftAttention)):
-        kernels = replace(kernels, attention=FlexDraftAttention)
+        kernels = replace(kernels, attention=FlexOrPlainAttention)
     if passes("the compiled loss", replace(PLAIN, log_probs_at=compiled_log_probs_at)):
         kernels = replace(kernels, log_probs_at=compiled_log_probs_at)
     return kernels
