@@ -40,6 +40,7 @@ STAGES = {
     "traffic": Stage("gpu_decoding", 40),
     "train": Stage("gpu_training", 90),
     "learn": Stage("gpu_training", 60),
+    "products": Stage("gpu_products", 30),
 }
 
 

@@ -38,7 +38,7 @@ def test_every_stage_runs_without_optional_libraries_and_says_that_it_was_a_cpu(
     assert {name: stage["status"] for name, stage in stages.items()} == {
         "machine": "not checked",
         "tests": "not checked",
-        **dict.fromkeys(["exact", "steps", "traffic", "train", "learn"], "passed"),
+        **dict.fromkeys(["exact", "steps", "traffic", "train", "learn", "products"], "passed"),
     }
     assert len(stages["tests"]["not_checked"]) == stages["tests"]["figures"]["selected"] > 10
     assert "every step is captured" in stages["steps"]["not_checked"]
