@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from drafthead._errors import first_line
+from drafthead.targets.cache.base import causal
 from drafthead.targets.cache.paged import PAGE, PagedAttention
 from drafthead.targets.kernels import gpu, plain
 from drafthead.targets.kernels.plain import CacheWrite, Rope
 from drafthead.targets.target import Target
 
+_PREFILL_TRIAL = 40  # tokens; enough for the largest block of queries
 _logger = logging.getLogger("drafthead")
 
 
@@ -95,13 +97,19 @@ class _Trials:
         return torch.cat([out.flatten(0, 2), cache.flatten(0, 1)])
 
     def attend_pages(self, kernels: Kernels) -> Tensor:
-        """Shuffled pages, a short and a long request, and a tree that lies across two pages."""
+        """Shuffled pages, a short and a long request, and a tree that lies across two pages.
+
+        Then a prefill, whose larger blocks a GPU may lack the shared memory for.
+        """
         cache = self._random(2 * self._kv_heads, 5 * PAGE, self._width)
-        query = self._random(2, 3, self._heads, self._width)
         tables = self._integers([[3, 1, 4], [2, 0, 0]]).int()
         starts = self._integers([[2 * PAGE - 1], [2]])
-        mask = self._integers([[1, 0, 0], [1, 1, 0], [1, 0, 1]]).bool().expand(2, -1, -1)
-        return kernels.attend_pages(query, cache, tables, starts, mask, None)
+        tree = self._integers([[1, 0, 0], [1, 1, 0], [1, 0, 1]]).bool().expand(2, -1, -1)
+        results = []
+        for mask in tree, causal(2, _PREFILL_TRIAL, tree.device):
+            query = self._random(2, mask.shape[1], self._heads, self._width)
+            results.append(kernels.attend_pages(query, cache, tables, starts, mask, None))
+        return torch.cat(results, 1)
 
 
 def _worst_error(got: Tensor, expected: Tensor) -> float:
