@@ -38,6 +38,7 @@ class EngineConfig:
     rank_scores: Tensor | None = None
     capture: Capture | None = None  # with it, steps run as graphs where they can
     pool: PagePool | None = None  # with it, the KV cache is paged
+    dense_slots: int | None = None  # the most rows times slots of a dense one; more requests wait
     fused_sampling: bool = False  # by the Triton kernel
 
 

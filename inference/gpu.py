@@ -12,20 +12,22 @@ from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.heads import HeadDrafter
 from drafthead.inference.drafting.heads_gpu import remove_kernels, use_kernels
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.room import POOL_VARIABLE
+from drafthead.inference.room import POOL_VARIABLE, dense_caches
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
 from drafthead.inference.tree import Tree
 from drafthead.targets.backends.base import Backend
+from drafthead.targets.backends.hf import in_one_piece
 from drafthead.targets.backends.llama_gpu import GpuLlamaForward
 from drafthead.targets.backends.probe import logit_error, tolerance
 from drafthead.targets.backends.tree import TreeBackend
 from drafthead.targets.cache.base import causal
-from drafthead.targets.cache.paged import PagedAttention, PagePool, pages_for
+from drafthead.targets.cache.paged import PAGE, PagedAttention, PagePool, pages_for
 from drafthead.targets.kernels.checked import PLAIN, Kernels, has_triton, passes
 from drafthead.targets.target import Target
 
 # The rest is for activations and graphs, and for whatever else the program keeps on the device.
 _POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
+_DENSE_SHARE = 0.2  # less, as a dense cache grows past what it needs, and is there twice meanwhile
 _DRAFT_SLOTS = 128  # about what a request needs past its text
 _TRIAL_TEXT = [0, 1, 1, 0, 1]
 _TRIAL_SETTINGS = [
@@ -105,38 +107,72 @@ def _page_bytes(
     return pool.nbytes // (pool.num_pages + 1)
 
 
-def _num_pages(target: Target, max_batch_size: int, page_bytes: int) -> int:
-    if wanted := os.environ.get(POOL_VARIABLE):
-        if not wanted.isdecimal() or int(wanted) < 2 * _DRAFT_SLOTS:
-            raise DraftheadError(
-                f"{POOL_VARIABLE} must be a number from {2 * _DRAFT_SLOTS} up, not {wanted!r}."
-            )
-        return pages_for(int(wanted))
+def _affordable_slots(target: Target, slot_bytes: int, share: float) -> int:
     torch.cuda.empty_cache()
     free_bytes, _ = torch.cuda.mem_get_info(target.device)
-    affordable = int(free_bytes * _POOL_SHARE) // page_bytes
-    useful = max_batch_size * pages_for(target.context + _DRAFT_SLOTS)
-    return max(min(affordable, useful), pages_for(2 * _DRAFT_SLOTS))
+    return max(int(free_bytes * share) // slot_bytes, 2 * _DRAFT_SLOTS)
 
 
-@torch.inference_mode()
-def prepare(backend: Backend, drafter: Drafter | None, config: EngineConfig) -> EngineConfig:
-    """Adds the head's kernels, a pool of pages and fused sampling, where they work."""
-    target = backend.target
-    if has_triton() and passes("the Triton kernel sample", lambda: _sampling_error(target), 0.01):
-        config = replace(config, fused_sampling=True)
-    if not isinstance(backend, TreeBackend) or not isinstance(backend.forward, GpuLlamaForward):
-        return config
+def _wanted_slots() -> int | None:
+    wanted = os.environ.get(POOL_VARIABLE)
+    if wanted and (not wanted.isdecimal() or int(wanted) < 2 * _DRAFT_SLOTS):
+        raise DraftheadError(
+            f"{POOL_VARIABLE} must be a number from {2 * _DRAFT_SLOTS} up, not {wanted!r}."
+        )
+    return int(wanted) if wanted else None
 
+
+def useful_slots(max_batch_size: int, max_length: int) -> int:
+    """A pool is no larger than this, unless the user sets its size."""
+    return max_batch_size * pages_for(max_length + _DRAFT_SLOTS) * PAGE
+
+
+def _pool(backend: TreeBackend, drafter: Drafter | None, most_slots: int) -> PagePool | None:
+    """It also gives a head its kernels."""
+    if not isinstance(backend.forward, GpuLlamaForward):
+        return None
     kernels = backend.forward.kernels
     head_drafter = drafter if isinstance(drafter, HeadDrafter) else None
     if head_drafter and kernels != PLAIN:
         _speed_up_head(backend, head_drafter, kernels)
     # It copies whole tables, so a dense cache is faster.
     if kernels.attend_pages is PLAIN.attend_pages:
-        return config
+        return None
     page_bytes = _page_bytes(backend, head_drafter, kernels.attend_pages)
     if page_bytes is None:
+        return None
+    target = backend.target
+    slots = _wanted_slots() or min(
+        _affordable_slots(target, page_bytes // PAGE, _POOL_SHARE), most_slots
+    )
+    return PagePool(pages_for(slots), target.device, kernels.attend_pages)
+
+
+def _dense_slots(backend: TreeBackend, drafter: Drafter | None) -> int:
+    backend = backend.fresh()
+    drafter = drafter.fresh() if drafter else None
+    _trial(backend, drafter)
+    caches = dense_caches(backend, drafter)
+    slot_bytes = sum(
+        buffer[0, :, 0].nbytes for cache in caches for buffer in cache.buffers.values()
+    )
+    return _wanted_slots() or _affordable_slots(backend.target, slot_bytes, _DENSE_SHARE)
+
+
+@torch.inference_mode()
+def prepare(
+    backend: Backend, drafter: Drafter | None, config: EngineConfig, max_length: int | None = None
+) -> EngineConfig:
+    """Adds the head's kernels, a pool of pages and fused sampling, where they work.
+
+    No request will be longer than `max_length`, which is by default the target's context.
+    """
+    target = backend.target
+    if has_triton() and passes("the Triton kernel sample", lambda: _sampling_error(target), 0.01):
+        config = replace(config, fused_sampling=True)
+    if not isinstance(backend, TreeBackend) or not in_one_piece(target):
         return config
-    num_pages = _num_pages(target, config.max_batch_size, page_bytes)
-    return replace(config, pool=PagePool(num_pages, target.device, kernels.attend_pages))
+    most_slots = useful_slots(config.max_batch_size, max_length or target.context)
+    if pool := _pool(backend, drafter, most_slots):
+        return replace(config, pool=pool)
+    return replace(config, dense_slots=_dense_slots(backend, drafter))

@@ -5,6 +5,7 @@ load. On a dense one each bucket of lengths has its own, captured when it is fir
 """
 
 import logging
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -92,7 +93,8 @@ class Graphs:
         self._loaded: dict[_Key, _Graph] = {}
         self._late: dict[_Key, _Graph] = {}  # the most recently used last
         self._inputs: dict[tuple[int, int, Stages], StepInputs] = {}
-        self._buffers: list[torch.Tensor] = []  # of the caches, as the graphs know them
+        # Of the caches, as the graphs know them. Weak, so that one which is outgrown is freed.
+        self._buffers: list[weakref.ref[torch.Tensor]] = []
 
     def _caches(self, drafting: bool = True) -> list[DenseKVCache | PagedKVCache]:
         return (
@@ -205,8 +207,8 @@ class Graphs:
     def _drop_stale(self) -> None:
         """A dense cache that has grown lies elsewhere."""
         buffers = [buffer for cache in self._caches() for buffer in cache.buffers.values()]
-        if list(map(id, buffers)) != list(map(id, self._buffers)):
-            self._buffers = buffers
+        if list(map(id, buffers)) != [id(known()) for known in self._buffers]:
+            self._buffers = [weakref.ref(buffer) for buffer in buffers]
             for graph in self._late.values():
                 graph.replay = None
 

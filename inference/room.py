@@ -1,13 +1,19 @@
-"""Admission to a paged KV cache.
+"""Admission to a GPU's KV cache.
 
 A request reserves its whole length, so it never runs out later.
 """
 
 import weakref
+from collections.abc import Collection
 
 from drafthead._errors import DraftheadError
+from drafthead.inference.drafting.drafter import Drafter, ModelDrafter
+from drafthead.inference.drafting.heads import HeadDrafter
 from drafthead.inference.request import Request
 from drafthead.inference.state import PrefixCache, RequestState
+from drafthead.targets.backends.base import Backend
+from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.cache.dense import DenseKVCache
 from drafthead.targets.cache.paged import PAGE, PagedKVCache, PagePool, pages_for
 
 POOL_VARIABLE = "DRAFTHEAD_KV_TOKENS"
@@ -15,7 +21,13 @@ POOL_VARIABLE = "DRAFTHEAD_KV_TOKENS"
 _ROOMS: "weakref.WeakKeyDictionary[PagePool, weakref.WeakSet[Room]]" = weakref.WeakKeyDictionary()
 
 
+def _whole_length(request: Request) -> int:
+    return len(request.prompt) + request.params.max_new_tokens
+
+
 class Room:
+    """Of a paged cache."""
+
     def __init__(self, cache: PagedKVCache, prefixes: PrefixCache, num_scratch: int) -> None:
         """`num_scratch` slots past a request's text hold any draft."""
         self._cache = cache
@@ -39,7 +51,7 @@ class Room:
         return self._pool.num_pages - self._pool.num_free - self._pool.num_held_only_by(ended)
 
     def _slots(self, request: Request) -> int:
-        return len(request.prompt) + request.params.max_new_tokens + self._num_scratch
+        return _whole_length(request) + self._num_scratch
 
     def must_wait(self, request: Request) -> bool:
         """As if it shared no page. One that can never fit does not wait: `check` refuses it."""
@@ -47,7 +59,7 @@ class Room:
         return self._pool.num_pages - self.num_pages_in_use < needed <= self._pool.num_pages
 
     def check(self, request: Request) -> None:
-        if len(request.prompt) + request.params.max_new_tokens > self.max_length:
+        if _whole_length(request) > self.max_length:
             raise DraftheadError(
                 f"a prompt of {len(request.prompt)} tokens with max_new_tokens="
                 f"{request.params.max_new_tokens} can never fit the KV cache, which holds "
@@ -70,3 +82,43 @@ class Room:
                 "the KV cache is full of the requests of another engine that shares it."
             )
         room._prefixes.evict_oldest()
+
+
+def dense_caches(backend: Backend, drafter: Drafter | None) -> list[DenseKVCache]:
+    owners = [backend, drafter.backend if isinstance(drafter, ModelDrafter) else drafter]
+    caches = [owner.cache for owner in owners if isinstance(owner, TreeBackend | HeadDrafter)]
+    return [cache for cache in caches if isinstance(cache, DenseKVCache)]
+
+
+class DenseRoom:
+    """Of a dense cache, whose rows are a power of two and all as long as the longest."""
+
+    def __init__(self, num_slots: int, prefixes: PrefixCache) -> None:
+        self._num_slots = num_slots
+        self._prefixes = prefixes
+        # The buffers do not shrink by themselves, so they have the most of each that was needed.
+        self._rows = 0
+        self._length = 0
+
+    @staticmethod
+    def _shape(request: Request, running: Collection[RequestState]) -> tuple[int, int]:
+        requests = [request, *(state.request for state in running)]
+        return 1 << (len(requests) - 1).bit_length(), max(map(_whole_length, requests))
+
+    def must_wait(self, request: Request, running: Collection[RequestState]) -> bool:
+        rows, length = self._shape(request, running)
+        return rows * length > self._num_slots
+
+    def admit(
+        self, request: Request, running: Collection[RequestState], caches: list[DenseKVCache]
+    ) -> None:
+        """If need be, it gives up the rows and slots that earlier requests have left."""
+        rows, length = self._shape(request, running)
+        self._rows = max(self._rows, rows)
+        self._length = max(self._length, length)
+        if self._rows * self._length > self._num_slots:
+            self._prefixes.clear()
+            for cache in caches:
+                cache.trim()
+            self._rows = rows
+            self._length = length

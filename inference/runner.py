@@ -15,7 +15,7 @@ from drafthead.inference.drafting.topk import LookupChains
 from drafthead.inference.graphs import Graphs, capturable, scratch_slots
 from drafthead.inference.prefill import prefill_chunk
 from drafthead.inference.request import Request
-from drafthead.inference.room import Room
+from drafthead.inference.room import DenseRoom, Room, dense_caches
 from drafthead.inference.sampling.acceptance import Path
 from drafthead.inference.sampling.guide import Guide, GuidedTree, guide_tree
 from drafthead.inference.sampling.logprobs import Logprobs
@@ -63,7 +63,10 @@ class Runner:
         self.seconds: dict[str, float] = defaultdict(float)
         self.states: dict[int, RequestState] = {}
         self._prefixes = PrefixCache(backend, drafter)
-        self.room: Room | None = None  # a dense KV cache has no limit but the memory
+        self._dense_room = (
+            DenseRoom(config.dense_slots, self._prefixes) if config.dense_slots else None
+        )
+        self.room: Room | None = None  # of a paged KV cache
         if isinstance(backend, TreeBackend) and isinstance(backend.cache, PagedKVCache):
             plans = self.planner.all_plans(1, sampling=False) + self.planner.all_plans(
                 1, sampling=True
@@ -81,6 +84,8 @@ class Runner:
         return bool(self.graphs and self.graphs.works)
 
     def has_room(self, request: Request) -> bool:
+        if self._dense_room:
+            return not self._dense_room.must_wait(request, self.states.values())
         return self.room is None or not self.room.must_wait(request)
 
     def run(self, batch: Batch) -> list[StepResult]:
@@ -162,6 +167,9 @@ class Runner:
             running = dict(self.states) if self.config.copy_prefixes else {}
             if self.room:
                 self.room.check(request)
+            if self._dense_room:
+                caches = dense_caches(self.backend, self.drafter)
+                self._dense_room.admit(request, self.states.values(), caches)
             guide = Guide(request.params, target.vocab_size) if request.params.grammar else None
             state = RequestState(
                 request, SamplingState(request, target.vocab_size, target.device), guide

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from drafthead._errors import DraftheadError
 from drafthead.heads.base import Head
+from drafthead.inference.gpu import useful_slots
+from drafthead.targets.backends.hf import layer_windows
+from drafthead.targets.backends.llama import FAMILIES
 from drafthead.targets.mapped.target import MappedTarget
 from drafthead.targets.sharding import sharded_layers, weight_bytes
 from drafthead.targets.target import Target
@@ -90,6 +93,16 @@ def step_bytes(
     )
 
 
+def generation_slots(target: Target, batch: int, max_length: int, shards: int) -> float:
+    """The most that its KV cache holds. On a GPU with less memory to spare, requests wait."""
+    llama_shape = target.config.model_type in FAMILIES and not any(
+        layer_windows(target.config).values()
+    )
+    if target.device.type == "cuda" and llama_shape and shards == 1:
+        return useful_slots(batch, max_length)
+    return 1.25 * batch * max_length  # a dense one grows a quarter past what it needs
+
+
 def _steps(recipe: TrainRecipe, amount: Amount | None) -> int | None:
     assert recipe.batch_tokens
     limits = [recipe.max_steps] if recipe.max_steps else []
@@ -161,7 +174,7 @@ class Plan:
         return cls(
             amount,
             memory,
-            1.25 * batch * data.max_length * slot,
+            slot * generation_slots(target, batch, data.max_length, shards),
             disk,
             cache,
             _steps(train, amount),

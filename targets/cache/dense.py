@@ -114,6 +114,14 @@ class DenseKVCache:
         for name, buffer in self.buffers.items():
             self._grown(name, buffer, buffer.shape[1], slots)
 
+    def trim(self) -> None:
+        """Shrinks every buffer to what the requests hold."""
+        self.arrange(list(self._rows))
+        self._num_rows = len(self._rows)
+        slots = max(self._lengths.values(), default=0)
+        for name, buffer in self.buffers.items():
+            self.buffers[name] = buffer[: self._num_rows, :, :slots].clone()
+
     def _vacant_row(self, lowest: int) -> int:
         taken = set(self._rows.values())
         row = next(row for row in count(lowest) if row not in taken)

@@ -16,13 +16,16 @@ from drafthead.inference.batch import PLAIN as PLAIN_STEP
 from drafthead.inference.batch import EngineConfig
 from drafthead.inference.capture import cuda_capture
 from drafthead.inference.core import EngineCore
+from drafthead.inference.drafting.heads import forward_drafter
 from drafthead.inference.drafting.heads_gpu import use_kernels
 from drafthead.inference.gpu import prepare
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.tuning import planner
+from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.cache.paged import PAGE, PagePool
 from drafthead.targets.kernels import gpu
 from drafthead.targets.kernels.checked import PLAIN, TRITON
+from drafthead.targets.loading import load_target
 
 SAMPLING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
 
@@ -171,6 +174,36 @@ def test_cores_share_a_pool_and_lose_no_page():
     assert config.pool.num_free == 2
 
 
+@pytest.mark.parametrize("capture", [None, Recording])
+def test_a_dense_cache_makes_requests_wait_and_shrinks_again(capture, monkeypatch):
+    model = tiny.make_model("gpt2", vocab_size=8, max_position_embeddings=512)
+    backend = choose_backend(load_target(model))
+    drafter = forward_drafter(
+        tiny.random_head(model, "eagle3", 6).freeze(model.dtype), backend.target
+    )
+    monkeypatch.setattr("drafthead.inference.gpu.has_triton", lambda: False)
+    slot_bytes = 2 * 4 * model.config.num_hidden_layers * model.config.hidden_size
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (5 * 600 * slot_bytes, 0))
+    config = prepare(backend, drafter, EngineConfig(3, max_batch_size=4, capture=capture))
+    assert 200 < config.dense_slots < 600  # the head takes its part
+    core = EngineCore(backend, drafter, replace(config, dense_slots=600))
+    lengths = [3, 4, 5, 6, 280, 7, 8, 9, 10, 11]
+    prompts = [random.Random(length).choices(range(8), k=length) for length in lengths]
+    limits = [4, 4, 4, 4, 3, 12, 6, 6, 6, 6]
+    for id, prompt in enumerate(prompts):
+        core.add(Request(id, tuple(prompt), SamplingParams(limits[id])))
+    done = {}
+    batches = []
+    for outputs in iter(core.step, []):
+        done |= {one.request_id: one.completion.token_ids for one in outputs if one.is_last}
+        batches.append({one.request_id for one in outputs})
+        rows, _, slots, _ = next(iter(core.backend.cache.buffers.values())).shape
+        assert rows <= 2 or slots < 280 or capture  # a graph has 256 slots at least, and spare ones
+    assert max(len(batch) for batch in batches if 4 in batch) == 2
+    assert max(len(batch) for batch in batches if 8 in batch) == 4
+    assert done == {id: tiny.reference(model, prompts[id], limits[id]) for id in range(10)}
+
+
 def test_the_tuner_asks_only_for_shapes_that_were_captured_at_load():
     model = small()
     core = EngineCore(
@@ -216,7 +249,7 @@ def test_loading_keeps_what_works_and_names_what_does_not(monkeypatch, caplog):
 
     backend.forward.kernels = replace(PLAIN, attend_pages=lambda query, *_: query)
     monkeypatch.setattr(gpu, "sample", lambda *_: 1 / 0)
-    assert prepare(backend, drafter, EngineConfig()) == EngineConfig()
+    assert prepare(backend, drafter, EngineConfig()) == EngineConfig(dense_slots=300)
     assert [message.split(" is not used")[0] for message in caplog.messages] == [
         "the Triton kernel sample",
         "the paged KV cache",
@@ -236,17 +269,18 @@ def test_a_pool_size_that_is_no_number_is_refused(monkeypatch):
 @pytest.mark.parametrize("kind", HEADS)
 def test_on_cuda(kind, caplog):
     model = small().cuda()
-    prompts = [*tiny.random_prompts(3, 8), [1, 2, 3] * 40]
+    prompts = [*tiny.random_prompts(3, 8), [1, 2, 3] * 40, [1, 2, 3] * 30]  # two share a page
     backend, drafter = parts(model, kind, TRITON)
-    config = EngineConfig(6, True, max_batch_size=2, capture=cuda_capture(model.device))
+    capture = cuda_capture(model.device)
+    config = EngineConfig(6, True, max_batch_size=2, copy_prefixes=True, capture=capture)
     core = EngineCore(backend, drafter, prepare(backend, drafter, config))
     engine = Engine(core)
     eager = Engine(EngineCore(backend, None, EngineConfig()))
     assert tiny.ids(engine.generate(prompts, 24)) == [
         tiny.reference(model, prompt, 24) for prompt in prompts
     ]
-    assert tiny.ids(engine.generate(prompts, 24, **SAMPLING)) == tiny.ids(
-        eager.generate(prompts, 24, **SAMPLING)
-    )
+    ours, theirs = (each.generate(prompts, 24, logprobs=2, **SAMPLING) for each in (engine, eager))
+    assert tiny.ids(ours) == tiny.ids(theirs)
+    assert ours[0].logprobs == pytest.approx(theirs[0].logprobs, abs=1e-3)
     assert core.runner.room and core.runner.graphs.num_late_captures == 0
     assert "is not used" not in caplog.text and core.runner.captured

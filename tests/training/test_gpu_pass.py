@@ -3,6 +3,7 @@
 flex_attention has no backward on a CPU, so most tests put a dense stand-in in the kernel's place.
 """
 
+import copy
 import gc
 import math
 import random
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention as torch_flex
 from torch.overrides import TorchFunctionMode
@@ -21,11 +23,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tiny
 from as_gpu import Recording
 from drafthead.inference.batch import EngineConfig
+from drafthead.inference.gpu import prepare
 from drafthead.targets.backends import reading
 from drafthead.targets.backends.llama_gpu import GpuLlamaForward
 from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.cache.paged import PagePool
+from drafthead.targets.cache.paged import PAGE, PagePool
 from drafthead.targets.kernels import checked, linear
 from drafthead.targets.loading import load_target
 from drafthead.training import flex_attention, kernels, unroll
@@ -33,16 +36,17 @@ from drafthead.training.acceptance import true_token_ranks
 from drafthead.training.data import writer
 from drafthead.training.data.batches import collate
 from drafthead.training.data.store import Example
-from drafthead.training.flex_attention import FlexDraftAttention
+from drafthead.training.flex_attention import FlexDraftAttention, FlexOrPlainAttention
 from drafthead.training.kernels import checked_kernels, gradients
 from drafthead.training.losses import Objective
+from drafthead.training.plan import generation_slots
 from drafthead.training.recipe import TrainRecipe
 from drafthead.training.unroll import PLAIN
 
 MODEL = tiny.make_model()
 TARGET = load_target(MODEL)
 RECIPE = TrainRecipe(depth=4, depth_decay=0.8, follow_top=12)
-FLEX = replace(PLAIN, attention=FlexDraftAttention)
+FLEX = replace(PLAIN, attention=FlexOrPlainAttention)
 HEADS = {
     "eagle3": ("eagle3", {}),
     "eagle3, window": ("eagle3", {"sliding_window": 2}),
@@ -189,7 +193,7 @@ def test_a_pass_never_reads_the_device(name, stand_in, monkeypatch):
 def test_kernels_that_agree_are_used(name, precision, stand_in, caplog):
     head, _ = head_and_batch(name)
     chosen = checked_kernels(head, TARGET, replace(RECIPE, precision=precision))
-    assert chosen == unroll.Kernels(FlexDraftAttention, kernels.compiled_log_probs_at), caplog.text
+    assert chosen == replace(FLEX, log_probs_at=kernels.compiled_log_probs_at), caplog.text
     assert all(weight.grad is None for weight in head.parameters())
 
 
@@ -224,6 +228,23 @@ def test_an_attention_that_fails_or_is_wrong_is_dropped_by_name(
     )
     assert chosen == replace(PLAIN, log_probs_at=kernels.compiled_log_probs_at)
     assert len(caplog.records) == 1 and "without flex_attention" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["eagle3, two layers", "dspark, mixed"])
+def test_lengths_whose_backward_does_not_compile_train_plainly_with_one_message(
+    name, stand_in, monkeypatch, caplog
+):
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graph, bw_compiler=fails)
+    sine = torch.compile(lambda x: x.sin(), backend=backend, dynamic=False)
+    monkeypatch.setattr(flex_attention, "_compiled", lambda: lambda query, *_, **__: sine(query))
+    monkeypatch.setattr(flex_attention, "_UNCOMPILED", set())
+    head, batch = head_and_batch(name)
+    for recipe in replace(RECIPE, checkpointing=True), RECIPE:
+        got, expected = (gradients(head, recipe, batch, each) for each in (FLEX, PLAIN))
+        torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-3)
+    messages = [record.message for record in caplog.records if record.name == "drafthead"]
+    assert len(set(messages)) == len(messages) > 0
+    assert all("flex_attention, and so slower (not on this machine)" in one for one in messages)
 
 
 def test_a_wrong_loss_is_dropped_by_name(stand_in, monkeypatch, caplog):
@@ -270,6 +291,17 @@ def test_packed_reading_gives_each_texts_states_and_stops_at_the_last_tap(
             atol=1e-4,
             rtol=1e-4,
         )
+
+
+def test_the_plan_foresees_the_pool_of_a_gpu_with_memory_to_spare(monkeypatch):
+    monkeypatch.setattr("drafthead.inference.gpu.has_triton", lambda: False)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80e9, 80e9))
+    paging = replace(checked.PLAIN, attend_pages=partial(checked.PLAIN.attend_pages))
+    backend = TreeBackend(TARGET, GpuLlamaForward(TARGET, paging))
+    pool = prepare(backend, None, EngineConfig(max_batch_size=3), max_length=700).pool
+    outline = copy.copy(TARGET)
+    outline.device = torch.device("cuda")
+    assert generation_slots(outline, 3, 700, shards=1) == pool.num_pages * PAGE == 3 * 832
 
 
 @pytest.mark.parametrize("paged", [False, True])

@@ -24,12 +24,12 @@ from drafthead.training.data.turns import Text, fit_prompt
 TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tokens
 
 
-def _engine_config(backend: Backend, batch_size: int) -> EngineConfig:
+def _engine_config(backend: Backend, batch_size: int, max_length: int) -> EngineConfig:
     config = EngineConfig(max_batch_size=batch_size)
     device = backend.target.device
     if device.type != "cuda":
         return config
-    return prepare(backend, None, replace(config, capture=cuda_capture(device)))
+    return prepare(backend, None, replace(config, capture=cuda_capture(device)), max_length)
 
 
 def _example(text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Tensor]) -> Example:
@@ -101,7 +101,8 @@ class Writer:
         """
         if self._captured_core:
             return self._captured_core
-        core = EngineCore(self.backend, None, _engine_config(self.backend, self.batch_size))
+        config = _engine_config(self.backend, self.batch_size, self.max_length)
+        core = EngineCore(self.backend, None, config)
         if core.config.capture:  # its graphs and its pool of pages serve every round
             self._captured_core = core
         return core
