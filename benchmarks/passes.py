@@ -15,7 +15,7 @@ from torch import Tensor
 
 from drafthead.targets.cache.base import causal
 from drafthead.targets.cache.dense import DenseKVCache
-from drafthead.targets.kernels import cpu, huge_pages
+from drafthead.targets.kernels import cpu, cpu_stack, huge_pages
 from drafthead.targets.kernels.quantize import Quantized, quantize
 
 
@@ -49,7 +49,7 @@ def read_bandwidth(repeats: int) -> float:
     return values.nbytes / min(seconds(values.sum) for _ in range(repeats))
 
 
-def random_model(shape: Shape, format: str) -> tuple[cpu.Stack, cpu.Matrix]:
+def random_model(shape: Shape, format: str) -> tuple[cpu_stack.Stack, cpu.Matrix]:
     @cache  # every layer packs a copy of its own
     def weight(outputs: int, inputs: int) -> Tensor | Quantized:
         values = torch.randn(outputs, inputs) / inputs**0.5
@@ -62,7 +62,7 @@ def random_model(shape: Shape, format: str) -> tuple[cpu.Stack, cpu.Matrix]:
 
     ones = torch.ones(shape.hidden)
     layers = [
-        cpu.Layer(
+        cpu_stack.Layer(
             attention_norm=ones,
             q=matrix(shape.heads * HEAD_DIM, shape.hidden),
             k=matrix(shape.kv_heads * HEAD_DIM, shape.hidden),
@@ -76,8 +76,8 @@ def random_model(shape: Shape, format: str) -> tuple[cpu.Stack, cpu.Matrix]:
         for _ in range(shape.layers)
     ]
     frequencies = 1e5 ** -torch.linspace(0, 1, HEAD_DIM // 2)
-    geometry = cpu.Geometry(shape.heads, shape.kv_heads, 1e-5, frequencies, 1)
-    return cpu.Stack(layers, geometry, ones), matrix(VOCABULARY, shape.hidden)
+    geometry = cpu_stack.Geometry(shape.heads, shape.kv_heads, 1e-5, frequencies, 1)
+    return cpu_stack.Stack(layers, geometry, ones), matrix(VOCABULARY, shape.hidden)
 
 
 def binary_tree(nodes: int) -> Tensor:

@@ -14,7 +14,7 @@ from drafthead.inference.drafting.drafter import Drafter
 from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.cache.base import AttentionLayout, causal
 from drafthead.targets.cache.dense import DenseKVCache
-from drafthead.targets.kernels import cpu
+from drafthead.targets.kernels import cpu, cpu_stack
 from drafthead.targets.kernels.quantize import BLOCK_SIZE, Format, quantize
 from drafthead.targets.target import Target
 
@@ -72,10 +72,10 @@ class CpuHeadDrafter(Drafter):
     def _pack_linear(self, linear: nn.Linear) -> cpu.Matrix:
         return self._pack(linear.weight, linear.bias)
 
-    def _pack_layers(self, head: Head, modules: nn.ModuleList) -> list[cpu.Layer]:
+    def _pack_layers(self, head: Head, modules: nn.ModuleList) -> list[cpu_stack.Layer]:
         layers = []
         for index, module in enumerate(modules):
-            layer = cpu.Layer.from_module(module, self._pack_linear)
+            layer = cpu_stack.Layer.from_module(module, self._pack_linear)
             layers.append(
                 replace(layer, window=head.layer_window(index), causal=head.layer_is_causal(index))
             )

@@ -31,7 +31,7 @@ from drafthead.inference.drafting.drafter import Drafter
 from drafthead.targets.backends.llama import FAMILIES
 from drafthead.targets.backends.probe import logit_error
 from drafthead.targets.cache.base import AttentionLayout
-from drafthead.targets.kernels import cpu
+from drafthead.targets.kernels import cpu, cpu_stack
 from drafthead.targets.kernels.quantize import Format
 from drafthead.targets.rotary import frequencies
 from drafthead.targets.target import Target
@@ -43,9 +43,9 @@ _QUANTIZED_TOLERANCE = 0.1
 _log = logging.getLogger("drafthead")
 
 
-def _geometry(shape: LayerShape) -> cpu.Geometry:
+def _geometry(shape: LayerShape) -> cpu_stack.Geometry:
     half, scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
-    return cpu.Geometry(shape.num_heads, shape.num_kv_heads, shape.norm_epsilon, half, scale)
+    return cpu_stack.Geometry(shape.num_heads, shape.num_kv_heads, shape.norm_epsilon, half, scale)
 
 
 def _norm_weights(*norms: Any) -> Tensor:
@@ -63,7 +63,7 @@ class _Eagle3(CpuAutoregressiveDrafter):
             norm_before_residual=head.options.norm_before_residual,
         )
         final_norm = head.norm.weight if head.options.norm_output else None
-        self._stack = cpu.Stack(layers, _geometry(head.config.layer), final_norm)
+        self._stack = cpu_stack.Stack(layers, _geometry(head.config.layer), final_norm)
         self._lm_head_norm = None if head.options.norm_output else _norm_weights(head.norm)
 
     def _read(
@@ -81,7 +81,7 @@ class _Eagle3(CpuAutoregressiveDrafter):
 class _Eagle(CpuAutoregressiveDrafter):
     def _load(self, head: Any) -> None:
         self._fc = self._pack_linear(head.fc)
-        self._stack = cpu.Stack(
+        self._stack = cpu_stack.Stack(
             self._pack_layers(head, head.layers), _geometry(head.config.layer), None
         )
 
@@ -98,11 +98,13 @@ class _Mtp(CpuAutoregressiveDrafter):
         model = module.block.model
         if head.cascade or model.config.model_type not in FAMILIES:
             raise RuntimeError("it has several modules, or its layer is not of the Llama shape")
-        geometry = cpu.Geometry.from_decoder(model)
+        geometry = cpu_stack.Geometry.from_decoder(model)
         self._zero_first_embedding = head.options.zero_first_embedding
         self._input_norms = _norm_weights(module.enorm, module.hnorm)
         self._eh_proj = self._pack_linear(module.eh_proj)
-        self._stack = cpu.Stack(self._pack_layers(head, model.layers), geometry, model.norm.weight)
+        self._stack = cpu_stack.Stack(
+            self._pack_layers(head, model.layers), geometry, model.norm.weight
+        )
 
     def _step(
         self, tokens: Tensor, state: Tensor, layout: AttentionLayout, keep: int | None
@@ -149,7 +151,7 @@ class _Block(CpuParallelDrafter):
         self._fc = self._pack_linear(head.fc)
         self._context_norm = head.hidden_norm.weight.detach()
         layers = self._pack_layers(head, head.layers)
-        self._stack = cpu.Stack(layers, _geometry(head.config.layer), head.norm.weight)
+        self._stack = cpu_stack.Stack(layers, _geometry(head.config.layer), head.norm.weight)
         self._embedding_factor = head.embedding_factor
         self._masks = head.mask_embedding.detach().expand(1, head.num_block_slots() - 1, -1)
         self._places = torch.arange(head.num_block_slots())

@@ -6,15 +6,15 @@ from torch import Tensor, nn
 
 from drafthead.targets.backends.base import Taps, TargetOutput
 from drafthead.targets.cache.base import AttentionLayout
-from drafthead.targets.kernels import cpu
+from drafthead.targets.kernels import cpu, cpu_stack
 from drafthead.targets.mapped.matrices import StoredModule
 from drafthead.targets.target import Target
 
 
 def fits(target: Target) -> bool:
     """For a target of the Llama shape, in float32 on a CPU."""
-    return cpu.takes(
-        cpu.Geometry.from_decoder(target.decoder), target.decoder.layers[0].self_attn.head_dim
+    return cpu_stack.takes(
+        cpu_stack.Geometry.from_decoder(target.decoder), target.decoder.layers[0].self_attn.head_dim
     )
 
 
@@ -37,9 +37,9 @@ class CpuLlamaForward:
         if target.quantization:  # `target.embed` gives the original's rows, for heads
             tied = lm_head.weight is target.embedding.weight
             self._embed = self.output.rows if tied else _pack(target.embedding).rows
-        layers = [cpu.Layer.from_module(layer, _pack) for layer in target.layers]
-        self.stack = cpu.Stack(
-            layers, cpu.Geometry.from_decoder(target.decoder), target.decoder.norm.weight
+        layers = [cpu_stack.Layer.from_module(layer, _pack) for layer in target.layers]
+        self.stack = cpu_stack.Stack(
+            layers, cpu_stack.Geometry.from_decoder(target.decoder), target.decoder.norm.weight
         )
 
     def __call__(

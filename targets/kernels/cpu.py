@@ -1,4 +1,4 @@
-"""The Python side of cpu.cpp: packed matrices, and stacks of Llama-shaped layers.
+"""The Python side of cpu.cpp: packed matrices. cpu_stack.py builds layers of them.
 
 The kernel trusts the addresses that it is given, so every shape and type is checked here.
 """
@@ -7,16 +7,12 @@ import ctypes
 import logging
 import math
 import timeit
-from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from drafthead.targets.cache.base import AttentionLayout
 from drafthead.targets.kernels import abi, huge_pages
 from drafthead.targets.kernels.build import library
 from drafthead.targets.kernels.quantize import BLOCK_SIZE, Quantized
@@ -26,7 +22,7 @@ _PANEL = 32  # outputs that are stored together
 _BLOCK_BYTES = {"float32": 128, "float16": 64, "bfloat16": 64, "int8": 34, "int4": 18}
 
 
-def _kernel() -> ctypes.CDLL:
+def built_kernel() -> ctypes.CDLL:
     kernel = library()
     if kernel is None:
         raise RuntimeError("the CPU kernel is not built")
@@ -35,14 +31,16 @@ def _kernel() -> ctypes.CDLL:
 
 def instruction_set() -> str:
     """The one that the kernel was built for, such as "avx2" or "avx512-vnni"."""
-    return str(_kernel().instruction_set().decode())
+    return str(built_kernel().instruction_set().decode())
 
 
-def _address(tensor: Tensor | None) -> int | None:
+def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _check(tensor: Tensor, shape: Sequence[float], dtype: torch.dtype = torch.float32) -> None:
+def check_tensor(
+    tensor: Tensor, shape: Sequence[float], dtype: torch.dtype = torch.float32
+) -> None:
     if (
         tensor.shape != shape
         or tensor.dtype != dtype
@@ -76,7 +74,7 @@ class Matrix:
     """
 
     def __init__(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> None:
-        self._kernel = _kernel()
+        self._kernel = built_kernel()
         self.outputs, self.inputs = weight.shape
         self.quantized = isinstance(weight, Quantized)
         self.format: str
@@ -84,8 +82,8 @@ class Matrix:
             self.format = weight.format
             values = weight.values.contiguous()
             scales = weight.scales.contiguous()
-            _check(scales, (self.outputs, self.inputs // BLOCK_SIZE), torch.float16)
-            _check(values, (self.outputs, scales.shape[1] * BLOCK_SIZE), torch.int8)
+            check_tensor(scales, (self.outputs, self.inputs // BLOCK_SIZE), torch.float16)
+            check_tensor(values, (self.outputs, scales.shape[1] * BLOCK_SIZE), torch.int8)
         else:
             dtype = storage_dtype(weight.detach())
             self.format = str(dtype).removeprefix("torch.")
@@ -98,9 +96,9 @@ class Matrix:
             self._bias[: self.outputs] = bias.detach()
         self._data = huge_pages.zeros(panels * self.inputs * _BLOCK_BYTES[self.format])
         storage = list(_BLOCK_BYTES).index(self.format)
-        addresses = (self._data.data_ptr(), _address(self._bias))
+        addresses = (self._data.data_ptr(), address(self._bias))
         self.struct = abi.Matrix(*addresses, self.outputs, self.inputs, storage)
-        self._kernel.pack(self.struct, values.data_ptr(), _address(scales), torch.get_num_threads())
+        self._kernel.pack(self.struct, values.data_ptr(), address(scales), torch.get_num_threads())
 
     @property
     def nbytes(self) -> int:
@@ -123,15 +121,15 @@ class Matrix:
         """
         x = x.contiguous()
         batch = x.shape[:-1]
-        _check(x, (*batch, self.inputs))
+        check_tensor(x, (*batch, self.inputs))
         norm_width = 0
         if norm is not None:
             norm_width = norm.shape[-1]
-            _check(norm, (self.inputs / norm_width, norm_width))
+            check_tensor(norm, (self.inputs / norm_width, norm_width))
         y = x.new_empty((*batch, self.outputs))
         threads = torch.get_num_threads()
         arguments = (
-            _address(norm),
+            address(norm),
             norm_width,
             epsilon,
             x.data_ptr(),
@@ -168,215 +166,3 @@ def available() -> bool:
         return True
     logging.getLogger("drafthead").info("the CPU kernel is off: torch's operators are faster here")
     return False
-
-
-class Geometry(NamedTuple):
-    heads: int
-    kv_heads: int
-    epsilon: float
-    frequencies: Tensor  # of RoPE, [width / 2]
-    rotary_scale: float
-
-    @classmethod
-    def from_decoder(cls, decoder: Any) -> Self:
-        """From a transformers model of the Llama shape, without its lm_head."""
-        config = decoder.config
-        return cls(
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            epsilon=config.rms_norm_eps,
-            frequencies=decoder.rotary_emb.inv_freq,
-            rotary_scale=decoder.rotary_emb.attention_scaling,
-        )
-
-    @property
-    def width(self) -> int:
-        return 2 * len(self.frequencies)
-
-
-def takes(geometry: Geometry, head_dim: int) -> bool:
-    """Whether a `Stack` can have such heads. RoPE must turn every channel."""
-    return head_dim == geometry.width and head_dim % 4 == 0 and available()
-
-
-def _norm_weight(module: torch.nn.Module, name: str) -> Tensor | None:
-    return getattr(getattr(module, name, None), "weight", None)
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A pre-norm decoder layer. Matrices that share an input are all quantized, or none is."""
-
-    attention_norm: Tensor | None
-    q: Matrix
-    k: Matrix
-    v: Matrix
-    out: Matrix
-    mlp_norm: Tensor
-    gate: Matrix
-    up: Matrix
-    down: Matrix
-    q_norm: Tensor | None = None
-    k_norm: Tensor | None = None
-    beside_norm: Tensor | None = None  # with it, attention reads a second input before the state
-    norm_before_residual: bool = False  # whether attention is added to the normed state
-    window: int | None = None  # the positions that a token sees, with its own
-    causal: bool = False  # whether later slots are hidden, whatever the mask says
-
-    @classmethod
-    def from_module(cls, layer: Any, pack: Callable[[Any], Matrix]) -> Self:
-        """From a module whose parts have Llama's names. `pack` is given each linear layer."""
-        attention = layer.self_attn
-        return cls(
-            attention_norm=_norm_weight(layer, "input_layernorm"),
-            q=pack(attention.q_proj),
-            k=pack(attention.k_proj),
-            v=pack(attention.v_proj),
-            out=pack(attention.o_proj),
-            mlp_norm=layer.post_attention_layernorm.weight,
-            gate=pack(layer.mlp.gate_proj),
-            up=pack(layer.mlp.up_proj),
-            down=pack(layer.mlp.down_proj),
-            q_norm=_norm_weight(attention, "q_norm"),
-            k_norm=_norm_weight(attention, "k_norm"),
-        )
-
-    @property
-    def matrices(self) -> tuple[Matrix, ...]:
-        return self.q, self.k, self.v, self.out, self.gate, self.up, self.down
-
-
-class Stack:
-    """Layers and their final norm, as one call of the kernel."""
-
-    def __init__(self, layers: Sequence[Layer], geometry: Geometry, norm: Tensor | None) -> None:
-        self._kernel = _kernel()
-        self._layers = list(layers)
-        self._geometry = geometry
-        self._hidden = layers[0].out.outputs
-        self._vectors: list[Tensor] = []  # the structs only point at these
-        self._reads_beside = any(layer.beside_norm is not None for layer in layers)
-        self._planes = 2 * len(layers) * geometry.kv_heads
-        self._slot = torch.empty(geometry.width, dtype=torch.float32)
-        if geometry.width % 4 or geometry.heads % geometry.kv_heads:
-            raise RuntimeError("the CPU kernel does not take heads of this shape")
-        self._struct = abi.Stack(
-            layers=(abi.Layer * len(layers))(*map(self._layer_struct, layers)),
-            final_norm=self._hold(norm, self._hidden),
-            frequencies=self._hold(geometry.frequencies, geometry.width // 2),
-            layer_count=len(layers),
-            hidden=self._hidden,
-            heads=geometry.heads,
-            kv_heads=geometry.kv_heads,
-            width=geometry.width,
-            epsilon=geometry.epsilon,
-            rotary_scale=geometry.rotary_scale,
-        )
-
-    def _hold(self, vector: Tensor | None, size: int) -> int | None:
-        if vector is None:
-            return None
-        self._vectors.append(vector.detach().to(torch.float32, copy=True))
-        _check(self._vectors[-1], (size,))
-        return self._vectors[-1].data_ptr()
-
-    def _layer_struct(self, layer: Layer) -> abi.Layer:
-        hidden = self._hidden
-        width = self._geometry.width
-        inputs = hidden if layer.beside_norm is None else 2 * hidden
-        queries = self._geometry.heads * width
-        keys = self._geometry.kv_heads * width
-        inner = layer.down.inputs
-        attention_shapes = [(queries, inputs), (keys, inputs), (keys, inputs), (hidden, queries)]
-        mlp_shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
-        shapes = [(matrix.outputs, matrix.inputs) for matrix in layer.matrices]
-        if shapes != attention_shapes + mlp_shapes:
-            raise RuntimeError(f"matrices of the shapes {shapes} are no layer of the Llama shape")
-        for sharing in (layer.q, layer.k, layer.v), (layer.gate, layer.up):
-            if len({matrix.quantized for matrix in sharing}) > 1:
-                raise RuntimeError("matrices that share an input must all be quantized, or none")
-        return abi.Layer(
-            *(matrix.struct for matrix in layer.matrices),
-            mlp_norm=self._hold(layer.mlp_norm, hidden),
-            attention_norm=self._hold(layer.attention_norm, hidden),
-            beside_norm=self._hold(layer.beside_norm, hidden),
-            q_norm=self._hold(layer.q_norm, width),
-            k_norm=self._hold(layer.k_norm, width),
-            norm_before_residual=layer.norm_before_residual,
-            window=layer.window or 0,
-            causal=layer.causal,
-        )
-
-    @property
-    def nbytes(self) -> int:
-        return sum(matrix.nbytes for layer in self._layers for matrix in layer.matrices)
-
-    def __call__(
-        self,
-        x: Tensor,
-        layout: AttentionLayout,
-        taps: Sequence[int] = (),
-        keep: int | None = None,
-        beside: Tensor | None = None,
-        positions: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Takes x [batch, new, hidden] through the layers, in place.
-
-        Returns each row's last `keep` tokens after the final norm (all by default), and the taps
-        of all tokens. For the others, the last layer may stop once their keys and values are
-        cached. Without `positions`, a token's position is the number of other tokens that it sees.
-        """
-        batch, new, hidden = x.shape
-        keep = new if keep is None else min(keep, new)
-        needs_all = max(taps, default=0) >= len(self._layers) or (batch > 1 and keep > 0)
-        output = x.new_empty((batch, new if needs_all else keep, hidden))
-        states = x.new_empty((batch, new, len(taps) * hidden))
-        tap_array = array("q", taps)
-        if taps and not 0 <= min(taps) <= max(taps) <= len(self._layers) + 1:
-            raise RuntimeError(f"the taps {taps} do not fit {len(self._layers)} layers")
-        if positions is not None:
-            _check(positions, (batch, new), torch.int64)
-        work = abi.Pass(
-            positions=_address(positions),
-            taps=tap_array.buffer_info()[0],
-            tap_count=len(taps),
-            states=states.data_ptr(),
-            output=output.data_ptr(),
-            kept=output.shape[1],
-        )
-        self._forward(work, x, beside, layout)
-        return (output if output.shape[1] == keep else output[:, new - keep :]), states
-
-    def cache_context(self, x: Tensor, layout: AttentionLayout) -> None:
-        """Caches every layer's keys and values of x itself, with no norm before them."""
-        self._forward(abi.Pass(is_context=True), x, None, layout)
-
-    def _forward(
-        self, work: abi.Pass, x: Tensor, beside: Tensor | None, layout: AttentionLayout
-    ) -> None:
-        mask = layout.mask.contiguous()
-        batch, new, scratch = mask.shape
-        lengths = layout.lengths
-        if len(lengths) != batch or new > scratch or mask.dtype != torch.bool:
-            raise RuntimeError("the kernel needs each row's length on the host, and a mask for it")
-        _check(x, (batch, new, self._hidden))
-        if self._reads_beside:
-            if beside is None:
-                raise RuntimeError("these layers read a second input")
-            _check(beside, x.shape)
-        # One buffer for all layers' keys and values, so that a commit is one copy.
-        cache = layout.buffer("all", self._slot, self._planes)
-        slots = cache.shape[2]
-        _check(cache, (batch, self._planes, slots - slots % BLOCK_SIZE, len(self._slot)))
-        starts = array("q", lengths)
-        work.cache = cache.data_ptr()
-        work.starts = starts.buffer_info()[0]
-        work.mask = mask.data_ptr()
-        work.x = x.data_ptr()
-        work.beside = _address(beside)
-        work.slots = slots
-        work.rows = batch
-        work.fresh = new
-        work.scratch = scratch
-        if not self._kernel.forward(self._struct, work, torch.get_num_threads()):
-            raise MemoryError("the CPU kernel cannot allocate its workspace")

@@ -8,7 +8,7 @@ import torch
 
 from drafthead.targets.cache.base import causal
 from drafthead.targets.cache.dense import DenseKVCache
-from drafthead.targets.kernels import build, cpu
+from drafthead.targets.kernels import build, cpu, cpu_stack
 from drafthead.targets.kernels.quantize import Quantized, quantize
 
 pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
@@ -116,7 +116,7 @@ def random_stack(format, heads, kv_heads, width, hidden):
         return cpu.Matrix(random_weight(outputs, inputs, format))
 
     def layer():
-        return cpu.Layer(
+        return cpu_stack.Layer(
             attention_norm=torch.rand(hidden) + 0.5,
             q=matrix(heads * width, hidden),
             k=matrix(kv_heads * width, hidden),
@@ -129,9 +129,11 @@ def random_stack(format, heads, kv_heads, width, hidden):
         )
 
     layers = [layer(), replace(layer(), q_norm=torch.rand(width) + 2, k_norm=torch.rand(width) + 1)]
-    geometry = cpu.Geometry(heads, kv_heads, 1e-5, 100 ** -torch.linspace(0, 1, width // 2), 1.1)
+    geometry = cpu_stack.Geometry(
+        heads, kv_heads, 1e-5, 100 ** -torch.linspace(0, 1, width // 2), 1.1
+    )
     norm = torch.rand(hidden) + 0.5
-    return cpu.Stack(layers, geometry, norm), layers, geometry, norm
+    return cpu_stack.Stack(layers, geometry, norm), layers, geometry, norm
 
 
 def reference(layers, geometry, final_norm, x):

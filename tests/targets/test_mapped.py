@@ -152,12 +152,12 @@ def test_a_wrong_kernel_is_an_error_if_quantized_and_is_otherwise_replaced_aloud
     tmp_path, monkeypatch, caplog
 ):
     name = tiny.save(tiny.make_model(**SIZES).bfloat16(), tmp_path)
-    geometry = llama_cpu.cpu.Geometry.from_decoder
+    geometry = llama_cpu.cpu_stack.Geometry.from_decoder
 
     def without_rope(target):
         return geometry(target)._replace(frequencies=torch.zeros(8))
 
-    monkeypatch.setattr(llama_cpu.cpu.Geometry, "from_decoder", without_rope)
+    monkeypatch.setattr(llama_cpu.cpu_stack.Geometry, "from_decoder", without_rope)
     with pytest.raises(
         DraftheadError, match=r"the CPU kernel cannot run .* in int8 \(its logits differ"
     ):
