@@ -178,6 +178,8 @@ def _measure_step(
         figures |= {"host_ms": ms - device_ms, "launches": launches}
     nodes = core.config.tree_nodes
     sampling = "top-p" if params.temperature else "greedy"
+    if params.logprobs:
+        sampling += " with logprobs"
     report.record(f"batch {batch}, nodes {nodes}, context {context}, {sampling}", figures)
     report.require("acceptance is as forced", step.tokens == min(nodes, FORCED_DEPTH + 1))
     report.require_on_gpu("every step is captured", lambda: replayed)
@@ -211,6 +213,8 @@ def steps(report: Report) -> None:
     report.record("transformers", _transformers_ms(bench.target, sizes))
     for nodes in 1, 8, 32:
         cases = list(product(sizes.batches, [sizes.context], [GREEDY, TOP_P]))
+        if nodes == 8:
+            cases.append((max(sizes.batches), sizes.context, replace(TOP_P, logprobs=5)))
         if nodes == 32:
             cases.append((1, sizes.long_context, GREEDY))
         core = bench.core(nodes, max(sizes.batches))
