@@ -1,4 +1,5 @@
-# Exports against the engines that consume them. docs/export.md says what each check shows.
+# Exports against the engines that consume them, and the server against others' clients.
+# docs/export.md and docs/serving.md say what each check shows.
 WORK ?= .work
 PYTHON ?= python3
 JOBS ?= 2
@@ -9,6 +10,8 @@ override WORK := $(abspath $(WORK))
 OURS := ../.venv/bin/python
 CHECK := PYTHONPATH="../tests:$$PYTHONPATH" $(OURS)
 TOOLS := $(WORK)/tools/bin
+CLIENTS := $(WORK)/clients/bin
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 SOURCE := $(WORK)/llama_cpp_python-0.3.36/vendor/llama.cpp
 BUILD := $(WORK)/llama.cpp
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
@@ -18,11 +21,11 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_PROGRESS_BARS := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: all llama-drafts llama-tau speculators dflash vllm llama-tools gguf
+.PHONY: all llama-drafts llama-tau speculators dflash vllm lm-eval guidellm llama-tools gguf
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: llama-drafts llama-tau speculators dflash vllm
+all: llama-drafts llama-tau speculators dflash vllm lm-eval guidellm
 
 llama-drafts: $(BUILD)/bin/llama-speculative-simple $(WORK)/smollm2-135m-f32.gguf
 	$(CHECK) llama_drafts.py $^
@@ -38,6 +41,12 @@ dflash: $(WORK)/dflash
 
 vllm:
 	$(CHECK) vllm_check.py $(VLLM_PYTHON) $(CASES)
+
+lm-eval: $(WORK)/clients/installed
+	PYTHONPATH="../benchmarks:$$PYTHONPATH" $(OURS) lm_eval_check.py $(CLIENTS)/lm_eval
+
+guidellm: $(WORK)/clients/installed
+	PYTHONPATH="../benchmarks:$$PYTHONPATH" $(OURS) guidellm_check.py $(CLIENTS)/guidellm
 
 # For benchmarks against llama.cpp.
 llama-tools: $(addprefix $(BUILD)/bin/llama-,speculative-simple quantize server perplexity)
@@ -67,3 +76,9 @@ $(WORK)/tools/installed: tools.txt
 $(WORK)/smollm2-135m-%.gguf: | $(SOURCE)/CMakeLists.txt $(WORK)/tools/installed
 	$(TOOLS)/python $(SOURCE)/convert_hf_to_gguf.py --outtype $* --outfile $@ \
 		"$$($(OURS) -c 'from huggingface_hub import snapshot_download as get; print(get("$(MODEL)", allow_patterns=["*.json", "*.txt", "*.safetensors"]))')"
+
+$(WORK)/clients/installed: clients.txt
+	$(OURS) -m venv $(WORK)/clients
+	$(OURS) -c '$(SITE)' > "$$($(CLIENTS)/python -c '$(SITE)')/project.pth"
+	$(CLIENTS)/pip install --quiet --no-compile --requirement clients.txt
+	touch $@

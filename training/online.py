@@ -30,7 +30,7 @@ from drafthead.training.online_folder import is_trained
 from drafthead.training.optimizer import make_optimizers
 from drafthead.training.recipe import TrainRecipe
 
-_CONTINUED_RATE = 0.3  # of the recipe's learning rate, for a head that was trained elsewhere
+_CONTINUED_RATE = 0.5  # of the recipe's learning rate, for a head that was trained elsewhere
 _WARM_UP_STEPS = 4
 _SLOWING_STEPS = 200  # the rate falls as the inverse square root of the steps, in these units
 _LOWEST_RATE = 0.3  # and no further than this, since traffic changes

@@ -1,0 +1,219 @@
+"""Mixed requests, closed connections and bad bodies, to a server that learns until its learner is
+killed. It fails on a token that plain decoding would not give, a hang, or memory that grows.
+
+The default target is tiny and random. Each of its tokens is one character, so equal texts are equal
+tokens.
+"""
+
+import json
+import random
+import tempfile
+import time
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from http_server import CHAT, DRAFTHEAD, TEXT, HttpServer, chunks, text_of
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from drafthead.inference import Engine
+
+NUM_WAVES = 20  # with idle time after each
+KILLED_AFTER = 12  # waves
+WARM_AFTER = 4
+MOST_GROWTH = 1.05
+WORDS = ["river", "seven", "why", "the", "red", "of", "a", "count", "list", "go", "small", "is"]
+SYSTEM = "You answer in few words, and you never guess."
+SCHEMA = {
+    "type": "object",
+    "properties": {"colour": {"enum": ["red", "green"]}, "note": {"type": "string"}},
+    "required": ["colour", "note"],
+    "additionalProperties": False,
+}
+OPTIONS: list[dict[str, Any]] = [
+    {},
+    {},
+    {"temperature": 0.7},
+    {"temperature": 1.0, "top_p": 0.9, "top_k": 20, "n": 2},
+    {"repetition_penalty": 1.2, "presence_penalty": 0.3},
+    {"stop": ["e", "xy"]},
+    {"logit_bias": {5: 3.0}},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+]
+BAD_BODIES = [
+    b"",
+    b'{"prompt": "cut sho',
+    b"\xff\xfe",
+    b"[]",
+    b'{"prompt": []}',
+    b'{"prompt": [99999999]}',
+    b'{"prompt": "a", "n": 1000}',
+    b'{"prompt": "a", "temperature": -1}',
+    b'{"prompt": "a", "mirostat": 2}',
+    b'{"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": 7}}}',
+    json.dumps({"prompt": [1] * 200_000}).encode(),
+]
+
+
+class Case(NamedTuple):
+    prompt: Any  # messages or token ids
+    options: dict[str, Any]  # that the server and `Engine` both take
+    max_tokens: int
+    extras: dict[str, Any]  # that do not change the text
+    closes_after: int | None  # chunks
+
+
+def tiny_target(folder: Path) -> str:
+    pieces = [*map(chr, range(ord("!"), ord("~") + 1)), "Ġ", "Ċ"]  # and space and newline
+    tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant: "
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
+    ).save_pretrained(folder)
+    config = LlamaConfig(
+        vocab_size=len(pieces) + 1,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=512,
+        initializer_range=0.08,
+        bos_token_id=None,
+        eos_token_id=len(pieces),
+    )
+    torch.manual_seed(0)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
+
+
+def random_case(rng: random.Random) -> Case | bytes:
+    if rng.random() < 0.1:
+        return rng.choice(BAD_BODIES)
+    prompt: Any = rng.choices(range(90), k=rng.randint(1, 60))
+    logprobs: dict[str, Any] = rng.choice([{"logprobs": 3}, {"logprobs": 0}])
+    if rng.random() < 0.6:
+        question = {"role": "user", "content": " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))}
+        prompt = [{"role": "system", "content": SYSTEM}, question][rng.randint(0, 1) :]
+        logprobs = {"logprobs": True, "top_logprobs": 2}
+    closes_after = rng.randint(0, 4) if rng.random() < 0.15 else None
+    extras = {"stream": closes_after is not None or rng.random() < 0.5}
+    extras |= logprobs if rng.random() < 0.15 else {}
+    options = {"temperature": 0, "seed": rng.getrandbits(31)} | rng.choice(OPTIONS)
+    return Case(prompt, options, rng.randint(1, 64), extras, closes_after)
+
+
+def send(server: HttpServer, case: Case | bytes) -> list[str]:
+    """The text of each choice."""
+    if isinstance(case, bytes):
+        with server.open(TEXT, case) as response:
+            if response.status != 400 or not json.load(response)["error"]["message"]:
+                raise SystemExit(f"FAILED: status {response.status} for {case[:80]!r}")
+        return []
+    is_chat = isinstance(case.prompt[0], dict)
+    body = {"messages" if is_chat else "prompt": case.prompt, "max_tokens": case.max_tokens}
+    body |= case.options | case.extras
+    texts = [""] * body.get("n", 1)
+    with server.open(CHAT if is_chat else TEXT, json.dumps(body).encode()) as response:
+        for number, chunk in enumerate(
+            chunks(response) if body["stream"] else [json.load(response)]
+        ):
+            if "error" in chunk or response.status != 200:
+                raise SystemExit(f"FAILED: {chunk} for {body}")
+            if number == case.closes_after:
+                break
+            for choice in chunk["choices"]:
+                texts[choice["index"]] += text_of(choice)
+        if response.status != 200:
+            raise SystemExit(f"FAILED: status {response.status} for {body}")
+    return texts
+
+
+def is_right(engine: Engine, case: Case, texts: list[str]) -> bool:
+    options = {key: value for key, value in case.options.items() if key != "n"}
+    completions = engine.generate([case.prompt] * len(texts), case.max_tokens, **options)
+    expected = [completion.text for completion in completions]
+    if case.closes_after is None:
+        return texts == expected
+    return all(map(str.startswith, expected, texts))
+
+
+def soak(
+    arguments: Namespace, target: str, folder: Path, cases: list[Case | bytes]
+) -> tuple[list[list[str]], dict[str, bool]]:
+    """The answers, and the checks that need no oracle."""
+    answers = []
+    megabytes = []
+    with ExitStack() as stack:
+        head = ["--head", arguments.head]
+        server = HttpServer(stack, *DRAFTHEAD, *head, "--target", target, "--learn", folder)
+        learner = server.wait_for_learner()
+        pool = stack.enter_context(ThreadPoolExecutor(arguments.clients))
+        for wave in range(NUM_WAVES):
+            part = cases[wave * len(cases) // NUM_WAVES : (wave + 1) * len(cases) // NUM_WAVES]
+            pending = pool.map(partial(send, server), part)
+            if wave == KILLED_AFTER:  # with requests in flight
+                learner.kill()
+            answers += pending
+            time.sleep(arguments.idle if wave < KILLED_AFTER else 0.1)
+            metrics = server.metrics()
+            megabytes.append(server.process.memory_info().rss / 1e6)
+            theirs = learner.memory_info().rss / 1e6 if wave < KILLED_AFTER else 0
+            print(
+                f"{len(answers)} requests: {metrics['head_swaps_total']:.0f} swaps, "
+                f"τ {metrics['acceptance_length']:.2f}, "
+                f"server {megabytes[-1]:.0f} MB, learner {theirs:.0f} MB",
+                flush=True,
+            )
+        outcomes = {key: n for key, n in metrics.items() if key.startswith("requests_total")}
+        print(outcomes)
+        return answers, {
+            "heads were swapped in": metrics["head_swaps_total"] > 0,
+            "the learner's end is in the log": "the learner has ended" in server.log,
+            "no request failed": 'requests_total{outcome="failed"}' not in outcomes,
+            "no request is left in hand": metrics["choices_in_hand"] == 0,
+            "memory is level": max(megabytes) < MOST_GROWTH * megabytes[WARM_AFTER - 1],
+            "SIGTERM ends it with status 0": server.stop() == 0,
+        }
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--target")
+    add("--head", default="lookup")
+    add("--requests", type=int, default=2000)
+    add("--clients", type=int, default=8)
+    add("--idle", type=float, default=3, help="seconds after each of 20 waves")
+    arguments = parser.parse_args()
+    rng = random.Random(0)
+    cases = [random_case(rng) for _ in range(arguments.requests)]
+    with tempfile.TemporaryDirectory() as scratch:
+        target = arguments.target or tiny_target(Path(scratch, "target"))
+        answers, checks = soak(arguments, target, Path(scratch, "live"), cases)
+        engine = Engine.from_pretrained(None, target)
+        counts: Counter[str] = Counter()
+        for case, texts in zip(cases, answers, strict=True):
+            if isinstance(case, bytes):
+                counts["bad bodies"] += 1
+                continue
+            counts["whole" if case.closes_after is None else "closed early"] += 1
+            counts["characters"] += sum(map(len, texts))
+            counts["wrong"] += not is_right(engine, case, texts)
+    print(dict(counts))
+    checks["every text is that of plain decoding"] = not counts["wrong"]
+    for name, passed in checks.items():
+        print(f"{'ok' if passed else 'FAILED':8}{name}")
+    raise SystemExit(not all(checks.values()))
+
+
+if __name__ == "__main__":
+    main()
