@@ -84,6 +84,9 @@ struct QuantizedBlock {
     // These cancel the bias with which weights are stored.
     int32_t int8_start;
     int32_t int4_start;
+#ifdef USE_PAIRS
+    int32_t pairs[BLOCK / 2];  // the `even_bytes` of the values, and then the `odd_bytes`
+#endif
 };
 
 INLINE void quantize(const float* x, QuantizedBlock& block) {
@@ -103,6 +106,14 @@ INLINE void quantize(const float* x, QuantizedBlock& block) {
     block.scale = peak / 127;
     block.int8_start = -INT8_BIAS * sum;
     block.int4_start = -8 * sum;
+#ifdef USE_PAIRS
+    Ints quads = {};
+    memcpy(&quads, block.values, BLOCK);
+    Ints even = even_bytes(quads);
+    Ints odd = odd_bytes(quads);
+    memcpy(block.pairs, &even, BLOCK);
+    memcpy(block.pairs + BLOCK / 4, &odd, BLOCK);
+#endif
 }
 
 // So many tokens share one read of the weights. Their inputs stay in the cache meanwhile.

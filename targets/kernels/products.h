@@ -173,9 +173,87 @@ INLINE void multiply_slice(const Slice<STORAGE>& slice, const QuantizedBlock& x,
     }
 }
 
+#ifdef USE_PAIRS
+
+// Without VNNI, the signs of int8 weights cost as much as their products. So for several tokens a
+// tile is first widened to 16 bits, or in int4 to 8. The integer sums are the same.
+template <Int STORAGE>
+struct WideTile {
+    static constexpr int ROWS = STORAGE == INT8 ? 2 * STEPS : STEPS;
+    Floats scales[BLOCK_VECTORS];
+    Ints rows[ROWS][BLOCK_VECTORS];
+};
+
+template <Int STORAGE>
+INLINE void widen_tile(WideTile<STORAGE>& wide, const char* tile) {
+    constexpr int HALF = stored_steps(STORAGE);
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+        wide.scales[v] = load_float16(tile + v * LANES * 2);
+        UNROLL for (int step = 0; step < HALF; step++) {
+            Ints bytes = load<Ints>(tile + quad_offset(STORAGE, v * LANES, step));
+            wide.rows[step][v] = STORAGE == INT8 ? even_bytes(bytes) : bytes & 0x0f0f0f0f;
+            wide.rows[HALF + step][v] =
+                STORAGE == INT8 ? odd_bytes(bytes) : (bytes >> 4) & 0x0f0f0f0f;
+        }
+    }
+}
+
+template <Int STORAGE, int TOKENS>
+INLINE void multiply_wide(const WideTile<STORAGE>& wide, const QuantizedBlock* x, float* sums) {
+    Ints dots[TOKENS][BLOCK_VECTORS] = {};
+    UNROLL for (int row = 0; row < wide.ROWS; row++) {
+        Ints inputs[TOKENS];
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            const void* from = STORAGE == INT8 ? (const void*)x[t].pairs : x[t].values;
+            inputs[t] = load<int32_t>((const int32_t*)from + row) + Ints{};
+        }
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+            Ints weights = *(const volatile Ints*)&wide.rows[row][v];
+            UNROLL for (int t = 0; t < TOKENS; t++) {
+                if (STORAGE == INT8) dots[t][v] += short_pairs(weights, inputs[t]);
+                else dots[t][v] = int4_step(dots[t][v], weights, inputs[t]);
+                asm("" : "+v"(dots[t][v]));  // or GCC reorders the sums, and runs out of registers
+            }
+        }
+    }
+    UNROLL for (int t = 0; t < TOKENS; t++)
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
+            Ints total = STORAGE == INT8 ? dots[t][v] : int4_total(dots[t][v]) + x[t].int4_start;
+            Floats products = __builtin_convertvector(total, Floats);
+            float* out = sums + t * PANEL + v * LANES;
+            store(out, multiply_add(products, wide.scales[v] * x[t].scale, load(out)));
+        }
+}
+
+template <Int STORAGE>
+static void multiply_widened(const char* tile, const QuantizedBlock* x, Int tokens, Int blocks,
+                             float* sums) {
+    constexpr Int TILE_BYTES = tile_bytes(STORAGE);
+    Int lines = divide_up(TILE_BYTES / CACHE_LINE, tokens / 2);
+    memset(sums, 0, tokens * PANEL * sizeof(float));
+    for (Int block = 0; block < blocks; block++, tile += TILE_BYTES, x += tokens) {
+        const char* ahead = tile + PREFETCH_DISTANCE;
+        const char* end = ahead + TILE_BYTES;
+        WideTile<STORAGE> wide;
+        widen_tile(wide, tile);
+        Int t = 0;
+        for (; t + 2 <= tokens; t += 2) {
+            for (Int line = 0; line < lines && ahead < end; line++, ahead += CACHE_LINE)
+                prefetch(ahead);
+            multiply_wide<STORAGE, 2>(wide, x + t, sums + t * PANEL);
+        }
+        if (t < tokens) multiply_wide<STORAGE, 1>(wide, x + t, sums + t * PANEL);
+    }
+}
+
+#endif
+
 template <Int STORAGE>
 static void multiply_quantized(const char* tile, const QuantizedBlock* x, Int tokens, Int blocks,
                                float* sums) {
+#ifdef USE_PAIRS
+    if (tokens >= 4) return multiply_widened<STORAGE>(tile, x, tokens, blocks, sums);
+#endif
     constexpr Int TILE_BYTES = tile_bytes(STORAGE);
     // The processor drops the prefetches of a long burst. So each goes with a load if there are few
     // tokens, and otherwise they are spread over the tokens.

@@ -86,7 +86,7 @@ INLINE void store_int8(int8_t* to, Ints values) {
 INLINE Ints byte_pairs(Ints a, Ints b) {
     return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
 }
-INLINE Ints add_pairs(Ints a) { return (Ints)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
+INLINE Ints short_pairs(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 INLINE Ints magnitudes(Ints a) { return (Ints)_mm512_abs_epi8((__m512i)a); }
 
 INLINE Ints times_sign(Ints a, Ints signs) {
@@ -126,7 +126,7 @@ INLINE void store_int8(int8_t* to, Ints values) {
 INLINE Ints byte_pairs(Ints a, Ints b) {
     return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 }
-INLINE Ints add_pairs(Ints a) { return (Ints)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
+INLINE Ints short_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE Ints magnitudes(Ints a) { return (Ints)_mm256_abs_epi8((__m256i)a); }
 INLINE Ints times_sign(Ints a, Ints b) { return (Ints)_mm256_sign_epi8((__m256i)a, (__m256i)b); }
 
@@ -205,6 +205,15 @@ constexpr int INT8_BIAS = 0;
 // signed values plus INT8_BIAS. In int4 they are 0..15, and `int4_total` follows eight steps.
 #if (defined(USE_AVX512) || defined(USE_AVX2)) && !defined(USE_VNNI)
 
+#define USE_PAIRS  // products are summed in pairs, and not in quads
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+
+INLINE Ints add_pairs(Ints a) { return short_pairs(a, (Ints)(Shorts{} + 1)); }
+
+// The first and third byte of each quad, and the second and fourth, in 16 bits each.
+INLINE Ints even_bytes(Ints quads) { return (Ints)((Shorts)((Bits)quads << 8) >> 8); }
+INLINE Ints odd_bytes(Ints quads) { return (Ints)((Shorts)quads >> 8); }
+
 // Pairs of products are summed in 16 bits, which unsigned weights up to 255 would overflow.
 INLINE Ints int8_step(Ints sum, Ints weights, Ints inputs) {
     return sum + add_pairs(byte_pairs(magnitudes(weights), times_sign(inputs, weights)));
@@ -212,7 +221,6 @@ INLINE Ints int8_step(Ints sum, Ints weights, Ints inputs) {
 
 // 16 products of at most 15 * 127 fit in 16 bits.
 INLINE Ints int4_step(Ints sum, Ints weights, Ints inputs) {
-    typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
     return (Ints)((Shorts)sum + (Shorts)byte_pairs(weights, inputs));
 }
 

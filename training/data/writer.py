@@ -25,7 +25,7 @@ TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tok
 
 
 def _engine_config(backend: Backend, batch_size: int, max_length: int) -> EngineConfig:
-    config = EngineConfig(max_batch_size=batch_size)
+    config = EngineConfig(max_batch_size=batch_size, copy_prefixes=True)
     device = backend.target.device
     if device.type != "cuda":
         return config
