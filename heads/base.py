@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from drafthead._errors import DraftheadError
 from drafthead._schema import build
 from drafthead.heads.config import HeadConfig
-from drafthead.heads.embedding import OwnEmbedding
+from drafthead.heads.embedding import OwnEmbedding, Projections
 from drafthead.heads.layers import Attend
 from drafthead.heads.window import WindowOptions
 from drafthead.targets.kernels.linear import Linear, pack, pack_layers
@@ -39,7 +39,9 @@ class Head(nn.Module, ABC):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
         self.config = config
-        self.hidden_size = config.own_embedding or config.target.hidden_size
+        self.hidden_size = (
+            config.own_embedding or config.projected_width or config.target.hidden_size
+        )
         self.options: Any = build(self.Options, config.options, "head.")
         self.register_buffer("vocab", torch.arange(config.draft_vocab_size))
         self.register_buffer("output_rows", torch.empty(0), persistent=False)
@@ -47,6 +49,11 @@ class Head(nn.Module, ABC):
         self.own_embedding = (
             OwnEmbedding(config.target.vocab_size, self.hidden_size)
             if config.own_embedding
+            else None
+        )
+        self.projections = (
+            Projections(config.target.hidden_size, self.hidden_size)
+            if config.projected_width
             else None
         )
         self.own_rows = nn.ParameterList(
@@ -84,6 +91,8 @@ class Head(nn.Module, ABC):
 
     def reembed(self, embedded: Tensor) -> Tensor:
         """The target's embedding of some tokens -> the head's."""
+        if self.projections is not None:
+            return self.projections.embed(embedded)
         return embedded if self.own_embedding is None else self.own_embedding(embedded)
 
     def fuse(self, taps: Tensor) -> Tensor:
@@ -128,6 +137,8 @@ class Head(nn.Module, ABC):
             )
         if not self.config.own_outputs:
             self.output_rows = target.output_rows(self.vocab).to(next(self.parameters()).dtype)
+        if self.projections is not None:
+            self.output_rows = self.projections.output_rows(self.output_rows)
         if self.own_embedding is not None:
             self.own_embedding.bind(target)
         return self.to(target.device)

@@ -90,6 +90,8 @@ class HeadConfig:
     # What an imported head may bring in place of the target's:
     own_outputs: int = bounded(0, low=0)  # output matrices: one, or for medusa one for each offset
     own_embedding: int = bounded(0, low=0)  # the width of an embedding, and so of the head
+    # The width of a head that comes from another target, and projects this one's tables to it.
+    projected_width: int = bounded(0, low=0)
 
 
 def spread_taps(num_layers: int) -> tuple[int, ...]:

@@ -50,9 +50,12 @@ class Eagle3(AutoregressiveHead):
             assert isinstance(norm, Norm)
             norm.even_out(part)
 
-    def fuse(self, taps: Tensor) -> Tensor:
+    def normed_taps(self, taps: Tensor) -> Tensor:
         normed = [norm(part) for norm, part in self._parts(taps)] or [taps.to(self.fc.weight.dtype)]
-        state: Tensor = self.fc(torch.cat(normed, -1))
+        return torch.cat(normed, -1)
+
+    def fuse(self, taps: Tensor) -> Tensor:
+        state: Tensor = self.fc(self.normed_taps(taps))
         return state
 
     def forward(

@@ -43,6 +43,24 @@ def keeps_directions(target: Target) -> bool:
     return bool((stored - embedded).norm(dim=-1).max() <= _ROUNDING)
 
 
+class Projections(nn.Module):
+    """Frozen maps from the target's embedding and output rows to those that a head has learned on.
+
+    They take a fraction of the room of the tables themselves.
+    """
+
+    def __init__(self, target_width: int, width: int) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(torch.zeros(width, target_width), requires_grad=False)
+        self.output = nn.Parameter(torch.zeros(width, target_width), requires_grad=False)
+
+    def embed(self, embedded: Tensor) -> Tensor:
+        return nn.functional.linear(embedded.to(self.embedding.dtype), self.embedding)
+
+    def output_rows(self, rows: Tensor) -> Tensor:
+        return nn.functional.linear(rows, self.output.to(rows.device))
+
+
 class OwnEmbedding(nn.Module):
     """A frozen table. Heads are handed the target's embedding of a token and not its id, so a hash
     recovers the id.

@@ -65,6 +65,8 @@ def build_head(config: HeadConfig, seed: int = 0) -> Head:
         raise DraftheadError(
             f"taps must be distinct, ascending and within 0..{layers + 1}, not {taps}."
         )
+    if config.projected_width and (config.kind != "eagle3" or config.own_embedding):
+        raise DraftheadError("only an eagle3 head without an embedding can have a projected_width.")
     with torch.random.fork_rng([]):  # nothing is drawn from the caller's random stream
         torch.default_generator.manual_seed(seed)
         return head_class(config.kind)(config)

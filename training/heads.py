@@ -19,6 +19,7 @@ from drafthead.targets.target import Target
 from drafthead.training.data.corpus import Corpus
 from drafthead.training.lora import add_adapter
 from drafthead.training.recipe import Recipe, complete, shareable_name
+from drafthead.training.warm_start import Donor, is_for_another_shape
 
 # These are long, and serve only the head itself.
 _NOT_IN_LINEAGE = ("lineage", "acceptance_by_rank", "reference")
@@ -29,6 +30,7 @@ class Start(NamedTuple):
     recipe: Recipe  # completed for the head
     lineage: list[dict[str, Any]]  # the heads that it comes from, oldest first
     init_checksum: int | None  # of the weights of `head.init`, if that is local
+    donor: Donor | None  # `head.init`, if that is for a model of another shape
 
 
 def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
@@ -37,6 +39,7 @@ def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
     size = wanted.draft_vocab_size or (8192 if target.device.type == "cpu" else 32000)
     lineage = []
     init_checksum = None
+    donor = None
     if wanted.init is None:
         head = new_head(
             wanted.kind or "eagle3", target, size, wanted.taps, wanted.options, recipe.seed
@@ -44,10 +47,21 @@ def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
         head = head.bind(target) if bind else head
     else:
         stored = native_head(target, size) if wanted.init == NATIVE else load_head(wanted.init)
-        head = _continued(stored, recipe, target, bind)
-        lineage = _lineage(stored, head)
+        if isinstance(stored.content, Head) and is_for_another_shape(stored.content, target):
+            if recipe.lora.rank:
+                raise DraftheadError(
+                    f"LoRA cannot adapt {wanted.init} to a model of another shape."
+                )
+            donor = Donor(wanted.init, stored.content)
+            body = donor.body_for(target, wanted.taps, recipe.seed)
+            stored_for_target = replace(stored, content=body)
+        else:
+            stored_for_target = stored
+        head = _continued(stored_for_target, recipe, target, bind)
+        lineage = _lineage(stored)
         if Path(wanted.init).exists():  # any other may be updated, and a run must still resume
-            init_checksum = sum(checksum(tensor) for tensor in head.state_dict().values())
+            weights = (donor.head if donor else head).state_dict().values()
+            init_checksum = sum(checksum(tensor) for tensor in weights)
         # From here on it learns from this target, which may be a fine-tune of the one that it had.
         head.config = replace(head.config, target=TargetRecord.of(target))
     if recipe.engine:
@@ -55,7 +69,7 @@ def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
     full = complete(recipe, head, target)
     if full.lora.rank:
         add_adapter(head, full.lora, full.seed)
-    return Start(head, full, lineage, init_checksum)
+    return Start(head, full, lineage, init_checksum, donor)
 
 
 def _continued(stored: StoredHead, recipe: Recipe, target: Target, bind: bool) -> Head:
@@ -84,14 +98,13 @@ def _continued(stored: StoredHead, recipe: Recipe, target: Target, bind: bool) -
     return head
 
 
-def _lineage(stored: StoredHead, head: Head) -> list[dict[str, Any]]:
+def _lineage(stored: StoredHead) -> list[dict[str, Any]]:
     summary = {key: value for key, value in stored.provenance.items() if key not in _NOT_IN_LINEAGE}
     summary["name"] = shareable_name(stored.name)
     # A head in another project's layout takes its record from the target at hand, so that proves
     # nothing.
-    target = (
-        head.config.target.name if isinstance(stored.content, Head) else stored.content.target_name
-    )
+    content = stored.content
+    target = content.config.target.name if isinstance(content, Head) else content.target_name
     summary["target"] = shareable_name(target)
     # Release 0.1.0 kept the target's whole path.
     if isinstance(recipe := summary.get("recipe"), dict):
@@ -101,8 +114,10 @@ def _lineage(stored: StoredHead, head: Head) -> list[dict[str, Any]]:
 
 
 @torch.no_grad()
-def fit_to_data(head: Head, corpus: Corpus, init: str | None) -> None:
+def fit_to_data(start: Start, corpus: Corpus) -> None:
     """Chooses the draft vocabulary and scales the first weights, unless the head brings its own."""
+    head = start.head
+    init = start.recipe.head.init
     if init in (None, NATIVE):
         # Among tokens that never came up, the stable sort takes the low ids, which in BPE are the
         # common ones.
@@ -112,8 +127,10 @@ def fit_to_data(head: Head, corpus: Corpus, init: str | None) -> None:
             .sort()
             .values
         )
-    if init is None:
+    if init is None or start.donor:
         indices = range(0, len(corpus.anchors), math.ceil(len(corpus.anchors) / 64))
         sample = (example for index in indices for example in corpus.take([index]))
         states = torch.cat([e.states[e.start - 1 :].cpu() for e in sample if e.states is not None])
         head.calibrate(states[:: math.ceil(len(states) / 4096)].to(head.vocab.device))
+    if start.donor:
+        start.donor.fit(head, corpus)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from drafthead.heads.base import Head
 from drafthead.training.data.batches import Batch
 from drafthead.training.recipe import TrainRecipe
+from drafthead.training.shortlist import Shortlist
 from drafthead.training.unroll import PLAIN, Kernels, unroll
 
 _PACE_SMOOTHING = 0.5  # keeps a deep position's weight alive while the head is still poor
@@ -72,7 +73,7 @@ class Objective(nn.Module):
         draft_ids[head.vocab] = torch.arange(len(head.vocab), device=draft_ids.device)
         self.register_buffer("draft_ids", draft_ids, persistent=False)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, shortlist: Shortlist | None = None) -> Tensor:
         """Summed over anchors and depths."""
         recipe = self.recipe
         assert recipe.depth and recipe.depth_decay is not None
@@ -93,8 +94,11 @@ class Objective(nn.Module):
             state = level.state
             # Only a draft that has ended can point past the batch.
             rows = (anchors + depth).clamp(max=len(batch.anchors) - 1)
-            ids = self.draft_ids[batch.top_ids[rows]]
+            ids = (shortlist.places if shortlist else self.draft_ids)[batch.top_ids[rows]]
             p = batch.top_probs[rows] * (ids >= 0)
+            if shortlist:
+                p = p * shortlist.weights[ids]
+                level.shortlist = shortlist
             log_q = level.log_probs(ids.clamp(min=0), self.kernels.log_probs_at)
             next_taps = batch.states[batch.anchors[rows] + 1]
             acceptance = overlap(p, log_q.detach())

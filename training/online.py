@@ -16,6 +16,7 @@ from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.targets.target import Target
 from drafthead.training.data.batches import collate
+from drafthead.training.data.corpus import token_mass
 from drafthead.training.data.store import Example
 from drafthead.training.losses import Objective
 from drafthead.training.online_examples import (
@@ -29,6 +30,7 @@ from drafthead.training.online_examples import (
 from drafthead.training.online_folder import is_trained
 from drafthead.training.optimizer import make_optimizers
 from drafthead.training.recipe import TrainRecipe
+from drafthead.training.shortlist import shortlist
 
 _CONTINUED_RATE = 0.5  # of the recipe's learning rate, for a head that was trained elsewhere
 _WARM_UP_STEPS = 4
@@ -99,8 +101,7 @@ class Learner:
             self._hold_out(cropped(example, HELD_OUT_ANSWER))
             return
         self.mixture.add(example, origin)
-        probabilities = example.top_log_probs.flatten().float().exp()
-        self._mass.index_add_(0, example.top_ids.flatten().long(), probabilities)
+        self._mass += token_mass([example], len(self._mass))
 
     def _hold_out(self, example: Example) -> None:
         if not any(torch.equal(example.tokens, held.example.tokens) for held in self._held_out):
@@ -148,10 +149,12 @@ class Learner:
         examples = self.mixture.batch()
         num_anchors = sum(example.anchors for example in examples)
         seeds = [self.num_anchors + index for index in range(len(examples))]
-        batch = collate(examples, self._target, seeds, share, self._head.input_noise)
+        noise = self._head.input_noise
+        batch = collate(examples, self._target, seeds, share, noise, recipe.stretch_share or 0)
+        listed = shortlist(self._head, examples, recipe.shortlist, self.num_anchors)
         is_half = recipe.precision == "bfloat16"
         with torch.autocast(self._target.device.type, torch.bfloat16, enabled=is_half):
-            loss = self._objective(batch) / (num_anchors * share)
+            loss = self._objective(batch, listed) / (num_anchors * share)
         loss.backward()
         if math.isfinite(torch.nn.utils.clip_grad_norm_(self._head.parameters(), 1.0)):
             for optimizer in self._optimizers:

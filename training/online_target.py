@@ -18,6 +18,7 @@ class TargetTables(Target):
         self.device = source.device
         self.hidden_size = source.hidden_size
         self.vocab_size = source.vocab_size
+        self.context = source.context
         parts = torch.arange(source.vocab_size, device=source.device).split(_ROWS_AT_ONCE)
         self._embedded = torch.cat([source.embed(part).cpu() for part in parts])
         # Heads compare the first rows with those, to find how the family scales them.

@@ -12,6 +12,8 @@ from drafthead.heads.base import Head
 from drafthead.training.recipe import TrainRecipe
 
 _WARM_UP, _DECAY = 0.03, 0.7  # shares of the run
+_BLOCK_ROWS = 256
+_MOST_BLOCKS = 4
 
 
 def orthogonalise(update: Tensor) -> Tensor:
@@ -20,6 +22,13 @@ def orthogonalise(update: Tensor) -> Tensor:
     """
     tall = update.shape[0] > update.shape[1]
     x = (update.T if tall else update).to(torch.bfloat16 if update.is_cuda else torch.float32)
+    # On a CPU, whole matrices would take a quarter of a step's time.
+    num_blocks = 1 if update.is_cuda else min(math.ceil(len(x) / _BLOCK_ROWS), _MOST_BLOCKS)
+    x = torch.cat([_newton_schulz(block) for block in x.chunk(num_blocks)])
+    return x.T if tall else x
+
+
+def _newton_schulz(x: Tensor) -> Tensor:
     x = x / x.norm().clamp(min=1e-12)
     for step in range(4):
         gram = x @ x.T
@@ -29,7 +38,7 @@ def orthogonalise(update: Tensor) -> Tensor:
             x = x / bound.sqrt()
             gram = gram / bound
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.T if tall else x
+    return x
 
 
 class Muon(torch.optim.Optimizer):

@@ -13,6 +13,7 @@ from drafthead._errors import DraftheadError, suggestion
 from drafthead._hub import Location
 from drafthead._schema import MOST_BYTES, assign, bounded, build, parse_pairs, parse_yaml
 from drafthead.heads.base import Head
+from drafthead.heads.config import HeadConfig
 from drafthead.heads.kinds import head_class
 from drafthead.targets.backends import llama
 from drafthead.targets.loading import default_dtype
@@ -66,6 +67,8 @@ class TrainRecipe:
     depth_decay: float | None = bounded(None, low=0, high=1)
     anchor_share: float | None = bounded(None, low=0.001, high=1)
     follow_top: int = bounded(3, low=0)
+    stretch_share: float | None = bounded(None, low=0, high=1)
+    shortlist: int | None = bounded(None, low=0)
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float | None = bounded(None, low=1e-9)
     weight_decay: float = bounded(0.1, low=0)
@@ -220,16 +223,23 @@ def _generation_batch_size(target: Target) -> int:
     return 128 if paged else 64
 
 
+def _bfloat16_pays(config: HeadConfig, device: torch.device) -> bool:
+    if device.type == "cpu":  # in a narrow head, the conversions cost more than they save
+        return config.target.hidden_size >= 256 and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cuda" and default_dtype(device) == torch.bfloat16
+
+
 def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
     """Fills what was left open from the head, the target and the hardware."""
     cpu = target.device.type == "cpu"
     config = head.config
     bounded_otherwise = recipe.train.minutes or recipe.train.epochs
-    half = target.device.type == "cuda" and default_dtype(target.device) == torch.bfloat16
     train = _filled(
         _filled(recipe.train, **head.train_defaults),
         # float16 would need a loss scaler shared by two optimisers.
-        precision="bfloat16" if half else "float32",
+        precision="bfloat16" if _bfloat16_pays(config, target.device) else "float32",
+        stretch_share=0.0 if head.layer_window(0) else 0.25,
+        shortlist=2048 if cpu else 0,
         depth_decay=0.8,
         anchor_share=1.0,
         max_steps=None if bounded_otherwise else max(100, target.hidden_size * (1 if cpu else 2)),

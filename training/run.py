@@ -283,12 +283,14 @@ class _Run:
             self.folder.checkpoint.restore_head(head)
         else:
             with in_step(target):
-                fit_to_data(head, corpus, recipe.head.init)
+                fit_to_data(start, corpus)
         trainer = Trainer(self.accelerator, head.bind(target), corpus, recipe, self.folder)
         trainer.run(self.began, metrics)
         if trainer.validator and trainer.state.finished:
             self.folder.mark("finished")
-            say("\n".join(verdict(self.folder.path, trainer.validator.best, trainer.state, recipe)))
+            lookup_taus = trainer.validator.lookup_taus()
+            best = trainer.validator.best
+            say("\n".join(verdict(self.folder.path, best, trainer.state, recipe, lookup_taus)))
             if self.rows and min(map(len, self.rows.spans)) == 1:
                 say(
                     "warning: the only row of a source is both held out and trained on, so τ is too high."

@@ -23,6 +23,7 @@ from drafthead.training.metrics import Metrics
 from drafthead.training.optimizer import make_optimizers, rate_factor
 from drafthead.training.processes import agree, on_main, progress_bar, say
 from drafthead.training.recipe import Recipe
+from drafthead.training.shortlist import Shortlist, shortlist
 from drafthead.training.validation import Diverged, Validator
 
 _MOST_SKIPS = 20
@@ -75,18 +76,21 @@ class Trainer:
         self._skips = 0
         self._figures: dict[str, float] = {}  # of the last step
 
-    def _backward(self, indices: list[int], weight: float) -> torch.Tensor:
+    def _backward(
+        self, indices: list[int], weight: float, listed: Shortlist | None
+    ) -> torch.Tensor:
         """Adds the gradient of some examples' loss, and returns that loss."""
         target = self.corpus.backend.target
         share = self.recipe.anchor_share or 1
         with in_step(target):
             examples = self.corpus.take(indices)
         seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in indices]
-        batch = collate(examples, target, seeds, share, self.head.input_noise)
+        stretch_share = self.recipe.stretch_share or 0
+        batch = collate(examples, target, seeds, share, self.head.input_noise, stretch_share)
         with torch.autocast(
             target.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"
         ):
-            loss: torch.Tensor = self.objective(batch) * weight / share
+            loss: torch.Tensor = self.objective(batch, listed) * weight / share
         (loss * self.accelerator.num_processes).backward()  # DDP averages over processes
         return loss.detach()
 
@@ -103,10 +107,14 @@ class Trainer:
         # of zero.
         passes = math.ceil(sum(map(bool, parts)) / world)
         tokens = sum(anchors[index] for index in indices)
+        # From the whole batch, so that it does not matter how that is divided.
+        examples = self.corpus.without_states(indices)
+        seed = hash((self.seed, self.state.step)) % 2**32
+        listed = shortlist(self.head, examples, self.recipe.shortlist, seed)
         loss = torch.zeros((), device=accelerator.device)
         for number, part in enumerate(parts[accelerator.process_index :: world][:passes], 1):
             with nullcontext() if number == passes else accelerator.no_sync(self.objective):
-                loss += self._backward(part or indices[:1], bool(part) / tokens)
+                loss += self._backward(part or indices[:1], bool(part) / tokens, listed)
         assert self.recipe.learning_rate
         rate = self.recipe.learning_rate * rate_factor(self.state.progress)
         # The gradients are the same everywhere by now, so all processes skip together.
@@ -126,7 +134,7 @@ class Trainer:
         self._figures = {"learning_rate": rate, "gradient_norm": norm}
         return float(total_loss)
 
-    def _validate(self) -> float:
+    def _validate(self) -> dict[str, float]:
         assert self.validator
         try:
             return self.validator(self.head, self.state)
@@ -202,8 +210,8 @@ class Trainer:
                 due = int(state.progress * recipe.evaluations + 1e-9)
                 if due > state.evaluations or state.finished:
                     state.evaluations = due
-                    state.taus.append(on_main(self.accelerator, self._validate))
-                    figures["held_out_tau"] = state.taus[-1]
+                    figures |= on_main(self.accelerator, self._validate)
+                    state.taus.append(figures["held_out_tau"])
                     closing = 1.5 * (time.monotonic() - now)
                     tau = f", held-out τ {state.taus[-1]:.2f}"
                 if metrics and ("held_out_tau" in figures or state.step % recipe.log_every == 0):

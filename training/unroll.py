@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
 from drafthead.training.data.batches import Batch
 from drafthead.training.draft_attention import DraftAttention
+from drafthead.training.shortlist import Shortlist
 
 CHUNK_LOGITS = 1 << 25  # the most that are held at once
 PickLogProbs = Callable[[Tensor, Tensor], Tensor]
@@ -42,12 +43,17 @@ class Level:
     previous: Tensor | None = None
     top: int = 0  # how many of the likeliest tokens the schedule will ask for
     valid: Tensor | None = None  # [anchors] with static shapes: false where the draft has ended
+    shortlist: Shortlist | None = None  # takes the draft vocabulary's place in `log_probs`
     _likeliest: Tensor | None = None
 
     @property
     def logits(self) -> Tensor:
         """[anchors, draft vocabulary], all at once."""
         return self.head.logits(self.state, self.previous)
+
+    @property
+    def _vocab(self) -> Tensor:
+        return self.shortlist.vocab if self.shortlist else self.head.vocab
 
     def _chunk(
         self,
@@ -56,7 +62,10 @@ class Level:
         ids: Tensor,
         previous: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        logits = self.head.logits(state, previous)
+        if self.shortlist:
+            logits = self.shortlist.logits(self.head.features(state))
+        else:
+            logits = self.head.logits(state, previous)
         likeliest = (
             logits.detach().topk(min(self.top, logits.shape[-1])).indices
             if self.top
@@ -70,7 +79,7 @@ class Level:
         Logits that do not fit in one chunk are dropped chunk by chunk, and computed again for the
         backward.
         """
-        size = max(1, CHUNK_LOGITS // len(self.head.vocab))
+        size = max(1, CHUNK_LOGITS // len(self._vocab))
         if len(ids) <= size:
             log_probs, self._likeliest = self._chunk(pick, self.state, ids, self.previous)
             return log_probs
@@ -89,7 +98,7 @@ class Level:
         if self._likeliest is None:
             with torch.no_grad():
                 self.log_probs(self.anchors.new_zeros(len(self.anchors), 1))
-        return self.head.vocab[self._likeliest]
+        return self._vocab[self._likeliest]
 
 
 def _later(batch: Batch, slots: Tensor, distance: int) -> Tensor:
@@ -100,7 +109,7 @@ def _later(batch: Batch, slots: Tensor, distance: int) -> Tensor:
 def _autoregressive(
     head: AutoregressiveHead, batch: Batch, attention: DraftAttention, depth: int, follow_top: int
 ) -> Iterator[Level]:
-    inputs = batch.embedded[None], head.fuse(batch.inputs[None]), batch.positions[None]
+    inputs = batch.embedded[None], head.fuse(batch.inputs[None]), batch.rope_positions[None]
     state = attention.step(head, inputs, attention.slots[None], 0)
     valid = None
     for level in range(depth):
@@ -129,7 +138,7 @@ def _autoregressive(
             attention.narrow(kept)
             slots = slots[kept]
             state = state[:, kept]
-        inputs = batch.embedded[None, slots], state, batch.positions[None, slots]
+        inputs = batch.embedded[None, slots], state, batch.rope_positions[None, slots]
         state = attention.step(head, inputs, None, level + 1)
 
 
@@ -153,7 +162,7 @@ def _cascade(
     for level in range(depth):
         # The roll brings a neighbour's tokens into an example's last slots, which nothing that
         # counts can see.
-        inputs = batch.embedded.roll(-level, 0)[None], state, batch.positions[None] + level
+        inputs = batch.embedded.roll(-level, 0)[None], state, batch.rope_positions[None] + level
         state = attention.step(head, inputs, None, level)
         held, valid = _within_answers(batch, attention, level)
         live = batch.chosen[held]
@@ -167,12 +176,12 @@ def _parallel(
     depth: int,
 ) -> Iterator[Level]:
     state = head.fuse(batch.inputs[None])
-    for layer, (keys, values) in enumerate(head.context(state, batch.positions[None])):
+    for layer, (keys, values) in enumerate(head.context(state, batch.rope_positions[None])):
         attention.set_context(layer, keys, values)
     slots = attention.slots
     block = attention.step(
         head,
-        (batch.embedded[None, slots], state[:, slots], batch.positions[None, slots]),
+        (batch.embedded[None, slots], state[:, slots], batch.rope_positions[None, slots]),
     )[0]
     for level in range(depth):
         held, valid = _within_answers(batch, attention, level)

@@ -4,6 +4,8 @@ import datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from torch import Tensor
+
 from drafthead._errors import DraftheadError
 from drafthead.evaluation.replay import NODES, Answer, replay
 from drafthead.heads.base import Head
@@ -61,13 +63,9 @@ class Validator:
                 )
         return frozen.freeze(self.target.dtype)
 
-    def _tau(self, frozen: Head, answers: list[Answer]) -> float:
-        return replay(
-            head_drafter(frozen, self.target),
-            self.target,
-            answers,
-            self.corpus.backend.supports_trees,
-        )
+    def _tau(self, frozen: Head | None, answers: list[Answer], lookup: bool = False) -> float:
+        drafter = None if frozen is None else head_drafter(frozen, self.target)
+        return replay(drafter, self.target, answers, self.corpus.backend.supports_trees, lookup)
 
     def measure(self, head: Head) -> dict[str, float]:
         frozen = self._frozen(head)
@@ -76,11 +74,22 @@ class Validator:
             "reference": self._tau(frozen, self.reference),
         }
 
-    def __call__(self, head: Head, state: RunState) -> float:
+    def lookup_taus(self) -> tuple[float, float]:
+        """Held out: of prompt lookup alone, and of the saved head with it."""
+        saved = load_head(self.folder.path).head.bind(self.target).freeze(self.target.dtype)
+        return self._tau(None, self.held_out, True), self._tau(saved, self.held_out, True)
+
+    def __call__(self, head: Head, state: RunState) -> dict[str, float]:
+        """The figures to log."""
         frozen = self._frozen(head)
         tau = self._tau(frozen, self.held_out)
+        ranks = [
+            true_token_ranks(head, example, self.target)
+            for example in self._examples
+            if example.anchors
+        ]
         if tau >= self.best.get("held_out_tau", 0):
-            provenance = self._provenance(head, state, tau, self._tau(frozen, self.reference))
+            provenance = self._provenance(ranks, state, tau, self._tau(frozen, self.reference))
             del frozen  # makes room for the copy that is loaded back
             save_head(
                 merged_copy(head) if self.recipe.lora.rank else head,
@@ -89,16 +98,12 @@ class Validator:
                 self._saved,
             )
             self.best = load_head(self.folder.path).provenance
-        return tau
+        by_depth = enumerate(acceptance_by_rank(ranks), 1)
+        return {"held_out_tau": tau} | {f"acceptance_{depth}": row[0] for depth, row in by_depth}
 
     def _provenance(
-        self, head: Head, state: RunState, tau: float, reference_tau: float
+        self, ranks: list[Tensor], state: RunState, tau: float, reference_tau: float
     ) -> dict[str, Any]:
-        ranks = [
-            true_token_ranks(head, example, self.target)
-            for example in self._examples
-            if example.anchors
-        ]
         return {
             "held_out_tau": tau,
             "chain_tau": chain_tau(ranks),

@@ -21,7 +21,11 @@ _BUDGETS = ("train.max_steps", "train.minutes", "train.epochs")
 
 
 def verdict(
-    folder: Path, provenance: Mapping[str, Any], state: RunState, recipe: Recipe
+    folder: Path,
+    provenance: Mapping[str, Any],
+    state: RunState,
+    recipe: Recipe,
+    lookup_taus: tuple[float, float],
 ) -> list[str]:
     """`provenance` is that of the head in `folder`, which is the run's best and may not be its
     last.
@@ -31,6 +35,11 @@ def verdict(
     if provenance["recipe"]["train.learning_rate"] != recipe.train.learning_rate:
         when += " of an earlier attempt"
     lines = [f"saved {folder}: held-out τ {best:.2f} with {NODES} nodes, at {when}"]
+    lookup_alone, with_head = lookup_taus
+    lines.append(
+        f"  with prompt lookup: τ {with_head:.2f}, against {lookup_alone:.2f} for lookup alone, "
+        f"so the head adds {with_head / lookup_alone - 1:.0%}"
+    )
     if chains := provenance.get("chain_tau"):
         lengths = [length for length in ("1", "3", "5") if length in chains]
         taus = ", ".join(f"{chains[length]:.2f}" for length in lengths)
@@ -44,7 +53,7 @@ def verdict(
     if (prompts := provenance.get("held_out_prompts")) is not None:
         caution = ", so τ is a rough figure" if prompts < _FEW_PROMPTS else ""
         lines.append(f"  prompts held out: {prompts:,}{caution}")
-    lines.append(f"  {_trend(state.taus)}")
+    lines.append(f"  {_trend(state.taus, _is_short(provenance, state, recipe))}")
     if before := state.tau_before:
         general = provenance["reference"]["tau"]
         lines.append(
@@ -56,13 +65,18 @@ def verdict(
     return lines + [f"warning: {text}" for text in _warnings(provenance, state, recipe)]
 
 
-def _trend(taus: Sequence[float]) -> str:
+def _is_short(provenance: Mapping[str, Any], state: RunState, recipe: Recipe) -> bool:
+    return not recipe.head.init and (state.step < _FEW_STEPS or provenance["tokens"] < _FEW_TOKENS)
+
+
+def _trend(taus: Sequence[float], is_short: bool) -> str:
     if len(taus) < 2:
         return "τ was measured only once, which does not show whether it was still climbing"
     figures = ", ".join(f"{tau:.2f}" for tau in taus[-5:])
     if taus[-1] > max(taus[:-1]) * _CLIMB:
         return f"τ was still climbing ({figures}), so more training should help"
-    return f"τ had stopped climbing ({figures})"
+    caveat = ", but a longer run should get further" if is_short else ""
+    return f"τ had stopped climbing ({figures}){caveat}"
 
 
 def _warnings(provenance: Mapping[str, Any], state: RunState, recipe: Recipe) -> list[str]:
@@ -76,7 +90,7 @@ def _warnings(provenance: Mapping[str, Any], state: RunState, recipe: Recipe) ->
         )
     elif best <= _CLIMB:
         warnings.append("hardly any draft is accepted, so this head will not make decoding faster.")
-    if not recipe.head.init and (state.step < _FEW_STEPS or provenance["tokens"] < _FEW_TOKENS):
+    if _is_short(provenance, state, recipe):
         warnings.append(
             f"this was a short run. A new head needs {_FEW_STEPS} steps and {_FEW_TOKENS:,} tokens or more."
         )

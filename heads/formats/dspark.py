@@ -3,16 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from drafthead._schema import bounded
 from drafthead.heads.base import Head
-from drafthead.heads.config import HeadConfig
-from drafthead.heads.dflash import DFlash
 from drafthead.heads.dspark import DSpark
 from drafthead.heads.formats import dflash
 from drafthead.heads.formats.published import Published, pick, require
-from drafthead.heads.kinds import build_head
 from drafthead.heads.weights import Weights
 from drafthead.targets.target import Target
 
@@ -80,30 +75,3 @@ def write(head: Head, target: Target, engine: str) -> Published:
         "confidence_head_with_markov": head.confidence_reads_markov,
     }
     return replace(published, config=config)
-
-
-def served_config(config: HeadConfig) -> HeadConfig:
-    """A dflash head with a bias from the previous token is what engines call DSpark."""
-    if config.kind != "dflash" or not config.options.get("previous_token_rank"):
-        return config
-    options = dict(config.options)
-    options["markov_rank"] = options.pop("previous_token_rank")
-    options |= {"sample_from_anchor": False, "confidence": "none"}
-    return replace(config, kind="dspark", options=options)
-
-
-def served_head(head: Head, target: Target) -> Head:
-    """The same function, as the kind of `served_config`. Both heads are bound."""
-    config = served_config(head.config)
-    if config is head.config:
-        return head
-    assert isinstance(head, DFlash)
-    state = head.state_dict()
-    del state["previous_in.weight"]
-    state["markov_w1.weight"] = head.previous_rows(
-        torch.arange(target.vocab_size, device=target.device)
-    ).detach()
-    state["markov_w2.weight"] = state.pop("previous_out.weight")
-    converted = build_head(config)
-    converted.load_state_dict(state)
-    return converted.bind(target)

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from drafthead._errors import DraftheadError, suggestion
 from drafthead.heads.config import HeadConfig
-from drafthead.heads.formats.dspark import served_config
 from drafthead.heads.formats.families import tap_objection
 from drafthead.heads.formats.mtp_families import family_objection, zeroes_first_embedding
+from drafthead.heads.formats.served import served_config
 from drafthead.heads.formats.traits import Trait, options_of, traits
 from drafthead.targets.target import Target
 

@@ -19,7 +19,6 @@ from drafthead.heads.config import TargetRecord
 from drafthead.heads.formats import eagle, speculators
 from drafthead.heads.formats.card import model_card
 from drafthead.heads.formats.compare import check_same
-from drafthead.heads.formats.dspark import served_head
 from drafthead.heads.formats.engines import adapted, check_engine, runs
 from drafthead.heads.formats.foreign import LAYOUTS
 from drafthead.heads.formats.launch import command, draft_tokens
@@ -27,6 +26,7 @@ from drafthead.heads.formats.llama_cpp import write_gguf
 from drafthead.heads.formats.mtp_families import MIMO, family_of
 from drafthead.heads.formats.origin import ORIGIN, Origin
 from drafthead.heads.formats.published import Published
+from drafthead.heads.formats.served import served_head
 from drafthead.heads.formats.source import CONFIG, GGUF, MEDUSA_WEIGHTS, TOKEN_MAP, WEIGHTS
 from drafthead.heads.formats.whole_model import write_whole_model
 from drafthead.heads.kinds import build_head

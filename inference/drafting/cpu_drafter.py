@@ -44,6 +44,9 @@ class CpuHeadDrafter(Drafter):
             table = head.own_embedding.weight.detach()
             self._embed = partial(torch.embedding, table)
             self._weight_bytes += table.nbytes
+        if head.projections is not None:
+            projection = self._pack(head.projections.embedding)
+            self._embed = lambda tokens: projection(target.embed(tokens))
         self._lm_head = self._pack(lm_head_rows(head))
         self._load(head)
         self.clear()

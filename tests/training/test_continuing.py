@@ -129,12 +129,14 @@ def test_the_verdict_survives_a_stop(train, stopped, toy_head):
 def test_the_verdict_says_how_much_was_trained_and_whether_more_would_help(
     taus, said, train, jsonl, monkeypatch
 ):
-    measured = iter(taus)  # a saved head is measured once more, on the reference prompts
+    # A saved head is measured once more, on the reference prompts. The last two are with lookup.
+    measured = iter([*taus, 1.25, 2.0])
     monkeypatch.setattr(validation, "replay", lambda *_, **__: next(measured))
     rows = jsonl([{"text": "w1 w2 w3 w4 w5 w6 w7"}] * 20)
     out = train("out", "--data", rows, "train.max_steps=4", "train.batch_tokens=45")
     assert load_head(out).provenance["held_out_prompts"] == 2
     assert "4 steps on 90 tokens in 18 examples, each seen about 2.0 times" in train.errors
+    assert "τ 2.00, against 1.25 for lookup alone, so the head adds 60%" in train.errors
     assert all(text in train.errors for text in (said, "prompts held out: 2", "a short run"))
 
 

@@ -42,3 +42,10 @@ def test_muons_update_is_close_to_the_polar_factor(shape):
     )
     u, _, v = torch.linalg.svd(update, full_matrices=False)
     torch.testing.assert_close(u.T @ orthogonalise(update) @ v.T, torch.eye(20), atol=0.35, rtol=0)
+
+
+def test_on_a_cpu_each_block_of_a_large_update_is_close_to_its_own_polar_factor():
+    update = torch.randn(900, 300, generator=torch.Generator().manual_seed(0))
+    for block, result in zip(update.chunk(2, 1), orthogonalise(update).chunk(2, 1), strict=True):
+        u, _, v = torch.linalg.svd(block, full_matrices=False)
+        torch.testing.assert_close(u.T @ result @ v.T, torch.eye(150), atol=0.35, rtol=0)

@@ -80,8 +80,8 @@ def test_every_kind_learns_drafts_a_fixed_tree_and_starts_from_a_head(train, key
 
 
 def test_the_best_head_is_the_one_saved(train, monkeypatch):
-    # A saved head is measured once more, on the reference prompts.
-    taus = iter([1.2, 0, 1.9, 0, 1.5, 1.4])
+    # A saved head is measured once more, on the reference prompts. The verdict measures lookup.
+    taus = iter([1.2, 0, 1.9, 0, 1.5, 1.4, 1, 1])
     monkeypatch.setattr(validation, "replay", lambda *_: next(taus))
     provenance = load_head(train("out", "train.max_steps=8", "train.evaluations=4")).provenance
     assert (provenance["step"], provenance["held_out_tau"]) == (4, 1.9)
@@ -260,9 +260,8 @@ def test_a_bad_recipe_is_named_and_leaves_nothing(train, tmp_path, key, message)
     "path", sorted(p for p in RECIPES.glob("*.yaml") if p.stem not in LARGE), ids=lambda p: p.stem
 )
 def test_bundled_recipes_run(train, path):
-    assert load_head(train("out", path.stem, "train.max_steps=2")).head.config.kind == (
-        load_recipe(path.stem).head.kind or "eagle3"
-    )
+    out = train("out", path.stem, "train.max_steps=2", "quantize=null", "head.init=null")
+    assert load_head(out).head.config.kind == (load_recipe(path.stem).head.kind or "eagle3")
 
 
 @pytest.mark.parametrize("name", LARGE)

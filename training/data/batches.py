@@ -12,6 +12,8 @@ from drafthead.targets.backends.reading import send
 from drafthead.targets.target import Target
 from drafthead.training.data.store import Example
 
+_LONGEST_STRETCH = 8192  # positions
+
 
 def batch_order(anchors: Sequence[int], batch_tokens: int, seed: int) -> Iterator[list[int]]:
     """Endless lists of examples, each with about `batch_tokens` anchors, or with all there are."""
@@ -61,7 +63,8 @@ class Batch:
     inputs: Tensor  # the same, with the head's training noise
     embedded: Tensor  # [slots, hidden]
     tokens: Tensor  # [slots]
-    positions: Tensor  # [slots]
+    positions: Tensor  # [slots] counted from the start of each example
+    rope_positions: Tensor  # the same, but where a prompt is stretched
     lengths: list[int]  # slots of each example
     anchors: Tensor  # [anchors] slots, ascending
     chosen: Tensor  # indices of the anchors that are drafted from
@@ -72,12 +75,29 @@ class Batch:
     top_probs: Tensor
 
 
+def _rope_positions(
+    example: Example, share: float, context: int, generator: torch.Generator
+) -> Tensor:
+    """For a `share` of examples, the start of the prompt is spread over many positions.
+
+    The head then meets the distances of a long text at the cost of a short one.
+    """
+    positions = torch.arange(len(example.tokens) - 1)
+    draw, cut_share, gap_share = torch.rand(3, generator=generator).tolist()
+    cut = int(cut_share * (example.start - 1))
+    if draw >= share or not cut:
+        return positions
+    gap = int(gap_share * max(min(context, _LONGEST_STRETCH) - len(example.tokens), 0))
+    return positions + positions.clamp(max=cut) * gap // cut
+
+
 def collate(
     examples: Sequence[Example],
     target: Target,
     seeds: Sequence[int] = (),
     anchor_share: float = 1,
     noise: float = 0,
+    stretch_share: float = 0,
 ) -> Batch:
     """Each example draws from its own seed, so that it does not matter which process gets it."""
 
@@ -93,6 +113,10 @@ def collate(
         torch.randperm(e.anchors, generator=g) for e, g in zip(examples, generators, strict=True)
     ]
     chosen = torch.cat([order < len(order) * anchor_share for order in orders]).nonzero()[:, 0]
+    rope_positions = [
+        _rope_positions(example, stretch_share, target.context, generator)
+        for example, generator in zip(examples, generators, strict=True)
+    ]
     if noise:
         if target.device.type == "cuda":
             generators = [
@@ -110,6 +134,7 @@ def collate(
         embedded=target.embed(tokens),
         tokens=tokens,
         positions=joined([torch.arange(length) for length in lengths]),
+        rope_positions=joined(rope_positions),
         lengths=lengths,
         anchors=joined([torch.arange(end - 1 - example.anchors, end - 1) for example, end in ends]),
         remaining=joined([torch.arange(example.anchors, 0, -1) for example in examples]),

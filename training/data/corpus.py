@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -16,6 +16,15 @@ from drafthead.training.data.store import Example, Shard, Store
 from drafthead.training.recipe import Recipe
 
 _MASS_TOKENS = 20_000_000  # enough to rank a vocabulary
+
+
+def token_mass(examples: Iterable[Example], vocab_size: int) -> Tensor:
+    """[vocabulary]: the probability that the target gave each token, summed over the examples."""
+    mass = torch.zeros(vocab_size, dtype=torch.float64)
+    for example in examples:
+        probs = example.top_log_probs.flatten().double().exp()
+        mass.index_add_(0, example.top_ids.flatten().long(), probs)
+    return mass
 
 
 class Corpus:
@@ -86,16 +95,13 @@ class Corpus:
         shard = Shard(self.store.path(name))
         return [self._with_states(shard.read(index)) for index in range(len(shard))]
 
+    def without_states(self, indices: Iterable[int]) -> Iterator[Example]:
+        """Cheap to get. Those that are in memory have their states all the same."""
+        for index in indices:
+            yield self._resident.get(index) or self._read(index, with_states=False)
+
     def token_mass(self) -> Tensor:
-        """[vocabulary]: the probability that the target gave each token, summed over the first
-        examples.
-        """
-        mass = torch.zeros(self.backend.target.vocab_size, dtype=torch.float64)
-        for index, tokens in enumerate(accumulate(self.anchors)):
-            example = self._read(index, with_states=False)
-            mass.index_add_(
-                0, example.top_ids.flatten().long(), example.top_log_probs.flatten().double().exp()
-            )
-            if tokens > _MASS_TOKENS:
-                break
-        return mass
+        """Of the first examples."""
+        count = bisect_right(list(accumulate(self.anchors)), _MASS_TOKENS) + 1
+        examples = self.without_states(range(min(count, len(self.anchors))))
+        return token_mass(examples, self.backend.target.vocab_size)
