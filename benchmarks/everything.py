@@ -58,7 +58,6 @@ def llama_contender(stack: ExitStack, arguments: Namespace, name: str) -> Conten
     model = gguf_file(arguments.work, arguments.work / arguments.gguf, kind)
     options = drafting_options(stack, arguments, drafting)
     server = LlamaServer(stack, arguments.work, model, torch.get_num_threads(), *options)
-    server.wait_until_ready()
 
     def run(request: Request) -> Run:
         reply = server.complete(list(request.prompt), request.params.max_new_tokens)

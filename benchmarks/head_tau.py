@@ -1,4 +1,4 @@
-"""τ of several heads for one target: each head alone, with trees of 8 nodes.
+"""τ of several heads for one target, with trees of 8 nodes: each head alone, and with lookup.
 
 The target answers once, and each head's trees are replayed against those answers.
 """
@@ -11,29 +11,47 @@ from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference.drafting.heads import head_drafter
+from drafthead.targets.backends.loading import open_target
 from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.loading import load_target
+from drafthead.training.data.turns import history
 from drafthead.training.data.writer import Writer
+
+SHORT = 1000  # characters
 
 parser = ArgumentParser(description=__doc__)
 parser.add_argument("heads", nargs="+")
-parser.add_argument("--task", help="only the prompts of this one")
+which = parser.add_mutually_exclusive_group()
+which.add_argument("--task", help="only the prompts of this one")
+which.add_argument(
+    "--behind",
+    type=int,
+    help="ask only the short prompts, each behind this many tokens of the long ones' text",
+)
+parser.add_argument("--quantize", choices=["int8", "int4"], help="the target")
 add_prompt_options(parser)
 arguments = parser.parse_args()
 
 stored = [load_head(name) for name in arguments.heads]
-target = load_target(stored[0].target_name)
+target = open_target(stored[0].target_name, quantize=arguments.quantize)
 heads = [each.bind(target).freeze(target.dtype) for each in stored]
 backend = choose_backend(target)
 taps = sorted({tap for head in heads for tap in head.config.taps})
-tasks, requests = Workload(arguments).requests(target, 128)
+workload = Workload(arguments)
+tasks, requests = workload.requests(target, 128)
 prompts = [
     list(request.prompt)
     for task, request in zip(tasks, requests, strict=True)
     if arguments.task in (None, task)
 ]
+if arguments.behind:
+    texts = [history(row, [])[-1]["content"] for row in workload.rows[:: workload.every]]
+    filler = target.tokenize("\n\n".join(text for text in texts if len(text) > SHORT))
+    if len(filler) < arguments.behind:
+        parser.error(f"the long prompts of --prompts have only {len(filler):,} tokens")
+    before = target.decode(filler[: arguments.behind])
+    prompts = [target.encode(f"{before}\n\n{text}") for text in texts if len(text) <= SHORT]
 examples = (
-    Writer(backend, tuple(taps), 24, 2048)
+    Writer(backend, tuple(taps), 16, target.context)
     .answer(prompts, 128, 0, random.Random(0), math.inf)
     .values()
 )
@@ -44,8 +62,12 @@ for each, head in zip(stored, heads, strict=True):
         for e in examples
     ]
     answers = [Answer(e.tokens, e.start, own) for e, own in zip(examples, states, strict=True)]
-    tau = replay(head_drafter(head, target), target, answers, backend.supports_trees)
+    alone, with_lookup = (
+        replay(head_drafter(head, target), target, answers, backend.supports_trees, lookup)
+        for lookup in (False, True)
+    )
     print(
-        f"{each.name}: τ {tau:.3f} on {len(prompts)} prompts, after {each.provenance.get('step')} steps",
+        f"{each.name}: τ {alone:.3f}, and {with_lookup:.3f} with lookup, on {len(prompts)} prompts, "
+        f"after {each.provenance.get('step')} steps",
         flush=True,
     )

@@ -4,44 +4,23 @@ Its own clock gives its times, so HTTP costs it nothing.
 """
 
 import json
-import socket
 import subprocess
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-from urllib.request import ProxyHandler, build_opener
 
-_OPENER = build_opener(ProxyHandler({}))
+from http_server import HttpServer
 
 
-class LlamaServer:
-    """`work` is the WORK of interop/Makefile. The process ends with `stack`."""
+class LlamaServer(HttpServer):
+    """`work` is the WORK of interop/Makefile. Each of its `slots` holds 2,048 tokens."""
 
     def __init__(
-        self, stack: ExitStack, work: Path, model: Path, threads: int, *options: str
+        self, stack: ExitStack, work: Path, model: Path, threads: int, *options: str, slots: int = 1
     ) -> None:
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        self.command = [str(work / "llama.cpp/bin/llama-server"), "--model", str(model), *options]
-        self.command += f"--host 127.0.0.1 --port {port} --threads {threads}".split()
-        self.command += ["--parallel", "1", "--ctx-size", "2048", "--cache-ram", "0"]
-        process = subprocess.Popen(
-            self.command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        self.process = stack.enter_context(process)
-        stack.callback(process.terminate)
-
-    def wait_until_ready(self) -> None:
-        while self.process.poll() is None:
-            with suppress(OSError), _OPENER.open(f"{self.url}/health"):
-                return
-            time.sleep(0.1)
-        raise SystemExit(
-            f"error: {' '.join(self.command)} ended with status {self.process.returncode}"
-        )
+        command = [work / "llama.cpp/bin/llama-server", "--model", model, "--threads", threads]
+        sizes = ["--parallel", slots, "--ctx-size", 2048 * slots, "--cache-ram", 0]
+        super().__init__(stack, *command, *sizes, *options)
 
     def complete(
         self, prompt: list[int], max_new_tokens: int, ignore_eos: bool = False
@@ -57,7 +36,7 @@ class LlamaServer:
             "cache_prompt": False,
             "return_tokens": True,
         }
-        with _OPENER.open(f"{self.url}/completion", json.dumps(body).encode()) as response:
+        with self.open("/completion", json.dumps(body).encode()) as response:
             return json.load(response)
 
 

@@ -4,7 +4,8 @@
 --gguf the f16 file that llama.cpp's convert_hf_to_gguf.py makes.
 
 Each engine has a process of its own, and they take turns on the same random prompts. Memory is the
-peak of the resident memory less mapped files, read from Linux 50 times a second.
+peak of the resident memory less mapped files, read from Linux 50 times a second; for
+llama.cpp, from the end of its load.
 """
 
 import multiprocessing
@@ -96,7 +97,6 @@ def start_llama(
     started = time.perf_counter()
     server = LlamaServer(stack, arguments.work, model, torch.get_num_threads())
     measures.watch_memory(stack, server.process.pid)
-    server.wait_until_ready()
     measures.load_seconds = time.perf_counter() - started
     server.complete(WARM_UP, 2)
     return server

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from http_server import CHAT, DRAFTHEAD, TEXT, HttpServer, Reply
+from llama_server import LlamaServer
 from traffic import Chat, read_chats
 
 from drafthead._files import write_json
@@ -78,7 +79,9 @@ class Bench:
         return server.stream(CHAT, model=self.model, messages=chat, **limit | fields)
 
     def start(self, stack: ExitStack, *command: object) -> HttpServer:
-        server = HttpServer(stack, *command)
+        return self.warm(HttpServer(stack, *command))
+
+    def warm(self, server: HttpServer) -> HttpServer:
         for chat in self._warm_up:
             self.ask(server, chat, max_tokens=16)
         return server
@@ -105,10 +108,10 @@ class Bench:
     def _baseline(self, stack: ExitStack, name: str, clients: int) -> HttpServer:
         if name == "llama":
             work = self.arguments.work
-            program = work / "llama.cpp/bin/llama-server"
-            sizes = ["--parallel", clients, "--ctx-size", 2048 * clients]
-            threads = ["--threads", torch.get_num_threads()]
-            return self.start(stack, program, "-m", work / self.arguments.gguf, *sizes, *threads)
+            model = work / self.arguments.gguf
+            return self.warm(
+                LlamaServer(stack, work, model, torch.get_num_threads(), slots=clients)
+            )
         command = [Path(sys.executable).with_name("transformers"), "serve", self.model]
         command += ["--device", "cpu", "--dtype", "float32"]
         if name == "transformers-batching":
