@@ -16,6 +16,8 @@ from drafthead.training.data.store import LOCK
 from drafthead.training.recipe import Recipe
 
 VERSION = 1
+# What a run did if its release lacked the key.
+_UNRECORDED = {"train.stretch_share": 0.0, "train.shortlist": 0}
 
 
 def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
@@ -91,7 +93,7 @@ class RunFolder:
             self._check_empty()
             return recipe
         changes = _changes(record, recipe)
-        began_with = record["completed"] | {"target": recipe.target}
+        began_with = _UNRECORDED | record["completed"] | {"target": recipe.target}
         if not changes:
             return recipe.with_values(began_with)
         if _is_retry(record, changes):

@@ -103,11 +103,11 @@ def together(folder, deep, *words):
         report["held"] = held / sum(w.numel() * w.element_size() for w in weights)
         report["copies"] = len(self.corpus.backend.forward.model.packed)
 
-    def counted(self, indices, weight):
+    def counted(self, indices, weight, listed):
         report.setdefault("tokens", []).append(
             sum(self.corpus.anchors[index] for index in indices) * bool(weight)
         )
-        return backward(self, indices, weight)
+        return backward(self, indices, weight, listed)
 
     def kept(self, *arguments):
         step(self, *arguments)
