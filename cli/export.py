@@ -53,7 +53,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from drafthead.heads.checkpoint import NATIVE, load_head, native_head
-    from drafthead.heads.formats.card import LLAMA_CPP_CAUTION, license_id
+    from drafthead.heads.formats.card import (
+        LLAMA_CPP_CAUTION,
+        TRAFFIC_CAUTION,
+        has_seen_traffic,
+        license_id,
+    )
     from drafthead.heads.formats.export import earlier_files, export
     from drafthead.heads.formats.hub import check_repository, push
     from drafthead.heads.formats.llama_cpp import library
@@ -95,6 +100,8 @@ def run(arguments: Namespace) -> None:
     print(printable("\n".join(dict.fromkeys(lines))))  # engines may share a first step
     if arguments.format == "llama.cpp":
         note(LLAMA_CPP_CAUTION)
+    if has_seen_traffic(stored.provenance):
+        note(TRAFFIC_CAUTION)
     if not stored.provenance.get("license"):
         note(
             "the model card states no licence. Before you publish the head, export it with --license."

@@ -59,7 +59,12 @@ class _Routes:
         self._api_key = api_key
         self._max_tokens = max_tokens
         self._model = core.target.name
-        self._started = int(time.time())
+        self._description = {
+            "id": self._model,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "drafthead",
+        }
         self._metrics = Metrics()
         self._worker = Worker(core, self._metrics.observe, learning)
         if learning:
@@ -83,11 +88,14 @@ class _Routes:
         ):
             raise ApiError(401, "the API key is missing or wrong.", code="invalid_api_key")
 
-    def _admit(self, body: Body) -> None:
-        if body.model not in (None, self._model):
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, self._model):
             raise ApiError(
                 404, f"this server has only the model {self._model}.", "model", "model_not_found"
             )
+
+    def _admit(self, body: Body) -> None:
+        self._check_model(body.model)
         if body.num_choices > MAX_CHOICES:
             raise ApiError(
                 400, f"a request may have at most {MAX_CHOICES} choices: n for each prompt.", "n"
@@ -138,13 +146,12 @@ class _Routes:
 
     async def models(self, request: Request) -> Response:
         self._check_key(request)
-        model = {
-            "id": self._model,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "drafthead",
-        }
-        return JSONResponse({"object": "list", "data": [model]})
+        return JSONResponse({"object": "list", "data": [self._description]})
+
+    async def model(self, request: Request, name: str) -> Response:
+        self._check_key(request)
+        self._check_model(name)
+        return JSONResponse(self._description)
 
     async def health(self) -> Response:
         if not self._worker.is_alive:
@@ -176,6 +183,7 @@ def make_server(
     app.post("/v1/chat/completions")(routes.chat_completions)
     app.post("/v1/completions")(routes.completions)
     app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     for kind in ApiError, HTTPException:

@@ -25,6 +25,7 @@ from drafthead.targets.target import Target
 from drafthead.targets.template import TOOLS_LEFT_OUT, Template
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,8 @@ def _forced_tools(body: ChatBody) -> list[Tool]:
     """Those of which the answer must call one, if it must."""
     if body.tool_choice in ("none", "auto"):
         return []
+    if not body.tools:
+        raise ApiError(400, "tool_choice asks for a call, but there are no tools.", "tool_choice")
     forced = body.tools
     if isinstance(body.tool_choice, Tool):
         forced = [tool for tool in forced if tool.function.name == body.tool_choice.function.name]
@@ -140,6 +143,24 @@ def _check_free_calls(target: Target, body: ChatBody, has_parser: bool) -> None:
         )
 
 
+def _messages(target: Target, body: ChatBody) -> list[Json]:
+    """Most chat templates would print a mistyped role or content as it stands."""
+    knows_developer = "developer" in str(getattr(target.tokenizer, "chat_template", ""))
+    messages = []
+    for index, message in enumerate(body.messages):
+        role = message.get("role")
+        if role not in _ROLES:
+            problem = f"message {index} needs one of the roles {', '.join(_ROLES)}."
+            raise ApiError(400, problem, "messages")
+        if role != "tool" and not isinstance(message.get("content"), str | list | None):
+            problem = f"the content of message {index} must be a string or a list of text parts."
+            raise ApiError(400, problem, "messages")
+        if role == "developer" and not knows_developer:
+            role = "system"
+        messages.append(message | {"role": role})
+    return messages
+
+
 def _with_tools_described(messages: list[Json], tools: list[Json]) -> list[Json]:
     """In the system message, for a chat template that does not print them."""
     lines = ["Functions:", *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)]
@@ -157,9 +178,10 @@ def _chat_prompt(target: Target, body: ChatBody, forced: bool) -> list[int]:
         if body.tool_choice == "none"
         else [tool.model_dump(exclude_none=True) for tool in body.tools]
     )
-    if forced and TOOLS_LEFT_OUT in template.render(body.messages, tools).changes:
-        return template.encode(_with_tools_described(body.messages, tools))
-    return template.encode(body.messages, tools)
+    messages = _messages(target, body)
+    if forced and TOOLS_LEFT_OUT in template.render(messages, tools).changes:
+        return template.encode(_with_tools_described(messages, tools))
+    return template.encode(messages, tools)
 
 
 def chat_job(core: EngineCore, body: ChatBody, default_max_tokens: int) -> Job:

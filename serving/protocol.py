@@ -1,5 +1,6 @@
 """OpenAI's requests and errors, and the limits on a request. docs/serving.md states each limit."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -51,9 +52,10 @@ class _Strict(BaseModel):
 
 
 class StreamOptions(_Strict):
-    model_config = ConfigDict(extra="ignore")
-
     include_usage: bool | None = None
+    # Clients send these two, which are ignored.
+    include_obfuscation: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class Body(_Strict):
@@ -94,9 +96,9 @@ class Body(_Strict):
             if value is None or name in _IGNORED or value == _NEUTRAL.get(name):
                 continue
             if name not in cls.model_fields:
-                raise ApiError(
-                    400, f"{name[:100]} is not supported.", name[:100], "unsupported_parameter"
-                )
+                unless = f", unless it is {json.dumps(_NEUTRAL[name])}" if name in _NEUTRAL else ""
+                message = f"{name[:100]} is not supported{unless}."
+                raise ApiError(400, message, name[:100], "unsupported_parameter")
             fields[name] = [value] if _stands_alone(name, value) else value
         try:
             return cls.model_validate(fields)

@@ -27,6 +27,16 @@ LLAMA_CPP_CAUTION = (
     "In llama.cpp on a CPU, a head can cost a small model more time than it saves. "
     "Time it with and without the head."
 )
+TRAFFIC_CAUTION = (
+    "This head learned from the requests of a server's users, and may have memorised some. "
+    "Share it only with those who may see that traffic."
+)
+
+
+def has_seen_traffic(provenance: dict[str, Any]) -> bool:
+    earlier = provenance.get("lineage")
+    stages = [*earlier, provenance] if isinstance(earlier, list) else [provenance]
+    return any(isinstance(stage, dict) and "served" in stage for stage in stages)
 
 
 def license_id(text: str) -> str:
@@ -89,6 +99,10 @@ def _acceptance(provenance: dict[str, Any], length: int, caveats: list[str]) -> 
     reference = provenance.get("reference")
     if isinstance(reference, dict) and _is_number(reference.get("tau")):
         figures["the same tree, on drafthead's built-in prompts"] = f"{reference['tau']:.2f}"
+    served = provenance.get("served")
+    if isinstance(served, dict) and _is_number(served.get("held_out_tau")):
+        tree = "tree of 8 nodes" + (" with prompt lookup" if served.get("lookup") else "")
+        figures[f"drafthead's {tree}, on held-out requests"] = f"{served['held_out_tau']:.2f}"
     if not figures:
         return ["The head came without a record of its τ. `drafthead bench --head` measures it."]
     method = (
@@ -115,6 +129,8 @@ def _stage(provenance: dict[str, Any]) -> dict[str, Any]:
         "date",
     )
     stage = {key: provenance[key] for key in keys if provenance.get(key) is not None}
+    if "served" in provenance:
+        stage["prompts"] = "a server's traffic"
     recipe = provenance.get("recipe")
     if isinstance(recipe, dict):
         mix = recipe.get("data.mix")
@@ -202,5 +218,7 @@ def model_card(
         sections.append(LLAMA_CPP_CAUTION)
     sections += ["## Acceptance length", *_acceptance(provenance, draft_tokens(head), caveats)]
     sections += ["## Training", *_training(provenance)]
+    if has_seen_traffic(provenance):
+        sections.append(TRAFFIC_CAUTION)
     sections += ["## Licence", *_licence(provenance)]
     return "\n\n".join(sections) + "\n"

@@ -84,7 +84,8 @@ def _compile(target: Target, eos_ids: frozenset[int], rules: list[str], field: s
         )
     if not eos_ids:
         raise DraftheadError(
-            f"{field} needs an EOS token to end the answer with, and the request has none."
+            f"{field} needs an EOS token to end the answer with, and the request has none, "
+            "as with ignore_eos."
         )
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(vocabulary(target, eos_ids), "\n".join(rules), log_level=0, limits=limits)

@@ -81,6 +81,15 @@ def test_the_card_lists_every_stage_of_training_in_order(target, tmp_path):
     assert "not on record" in card_of(target, {"recipe": {"head.init": "first"}}, tmp_path)
 
 
+def test_the_card_says_if_any_stage_learned_from_traffic(target, tmp_path):
+    served = {"step": 2, "served": {"held_out_tau": 1.77, "lookup": True}}
+    card = card_of(target, served, tmp_path)
+    assert "with prompt lookup, on held-out requests: 1.77" in card and "memorised" in card
+    card = card_of(target, {"lineage": [served], "step": 5}, tmp_path)
+    assert "prompts: a server's traffic" in card and "memorised" in card
+    assert "memorised" not in card_of(target, {"step": 5}, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("family", "kind", "engine"),
     [

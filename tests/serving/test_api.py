@@ -60,6 +60,15 @@ def test_a_chat_gives_the_text_of_transformers_streamed_or_whole(served):
     assert (last.choices, last.usage.total_tokens) == ([], len(prompt) + 20)
     assert last.usage.prompt_tokens_details.cached_tokens == len(prompt) - 1
     assert [model.id for model in served.client.models.list()] == [served.model]
+    assert served.client.models.retrieve(served.model).id == served.model
+
+
+def test_a_developer_message_is_the_system_message_of_a_template_without_that_role(served):
+    def answer(role):
+        messages = [{"role": role, "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+        return served.chat(messages=messages).choices[0].message.content
+
+    assert answer("developer") == answer("system") != answer("user")
 
 
 def test_sampling_settings_reach_the_engine_and_each_prompt_has_its_n_choices(served, engine):
