@@ -1,18 +1,16 @@
 """Readies an engine for a GPU. Each fast part is checked there, and left out if it fails."""
 
-import os
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from drafthead._errors import DraftheadError
 from drafthead.inference.batch import EngineConfig
 from drafthead.inference.drafting.drafter import Drafter
 from drafthead.inference.drafting.heads import HeadDrafter
 from drafthead.inference.drafting.heads_gpu import remove_kernels, use_kernels
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.room import POOL_VARIABLE, dense_caches
+from drafthead.inference.room import FEWEST_SLOTS, dense_caches, wanted_slots
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
 from drafthead.inference.tree import Tree
 from drafthead.targets.backends.base import Backend
@@ -110,16 +108,7 @@ def _page_bytes(
 def _affordable_slots(target: Target, slot_bytes: int, share: float) -> int:
     torch.cuda.empty_cache()
     free_bytes, _ = torch.cuda.mem_get_info(target.device)
-    return max(int(free_bytes * share) // slot_bytes, 2 * _DRAFT_SLOTS)
-
-
-def _wanted_slots() -> int | None:
-    wanted = os.environ.get(POOL_VARIABLE)
-    if wanted and (not wanted.isdecimal() or int(wanted) < 2 * _DRAFT_SLOTS):
-        raise DraftheadError(
-            f"{POOL_VARIABLE} must be a number from {2 * _DRAFT_SLOTS} up, not {wanted!r}."
-        )
-    return int(wanted) if wanted else None
+    return max(int(free_bytes * share) // slot_bytes, FEWEST_SLOTS)
 
 
 def useful_slots(max_batch_size: int, max_length: int) -> int:
@@ -142,7 +131,7 @@ def _pool(backend: TreeBackend, drafter: Drafter | None, most_slots: int) -> Pag
     if page_bytes is None:
         return None
     target = backend.target
-    slots = _wanted_slots() or min(
+    slots = wanted_slots() or min(
         _affordable_slots(target, page_bytes // PAGE, _POOL_SHARE), most_slots
     )
     return PagePool(pages_for(slots), target.device, kernels.attend_pages)
@@ -152,11 +141,8 @@ def _dense_slots(backend: TreeBackend, drafter: Drafter | None) -> int:
     backend = backend.fresh()
     drafter = drafter.fresh() if drafter else None
     _trial(backend, drafter)
-    caches = dense_caches(backend, drafter)
-    slot_bytes = sum(
-        buffer[0, :, 0].nbytes for cache in caches for buffer in cache.buffers.values()
-    )
-    return _wanted_slots() or _affordable_slots(backend.target, slot_bytes, _DENSE_SHARE)
+    slot_bytes = sum(cache.slot_bytes for cache in dense_caches(backend, drafter))
+    return wanted_slots() or _affordable_slots(backend.target, slot_bytes, _DENSE_SHARE)
 
 
 @torch.inference_mode()

@@ -1,6 +1,7 @@
 """From the names of a head and a target to an `EngineCore`."""
 
 import logging
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from drafthead.inference.core import EngineCore
 from drafthead.inference.drafting.drafter import Drafter, ModelDrafter
 from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.gpu import prepare
+from drafthead.inference.room import cpu_slots
 from drafthead.inference.sampling.acceptance import RULES
 from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.backends.loading import open_target
@@ -98,6 +100,8 @@ def load_core(
     backend = choose_backend(model)
     if model.device.type == "cuda":
         config = prepare(backend, drafter, config)
+    else:
+        config = replace(config, dense_slots=cpu_slots(backend))
     core = EngineCore(backend, drafter, config)
     logging.getLogger("drafthead").info(core.summary)
     return core

@@ -1,10 +1,14 @@
-"""Admission to a GPU's KV cache.
+"""Admission to the KV cache.
 
 A request reserves its whole length, so it never runs out later.
 """
 
+import os
 import weakref
 from collections.abc import Collection
+
+import psutil
+import torch
 
 from drafthead._errors import DraftheadError
 from drafthead.inference.drafting.drafter import Drafter, ModelDrafter
@@ -17,8 +21,32 @@ from drafthead.targets.cache.dense import DenseKVCache
 from drafthead.targets.cache.paged import PAGE, PagedKVCache, PagePool, pages_for
 
 POOL_VARIABLE = "DRAFTHEAD_KV_TOKENS"
+FEWEST_SLOTS = 256
+# Of the whole memory and not the free, so that a run's batches do not depend on other programs.
+_CPU_SHARE = 0.25
 # Cores that share a pool can evict each other's ended requests.
 _ROOMS: "weakref.WeakKeyDictionary[PagePool, weakref.WeakSet[Room]]" = weakref.WeakKeyDictionary()
+
+
+def wanted_slots() -> int | None:
+    wanted = os.environ.get(POOL_VARIABLE)
+    if wanted and (not wanted.isdecimal() or int(wanted) < FEWEST_SLOTS):
+        raise DraftheadError(
+            f"{POOL_VARIABLE} must be a number from {FEWEST_SLOTS} up, not {wanted!r}."
+        )
+    return int(wanted) if wanted else None
+
+
+@torch.inference_mode()
+def cpu_slots(backend: Backend) -> int | None:
+    """The limit of a dense cache on a CPU, where running out of memory ends the process."""
+    if backend.target.device.type != "cpu" or not isinstance(backend, TreeBackend):
+        return None
+    trial = backend.fresh()
+    trial.prefill(0, [0], 0, ())
+    slot_bytes = sum(cache.slot_bytes for cache in dense_caches(trial, None))
+    affordable = int(psutil.virtual_memory().total * _CPU_SHARE) // slot_bytes
+    return wanted_slots() or max(affordable, FEWEST_SLOTS)
 
 
 def _whole_length(request: Request) -> int:

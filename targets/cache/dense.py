@@ -29,6 +29,11 @@ class DenseKVCache:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers.values())
 
+    @property
+    def slot_bytes(self) -> int:
+        """For one token of one request, once a forward has run."""
+        return sum(buffer[0, :, 0].nbytes for buffer in self.buffers.values())
+
     def length(self, id: int) -> int:
         return self._lengths[id]
 

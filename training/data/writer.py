@@ -16,6 +16,7 @@ from drafthead.inference.capture import cuda_capture
 from drafthead.inference.core import EngineCore
 from drafthead.inference.gpu import prepare
 from drafthead.inference.request import Request, SamplingParams
+from drafthead.inference.room import cpu_slots
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.reading import read_pieces
 from drafthead.training.data.store import Example
@@ -28,7 +29,7 @@ def _engine_config(backend: Backend, batch_size: int, max_length: int) -> Engine
     config = EngineConfig(max_batch_size=batch_size, copy_prefixes=True)
     device = backend.target.device
     if device.type != "cuda":
-        return config
+        return replace(config, dense_slots=cpu_slots(backend))
     return prepare(backend, None, replace(config, capture=cuda_capture(device)), max_length)
 
 
