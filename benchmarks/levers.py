@@ -12,10 +12,14 @@ import torch
 
 from drafthead.cli import main
 
-BASE = "train.loss=soft_ce train.optimizer=muon train.depth=3 train.batch_tokens=1024 head.draft_vocab_size=8192"
+RECIPE = "smollm2-135m-last"  # for its data; the heads start from nothing
 # name: (keys of the data, keys of the training)
 LEVERS = {
     "base": ("", ""),
+    "no-shortlist": ("", "train.shortlist=0"),
+    "float32": ("", "train.precision=float32"),
+    "no-stretch": ("", "train.stretch_share=0"),
+    "two-layers": ("", "head.num_layers=2"),
     "hard_ce": ("", "train.loss=hard_ce"),
     "lk": ("", "train.loss=lk"),
     "depth-2": ("", "train.depth=2"),
@@ -28,7 +32,8 @@ LEVERS = {
 
 
 def train(out: Path, keys: str) -> None:
-    if main(["train", "smollm2-135m", "--cpu", "--out", str(out), *BASE.split(), *keys.split()]):
+    words = ["train", RECIPE, "--cpu", "--out", str(out), "train.learning_rate=null"]
+    if main([*words, *keys.split()]):
         raise SystemExit(1)
 
 
@@ -46,7 +51,7 @@ if __name__ == "__main__":
     for name in arguments.names:
         data, keys = LEVERS[name]
         store = arguments.out / "data" / (name if data else "base")
-        data = f"data.tokens=210000 {data.format(questions=arguments.questions)} data.store={store}/store"
+        data = f"{data.format(questions=arguments.questions)} data.store={store}/store"
         if not (store / "store/data.json").exists():
             train(store / "run", f"{data} train.max_steps=1")
         budget = f"train.max_steps=null train.minutes={arguments.minutes} train.evaluations=1"

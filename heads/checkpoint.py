@@ -34,7 +34,8 @@ FORMAT = "drafthead"
 VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-SHIPPED = "smollm2-135m"
+SHIPPED = "smollm2-135m"  # the default
+_BUNDLED = (SHIPPED, "smollm2-1.7b")
 NATIVE = "target-mtp"  # stands for the MTP weights in the target's own checkpoint
 
 
@@ -126,13 +127,16 @@ def save_head(
 
 
 def _no_head(name: str) -> str:
-    return f"there is no head {name}. Give a folder from `drafthead train`, a hub id, lookup or {SHIPPED}."
+    return (
+        f"there is no head {name}. "
+        f"Give a folder from `drafthead train`, a hub id, lookup, {' or '.join(_BUNDLED)}."
+    )
 
 
 def _locate(name: str) -> tuple[Source, str | None]:
     """The head's folder, and the GGUF file in it if the name is that of one."""
-    if name == SHIPPED and not (Path(name) / CONFIG).exists():
-        name = str(files("drafthead.recipes") / SHIPPED)
+    if name in _BUNDLED and not (Path(name) / CONFIG).exists():
+        name = str(files("drafthead.recipes") / name)
     location = Location.parse(name)
     if location.local:
         # Not resolved, since a file in the hub's cache is a link to one without a name.

@@ -1,1 +1,1 @@
-"""Bundled recipes, Accelerate configs and the shipped head."""
+"""Bundled recipes, Accelerate configs and the shipped heads."""

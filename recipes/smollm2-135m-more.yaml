@@ -1,6 +1,4 @@
-# The shipped head: the one from the recipe smollm2-135m, trained on with twice the data.
-#   drafthead train smollm2-135m --out runs/first
-#   drafthead train smollm2-135m-more head.init=runs/first
+# The second stage of the shipped head. smollm2-135m-last.yaml has the commands.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   tokens: 425000

@@ -1,4 +1,4 @@
-# The shipped head. It needs no data set: the target writes its own prompts.
+# The first stage of the shipped head. It needs no data set: the target writes its own prompts.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 head:
   kind: eagle3

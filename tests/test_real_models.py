@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import tiny
+from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 
@@ -33,6 +34,12 @@ def test_the_shipped_head_drafts_well_and_changes_nothing(core):
         target.decode(done.token_ids) for done in completions
     ]
     assert min(done.tau for done in completions) > 1.5
+
+
+def test_the_larger_shipped_head_opens_by_name():
+    stored = load_head("smollm2-1.7b")
+    assert stored.target_name == "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    assert all(weight.isfinite().all() for weight in stored.head.parameters())
 
 
 def test_seeded_samples_equal_plain_decoding(core):

@@ -31,7 +31,8 @@ def test_wheel(tmp_path, chat_model):
         ROOT / "evaluation/page.html",
     ]
     assert {f"drafthead/{path.relative_to(ROOT)}" for path in sources} <= sizes.keys()
-    assert sizes["drafthead/recipes/smollm2-135m/model.safetensors"] < 15e6
+    for head in "smollm2-135m", "smollm2-1.7b":
+        assert sizes[f"drafthead/recipes/{head}/model.safetensors"] < 25e6
 
     run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", "site", wheel)
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
