@@ -55,6 +55,11 @@ class Eagle3(AutoregressiveHead):
         return torch.cat(normed, -1)
 
     def fuse(self, taps: Tensor) -> Tensor:
+        if len(self.tap_norms) == 1 and self.fc.weight.requires_grad:
+            # With the norm's weight folded into `fc`, no gradient has to flow back to its input.
+            (norm,) = self.tap_norms
+            assert isinstance(norm, Norm)
+            return nn.functional.linear(norm.unscaled(taps), self.fc.weight * norm.weight)
         state: Tensor = self.fc(self.normed_taps(taps))
         return state
 

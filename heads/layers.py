@@ -28,11 +28,12 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
         self.epsilon = epsilon
 
+    def unscaled(self, x: Tensor) -> Tensor:
+        normed = nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.epsilon)
+        return normed.to(self.weight.dtype)
+
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.epsilon).to(self.weight.dtype)
-            * self.weight
-        )
+        return self.unscaled(x) * self.weight
 
     @torch.no_grad()
     def even_out(self, sample: Tensor) -> None:

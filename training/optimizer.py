@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from drafthead.training.recipe import TrainRecipe
 _WARM_UP, _DECAY = 0.03, 0.7  # shares of the run
 _BLOCK_ROWS = 256
 _MOST_BLOCKS = 4
+_ITERATIONS = 4
+_LINEAR = 3.4445
 
 
 def orthogonalise(update: Tensor) -> Tensor:
@@ -21,24 +23,47 @@ def orthogonalise(update: Tensor) -> Tensor:
     al. (2024).
     """
     tall = update.shape[0] > update.shape[1]
-    x = (update.T if tall else update).to(torch.bfloat16 if update.is_cuda else torch.float32)
-    # On a CPU, whole matrices would take a quarter of a step's time.
-    num_blocks = 1 if update.is_cuda else min(math.ceil(len(x) / _BLOCK_ROWS), _MOST_BLOCKS)
-    x = torch.cat([_newton_schulz(block) for block in x.chunk(num_blocks)])
+    x = update.T if tall else update
+    if update.is_cuda:
+        x = _newton_schulz(x.bfloat16())
+    else:  # whole matrices would take a quarter of a step's time
+        num_blocks = min(math.ceil(len(x) / _BLOCK_ROWS), _MOST_BLOCKS)
+        x = torch.cat([_gram_newton_schulz(block) for block in x.float().chunk(num_blocks)])
     return x.T if tall else x
+
+
+def _factor(gram: Tensor) -> Tensor:
+    """One iteration adds this, times the matrix, to `_LINEAR` times the matrix."""
+    return torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
 
 
 def _newton_schulz(x: Tensor) -> Tensor:
     x = x / x.norm().clamp(min=1e-12)
-    for step in range(4):
+    for step in range(_ITERATIONS):
         gram = x @ x.T
         # A tighter bound on the largest singular value, worth about one more iteration.
         if step == 0:
             bound = gram.norm().clamp(min=1e-12)
             x = x / bound.sqrt()
             gram = gram / bound
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = torch.addmm(x, _factor(gram), x, beta=_LINEAR)
     return x
+
+
+def _gram_newton_schulz(x: Tensor) -> Tensor:
+    """The same in half the arithmetic, on the small Gram matrix alone. It needs float32."""
+    x = x / x.norm().clamp(min=1e-12)
+    gram = x @ x.T
+    bound = gram.norm().clamp(min=1e-12)
+    gram = gram / bound
+    factors: list[Tensor] = []
+    for step in range(_ITERATIONS):
+        if step:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(_factor(gram))
+        factors[-1].diagonal().add_(_LINEAR)
+    product: Tensor = reduce(torch.matmul, factors) / bound.sqrt()
+    return product @ x
 
 
 class Muon(torch.optim.Optimizer):

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy, kl_div
 
 from drafthead.training.losses import LOSSES, pace_weights
-from drafthead.training.optimizer import orthogonalise
+from drafthead.training.optimizer import _newton_schulz, orthogonalise
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -49,3 +49,12 @@ def test_on_a_cpu_each_block_of_a_large_update_is_close_to_its_own_polar_factor(
     for block, result in zip(update.chunk(2, 1), orthogonalise(update).chunk(2, 1), strict=True):
         u, _, v = torch.linalg.svd(block, full_matrices=False)
         torch.testing.assert_close(u.T @ result @ v.T, torch.eye(150), atol=0.35, rtol=0)
+
+
+@pytest.mark.parametrize("rank", [0, 3, 64])
+@pytest.mark.parametrize("scale", [1e-8, 1e4])
+def test_iterating_on_the_gram_matrix_gives_the_same_update(rank, scale):
+    torch.manual_seed(0)
+    update = torch.randn(64, rank) @ torch.randn(rank, 200) * scale
+    expected = _newton_schulz(update.double()).float()
+    torch.testing.assert_close(orthogonalise(update), expected, atol=1e-4, rtol=0)

@@ -1,4 +1,4 @@
-"""What a step does in place of the whole vocabulary and of long texts."""
+"""The shortcuts that make a step cheaper."""
 
 import pytest
 import torch
@@ -69,3 +69,14 @@ def test_a_stretch_changes_the_distances_and_not_what_a_draft_sees(kind):
     assert not torch.isclose(objective(stretched), expected)
     stretched.rope_positions.copy_(plain.positions + 50)  # RoPE knows only distances
     torch.testing.assert_close(objective(stretched), expected)
+
+
+def test_folding_the_tap_norm_changes_no_gradient():
+    head = tiny.random_head(MODEL)
+    taps = example(head).states
+    weights = head.fc.weight, head.tap_norms[0].weight
+    folded, plain = (
+        torch.autograd.grad(state.square().sum(), weights)
+        for state in (head.fuse(taps), head.fc(head.tap_norms[0](taps)))
+    )
+    torch.testing.assert_close(folded, plain, atol=1e-4, rtol=1e-4)

@@ -149,8 +149,9 @@ class Writer:
         requests = [
             self._request(id, prompt, params, rng, self.taps) for id, prompt in enumerate(prompts)
         ]
-        # Attention costs every request of a batch as much as the longest.
-        by_length = sorted(requests, key=lambda request: len(request.prompt))
+        # Attention costs every request of a batch as much as the longest. With the longest first,
+        # a dense KV cache is allocated once and not copied again and again.
+        by_length = sorted(requests, key=lambda request: -len(request.prompt))
         unfinished: dict[int, list[StepOutput]] = defaultdict(list)
         examples = {}
         for output in self._generate(by_length, deadline):
