@@ -86,11 +86,17 @@ def new_head(
     taps: tuple[int, ...] | None = None,
     options: Mapping[str, Any] | None = None,
     seed: int = 0,
+    intermediate_size: int | None = None,
 ) -> Head:
     cls = head_class(kind)
     taps = cls.default_taps(target.num_layers) if taps is None else taps
     # Every option is stored, so that a later change of default cannot alter a saved head.
     every: dict[str, Any] = asdict(build(cls.Options, options or {}, "head."))
     size = min(draft_vocab_size, target.vocab_size)
-    config = HeadConfig(kind, TargetRecord.of(target), LayerShape.like(target), taps, size, every)
+    layer = LayerShape.like(target)
+    if intermediate_size:
+        if issubclass(cls, Medusa | Mtp):
+            raise DraftheadError(f"a {kind} head takes no head.intermediate_size. Leave it out.")
+        layer = replace(layer, intermediate_size=intermediate_size)
+    config = HeadConfig(kind, TargetRecord.of(target), layer, taps, size, every)
     return build_head(cls.configure(config, target), seed)

@@ -1,4 +1,4 @@
-# The data and minutes of dflash.yaml, for a comparison on equal terms.
+# Ten minutes for one kind of head. The other kinds' recipes have the same data and minutes.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 head:
   kind: dflash2

@@ -1,4 +1,4 @@
-# One of the recipes that docs/benchmarks.md compares: the same data and minutes, and another kind of head.
+# Ten minutes for one kind of head. The other kinds' recipes have the same data and minutes.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 head:
   kind: eagle

@@ -1,5 +1,5 @@
 # The shipped head, which takes three runs.
-#   drafthead train smollm2-135m --out runs/first
+#   drafthead train smollm2-135m train.wiring=false --out runs/first
 #   drafthead train smollm2-135m-more head.init=runs/first --out runs/second
 #   drafthead train smollm2-135m-last head.init=runs/second
 target: HuggingFaceTB/SmolLM2-135M-Instruct

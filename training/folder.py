@@ -17,7 +17,7 @@ from drafthead.training.recipe import Recipe
 
 VERSION = 1
 # What a run did if its release lacked the key.
-_UNRECORDED = {"train.stretch_share": 0.0, "train.shortlist": 0}
+_UNRECORDED = {"train.stretch_share": 0.0, "train.shortlist": 0, "train.wiring": False}
 
 
 def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
@@ -28,7 +28,7 @@ def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
     given = Recipe().portable() | record["recipe"]
     changes = {}
     for key in [*record.get("stated", ()), *recipe.stated]:
-        completed = record["completed"].get(key, given.get(key))
+        completed = (_UNRECORDED | record["completed"]).get(key, given.get(key))
         if key in given | now and now.get(key) not in (given.get(key), completed):
             changes[key] = f"{key} was {given.get(key)}, is {now.get(key)}"
     return changes

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from drafthead._errors import DraftheadError
 from drafthead._files import checksum
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import NATIVE, StoredHead, load_head, native_head
 from drafthead.heads.config import TargetRecord
+from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.formats import check_engine
 from drafthead.heads.kinds import new_head, with_options
 from drafthead.heads.window import WindowOptions
@@ -20,6 +22,7 @@ from drafthead.training.data.corpus import Corpus
 from drafthead.training.lora import add_adapter
 from drafthead.training.recipe import Recipe, complete, shareable_name
 from drafthead.training.warm_start import Donor, is_for_another_shape
+from drafthead.training.wiring import wire
 
 # These are long, and serve only the head itself.
 _NOT_IN_LINEAGE = ("lineage", "acceptance_by_rank", "reference")
@@ -42,7 +45,13 @@ def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
     donor = None
     if wanted.init is None:
         head = new_head(
-            wanted.kind or "eagle3", target, size, wanted.taps, wanted.options, recipe.seed
+            wanted.kind or "eagle3",
+            target,
+            size,
+            wanted.taps,
+            wanted.options,
+            recipe.seed,
+            wanted.intermediate_size,
         )
         head = head.bind(target) if bind else head
     else:
@@ -87,9 +96,10 @@ def _continued(stored: StoredHead, recipe: Recipe, target: Target, bind: bool) -
         "kind": wanted.kind,
         "taps": wanted.taps,
         "draft_vocab_size": wanted.draft_vocab_size,
+        "intermediate_size": wanted.intermediate_size,
         **wanted.options,
     }
-    has = {**vars(head.config), **head.config.options}
+    has = {**vars(head.config), **vars(head.config.layer), **head.config.options}
     for key, value in asked.items():
         if value not in (None, has.get(key)):
             raise DraftheadError(
@@ -115,22 +125,33 @@ def _lineage(stored: StoredHead) -> list[dict[str, Any]]:
 
 @torch.no_grad()
 def fit_to_data(start: Start, corpus: Corpus) -> None:
-    """Chooses the draft vocabulary and scales the first weights, unless the head brings its own."""
+    """Chooses the draft vocabulary and fits the first weights, unless the head brings its own."""
     head = start.head
-    init = start.recipe.head.init
+    recipe = start.recipe
+    init = recipe.head.init
     if init in (None, NATIVE):
+        mass = corpus.token_mass()
         # Among tokens that never came up, the stable sort takes the low ids, which in BPE are the
         # common ones.
-        head.vocab.copy_(
-            corpus.token_mass()
-            .argsort(descending=True, stable=True)[: len(head.vocab)]
-            .sort()
-            .values
-        )
+        head.vocab.copy_(mass.argsort(descending=True, stable=True)[: len(head.vocab)].sort()[0])
     if init is None or start.donor:
-        indices = range(0, len(corpus.anchors), math.ceil(len(corpus.anchors) / 64))
-        sample = (example for index in indices for example in corpus.take([index]))
-        states = torch.cat([e.states[e.start - 1 :].cpu() for e in sample if e.states is not None])
-        head.calibrate(states[:: math.ceil(len(states) / 4096)].to(head.vocab.device))
-    if start.donor:
-        start.donor.fit(head, corpus)
+        taps, tokens = (x.to(head.vocab.device) for x in _sample(corpus))
+        head.calibrate(taps)
+        if start.donor:
+            start.donor.fit(head, corpus)
+        elif isinstance(head, Eagle3) and recipe.train.wiring:
+            wire(head, corpus.backend.target, taps, tokens, mass, recipe.seed)
+
+
+def _sample(corpus: Corpus) -> tuple[Tensor, Tensor]:
+    """The taps at some thousands of the answers' tokens, and those tokens."""
+    indices = range(0, len(corpus.anchors), math.ceil(len(corpus.anchors) / 64))
+    taps = []
+    tokens = []
+    for index in indices:
+        (example,) = corpus.take([index])
+        assert example.states is not None
+        taps.append(example.states[example.start - 1 :].cpu())
+        tokens.append(example.tokens[example.start - 1 : -1])
+    stride = math.ceil(sum(map(len, tokens)) / 4096)
+    return torch.cat(taps)[::stride], torch.cat(tokens)[::stride]

@@ -38,6 +38,7 @@ class HeadRecipe:
     init: str | None = None
     taps: tuple[int, ...] | None = None
     draft_vocab_size: int | None = bounded(None)
+    intermediate_size: int | None = bounded(None)
     # The other `head.*` keys, which belong to the kind.
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -69,6 +70,7 @@ class TrainRecipe:
     follow_top: int = bounded(3, low=0)
     stretch_share: float | None = bounded(None, low=0, high=1)
     shortlist: int | None = bounded(None, low=0)
+    wiring: bool = True
     optimizer: Literal["muon", "adamw"] = "muon"
     learning_rate: float | None = bounded(None, low=1e-9)
     weight_decay: float = bounded(0.1, low=0)
@@ -266,8 +268,12 @@ def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
     return replace(
         recipe,
         target=target.name,
-        head=HeadRecipe(
-            config.kind, recipe.head.init, config.taps, config.draft_vocab_size, config.options
+        head=replace(
+            recipe.head,
+            kind=config.kind,
+            taps=config.taps,
+            draft_vocab_size=config.draft_vocab_size,
+            options=config.options,
         ),
         lora=replace(
             recipe.lora, alpha=recipe.lora.alpha or (recipe.lora.rank and 2.0 * recipe.lora.rank)
