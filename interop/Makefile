@@ -28,7 +28,7 @@ export DO_NOT_TRACK := 1
 all: llama-drafts llama-tau speculators dflash vllm lm-eval guidellm
 
 llama-drafts: $(BUILD)/bin/llama-speculative-simple $(WORK)/smollm2-135m-f32.gguf
-	$(CHECK) llama_drafts.py $^
+	$(CHECK) llama_drafts.py $^ $(CASES)
 
 llama-tau: $(BUILD)/bin/llama-speculative-simple $(WORK)/smollm2-135m-f16.gguf
 	$(CHECK) llama_tau.py $^ $(HEAD)

@@ -1,6 +1,6 @@
 """llama.cpp drafts the same ids as we do from random heads.
 
-Usage: llama_drafts.py PROGRAM TARGET_F32.gguf
+Usage: llama_drafts.py PROGRAM TARGET_F32.gguf [CASE ...]
 """
 
 import sys
@@ -30,12 +30,16 @@ CASES: dict[str, dict[str, Any]] = {
         "own_outputs": 1,
     },
     "dflash, whole vocabulary, YaRN": {"kind": "dflash", "vocab": 49152, "rope": YARN},
+    "dflash, causal, window": {"kind": "dflash", "sliding_window": 16, "causal_layers": "all"},
+    "dspark": {"kind": "dspark"},
+    "dspark, root drafts nothing": {"kind": "dspark", "sample_from_anchor": False},
+    "dflash2": {"kind": "dflash2", "vocab": 49152},
 }
-CONTROLLED = ("eagle3", "dflash")
+CONTROLLED = ("eagle3", "dflash", "dspark", "dflash2")
 EXACT = "-ctk f32 -ctv f32 -ctkd f32 -ctvd f32 -fa off -n 32"
 
 
-def main(program: str, model: str) -> bool:
+def main(program: str, model: str, *names: str) -> bool:
     target = load_target("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", "cpu")
     prompt = target.encode("Explain how a rainbow forms.")
     results = []
@@ -43,10 +47,10 @@ def main(program: str, model: str) -> bool:
     def run(head: Head) -> Run:
         with TemporaryDirectory() as scratch:
             folder = exported(head, target, "llama.cpp", Path(scratch))
-            return run_llama(program, model, folder, head.config.kind, target, prompt, EXACT)
+            return run_llama(program, model, folder, head, target, prompt, EXACT)
 
-    for name, settings in CASES.items():
-        head = noisy_head(target, **{"vocab": 4096} | settings)
+    for name in names or CASES:
+        head = noisy_head(target, **{"vocab": 4096} | CASES[name])
         control = run(with_taps_moved(head)).agreeing(head, target) if name in CONTROLLED else None
         results.append(
             verdict(

@@ -14,12 +14,12 @@ from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
 from drafthead.heads.formats.export import export
+from drafthead.heads.formats.launch import draft_tokens
 from drafthead.inference import Engine
 from drafthead.targets.loading import load_target
 from drafthead.targets.target import Target
 
 TOKENS = 96
-DEPTH = 3
 
 
 def our_roots(head: Head, target: Target, prompt: list[int], answer: list[int]) -> list[int]:
@@ -28,18 +28,20 @@ def our_roots(head: Head, target: Target, prompt: list[int], answer: list[int]) 
     roots = [len(prompt) - 1]
     chains = Chains(head, target, text)
     while roots[-1] < len(text) - 1:
-        pairs = zip(chains.at(roots[-1], DEPTH)[0], text[roots[-1] + 1 :], strict=False)
+        pairs = zip(
+            chains.at(roots[-1], draft_tokens(head))[0], text[roots[-1] + 1 :], strict=False
+        )
         roots.append(
             roots[-1] + 1 + [*(drafted == true for drafted, true in pairs), False].index(False)
         )
     return roots
 
 
-def tau(answers: list[list[int]]) -> float:
+def tau(answers: list[list[int]], depth: int) -> float:
     """From each answer's roots, over the rounds that the limit on its length cannot have
     cut short.
     """
-    whole = [[root for root in roots if root - roots[0] < TOKENS - DEPTH] for roots in answers]
+    whole = [[root for root in roots if root - roots[0] < TOKENS - depth] for roots in answers]
     return sum(roots[-1] - roots[0] for roots in whole) / sum(len(roots) - 1 for roots in whole)
 
 
@@ -50,10 +52,9 @@ def main(program: str, model: str, name: str) -> bool:
     prompts = [ids for _, ids in builtin_prompts(target)]
     with TemporaryDirectory() as scratch:
         export(stored, target, "llama.cpp", Path(scratch))
-        kind = head.config.kind
         options = f"-n {TOKENS}"
         runs = [
-            run_llama(program, model, Path(scratch), kind, target, prompt, options)
+            run_llama(program, model, Path(scratch), head, target, prompt, options)
             for prompt in prompts
         ]
     answers = [
@@ -61,11 +62,13 @@ def main(program: str, model: str, name: str) -> bool:
         for done in Engine.from_pretrained(None, target.model).generate(prompts, TOKENS, 0)
     ]
     # Neither side counts the round in which its answer ends.
-    ours = tau([our_roots(head, target, *pair)[:-1] for pair in zip(prompts, answers, strict=True)])
-    theirs = tau([[root for root, _ in run.drafts] for run in runs])
+    roots = [our_roots(head, target, *pair)[:-1] for pair in zip(prompts, answers, strict=True)]
+    depth = draft_tokens(head)
+    ours = tau(roots, depth)
+    theirs = tau([[root for root, _ in run.drafts] for run in runs], depth)
     passed = abs(theirs / ours - 1) <= 0.03
     print(
-        f"{'ok  ' if passed else 'FAIL'} {name}, chains of {DEPTH} on {len(prompts)} prompts: "
+        f"{'ok  ' if passed else 'FAIL'} {name}, chains of {depth} on {len(prompts)} prompts: "
         f"τ {theirs:.3f} in llama.cpp and {ours:.3f} here ({theirs / ours - 1:+.1%})"
     )
     return passed

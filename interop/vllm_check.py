@@ -1,6 +1,6 @@
-"""vLLM drafts the same ids as we do from random heads.
+"""vLLM drafts the same ids as we do from random heads, and from trained ones.
 
-Usage: vllm_check.py ITS_PYTHON [CASE ...]
+Usage: vllm_check.py ITS_PYTHON [CASE_OR_HEAD ...]
 """
 
 import json
@@ -15,8 +15,10 @@ from rounds import LLAMA3, Run, exported, verdict, with_taps_moved
 
 import tiny
 from drafthead.heads.base import Head
+from drafthead.heads.checkpoint import load_head
 from drafthead.heads.formats.launch import vllm_options
 from drafthead.targets.loading import load_target
+from drafthead.targets.target import Target
 
 VOCAB = 256
 # vLLM's kernels want attention heads that are at least 32 wide.
@@ -27,6 +29,7 @@ CASES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "eagle3": ("llama", "vllm", {"kind": "eagle3", "taps": (2, 3, 7), "rope": LLAMA3}),
     "eagle3.1": ("llama", "vllm", {"kind": "eagle3", **EAGLE31}),
     "eagle3-narrow": ("llama", "vllm", {"kind": "eagle3", "own_embedding": 64, "own_outputs": 1}),
+    "eagle3-window": ("llama", "vllm", {"kind": "eagle3", "taps": (2, 3, 7), "sliding_window": 8}),
     "eagle": ("llama", "vllm", {"kind": "eagle", "vocab": VOCAB}),
     "medusa": ("llama", "vllm", {"kind": "medusa", "num_layers": 2}),
     "mtp": ("llama", "vllm", {"kind": "mtp", "vocab": VOCAB}),
@@ -49,6 +52,24 @@ def share_key_norms(head: Head) -> None:
         weight.copy_(norms[0])
 
 
+def prepare(name: str, work: Path) -> tuple[Head, Target, dict[str, Any]]:
+    """Exports a case, or else the head of that name, and gives the job for `vllm_side.py`."""
+    if name in CASES:
+        family, engine, settings = CASES[name]
+        folder = tiny.save(tiny.make_model(family, **SIZES), work / "target")
+        target = load_target(folder, "float32", "cpu")
+        share_key_norms(head := noisy_head(target, **{"vocab": 100} | settings))
+        prompt = PROMPT
+    else:
+        stored = load_head(name)
+        target = load_target(stored.target_name, "float32", "cpu")
+        head = stored.bind(target)
+        engine = "vllm"
+        prompt = target.encode("Explain how a rainbow forms.")
+    options = vllm_options(head, target, str(exported(head, target, engine, work / "export")))
+    return head, target, {"options": options, "prompt": prompt}
+
+
 def main(python: str, names: list[str], work: Path) -> bool:
     version = "from importlib.metadata import packages_distributions as p, version; print(version(p()['vllm'][0]))"
     found = subprocess.run([python, "-c", version], capture_output=True, text=True)
@@ -65,29 +86,24 @@ def main(python: str, names: list[str], work: Path) -> bool:
     heads = {}
     jobs = {}
     results = []
-    for name in names:
-        family, engine, settings = CASES[name]
-        target = load_target(
-            tiny.save(tiny.make_model(family, **SIZES), work / f"{name}-target"), "float32", "cpu"
-        )
-        share_key_norms(head := noisy_head(target, **{"vocab": 100} | settings))
+    for number, name in enumerate(names):
+        head, target, jobs[number] = prepare(name, work / str(number))
         heads[name] = head, target
-        jobs[name] = vllm_options(head, target, str(exported(head, target, engine, work / name)))
         # Its later steps read the state before the final norm.
-        if family == "glm4_moe" and release < (0, 35):
-            jobs[name]["speculative_config"]["num_speculative_tokens"] = 1
-    (work / "job.json").write_text(json.dumps({"prompt": PROMPT, "options": jobs}))
+        if name == "mtp-glm" and release < (0, 35):
+            jobs[number]["options"]["speculative_config"]["num_speculative_tokens"] = 1
+    (work / "jobs.json").write_text(json.dumps(jobs))
     subprocess.run([python, str(Path(__file__).with_name("vllm_side.py")), str(work)], check=True)
 
-    for name, (head, target) in heads.items():
-        if not (work / f"{name}.json").exists():
+    for number, (name, (head, target)) in enumerate(heads.items()):
+        if not (work / f"{number}.json").exists():
             print(
-                (work / f"{name}.log").read_text()[-3000:], f"\nFAIL vLLM, {name}: it did not run"
+                (work / f"{number}.log").read_text()[-3000:], f"\nFAIL vLLM, {name}: it did not run"
             )
             results.append(False)
             continue
-        run = Run(**json.loads((work / f"{name}.json").read_text()))
-        control = run.agreeing(with_taps_moved(head), target)
+        run = Run(**json.loads((work / f"{number}.json").read_text()))
+        control = run.agreeing(with_taps_moved(head), target) if name in CASES else None
         results.append(
             verdict(
                 f"vLLM {found.stdout.strip()}, {name}", run, run.agreeing(head, target), control
@@ -98,4 +114,4 @@ def main(python: str, names: list[str], work: Path) -> bool:
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
-        sys.exit(not main(sys.argv[1], sys.argv[2:] or list(CASES), Path(scratch)))
+        sys.exit(not main(sys.argv[1], sys.argv[2:] or [*CASES, "smollm2-135m"], Path(scratch)))

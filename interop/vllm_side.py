@@ -26,7 +26,7 @@ SMALL = {
     "max_model_len": 128,
     "max_num_seqs": 1,
     "max_num_batched_tokens": 128,
-    "kv_cache_memory_bytes": 1 << 27,
+    "kv_cache_memory_bytes": 1 << 29,
 }
 PLAIN = {
     "dtype": "float32",
@@ -64,11 +64,11 @@ def serve(options: dict[str, Any], prompt: list[int], stem: Path) -> None:
 
 if __name__ == "__main__":
     work = Path(sys.argv[1])
-    job = json.loads((work / "job.json").read_text())
+    jobs = json.loads((work / "jobs.json").read_text())
     # A process for each engine, forked so that vLLM is imported once.
-    for name, options in job["options"].items():
+    for name, job in jobs.items():
         child = multiprocessing.get_context("fork").Process(
-            target=serve, args=(options, job["prompt"], work / name)
+            target=serve, args=(job["options"], job["prompt"], work / name)
         )
         child.start()
         child.join()

@@ -21,7 +21,7 @@ def draft_tokens(head: Head) -> int:
     return head.max_depth or 3
 
 
-def _method(head: Head) -> str:
+def method(head: Head) -> str:
     """Engines run DFlash 2 as DFlash, and tell the two apart by the architecture."""
     return "dflash" if head.config.kind == "dflash2" else head.config.kind
 
@@ -129,7 +129,7 @@ def vllm_options(head: Head, target: Target, folder: str) -> dict[str, Any]:
     """Arguments of `vllm serve`, by their names in Python."""
     kind = head.config.kind
     drafting: dict[str, Any] = {
-        "method": _method(head),
+        "method": method(head),
         "model": folder,
         "num_speculative_tokens": draft_tokens(head),
     }
@@ -164,7 +164,7 @@ def _sglang(head: Head, script: _Script) -> str:
     kind = head.config.kind
     options: dict[str, str | int] = {"algorithm": "NEXTN"}
     if kind != "mtp":
-        options = {"algorithm": _method(head).upper(), "draft-model-path": script.head.repository}
+        options = {"algorithm": method(head).upper(), "draft-model-path": script.head.repository}
     if kind == "dspark":
         options["dspark-block-size"] = draft_tokens(head)
     if kind not in BLOCK_KINDS:
@@ -189,7 +189,7 @@ def _llama_cpp(head: Head, script: _Script) -> str:
     words = ["llama-server", "-m", gguf, "-md", f"{script.folder(script.head)}/{GGUF}"]
     words += [
         "--spec-type",
-        f"draft-{_method(head)}",
+        f"draft-{method(head)}",
         "--spec-draft-n-max",
         str(draft_tokens(head)),
     ]
