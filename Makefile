@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := targets heads inference evaluation training serving cli
 
-KINDS := eagle3 eagle medusa mtp dflash
+KINDS := eagle3 eagle medusa mtp dflash dspark dflash2
 EVERY ?= 10
+MINUTES ?= 4
+COMPARED := --target HuggingFaceTB/SmolLM2-135M-Instruct --cpu quantize=int8 data.tokens=90000 data.held_out=64 \
+	data.store=runs/compare/data/store train.evaluations=1
 
 DEVICE = cuda
 RESULT = runs/gpu-check.json
@@ -25,11 +28,11 @@ compare: $(KINDS:%=runs/compare/%.done)
 	done
 
 runs/compare/data/done: | .venv/installed
-	$(BIN)/drafthead train smollm2-135m --cpu --out runs/compare/data/run data.store=runs/compare/data/store train.max_steps=1
+	$(BIN)/drafthead train $(COMPARED) --out runs/compare/data/run train.max_steps=1
 	touch $@
 
 runs/compare/%.done: runs/compare/data/done
-	OMP_NUM_THREADS=1 $(BIN)/drafthead train $* --cpu --out runs/compare/$* data.store=runs/compare/data/store
+	OMP_NUM_THREADS=1 $(BIN)/drafthead train $(COMPARED) --out runs/compare/$* head.kind=$* train.minutes=$(MINUTES) train.batch_tokens=512
 	touch $@
 
 # These two install and download nothing, and run on $(PYTHON) as it is. See docs/gpu.md.

@@ -1,4 +1,4 @@
-"""Trains changes to the shipped recipe, each for the same time on one core. head_tau.py then gives
+"""Trains a small head with one change each, for the same time on one core. head_tau.py then gives
 their τ.
 
 The clock is this process's own CPU time, so other work on the machine does not count against a run.
@@ -12,35 +12,36 @@ import torch
 
 from drafthead.cli import main
 
-RECIPE = "smollm2-135m-last"  # for its data; the heads start from nothing
+BASE = (
+    "--target HuggingFaceTB/SmolLM2-135M-Instruct --cpu quantize=int8 data.tokens=90000 "
+    "data.held_out=64 head.intermediate_size=512 train.batch_tokens=512 train.evaluations=1"
+)
 # name: (keys of the data, keys of the training)
 LEVERS = {
     "base": ("", ""),
+    "no-wiring": ("", "train.wiring=false"),
     "no-shortlist": ("", "train.shortlist=0"),
-    "float32": ("", "train.precision=float32"),
-    "no-stretch": ("", "train.stretch_share=0"),
-    "two-layers": ("", "head.num_layers=2"),
-    "hard_ce": ("", "train.loss=hard_ce"),
-    "lk": ("", "train.loss=lk"),
-    "depth-2": ("", "train.depth=2"),
     "adamw": ("", "train.optimizer=adamw"),
-    "late-taps": ("", "head.taps=[15,27,30]"),
+    "hard_ce": ("", "train.loss=hard_ce"),
+    "depth-2": ("", "train.depth=2"),
+    "batch-1024": ("", "train.batch_tokens=1024"),
+    "wide-mlp": ("", "head.intermediate_size=1536"),
+    "two-layers": ("", "head.num_layers=2"),
     "vocab-16384": ("", "head.draft_vocab_size=16384"),
-    "less-data": ("data.tokens=17000", ""),
-    "one-domain": ("data.tokens=17000 data.source={questions}", ""),
+    "less-data": ("data.tokens=20000", ""),
+    "one-domain": ("data.tokens=20000 data.held_out=16 data.source={questions}", ""),
 }
 
 
 def train(out: Path, keys: str) -> None:
-    words = ["train", RECIPE, "--cpu", "--out", str(out), "train.learning_rate=null"]
-    if main([*words, *keys.split()]):
+    if main(["train", "--out", str(out), *BASE.split(), *keys.split()]):
         raise SystemExit(1)
 
 
 if __name__ == "__main__":
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(LEVERS))
-    parser.add_argument("--minutes", type=float, default=3.5)
+    parser.add_argument("--minutes", type=float, default=2)
     parser.add_argument(
         "--questions", default="gsm8k_train_questions.jsonl", help="prompts of one domain"
     )
@@ -54,5 +55,4 @@ if __name__ == "__main__":
         data = f"{data.format(questions=arguments.questions)} data.store={store}/store"
         if not (store / "store/data.json").exists():
             train(store / "run", f"{data} train.max_steps=1")
-        budget = f"train.max_steps=null train.minutes={arguments.minutes} train.evaluations=1"
-        train(arguments.out / name, f"{data} {budget} {keys}")
+        train(arguments.out / name, f"{data} train.minutes={arguments.minutes} {keys}")
