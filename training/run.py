@@ -285,7 +285,7 @@ class _Run:
             with in_step(target):
                 fit_to_data(start, corpus)
         trainer = Trainer(self.accelerator, head.bind(target), corpus, recipe, self.folder)
-        trainer.run(self.began, metrics)
+        trainer.run(self.began, metrics, carried_over=start.donor is not None)
         if trainer.validator and trainer.state.finished:
             self.folder.mark("finished")
             lookup_taus = trainer.validator.lookup_taus()

@@ -166,9 +166,10 @@ class Trainer:
         )
         return min(recipe.max_steps or math.inf, by_epochs or math.inf)
 
-    def run(self, began: float, metrics: Metrics | None) -> None:
+    def run(self, began: float, metrics: Metrics | None, carried_over: bool) -> None:
         """`began` is when the run would have started on `time.monotonic`, had it never been
-        interrupted.
+        interrupted. A head that was `carried_over` from another model is stored nowhere yet, so it
+        is saved before the first step too.
         """
         recipe = self.recipe
         state = self.state
@@ -184,6 +185,9 @@ class Trainer:
             state.tau_before = self.validator.measure(self.head)
             metrics.log(0, held_out_tau=state.tau_before["held_out"])
             say(f"held-out τ before training: {state.tau_before['held_out']:.2f}")
+        if carried_over and not state.step:
+            state.seconds = time.monotonic() - began
+            on_main(self.accelerator, self._validate)
         with (
             _stop_requests() as asked,
             progress_bar("training", self.accelerator, state.progress) as bar,

@@ -84,7 +84,12 @@ def _warnings(provenance: Mapping[str, Any], state: RunState, recipe: Recipe) ->
     warnings = []
     if state.skipped:
         warnings.append(f"{state.skipped:,} steps were not finite, and were skipped.")
-    if best < state.tau_before.get("held_out", 0):
+    if not provenance["step"]:
+        warnings.append(
+            "no step improved on the head as it was carried over, so that is the one saved. "
+            "Try more data, or a lower train.learning_rate."
+        )
+    elif best < state.tau_before.get("held_out", 0):
         warnings.append(
             f"{recipe.head.init} drafts better than this head. Try a lower train.learning_rate."
         )

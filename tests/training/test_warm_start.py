@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import tiny
@@ -58,6 +59,23 @@ def test_on_its_own_target_in_disguise_a_head_keeps_its_tau_without_a_step(
     assert tau_before(train("away", "--target", target, *keys)) > 0.9 * at_home
 
 
+def test_the_fitted_head_is_kept_if_training_spoils_it(train, toy_model, toy_head, tmp_path):
+    twin = disguised(AutoModelForCausalLM.from_pretrained(toy_model))
+    target = tiny.save(twin, tmp_path / "twin", tiny.word_tokenizer(12))
+    keys = [
+        f"head.init={toy_head}",
+        "train.max_steps=2",
+        "train.learning_rate=1",
+        "data.held_out=16",
+    ]
+    out = train("spoiled", "--target", target, *keys)
+    last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+    provenance = load_head(out).provenance
+    assert provenance["step"] == 0
+    assert provenance["held_out_tau"] == tau_before(out) > last["held_out_tau"]
+    assert "as it was carried over" in train.errors
+
+
 def test_it_keeps_its_width_and_drafts_losslessly_for_the_new_target(
     warm_head, wide_model, toy_model
 ):
@@ -93,7 +111,9 @@ def test_the_kernel_and_an_export_draft_what_the_head_does(warm_head, wide_model
 def test_a_stopped_run_ends_with_the_same_weights(warm_head, train, stopped, toy_head, wide_model):
     keys = ["--target", wide_model, f"head.init={toy_head}", "train.max_steps=4"]
     stopped("cut", *keys)
-    resumed, whole = (load_head(out).head.state_dict() for out in (train("cut", *keys), warm_head))
+    resumed, whole = (
+        load_file(out / "checkpoints/state.safetensors") for out in (train("cut", *keys), warm_head)
+    )
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
 
 
