@@ -78,11 +78,14 @@ def _attend_chunk(
     own = seen[2:]
     mask = _mask(positions, context[0].shape[2], own[0].shape[2], queries.shape[2], window, causal)
     keys, values = (torch.cat([c, x.flatten(2, 3)], 2) for c, x in zip(context, own, strict=True))
-    mixed: Tensor = attend(queries.flatten(2, 3), keys, values, mask[None, None]).unflatten(
-        1,
-        (-1, len(positions)),
-    )
-    return mixed
+    dtype = values.dtype
+    if values.is_cpu and dtype == torch.bfloat16:
+        # It would compile a kernel for each new shape, and take three times as long.
+        queries, keys, values = queries.float(), keys.float(), values.float()
+    with torch.autocast("cpu", enabled=False):
+        mixed = attend(queries.flatten(2, 3), keys, values, mask[None, None]).to(dtype)
+    by_step: Tensor = mixed.unflatten(1, (-1, len(positions)))
+    return by_step
 
 
 class DraftAttention:

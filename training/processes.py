@@ -54,7 +54,12 @@ def keep_freed_memory(chunked: bool) -> None:
 
     Chunks of a loss must go back, though: small tensors would split each freed one, and the heap
     grow with every chunk.
+
+    oneDNN's cached kernels split it too: by default it keeps a thousand, each for a shape that one
+    batch had. It reads these limits at its first product in bfloat16.
     """
+    for limit in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(limit, "64")
     if platform.libc_ver()[0] == "glibc":
         trim_threshold = -1
         mmap_threshold = -3
