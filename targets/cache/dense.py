@@ -1,5 +1,6 @@
 """A KV cache with a preallocated row for each request. No other file knows row numbers."""
 
+import math
 from collections.abc import Hashable
 from functools import partial
 from itertools import count
@@ -123,7 +124,8 @@ class DenseKVCache:
         """Shrinks every buffer to what the requests hold."""
         self.arrange(list(self._rows))
         self._num_rows = len(self._rows)
-        slots = max(self._lengths.values(), default=0)
+        # Whole blocks, as the CPU kernel reads no other.
+        slots = math.ceil(max(self._lengths.values(), default=0) / _SLOT_BLOCK) * _SLOT_BLOCK
         for name, buffer in self.buffers.items():
             self.buffers[name] = buffer[: self._num_rows, :, :slots].clone()
 
