@@ -64,7 +64,7 @@ class Validator:
         return frozen.freeze(self.target.dtype)
 
     def _tau(self, frozen: Head | None, answers: list[Answer], lookup: bool = False) -> float:
-        drafter = None if frozen is None else head_drafter(frozen, self.target)
+        drafter = None if frozen is None else head_drafter(frozen, self.target, quantized=True)
         return replay(drafter, self.target, answers, self.corpus.backend.supports_trees, lookup)
 
     def measure(self, head: Head) -> dict[str, float]:

@@ -13,8 +13,10 @@ from safetensors.torch import load_file
 
 import drafthead.recipes
 import tiny
+from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
+from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.loading import load_core
 from drafthead.targets.loading import load_target
 from drafthead.training import losses, trainer, validation
@@ -37,18 +39,26 @@ def state(folder):
     return load_file(folder / "checkpoints/state.safetensors")
 
 
-def test_defaults_work_on_a_toy_target_and_the_recorded_tau_is_the_engines(toy_head):
+def test_defaults_work_on_a_toy_target_and_the_recorded_tau_is_the_engines(toy_head, toy_model):
     stored = load_head(toy_head)
     assert (stored.head.config.taps, stored.head.config.draft_vocab_size) == ((1, 2, 3), 12)
     recorded = stored.provenance["reference"]
     engine = Engine.from_pretrained(toy_head, device="cpu", tree_nodes=8, lookup=False)
-    done = engine.generate(
-        [[int(t) for t in prompt.split()] for prompt in recorded["prompts"]],
-        recorded["new_tokens"][0],
-    )
-    assert (
-        sum(len(d.token_ids) - 1 for d in done) / sum(d.steps for d in done) == recorded["tau"] > 2
-    )
+    prompts = [[int(t) for t in prompt.split()] for prompt in recorded["prompts"]]
+    done = engine.generate(prompts, recorded["new_tokens"][0])
+    tau = sum(len(d.token_ids) - 1 for d in done) / sum(d.steps for d in done)
+
+    target = load_target(toy_model)
+    answers = []
+    for prompt, completion in zip(prompts, done, strict=True):
+        tokens = torch.tensor([*prompt, *completion.token_ids])
+        with torch.no_grad():
+            states = target.model(tokens[None, :-1], output_hidden_states=True).hidden_states
+        answers.append(Answer(tokens, len(prompt), torch.cat(states[1:4], -1)[0]))
+    drafter = head_drafter(stored.head.bind(target).freeze(target.dtype), target, quantized=True)
+    assert replay(drafter, target, answers, branching=True) == tau > 2
+    # Training rounds the states to bfloat16, which can flip a near-tie for a tree's last node.
+    assert recorded["tau"] == pytest.approx(tau, rel=0.04)
 
 
 @pytest.mark.parametrize(
