@@ -58,9 +58,9 @@ def test_a_head_grows_from_nothing_and_serving_outlives_the_learner(
             start(stack, "--learn", folder)
         lookup_alone, expected = acceptance_length(served, unseen)
 
-        for seed in range(3):
+        for seed in range(9):
             served.complete(prompts(64, seed), max_tokens=LENGTH)
-        served.wait_until(lambda: served.metric("learner_steps") >= 50, seconds=180)
+        served.wait_until(lambda: served.metric("learner_steps") >= 140, seconds=180)
         served.wait_until(lambda: served.metric("head_swaps_total"), seconds=60)
         assert served.metric("learner_up") and served.metric("held_out_acceptance_length") > 1
         assert learning._general.num_tokens
