@@ -23,13 +23,15 @@ _CODE_SHARE = 0.25  # the most of the fused state that is given over to naming i
 _FC_SCALE, _STATE_VALUE_SCALE = 0.5, 0.3
 _LOGIT_SPREAD = 1.25  # the most that random features give
 _RIDGE = 0.1
-_SMALLEST_AXIS = 0.01  # as a mean square, where the average axis has 1
+_SMALLEST_AXIS, _EMPTY_AXIS = 1e-2, 1e-4  # as mean squares, where the average axis has 1
 
 
 def _readouts(embedded: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """[count, hidden]: random mixes of the embedding's main axes, each axis at unit size."""
     axes, sizes, _ = torch.linalg.svd(embedded.T @ embedded)
-    axes, sizes = axes[:, :count], sizes[:count].clamp(min=_SMALLEST_AXIS).sqrt()
+    # A vocabulary smaller than the width leaves axes empty, and rounding would choose among those.
+    kept = min(count, int((sizes > _EMPTY_AXIS).sum()))
+    axes, sizes = axes[:, :kept], sizes[:kept].clamp(min=_SMALLEST_AXIS).sqrt()
     # Mixed through the axes themselves, so that their signs do not matter.
     noise = torch.randn(len(axes), count, generator=generator).to(axes)
     left, _, right = torch.linalg.svd(noise.T @ axes, full_matrices=False)

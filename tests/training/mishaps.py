@@ -93,8 +93,8 @@ def together(folder, deep, *words):
         (folder / f"report-{rank}.json").write_text(json.dumps(report))
         torch.distributed.barrier()
 
-    def held_after(self, *arguments):
-        step(self, *arguments)
+    def held_after(self, *arguments, **keywords):
+        step(self, *arguments, **keywords)
         weights = list(self.corpus.backend.target.model.parameters())
         held = sum(
             (w.to_local() if hasattr(w, "to_local") else w).untyped_storage().nbytes()
@@ -109,8 +109,8 @@ def together(folder, deep, *words):
         )
         return backward(self, indices, weight, listed)
 
-    def kept(self, *arguments):
-        step(self, *arguments)
+    def kept(self, *arguments, **keywords):
+        step(self, *arguments, **keywords)
         save_file(dict(self.head.state_dict()), folder / f"head-{rank}.safetensors")
 
     with patch.object(Accelerator, "end_training"):  # the process group has to outlast each run
