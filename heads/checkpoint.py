@@ -97,7 +97,7 @@ class StoredHead:
             if getattr(trained, size) != getattr(given, size):
                 raise DraftheadError(
                     f"{self.name} was trained for {trained.name} ({label} {getattr(trained, size)}), but the target "
-                    f"has {label} {getattr(given, size)}.\nLeave out --target to use the head's own, "
+                    f"has {label} {getattr(given, size)}.\nUse the head with its own target, "
                     f"or train one: drafthead train --target {given.name}"
                 )
         if trained.signature and not trained.same_weights(given, target.sample_weights().error):

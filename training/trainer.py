@@ -184,7 +184,8 @@ class Trainer:
         if metrics and self.validator and self._adapting and not state.step:
             state.tau_before = self.validator.measure(self.head)
             metrics.log(0, held_out_tau=state.tau_before["held_out"])
-            say(f"held-out τ before training: {state.tau_before['held_out']:.2f}")
+            fitted = ", as fitted to this target" if carried_over else ""
+            say(f"held-out τ before training{fitted}: {state.tau_before['held_out']:.2f}")
         if carried_over and not state.step:
             state.seconds = time.monotonic() - began
             on_main(self.accelerator, self._validate)

@@ -71,7 +71,7 @@ def _is_short(provenance: Mapping[str, Any], state: RunState, recipe: Recipe) ->
 
 def _trend(taus: Sequence[float], is_short: bool) -> str:
     if len(taus) < 2:
-        return "τ was measured only once, which does not show whether it was still climbing"
+        return "training had one validation, which does not show whether τ was still climbing"
     figures = ", ".join(f"{tau:.2f}" for tau in taus[-5:])
     if taus[-1] > max(taus[:-1]) * _CLIMB:
         return f"τ was still climbing ({figures}), so more training should help"

@@ -124,7 +124,7 @@ def check_engine(config: HeadConfig, engine: str, target: Target, any_family: bo
         lines = [f"{engine} cannot run this {config.kind} head: {obstacle}."]
         if not _obstacle(config, engine, target, any_family=True):
             lines.append(
-                "For a release of it that can, train without `engine`, and export with --any-family."
+                "For a release of it that can, export with --any-family, and set no `engine` in a recipe."
             )
     elif ignored := _ignored(config, engine, target):
         lines = [f"{engine} would ignore or misread what this {config.kind} head has:"]
