@@ -58,6 +58,8 @@ def test_defaults_work_on_a_toy_target_and_the_recorded_tau_is_the_engines(toy_h
     drafter = head_drafter(stored.head.bind(target).freeze(target.dtype), target, quantized=True)
     assert replay(drafter, target, answers, branching=True) == tau > 2
     # Training rounds the states to bfloat16, which can flip a near-tie for a tree's last node.
+    rounded = [answer._replace(states=answer.states.bfloat16().float()) for answer in answers]
+    assert recorded["tau"] == replay(drafter, target, rounded, branching=True)
     assert recorded["tau"] == pytest.approx(tau, rel=0.04)
 
 
