@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := targets heads inference evaluation training serving cli
+FOLDERS := utils targets heads inference evaluation training serving cli
 
 KINDS := eagle3 eagle medusa mtp dflash dspark dflash2
 EVERY ?= 10
@@ -53,14 +53,14 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-typecheck: .venv/installed .typing/drafthead
+typecheck: .venv/installed
 	cd .typing && ../$(BIN)/mypy --config-file ../pyproject.toml -m drafthead.__main__ $(FOLDERS:%=-p drafthead.%)
 
 # The checkout is the package, so mypy, an editor or a bare Python needs a link that bears the package's name.
 .typing/drafthead:
 	mkdir -p .typing && ln -sfn .. .typing/drafthead
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt | .typing/drafthead
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@

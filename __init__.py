@@ -1,5 +1,5 @@
 """Draft heads that make a language model generate faster without changing what it says."""
 
-from drafthead._errors import DraftheadError
+from drafthead.utils.errors import DraftheadError
 
 __all__ = ["DraftheadError"]

@@ -2,7 +2,7 @@
 
 from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.inference import Engine
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 
 
 def main() -> None:

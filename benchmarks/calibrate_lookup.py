@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from drafthead.heads.checkpoint import load_head
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.drafting.ngram import NgramIndex, log_odds, sigmoid
 from drafthead.inference.sampling.sampler import SHARPNESS
-from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.ngram import NgramIndex, log_odds, sigmoid
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.store import Shard
 
 

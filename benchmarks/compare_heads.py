@@ -13,10 +13,10 @@ from drafthead.evaluation.contenders import core_contender, race
 from drafthead.evaluation.report import ratio, table
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference.batch import EngineConfig
-from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.loading import load_target
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.loading.pretrained import load_target
 
 
 @torch.inference_mode()

@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 from llama_server import LlamaServer, gguf_file
 
-from drafthead._files import write_json
 from drafthead.cli import main as drafthead
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation.contenders import Contender, Run, core_contender
@@ -20,10 +19,11 @@ from drafthead.evaluation.page import bench_page
 from drafthead.evaluation.report import bench_report
 from drafthead.evaluation.suite import run_suite
 from drafthead.heads.kinds import new_head
-from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.utils.files import write_json
 
 RANDOM_HEAD = "random-head"
 AGAINST = ["plain", "transformers", "head-only", "lookup-only", "transformers-lookup", RANDOM_HEAD]

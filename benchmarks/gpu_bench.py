@@ -14,20 +14,20 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from drafthead.heads.kinds import new_head
 from drafthead.inference.batch import EngineConfig
-from drafthead.inference.capture import cuda_capture
-from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.heads import forward_drafter
-from drafthead.inference.gpu import prepare
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.cuda.capture import cuda_capture
+from drafthead.inference.cuda.setup import prepare
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.sampling.acceptance import RULES, Decisions, match
 from drafthead.inference.sampling.sampler import Sampler
-from drafthead.inference.tree import Tree
-from drafthead.targets.backends.llama_gpu import GpuLlamaForward
-from drafthead.targets.backends.probe import choose_backend
+from drafthead.inference.spec_decode.head_drafter import forward_drafter
+from drafthead.inference.spec_decode.rejection import RULES, Decisions, match
+from drafthead.inference.spec_decode.tree import Tree
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.backends.torch import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.cache.paged import PagePool
-from drafthead.targets.kernels.checked import PLAIN
-from drafthead.targets.loading import load_target
+from drafthead.targets.kernels.select import PLAIN
+from drafthead.targets.kv_cache.paged import PagePool
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.targets.target import Target
 
 FORCED_DEPTH = 3

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from gpu_report import Report
 
-from drafthead._files import write_json
+from drafthead.utils.files import write_json
 
 FORMAT_VERSION = 1
 ROOT = Path(__file__).resolve().parents[1]

@@ -33,19 +33,19 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from drafthead.heads.kinds import new_head
 from drafthead.inference.batch import Builder, DraftPlan, EngineConfig
-from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.heads import forward_drafter
-from drafthead.inference.drafting.heads_gpu import use_kernels
-from drafthead.inference.graphs import Graphs, _Key
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.cuda.graphs import Graphs, _Key
+from drafthead.inference.cuda.head_kernels import use_kernels
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.sampler import Sampler, SamplingState, Stages
-from drafthead.inference.step import StepSpec
-from drafthead.inference.tree import Tree
-from drafthead.targets.backends.llama_gpu import GpuLlamaForward
+from drafthead.inference.spec_decode.head_drafter import forward_drafter
+from drafthead.inference.spec_decode.step import StepSpec
+from drafthead.inference.spec_decode.tree import Tree
+from drafthead.targets.backends.torch import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.cache.paged import PagePool
-from drafthead.targets.kernels import gpu
-from drafthead.targets.kernels.checked import PLAIN, TRITON
+from drafthead.targets.kernels.select import PLAIN, TRITON
+from drafthead.targets.kernels.triton import launch as gpu
+from drafthead.targets.kv_cache.paged import PagePool
 from drafthead.targets.target import Target, WeightSample
 
 META = torch.device("meta")

@@ -28,11 +28,11 @@ from torch.overrides import TorchFunctionMode
 from torch.profiler import DeviceType, profile
 
 from drafthead.evaluation.contenders import transformers_contender
-from drafthead.inference.core import EngineCore
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.tree import Tree
+from drafthead.inference.spec_decode.tree import Tree
 from drafthead.targets.backends.base import PREFILL_CHUNK
-from drafthead.targets.backends.probe import logit_error, plain_logits, tolerance
+from drafthead.targets.backends.select import logit_error, plain_logits, tolerance
 from drafthead.targets.target import Target
 
 

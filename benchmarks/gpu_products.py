@@ -10,9 +10,9 @@ from gpu_report import Report
 from torch import Tensor
 
 from drafthead.evaluation.timing import seconds
-from drafthead.inference.capture import cuda_capture
-from drafthead.targets.backends.probe import logit_error
-from drafthead.targets.kernels.quantize import BLOCK_SIZE, Quantized
+from drafthead.inference.cuda.capture import cuda_capture
+from drafthead.targets.backends.select import logit_error
+from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Quantized
 
 _ROWS = (1, 8, 32, 64, 256)
 _LAYERS = 8  # in one timing, so that its launch and its wait count for little

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from drafthead._errors import first_line
-from drafthead._files import write_json
+from drafthead.utils.errors import first_line
+from drafthead.utils.files import write_json
 
 
 class Report(logging.Handler):

@@ -17,8 +17,8 @@ from gpu_bench import (
 )
 from gpu_machine import bandwidth
 
-from drafthead.targets.cache.paged import pages_for
-from drafthead.targets.loading import resolve_dtype
+from drafthead.targets.kv_cache.paged import pages_for
+from drafthead.targets.loading.pretrained import resolve_dtype
 
 STEPS = 20
 COLUMNS = [

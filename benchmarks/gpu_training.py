@@ -23,22 +23,22 @@ from drafthead.evaluation.timing import seconds
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.backends.reading import read_states
-from drafthead.training.data.batches import Batch, batch_order, collate
+from drafthead.targets.backends.select import choose_backend
+from drafthead.training.data.collate import Batch, batch_order, collate
+from drafthead.training.data.generation.teacher import Writer
 from drafthead.training.data.store import Example
-from drafthead.training.data.writer import Writer
-from drafthead.training.heads import prepare_head
-from drafthead.training.kernels import (
+from drafthead.training.init.new_head import prepare_head
+from drafthead.training.objective.kernels import (
     gradient_error,
     gradient_tolerance,
     gradients,
     prepare_for_device,
 )
-from drafthead.training.optimizer import make_optimizers
+from drafthead.training.objective.optimizer import make_optimizers
+from drafthead.training.objective.unroll import PLAIN
 from drafthead.training.plan import Plan
 from drafthead.training.recipe import Recipe, load_recipe
-from drafthead.training.unroll import PLAIN
 
 T = TypeVar("T")
 

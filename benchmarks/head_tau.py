@@ -10,11 +10,11 @@ from argparse import ArgumentParser
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.targets.backends.loading import open_target
-from drafthead.targets.backends.probe import choose_backend
-from drafthead.training.data.turns import history
-from drafthead.training.data.writer import Writer
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.loading.open import open_target
+from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.turns import history
 
 SHORT = 1000  # characters
 

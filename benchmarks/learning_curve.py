@@ -20,12 +20,12 @@ import torch
 from http_server import CHAT, DRAFTHEAD, HttpServer
 from traffic import Chat, read_chats
 
-from drafthead._files import write_json
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import CONFIG, SHIPPED, WEIGHTS, load_head
 from drafthead.inference.loading import load_core, stored_drafter
-from drafthead.training.data.writer import Writer
-from drafthead.training.online_folder import is_trained
+from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.online.folder import is_trained
+from drafthead.utils.files import write_json
 
 Point = dict[str, Any]
 COUNTS = ("generated_tokens_total", "learner_steps", "head_swaps_total")

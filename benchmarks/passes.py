@@ -13,10 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drafthead.targets.cache.base import causal
-from drafthead.targets.cache.dense import DenseKVCache
-from drafthead.targets.kernels import cpu, cpu_stack, huge_pages
-from drafthead.targets.kernels.quantize import Quantized, quantize
+from drafthead.targets.kernels.cpu import huge_pages
+from drafthead.targets.kernels.cpu import matrix as cpu
+from drafthead.targets.kernels.cpu import stack as cpu_stack
+from drafthead.targets.kernels.cpu.quantize import Quantized, quantize
+from drafthead.targets.kv_cache.dense import DenseKVCache
+from drafthead.targets.kv_cache.layout import causal
 
 
 class Shape(NamedTuple):

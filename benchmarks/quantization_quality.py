@@ -20,9 +20,9 @@ from torch import Tensor
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation.report import table
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.loading import open_target
-from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.backends.reading import read_pieces
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.loading.open import open_target
 
 CHUNK = 512
 FIRST_SCORED = CHUNK // 2 + 1

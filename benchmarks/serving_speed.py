@@ -21,9 +21,9 @@ from http_server import CHAT, DRAFTHEAD, TEXT, HttpServer, Reply
 from llama_server import LlamaServer
 from traffic import Chat, read_chats
 
-from drafthead._files import write_json
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
+from drafthead.utils.files import write_json
 
 Figures = dict[str, Any]
 PREFIX = 1000  # tokens

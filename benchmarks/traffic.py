@@ -3,9 +3,9 @@
 import random
 from typing import Any
 
-from drafthead.training.data.files import read_rows
+from drafthead.training.data.generation.turns import history
 from drafthead.training.data.options import Source
-from drafthead.training.data.turns import history
+from drafthead.training.data.readers.files import read_rows
 
 Chat = list[dict[str, Any]]
 

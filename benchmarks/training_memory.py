@@ -17,10 +17,10 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from drafthead.cli import main
 from drafthead.heads.kinds import new_head
-from drafthead.targets.loading import load_target
-from drafthead.training.data.batches import collate
+from drafthead.targets.loading.pretrained import load_target
+from drafthead.training.data.collate import collate
 from drafthead.training.data.store import Example
-from drafthead.training.losses import Objective
+from drafthead.training.objective.losses import Objective
 from drafthead.training.plan import step_bytes
 from drafthead.training.processes import keep_freed_memory
 from drafthead.training.recipe import TrainRecipe

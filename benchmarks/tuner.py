@@ -12,7 +12,7 @@ from drafthead.evaluation.bench import by_task
 from drafthead.evaluation.contenders import Contender, Run, core_contender, race
 from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.evaluation.report import ratio, table
-from drafthead.inference.core import EngineCore
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
 
 BUSY_SECONDS = 10

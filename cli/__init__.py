@@ -7,9 +7,9 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from drafthead._console import run_command
 from drafthead.cli import audit, bench, data, export, generate, serve
 from drafthead.training import command as train
+from drafthead.utils.console import run_command
 
 _COMMANDS = {
     "train": train,

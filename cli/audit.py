@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from drafthead._console import printable
 from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine_core
+from drafthead.utils.console import printable
 
 HELP = "check that drafting changes nothing, on your own model, head, dtype and device"
 

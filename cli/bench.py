@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from drafthead._console import printable
-from drafthead._errors import DraftheadError
 from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine_core
+from drafthead.utils.console import printable
+from drafthead.utils.errors import DraftheadError
 
 HELP = "time drafted decoding against plain decoding, prompt lookup and transformers"
 
@@ -51,7 +51,6 @@ def _check_outputs(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from drafthead._files import replacing, write_json
     from drafthead.evaluation.contenders import core_contender
     from drafthead.evaluation.page import bench_page
     from drafthead.evaluation.report import bench_report
@@ -59,8 +58,9 @@ def run(arguments: Namespace) -> None:
     from drafthead.evaluation.sweep import MAX_BATCH_SIZE
     from drafthead.heads.checkpoint import load_head
     from drafthead.inference.arguments import check_number
-    from drafthead.inference.core import EngineCore
+    from drafthead.inference.core.engine_core import EngineCore
     from drafthead.inference.loading import stored_drafter
+    from drafthead.utils.files import replacing, write_json
 
     _check_outputs(arguments)
     for size in arguments.batch_sizes:

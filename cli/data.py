@@ -4,11 +4,11 @@ import os
 from argparse import ArgumentParser, Namespace
 from itertools import islice
 
-from drafthead._console import coloured, json_line, note
-from drafthead._errors import DraftheadError
-from drafthead._schema import assign, build, parse_pairs
-from drafthead.training.data.files import Reader, tally
 from drafthead.training.data.options import DataRecipe, source_keys
+from drafthead.training.data.readers.files import Reader, tally
+from drafthead.utils.console import coloured, json_line, note
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.schema import assign, build, parse_pairs
 
 HELP = "show the rows of a data set as training reads them"
 
@@ -84,8 +84,8 @@ def run(arguments: Namespace) -> None:
             "give --target MODEL to count tokens with, or --json for the rows alone."
         )
 
-    from drafthead.targets.backends.loading import open_outline
-    from drafthead.targets.loading import default_dtype, resolve_device
+    from drafthead.targets.loading.open import open_outline
+    from drafthead.targets.loading.pretrained import default_dtype, resolve_device
     from drafthead.training.data.preview import preview
 
     device = resolve_device("cpu")  # only the tokenizer is used

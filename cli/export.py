@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from drafthead._console import note, printable
-from drafthead._errors import DraftheadError
+from drafthead.utils.console import note, printable
+from drafthead.utils.errors import DraftheadError
 
 HELP = "write a head in the layout of a serving engine"
 _FORMATS = ["vllm", "sglang", "llama.cpp", "speculators", "eagle", "medusa", "transformers"]
@@ -53,17 +53,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from drafthead.heads.checkpoint import NATIVE, load_head, native_head
-    from drafthead.heads.formats.card import (
+    from drafthead.heads.formats.export.card import (
         LLAMA_CPP_CAUTION,
         TRAFFIC_CAUTION,
         has_seen_traffic,
         license_id,
     )
-    from drafthead.heads.formats.export import earlier_files, export
-    from drafthead.heads.formats.hub import check_repository, push
-    from drafthead.heads.formats.llama_cpp import library
-    from drafthead.targets.files import stored_dtype
-    from drafthead.targets.loading import DTYPES, load_target
+    from drafthead.heads.formats.export.hub import check_repository, push
+    from drafthead.heads.formats.export.write import earlier_files, export
+    from drafthead.heads.formats.layouts.llama_cpp import library
+    from drafthead.targets.loading.pretrained import DTYPES, load_target
+    from drafthead.targets.loading.stored_files import stored_dtype
 
     # What can fail at once does so before a model is loaded.
     out = Path(arguments.out)

@@ -7,9 +7,9 @@ import time
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from drafthead._console import coloured, note, printable
-from drafthead._errors import DraftheadError
 from drafthead.cli.options import add_engine_options, load_engine_core
+from drafthead.utils.console import coloured, note, printable
+from drafthead.utils.errors import DraftheadError
 
 if TYPE_CHECKING:
     from drafthead.inference import Engine

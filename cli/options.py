@@ -5,11 +5,11 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from drafthead._console import note
-from drafthead._errors import DraftheadError
+from drafthead.utils.console import note
+from drafthead.utils.errors import DraftheadError
 
 if TYPE_CHECKING:
-    from drafthead.inference.core import EngineCore
+    from drafthead.inference.core.engine_core import EngineCore
     from drafthead.inference.request import Request
     from drafthead.targets.target import Target
 
@@ -123,8 +123,8 @@ class Workload:
     )
 
     def __init__(self, arguments: Namespace) -> None:
-        from drafthead.training.data.files import read_rows
         from drafthead.training.data.options import Source
+        from drafthead.training.data.readers.files import read_rows
 
         if arguments.every < 1:
             raise DraftheadError(f"--every must be at least 1, not {arguments.every}.")
@@ -164,7 +164,7 @@ class Workload:
         from drafthead.evaluation.prompts import builtin_prompts
         from drafthead.inference.arguments import fit_context, sampling_params
         from drafthead.inference.request import Request
-        from drafthead.training.data.sources import row_prompts
+        from drafthead.training.data.generation.sources import row_prompts
 
         if self.rows:
             rows = self.rows[:: self.every]

@@ -9,13 +9,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drafthead._console import note
-from drafthead._errors import DraftheadError
 from drafthead.cli.options import add_engine_options, head_name, load_engine_core
+from drafthead.utils.console import note
+from drafthead.utils.errors import DraftheadError
 
 if TYPE_CHECKING:
-    from drafthead.inference.core import EngineCore
-    from drafthead.serving.learning import Learning
+    from drafthead.inference.core.engine_core import EngineCore
+    from drafthead.serving.learning.loop import Learning
 
 HELP = "serve a model over OpenAI's HTTP API"
 
@@ -56,8 +56,8 @@ def _load(arguments: Namespace) -> EngineCore:
 
 def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, Learning]:
     from drafthead.inference.loading import LOOKUP
-    from drafthead.serving.learning import Learning
-    from drafthead.training.online_folder import OnlineFolder, is_trained
+    from drafthead.serving.learning.loop import Learning
+    from drafthead.training.online.folder import OnlineFolder, is_trained
 
     if not arguments.learn.strip():
         raise DraftheadError("--learn is empty. Give it a folder.")

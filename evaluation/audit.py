@@ -9,11 +9,11 @@ import torch
 
 from drafthead.evaluation.bench import measure
 from drafthead.evaluation.contenders import core_contender, transformers_contender
-from drafthead.inference.core import EngineCore
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.tree import Tree
+from drafthead.inference.spec_decode.tree import Tree
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.probe import logit_error, plain_logits, tolerance
+from drafthead.targets.backends.select import logit_error, plain_logits, tolerance
 from drafthead.targets.target import Target
 
 _TEMPERATURE = 0.9

@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from tqdm import tqdm
 
-from drafthead.inference.core import EngineCore
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request
 from drafthead.targets.target import Target
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from drafthead._console import printable
 from drafthead.evaluation.report import PHASES, contender_rows, setting, sweep_rows, verdict
+from drafthead.utils.console import printable
 
 
 def _bars(values: Mapping[Any, float | None], form: str, full: float = 0) -> list[dict[str, Any]]:

@@ -5,8 +5,8 @@ from importlib.resources import files
 
 import yaml
 
-from drafthead._errors import DraftheadError
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError
 
 
 def reads_english(target: Target) -> bool:

@@ -9,13 +9,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from drafthead.heads.layers import select
 from drafthead.inference.batch import Builder, DraftPlan, EngineConfig
-from drafthead.inference.drafting.drafter import Drafter
-from drafthead.inference.drafting.ngram import NgramIndex
-from drafthead.inference.drafting.search import Lookup, TreeSearch, Trust
-from drafthead.inference.drafting.topk import LookupChains, top_k_tree
-from drafthead.inference.sampling.acceptance import Decisions, longest_paths
 from drafthead.inference.sampling.sampler import Sampler
-from drafthead.inference.tuning.planner import choose_builder, fixed_depth, needs_static_shapes
+from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.ngram import NgramIndex
+from drafthead.inference.spec_decode.planner import choose_builder, fixed_depth, needs_static_shapes
+from drafthead.inference.spec_decode.rejection import Decisions, longest_paths
+from drafthead.inference.spec_decode.search import Lookup, TreeSearch, Trust
+from drafthead.inference.spec_decode.topk import LookupChains, top_k_tree
 from drafthead.targets.target import Target
 
 NODES = 8

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from drafthead._console import printable
 from drafthead.evaluation.bench import FEWEST_PROMPTS
+from drafthead.utils.console import printable
 
 Rows = list[list[str]]
 PHASES = {"score": "verify", "graph": "captured graph"}  # where the JSON's key says less

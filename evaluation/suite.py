@@ -10,7 +10,7 @@ from drafthead.evaluation import bench
 from drafthead.evaluation.contenders import Contender, Run, baselines, core_contender, race
 from drafthead.evaluation.sweep import sweep_point
 from drafthead.evaluation.timing import pass_seconds
-from drafthead.inference.core import EngineCore
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request
 
 _OWN_BASELINES = ("plain", "head-only", "lookup-only")

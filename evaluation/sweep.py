@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
-from drafthead.inference.core import EngineCore
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request
 
 MAX_BATCH_SIZE = 1024

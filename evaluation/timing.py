@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.cache.base import causal
+from drafthead.targets.kv_cache.layout import causal
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _REPEATS = 4

@@ -8,14 +8,14 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from drafthead._errors import DraftheadError
-from drafthead._schema import build
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.embedding import OwnEmbedding, Projections
 from drafthead.heads.layers import Attend
 from drafthead.heads.window import WindowOptions
-from drafthead.targets.kernels.linear import Linear, pack, pack_layers
+from drafthead.targets.kernels.cpu.linear import Linear, pack, pack_layers
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.schema import build
 
 
 @dataclass(frozen=True)

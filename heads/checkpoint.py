@@ -16,10 +16,6 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from drafthead._errors import DraftheadError
-from drafthead._files import write_json, write_tensors
-from drafthead._hub import Location, hub_problem
-from drafthead._schema import build
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
 from drafthead.heads.formats.foreign import ForeignHead, from_folder, from_gguf
@@ -27,8 +23,12 @@ from drafthead.heads.formats.origin import ORIGIN, Origin
 from drafthead.heads.formats.source import GGUF, Source, read_object, read_tensors
 from drafthead.heads.kinds import build_head, new_head
 from drafthead.heads.weights import Weights
-from drafthead.targets.mtp_weights import read_mtp
+from drafthead.targets.loading.mtp_weights import read_mtp
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.files import write_json, write_tensors
+from drafthead.utils.hub import Location, hub_problem
+from drafthead.utils.schema import build
 
 FORMAT = "drafthead"
 VERSION = 1

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from drafthead._errors import DraftheadError
-from drafthead._schema import bounded
-from drafthead.targets.rotary import rope_settings
+from drafthead.targets.models.rotary import rope_settings
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.schema import bounded
 
 
 @dataclass(frozen=True)

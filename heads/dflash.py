@@ -8,14 +8,14 @@ from typing import ClassVar, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from drafthead._errors import DraftheadError
-from drafthead._schema import bounded
 from drafthead.heads.base import ParallelHead
 from drafthead.heads.config import HeadConfig, spread_taps
 from drafthead.heads.embedding import embedding_multiplier
 from drafthead.heads.layers import Attend, Layer, Norm
 from drafthead.heads.window import WindowOptions
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.schema import bounded
 
 
 @dataclass(frozen=True)

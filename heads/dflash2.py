@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from drafthead._errors import DraftheadError
-from drafthead._schema import bounded
 from drafthead.heads.config import HeadConfig, LayerShape
 from drafthead.heads.dflash import BlockHead, BlockOptions
 from drafthead.heads.layers import Attend, Layer
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.schema import bounded
 
 _BEFORE, _AFTER = 0, 1  # the sides of a sublayer
 

@@ -10,9 +10,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from drafthead._schema import bounded
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.dflash import BlockHead, BlockOptions
+from drafthead.utils.schema import bounded
 
 
 class DSpark(BlockHead):

@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from drafthead._schema import bounded
 from drafthead.heads.base import AutoregressiveHead
 from drafthead.heads.config import HeadConfig, spread_taps
 from drafthead.heads.layers import Attend, Layer, Norm
 from drafthead.heads.window import WindowOptions
+from drafthead.utils.schema import bounded
 
 
 class Eagle3(AutoregressiveHead):

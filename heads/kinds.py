@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from drafthead._errors import DraftheadError, suggestion
-from drafthead._schema import build
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, LayerShape, TargetRecord
 from drafthead.heads.dflash import DFlash
@@ -19,6 +17,8 @@ from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.medusa import Medusa
 from drafthead.heads.mtp import Mtp
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError, suggestion
+from drafthead.utils.schema import build
 
 H = TypeVar("H", bound=type[Head])
 KINDS: dict[str, type[Head]] = {

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.heads.config import LayerShape
-from drafthead.targets.rotary import frequencies
+from drafthead.targets.models.rotary import frequencies
 
 # (layer, query, keys, values) -> mixed. In: [batch, heads, tokens, width]; out: [batch, queries,
 # heads, width].

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from drafthead._schema import bounded
 from drafthead.heads.base import ParallelHead
 from drafthead.heads.config import HeadConfig, require_final_tap
 from drafthead.heads.layers import Attend
+from drafthead.utils.schema import bounded
 
 
 class _Block(nn.Module):

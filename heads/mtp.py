@@ -6,13 +6,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from drafthead._schema import bounded
 from drafthead.heads.base import AutoregressiveHead
 from drafthead.heads.config import HeadConfig, require_final_tap
 from drafthead.heads.layers import Attend, Norm, select
 from drafthead.heads.window import WindowOptions
-from drafthead.targets.block import FamilyBlock, family_config
+from drafthead.targets.models.block import FamilyBlock, family_config
 from drafthead.targets.target import Target
+from drafthead.utils.schema import bounded
 
 # Engines serve MTP for these only in vLLM's MiMo layout.
 LLAMA_LIKE = ("llama", "mistral", "qwen2")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from drafthead._errors import DraftheadError
 from drafthead.heads.base import Head
+from drafthead.utils.errors import DraftheadError
 
 
 class TensorMismatch(DraftheadError):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from drafthead._errors import DraftheadError
-from drafthead._schema import bounded
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.schema import bounded
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
-from drafthead._errors import DraftheadError, suggestion
 from drafthead.inference.request import SamplingParams
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError, suggestion
 
 # What `generate` would act on and the engine cannot, with the value that means "off".
 _UNSUPPORTED: dict[str, object] = {

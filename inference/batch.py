@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
+from drafthead.inference.outputs import Completion
 from drafthead.inference.request import Request
-from drafthead.inference.results import Completion
-from drafthead.targets.cache.paged import PagePool
+from drafthead.targets.kv_cache.paged import PagePool
 
 MAX_NODES = 512
 MAX_DEPTH = 8

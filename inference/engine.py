@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from drafthead.inference import arguments
-from drafthead.inference.core import EngineCore
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.core.threaded import SharedCore
 from drafthead.inference.loading import ModelSource, load_core
+from drafthead.inference.outputs import Chunk, Completion
 from drafthead.inference.request import Request
-from drafthead.inference.results import Chunk, Completion
 from drafthead.inference.sampling.grammar import response_grammar
-from drafthead.inference.sharing import SharedCore
+from drafthead.targets.chat.template import Template
 from drafthead.targets.target import Prompt
-from drafthead.targets.template import Template
 
 # One value for all prompts, or one for each. None follows the target's `generation_config`.
 Numbers = float | Sequence[float | None] | None

@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from drafthead._errors import DraftheadError, suggestion
 from drafthead.heads.checkpoint import CONFIG, NATIVE, StoredHead, load_head, native_head
 from drafthead.inference.arguments import check_number
 from drafthead.inference.batch import MAX_NODES, EngineConfig
-from drafthead.inference.capture import cuda_capture
-from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.drafter import Drafter, ModelDrafter
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.gpu import prepare
-from drafthead.inference.room import cpu_slots
-from drafthead.inference.sampling.acceptance import RULES
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.core.kv_cache_manager import cpu_slots
+from drafthead.inference.cuda.capture import cuda_capture
+from drafthead.inference.cuda.setup import prepare
+from drafthead.inference.spec_decode.drafter import Drafter, ModelDrafter
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.rejection import RULES
 from drafthead.targets.backends.base import PREFILL_CHUNK
-from drafthead.targets.backends.loading import open_target
-from drafthead.targets.backends.probe import choose_backend
+from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.loading.open import open_target
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError, suggestion
 
 ModelSource = str | PathLike[str] | nn.Module
 LOOKUP = "lookup"  # in place of a head: prompt lookup alone

@@ -5,12 +5,12 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from drafthead.inference.drafting.drafter import Drafter
-from drafthead.inference.drafting.ngram import NgramIndex
-from drafthead.inference.drafting.search import Lookup, Trust
 from drafthead.inference.request import Request
-from drafthead.inference.sampling.guide import Guide
+from drafthead.inference.sampling.grammar_state import Guide
 from drafthead.inference.sampling.sampler import SamplingState
+from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.ngram import NgramIndex
+from drafthead.inference.spec_decode.search import Lookup, Trust
 from drafthead.targets.backends.base import Backend
 
 

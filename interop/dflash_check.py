@@ -12,7 +12,7 @@ from rounds import exported
 
 import tiny
 from drafthead.heads.base import Head
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.targets.target import Target
 
 SELECTOR = {"kind": "dflash2", "selector_rank": 8, "selector_top_k": 5, "conv_group_size": 8}

@@ -13,7 +13,7 @@ from llama_run import run_llama
 from rounds import LLAMA3, YARN, Run, exported, verdict, with_taps_moved
 
 from drafthead.heads.base import Head
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 
 CASES: dict[str, dict[str, Any]] = {
     "eagle3": {"kind": "eagle3", "taps": (4, 11, 20)},

@@ -8,7 +8,7 @@ from pathlib import Path
 from rounds import Run
 
 from drafthead.heads.base import Head
-from drafthead.heads.formats.launch import draft_tokens, method
+from drafthead.heads.formats.engines.launch import draft_tokens, method
 from drafthead.targets.target import Target
 
 _ROUND = re.compile(r"accepted (\d+)/(\d+) draft tokens, the last target token is: \((\d+)\)")

@@ -13,10 +13,10 @@ from llama_run import run_llama
 from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
-from drafthead.heads.formats.export import export
-from drafthead.heads.formats.launch import draft_tokens
+from drafthead.heads.formats.engines.launch import draft_tokens
+from drafthead.heads.formats.export.write import export
 from drafthead.inference import Engine
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.targets.target import Target
 
 TOKENS = 96

@@ -8,7 +8,7 @@ from drafts import Chains
 
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import StoredHead
-from drafthead.heads.formats.export import export
+from drafthead.heads.formats.export.write import export
 from drafthead.targets.target import Target
 
 LLAMA3 = {

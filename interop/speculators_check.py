@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import tiny
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.targets.target import Target
 
 OURS: dict[str, dict[str, Any]] = {

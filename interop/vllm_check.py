@@ -16,8 +16,8 @@ from rounds import LLAMA3, Run, exported, verdict, with_taps_moved
 import tiny
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
-from drafthead.heads.formats.launch import vllm_options
-from drafthead.targets.loading import load_target
+from drafthead.heads.formats.engines.launch import vllm_options
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.targets.target import Target
 
 VOCAB = 256

@@ -15,10 +15,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from drafthead.inference.core import EngineCore
-from drafthead.serving.exchange import Exchange, api_error, error_response
-from drafthead.serving.jobs import Job, chat_job, completion_job
-from drafthead.serving.learning import Learning
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.serving.learning.loop import Learning
 from drafthead.serving.metrics import Metrics
 from drafthead.serving.protocol import (
     MAX_BODY_BYTES,
@@ -29,6 +27,8 @@ from drafthead.serving.protocol import (
     ChatBody,
     CompletionBody,
 )
+from drafthead.serving.requests import Job, chat_job, completion_job
+from drafthead.serving.responses import Exchange, api_error, error_response
 from drafthead.serving.worker import Worker
 
 B = TypeVar("B", bound=Body)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from drafthead.serving.protocol import Json
-from drafthead.targets.messages import arguments_text
+from drafthead.targets.chat.messages import arguments_text
 
 # The names that response templates give their fields, and ours.
 _TEXT_FIELDS = {"content": "content"} | dict.fromkeys(

@@ -9,9 +9,9 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple, Self
 
 from drafthead.inference.batch import StepOutput
-from drafthead.inference.core import EngineCore
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request
-from drafthead.serving.learning import Learning
+from drafthead.serving.learning.loop import Learning
 
 Deliver = Callable[[StepOutput | Exception], object]  # called on the worker's thread
 _Command = Callable[[], None]

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from drafthead._errors import DraftheadError, first_line
-from drafthead.targets.rotary import rope_settings
-from drafthead.targets.watch import ModelWatch
-from drafthead.targets.windows import usable_context
+from drafthead.targets.loading.watch import ModelWatch
+from drafthead.targets.models.rotary import rope_settings
+from drafthead.targets.models.windows import usable_context
+from drafthead.utils.errors import DraftheadError, first_line
 
 Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
 
@@ -151,7 +151,7 @@ class Target:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """`Template.encode`, with the template's defaults."""
-        from drafthead.targets.template import Template
+        from drafthead.targets.chat.template import Template
 
         return Template(self).encode(prompt)
 

@@ -10,12 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 import tiny
-from drafthead.inference.drafting.heads import forward_drafter
-from drafthead.targets.backends.llama_gpu import GpuLlamaForward
+from drafthead.inference.spec_decode.head_drafter import forward_drafter
+from drafthead.targets.backends.torch import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.kernels import cpu, gpu, linear
-from drafthead.targets.kernels.checked import has_triton
-from drafthead.targets.loading import load_target
+from drafthead.targets.kernels.cpu import linear
+from drafthead.targets.kernels.cpu import matrix as cpu
+from drafthead.targets.kernels.select import has_triton
+from drafthead.targets.kernels.triton import launch as gpu
+from drafthead.targets.loading.pretrained import load_target
 
 aten = torch.ops.aten
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -74,8 +76,8 @@ class Recording(TorchDispatchMode):
 def no_cpu_shortcuts(monkeypatch):
     monkeypatch.setattr(linear, "_works", lambda packer: False)
     monkeypatch.setattr(cpu, "available", lambda: False)
-    for module in "sampler", "acceptance":
-        monkeypatch.setattr(f"drafthead.inference.sampling.{module}.may_look", lambda x: False)
+    for module in "sampling.sampler", "spec_decode.rejection":
+        monkeypatch.setattr(f"drafthead.inference.{module}.may_look", lambda x: False)
 
 
 def parts(model, kind, kernels):

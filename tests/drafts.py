@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from drafthead.heads.kinds import build_head, new_head
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.targets.cache.base import causal
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.kv_cache.layout import causal
 
 
 class Chains:

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModel
 
 import tiny
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 
 MODEL = tiny.make_model(num_hidden_layers=8)
 TARGET, TEXT = load_target(MODEL), [7, 3, 9, 14, 2, 30, 21, 5, 11, 40]

@@ -3,7 +3,7 @@
 from tokenizers import processors
 
 import tiny
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 

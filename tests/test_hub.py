@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 import hub
-from drafthead._hub import Location, hub_problem
+from drafthead.utils.hub import Location, hub_problem
 
 
 @pytest.mark.parametrize(

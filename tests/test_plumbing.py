@@ -5,9 +5,9 @@ import json
 import pytest
 
 from drafthead import DraftheadError
-from drafthead._console import printable
-from drafthead._files import is_scratch, replacing, write_json
 from drafthead.training.recipe import load_recipe
+from drafthead.utils.console import printable
+from drafthead.utils.files import is_scratch, replacing, write_json
 
 ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 RECIPES = {

@@ -26,8 +26,8 @@ def test_wheel(tmp_path, chat_model):
     sizes = {entry.filename: entry.file_size for entry in zipfile.ZipFile(wheel).infolist()}
     assert all(name.startswith("drafthead") and "/tests/" not in name for name in sizes)
     sources = [
-        *ROOT.glob("targets/kernels/*.cpp"),
-        *ROOT.glob("targets/kernels/*.h"),
+        *ROOT.glob("targets/kernels/cpu/csrc/*.cpp"),
+        *ROOT.glob("targets/kernels/cpu/csrc/*.h"),
         ROOT / "evaluation/page.html",
     ]
     assert {f"drafthead/{path.relative_to(ROOT)}" for path in sources} <= sizes.keys()

@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from drafthead.heads.kinds import new_head
 from drafthead.inference import Engine
-from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.drafter import Drafter
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.loading import load_core
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.targets.loading.pretrained import load_target
 
 COMMON = {
     "vocab_size": 48,

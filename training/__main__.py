@@ -3,8 +3,8 @@
 import sys
 from argparse import ArgumentParser
 
-from drafthead._console import run_command
 from drafthead.training import command
+from drafthead.utils.console import run_command
 
 if __name__ == "__main__":
     parser = ArgumentParser(

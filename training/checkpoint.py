@@ -10,8 +10,8 @@ from pathlib import Path
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from drafthead._errors import DraftheadError
-from drafthead._files import checksum, open_versioned, write_tensors
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.files import checksum, open_versioned, write_tensors
 
 VERSION = 1
 _REMEDY = "Delete it to train from the start; the examples and the best head so far are kept."

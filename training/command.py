@@ -5,7 +5,7 @@ drafthead.training`.
 import time
 from argparse import ArgumentParser, Namespace
 
-from drafthead._errors import DraftheadError
+from drafthead.utils.errors import DraftheadError
 
 HELP = "train a head for a model"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from accelerate import Accelerator
 
-from drafthead._errors import DraftheadError, first_line
-from drafthead._files import replacing
 from drafthead.training.recipe import Recipe
+from drafthead.utils.errors import DraftheadError, first_line
+from drafthead.utils.files import replacing
 
 
 class Metrics:

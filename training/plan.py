@@ -9,23 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from drafthead._errors import DraftheadError
 from drafthead.heads.base import Head
-from drafthead.inference.gpu import useful_slots
+from drafthead.inference.cuda.setup import useful_slots
 from drafthead.targets.backends.hf import layer_windows
 from drafthead.targets.backends.llama import FAMILIES
-from drafthead.targets.mapped.target import MappedTarget
-from drafthead.targets.sharding import sharded_layers, weight_bytes
+from drafthead.targets.chat.template import Template
+from drafthead.targets.loading.mapped import MappedTarget
+from drafthead.targets.loading.sharding import sharded_layers, weight_bytes
 from drafthead.targets.target import Target
-from drafthead.targets.template import Template
-from drafthead.training.data.filling import stored_taps
-from drafthead.training.data.spool import Spool
+from drafthead.training.data.generation.generator import stored_taps
+from drafthead.training.data.generation.teacher import TEACHER_TOP
+from drafthead.training.data.generation.turns import planned_texts
+from drafthead.training.data.row_index import Spool
 from drafthead.training.data.store import stored_bytes
-from drafthead.training.data.turns import planned_texts
-from drafthead.training.data.writer import TEACHER_TOP
-from drafthead.training.draft_attention import KEPT_SLOTS, QUERY_CHUNK
+from drafthead.training.objective.attention import KEPT_SLOTS, QUERY_CHUNK
+from drafthead.training.objective.unroll import CHUNK_LOGITS
 from drafthead.training.recipe import Recipe, TrainRecipe
-from drafthead.training.unroll import CHUNK_LOGITS
+from drafthead.utils.errors import DraftheadError
 
 _SAMPLE = 256  # rows that are tokenised to judge the rest
 _OWN_PROMPT = 100  # tokens, a guess

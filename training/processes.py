@@ -13,8 +13,8 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from accelerate.utils import broadcast_object_list
 from tqdm import tqdm
 
-from drafthead._console import note
-from drafthead._errors import DraftheadError
+from drafthead.utils.console import note
+from drafthead.utils.errors import DraftheadError
 
 T = TypeVar("T")
 # For the slowest process to read the rows, or to write a round of examples.

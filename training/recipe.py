@@ -9,16 +9,16 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from drafthead._errors import DraftheadError, suggestion
-from drafthead._hub import Location
-from drafthead._schema import MOST_BYTES, assign, bounded, build, parse_pairs, parse_yaml
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.kinds import head_class
 from drafthead.targets.backends import llama
-from drafthead.targets.loading import default_dtype
+from drafthead.targets.loading.pretrained import default_dtype
 from drafthead.targets.target import Target
 from drafthead.training.data.options import DataRecipe
+from drafthead.utils.errors import DraftheadError, suggestion
+from drafthead.utils.hub import Location
+from drafthead.utils.schema import MOST_BYTES, assign, bounded, build, parse_pairs, parse_yaml
 
 T = TypeVar("T", bound="DataRecipe | TrainRecipe")
 _EPOCHS = 3  # how often written data is meant to be seen

@@ -14,36 +14,36 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator, init_empty_weights
 
-from drafthead._console import json_line, printable
-from drafthead._errors import DraftheadError
 from drafthead.evaluation.prompts import reads_english
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.loading import open_outline, open_target
-from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.loading import is_gguf, load_target, resolve_device, resolve_dtype
-from drafthead.targets.sharding import ShardedTarget, held_bytes, in_step, too_large
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.chat.template import Template
+from drafthead.targets.loading.open import open_outline, open_target
+from drafthead.targets.loading.pretrained import is_gguf, load_target, resolve_device, resolve_dtype
+from drafthead.targets.loading.sharding import ShardedTarget, held_bytes, in_step, too_large
 from drafthead.targets.target import Target
-from drafthead.targets.template import Template
 from drafthead.training import processes
 from drafthead.training.checkpoint import RunState
-from drafthead.training.data.corpus import Corpus
-from drafthead.training.data.files import Reader, tally
-from drafthead.training.data.filling import Filler, data_origin, open_store
-from drafthead.training.data.server import Server
-from drafthead.training.data.spool import Spool
+from drafthead.training.data.dataset import Corpus
+from drafthead.training.data.generation.client import Server
+from drafthead.training.data.generation.generator import Filler, data_origin, open_store
+from drafthead.training.data.generation.turns import check_row
+from drafthead.training.data.readers.files import Reader, tally
+from drafthead.training.data.row_index import Spool
 from drafthead.training.data.store import MANIFEST, claim_store
-from drafthead.training.data.turns import check_row
-from drafthead.training.folder import RunFolder
-from drafthead.training.heads import Start, fit_to_data, prepare_head
+from drafthead.training.init.new_head import Start, fit_to_data, prepare_head
 from drafthead.training.metrics import Metrics
+from drafthead.training.objective.unroll import CHUNK_LOGITS
 from drafthead.training.plan import Plan, size
 from drafthead.training.processes import on_main, say
 from drafthead.training.recipe import Recipe
+from drafthead.training.run_folder import RunFolder
 from drafthead.training.trainer import Trainer
-from drafthead.training.unroll import CHUNK_LOGITS
 from drafthead.training.verdict import next_command, verdict
+from drafthead.utils.console import json_line, printable
+from drafthead.utils.errors import DraftheadError
 
 
 def _folder(recipe: Recipe) -> RunFolder:

@@ -11,20 +11,20 @@ from itertools import islice
 import torch
 from accelerate import Accelerator
 
-from drafthead._errors import DraftheadError
 from drafthead.heads.base import Head
-from drafthead.targets.sharding import in_step
-from drafthead.training.data.batches import batch_order, collate, deal, steps_for
-from drafthead.training.data.corpus import Corpus
-from drafthead.training.folder import RunFolder
-from drafthead.training.kernels import prepare_for_device
-from drafthead.training.losses import Objective
+from drafthead.targets.loading.sharding import in_step
+from drafthead.training.data.collate import batch_order, collate, deal, steps_for
+from drafthead.training.data.dataset import Corpus
 from drafthead.training.metrics import Metrics
-from drafthead.training.optimizer import make_optimizers, rate_factor
+from drafthead.training.objective.kernels import prepare_for_device
+from drafthead.training.objective.losses import Objective
+from drafthead.training.objective.optimizer import make_optimizers, rate_factor
+from drafthead.training.objective.sampled_softmax import Shortlist, shortlist
 from drafthead.training.processes import agree, on_main, progress_bar, say
 from drafthead.training.recipe import Recipe
-from drafthead.training.shortlist import Shortlist, shortlist
+from drafthead.training.run_folder import RunFolder
 from drafthead.training.validation import Diverged, Validator
+from drafthead.utils.errors import DraftheadError
 
 _MOST_SKIPS = 20
 

@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import Tensor
 
-from drafthead._errors import DraftheadError
 from drafthead.evaluation.replay import NODES, Answer, replay
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head, save_head
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.targets.loading import DTYPES
-from drafthead.training.acceptance import acceptance_by_rank, chain_tau, true_token_ranks
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.loading.pretrained import DTYPES
 from drafthead.training.checkpoint import RunState
-from drafthead.training.data.corpus import Corpus
+from drafthead.training.data.dataset import Corpus
 from drafthead.training.data.store import Example
-from drafthead.training.folder import RunFolder
-from drafthead.training.lora import merged_copy
+from drafthead.training.init.lora import merged_copy
 from drafthead.training.recipe import Recipe
+from drafthead.training.run_folder import RunFolder
+from drafthead.training.statistics import acceptance_by_rank, chain_tau, true_token_ranks
+from drafthead.utils.errors import DraftheadError
 
 
 class Diverged(DraftheadError):

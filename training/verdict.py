@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from drafthead._schema import parse_yaml
 from drafthead.evaluation.replay import NODES
 from drafthead.training.checkpoint import RunState
 from drafthead.training.recipe import Recipe
+from drafthead.utils.schema import parse_yaml
 
 _CLIMB = 1.01  # a smaller rise between validations is taken for noise
 _FEW_PROMPTS = 20

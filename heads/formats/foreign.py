@@ -11,17 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead._errors import DraftheadError
 from drafthead.heads.base import Head
-from drafthead.heads.formats import dflash, dflash2, dspark, eagle, eagle3, medusa, mtp, speculators
-from drafthead.heads.formats.llama_cpp import read_gguf
-from drafthead.heads.formats.mtp_families import MIMO, NATIVE
+from drafthead.heads.formats.layouts import (
+    dflash,
+    dflash2,
+    dspark,
+    eagle,
+    eagle3,
+    medusa,
+    mtp,
+    speculators,
+)
+from drafthead.heads.formats.layouts.llama_cpp import read_gguf
+from drafthead.heads.formats.layouts.mtp_families import MIMO, NATIVE
+from drafthead.heads.formats.layouts.published import BLOCK_KINDS, Published, pick
+from drafthead.heads.formats.layouts.variants import (
+    names_a_drafter,
+    refuse_variant,
+    unknown_architecture,
+)
 from drafthead.heads.formats.origin import Origin
-from drafthead.heads.formats.published import BLOCK_KINDS, Published, pick
 from drafthead.heads.formats.source import TOKEN_MAP, Source, unpickle
-from drafthead.heads.formats.variants import names_a_drafter, refuse_variant, unknown_architecture
 from drafthead.heads.weights import TensorMismatch
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError
 
 LAYOUTS: dict[str, ModuleType] = {
     "eagle3": eagle3,

@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from drafthead._errors import DraftheadError
-from drafthead._files import read_versioned, write_json
 from drafthead.heads.config import TargetRecord
-from drafthead.heads.formats.published import pick
-from drafthead.targets.kernels.build import cache_folder
+from drafthead.heads.formats.layouts.published import pick
+from drafthead.targets.kernels.cpu.build import cache_folder
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.files import read_versioned, write_json
 
 ORIGIN = "drafthead.json"
 _VERSION = 1

@@ -17,8 +17,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from drafthead._errors import DraftheadError, first_line
-from drafthead._hub import Location, hub_problem
+from drafthead.utils.errors import DraftheadError, first_line
+from drafthead.utils.hub import Location, hub_problem
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

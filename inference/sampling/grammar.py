@@ -10,8 +10,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from drafthead._errors import DraftheadError, first_line
 from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError, first_line
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

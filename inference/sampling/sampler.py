@@ -8,8 +8,8 @@ from torch import Tensor
 
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling import noise
-from drafthead.inference.tree import Tree
-from drafthead.targets.kernels import gpu
+from drafthead.inference.spec_decode.tree import Tree
+from drafthead.targets.kernels.triton import launch as gpu
 
 # A drafter's softmax says how likely the target is to sample a token, but a tree needs the
 # probability that it is the target's argmax (after noise), which is more peaked. Chosen on held-out

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drafthead.targets.rotary import length_threshold
+from drafthead.targets.models.rotary import length_threshold
 from drafthead.targets.target import Target
 
 Taps = Sequence[int]  # tap i is entry i of transformers' `hidden_states`

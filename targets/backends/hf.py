@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from drafthead._errors import DraftheadError
-from drafthead.targets.attention import tree_attention
 from drafthead.targets.backends.base import Taps, TargetOutput, join_taps
-from drafthead.targets.cache.base import AttentionLayout
-from drafthead.targets.kernels.linear import pack_layers
-from drafthead.targets.rotary import at_lengths, length_threshold
+from drafthead.targets.kernels.attention import tree_attention
+from drafthead.targets.kernels.cpu.linear import pack_layers
+from drafthead.targets.kv_cache.layout import AttentionLayout
+from drafthead.targets.models.rotary import at_lengths, length_threshold
 from drafthead.targets.target import Target, model_lock
+from drafthead.utils.errors import DraftheadError
 
 
 def in_one_piece(target: Target) -> bool:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from drafthead.targets.attention import attend, fold_mask
 from drafthead.targets.backends.base import Taps, TargetOutput, join_taps
 from drafthead.targets.backends.hf import in_one_piece, layer_windows
-from drafthead.targets.cache.base import AttentionLayout
-from drafthead.targets.kernels.linear import Linear, pack
-from drafthead.targets.rotary import length_threshold
+from drafthead.targets.kernels.attention import attend, fold_mask
+from drafthead.targets.kernels.cpu.linear import Linear, pack
+from drafthead.targets.kv_cache.layout import AttentionLayout
+from drafthead.targets.models.rotary import length_threshold
 from drafthead.targets.target import Target
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 from drafthead.targets.backends import llama
 from drafthead.targets.backends.base import Backend, Taps, TargetOutput, join_taps
 from drafthead.targets.backends.hf import HFForward
-from drafthead.targets.cache.dense import DenseKVCache
+from drafthead.targets.kv_cache.dense import DenseKVCache
 from drafthead.targets.target import Target, model_lock
 
 _PIECE = 512  # tokens whose logits are held at once

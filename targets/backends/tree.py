@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from drafthead.targets.backends.base import PREFILL_CHUNK, Backend, Taps, TargetOutput
-from drafthead.targets.cache.base import AttentionLayout, causal
-from drafthead.targets.cache.dense import DenseKVCache
-from drafthead.targets.cache.paged import PagedKVCache, PagePool
+from drafthead.targets.kv_cache.dense import DenseKVCache
+from drafthead.targets.kv_cache.layout import AttentionLayout, causal
+from drafthead.targets.kv_cache.paged import PagedKVCache, PagePool
 from drafthead.targets.target import Target
 
 

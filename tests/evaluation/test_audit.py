@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tiny
-from drafthead.inference.sampling import acceptance
 from drafthead.inference.sampling.sampler import Sampler
-from drafthead.targets.cache.dense import DenseKVCache
+from drafthead.inference.spec_decode import rejection as acceptance
+from drafthead.targets.kv_cache.dense import DenseKVCache
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from drafthead.evaluation.contenders import Run
 from drafthead.evaluation.report import verdict
 from drafthead.heads.checkpoint import save_head
 from drafthead.inference import Engine
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 
 
 def test_figures_from_known_runs():

@@ -10,7 +10,7 @@ from drafthead.heads import kinds
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.config import spread_taps
 from drafthead.inference import Engine
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 
 
 @pytest.fixture

@@ -12,15 +12,15 @@ import tiny
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.kinds import KINDS, build_head
 from drafthead.inference import Engine
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.targets.cache.base import causal
-from drafthead.targets.loading import load_target
-from drafthead.training.data.batches import collate
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.kv_cache.layout import causal
+from drafthead.targets.loading.pretrained import load_target
+from drafthead.training.data.collate import collate
 from drafthead.training.data.store import Example
-from drafthead.training.losses import Objective
-from drafthead.training.optimizer import make_optimizers
+from drafthead.training.objective.losses import Objective
+from drafthead.training.objective.optimizer import make_optimizers
+from drafthead.training.objective.unroll import unroll
 from drafthead.training.recipe import TrainRecipe
-from drafthead.training.unroll import unroll
 
 exec(
     re.search(

@@ -19,10 +19,11 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.cli.export import _FORMATS
 from drafthead.heads.checkpoint import StoredHead, load_head, save_head
-from drafthead.heads.formats import ENGINES, check_engine, eagle3
-from drafthead.heads.formats.export import export
+from drafthead.heads.formats import ENGINES, check_engine
+from drafthead.heads.formats.export.write import export
+from drafthead.heads.formats.layouts import eagle3
 from drafthead.heads.kinds import new_head
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 
 TEXT = [7, 3, 9, 14, 2, 30, 21, 5, 11, 40]
 LLAMA3 = {

@@ -10,7 +10,7 @@ from published import TARGET, TEXT, publish
 
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import StoredHead, load_head, save_head
-from drafthead.heads.formats.export import export
+from drafthead.heads.formats.export.write import export
 from hub import commit_of, serving
 
 

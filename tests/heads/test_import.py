@@ -12,7 +12,7 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference import Engine
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

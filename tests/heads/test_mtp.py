@@ -14,10 +14,10 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head, native_head, save_head
 from drafthead.inference import Engine
-from drafthead.targets.loading import load_target
-from drafthead.training.data.batches import collate
+from drafthead.targets.loading.pretrained import load_target
+from drafthead.training.data.collate import collate
 from drafthead.training.data.store import Example
-from drafthead.training.unroll import unroll
+from drafthead.training.objective.unroll import unroll
 
 TEXT = torch.tensor([7, 3, 9, 14, 2, 30, 21, 5, 11, 40])
 OWN_NAMES = {

@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
 from drafthead import DraftheadError
-from drafthead._hub import Location
 from drafthead.heads.checkpoint import StoredHead, load_head, save_head
-from drafthead.heads.formats.export import export
-from drafthead.heads.formats.launch import command
-from drafthead.targets.loading import load_target
+from drafthead.heads.formats.engines.launch import command
+from drafthead.heads.formats.export.write import export
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.targets.target import Target
+from drafthead.utils.hub import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore:vLLM dropped Medusa")
 

@@ -11,10 +11,10 @@ import tiny
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.sampling import acceptance
-from drafthead.inference.tree import Tree, ancestor_mask
-from drafthead.targets.cache.base import causal
-from drafthead.targets.cache.dense import DenseKVCache
+from drafthead.inference.spec_decode import rejection as acceptance
+from drafthead.inference.spec_decode.tree import Tree, ancestor_mask
+from drafthead.targets.kv_cache.dense import DenseKVCache
+from drafthead.targets.kv_cache.layout import causal
 
 
 @pytest.fixture

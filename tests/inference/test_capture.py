@@ -6,10 +6,10 @@ import tiny
 from as_gpu import needs_cuda
 from drafthead.inference import Engine
 from drafthead.inference.batch import EngineConfig
-from drafthead.inference.capture import cuda_capture
-from drafthead.inference.core import EngineCore
-from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.loading import load_target
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.cuda.capture import cuda_capture
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.loading.pretrained import load_target
 
 
 @needs_cuda

@@ -11,12 +11,12 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
-from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.sampling import acceptance
 from drafthead.inference.sampling.grammar import response_grammar
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode import rejection as acceptance
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.loading.pretrained import load_target
 
 TOKENIZER = tiny.byte_tokenizer()
 EOS = frozenset([256])
@@ -98,7 +98,7 @@ def test_seeded_answers_are_those_of_plain_decoding_and_right_drafts_are_accepte
     assert [answer.tau for answer in plain] == [1, 1, 1]
     if builder != "search":
         monkeypatch.setattr(
-            "drafthead.inference.tuning.planner.needs_static_shapes", lambda device: True
+            "drafthead.inference.spec_decode.planner.needs_static_shapes", lambda device: True
         )
         monkeypatch.setattr(acceptance, "may_look", lambda x: False)
     texts = [prompt + answer.token_ids for prompt, answer in zip(PROMPTS, plain, strict=True)]

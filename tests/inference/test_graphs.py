@@ -10,16 +10,16 @@ import tiny
 from as_gpu import Recording
 from drafthead.inference import Engine
 from drafthead.inference.batch import EngineConfig
-from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.graphs import bucket
-from drafthead.inference.tuning import planner
-from drafthead.inference.tuning.tuner import Choice
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.cuda.graphs import bucket
+from drafthead.inference.spec_decode import planner
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.tuner import Choice
 from drafthead.targets.backends.hf import HFForward, HFModel
-from drafthead.targets.backends.llama_gpu import GpuLlamaForward
+from drafthead.targets.backends.torch import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.kernels.checked import PLAIN
-from drafthead.targets.loading import load_target
+from drafthead.targets.kernels.select import PLAIN
+from drafthead.targets.loading.pretrained import load_target
 
 KINDS = {
     "plain": None,

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import tiny
-from drafthead.inference.drafting.cpu_drafter import CpuHeadDrafter
-from drafthead.inference.drafting.heads import HeadDrafter, forward_drafter, head_drafter
-from drafthead.targets.backends.probe import logit_error
-from drafthead.targets.kernels import build
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode.cpu_drafter import CpuHeadDrafter
+from drafthead.inference.spec_decode.head_drafter import HeadDrafter, forward_drafter, head_drafter
+from drafthead.targets.backends.select import logit_error
+from drafthead.targets.kernels.cpu import build
+from drafthead.targets.loading.pretrained import load_target
 
 pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
 

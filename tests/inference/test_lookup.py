@@ -12,14 +12,14 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
 from drafthead.inference.batch import Builder, DraftPlan, Prices
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.inference.drafting.ngram import NgramIndex, sigmoid
-from drafthead.inference.drafting.search import Lookup, TreeSearch, Trust
-from drafthead.inference.drafting.topk import LookupChains, top_k_tree
 from drafthead.inference.sampling.sampler import SHARPNESS, Sampler
-from drafthead.inference.tree import ancestor_mask
-from drafthead.targets.cache.base import causal
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.ngram import NgramIndex, sigmoid
+from drafthead.inference.spec_decode.search import Lookup, TreeSearch, Trust
+from drafthead.inference.spec_decode.topk import LookupChains, top_k_tree
+from drafthead.inference.spec_decode.tree import ancestor_mask
+from drafthead.targets.kv_cache.layout import causal
+from drafthead.targets.loading.pretrained import load_target
 
 SAMPLER = Sampler([], 48, torch.device("cpu"))
 

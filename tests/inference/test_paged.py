@@ -11,21 +11,22 @@ import as_gpu
 import tiny
 from as_gpu import HEADS, Recording, interpreted, needs_cuda, parts
 from drafthead import DraftheadError
-from drafthead.inference import Engine, prefill_graphs
+from drafthead.inference import Engine
 from drafthead.inference.batch import PLAIN as PLAIN_STEP
 from drafthead.inference.batch import EngineConfig
-from drafthead.inference.capture import cuda_capture
-from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.heads import forward_drafter
-from drafthead.inference.drafting.heads_gpu import use_kernels
-from drafthead.inference.gpu import prepare
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.cuda import prefill_graphs
+from drafthead.inference.cuda.capture import cuda_capture
+from drafthead.inference.cuda.head_kernels import use_kernels
+from drafthead.inference.cuda.setup import prepare
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.tuning import planner
-from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.cache.paged import PAGE, PagePool
-from drafthead.targets.kernels import gpu
-from drafthead.targets.kernels.checked import PLAIN, TRITON
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode import planner
+from drafthead.inference.spec_decode.head_drafter import forward_drafter
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.kernels.select import PLAIN, TRITON
+from drafthead.targets.kernels.triton import launch as gpu
+from drafthead.targets.kv_cache.paged import PAGE, PagePool
+from drafthead.targets.loading.pretrained import load_target
 
 SAMPLING = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
 
@@ -181,7 +182,7 @@ def test_a_dense_cache_makes_requests_wait_and_shrinks_again(capture, monkeypatc
     drafter = forward_drafter(
         tiny.random_head(model, "eagle3", 6).freeze(model.dtype), backend.target
     )
-    monkeypatch.setattr("drafthead.inference.gpu.has_triton", lambda: False)
+    monkeypatch.setattr("drafthead.inference.cuda.setup.has_triton", lambda: False)
     slot_bytes = 2 * 4 * model.config.num_hidden_layers * model.config.hidden_size
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (5 * 600 * slot_bytes, 0))
     config = prepare(backend, drafter, EngineConfig(3, max_batch_size=4, capture=capture))

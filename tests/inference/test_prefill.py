@@ -8,10 +8,10 @@ import torch
 
 import tiny
 from drafthead.inference import Engine
-from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.loading.pretrained import load_target
 
 PROMPT = tuple(tiny.random_prompts(1, longest=40)[0][:22])
 

@@ -11,8 +11,8 @@ from drafthead import DraftheadError
 from drafthead.heads.checkpoint import save_head
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
-from drafthead.targets.kernels import cpu
-from drafthead.targets.mapped.target import MappedTarget
+from drafthead.targets.kernels.cpu import matrix as cpu
+from drafthead.targets.loading.mapped import MappedTarget
 from gguf_files import write_gguf
 
 pytestmark = pytest.mark.skipif(not cpu.available(), reason="needs the CPU kernel")

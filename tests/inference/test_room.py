@@ -10,8 +10,8 @@ import pytest
 import tiny
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
-from drafthead.targets.cache.dense import DenseKVCache
-from drafthead.training.data.writer import Writer
+from drafthead.targets.kv_cache.dense import DenseKVCache
+from drafthead.training.data.generation.teacher import Writer
 
 PROMPTS = [random.Random(n).choices(range(8), k=n) for n in (3, 4, 5, 6, 7, 400, 8, 9)]
 

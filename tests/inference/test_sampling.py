@@ -14,13 +14,14 @@ from transformers.generation import logits_process as hf
 import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
-from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.sampling import acceptance, noise
+from drafthead.inference.sampling import noise
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
-from drafthead.inference.tree import Tree
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode import rejection as acceptance
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.tree import Tree
+from drafthead.targets.loading.pretrained import load_target
 
 PROMPT, LENGTH, SIGNIFICANCE = [0, 1, 1], 4, 1e-3
 SETTINGS = {

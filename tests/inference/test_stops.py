@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
-from drafthead.inference.detokenizer import Detokenizer, own_texts
+from drafthead.inference.core.detokenizer import Detokenizer, own_texts
 
 PROMPT = [5, 6, 7]
 drafters = pytest.mark.parametrize("ranks", [(0,), (None,)], ids=["perfect", "always wrong"])

@@ -6,15 +6,15 @@ import torch
 import as_gpu
 import tiny
 from drafthead.inference.batch import EngineConfig
-from drafthead.inference.core import EngineCore
-from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.targets.backends.llama_gpu import GpuLlamaForward
-from drafthead.targets.backends.probe import choose_backend
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.backends.torch import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.cache.paged import PagePool
-from drafthead.targets.kernels.checked import PLAIN
-from drafthead.targets.loading import load_target
+from drafthead.targets.kernels.select import PLAIN
+from drafthead.targets.kv_cache.paged import PagePool
+from drafthead.targets.loading.pretrained import load_target
 
 
 @pytest.mark.parametrize("has_head", [False, True])

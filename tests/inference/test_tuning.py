@@ -11,12 +11,13 @@ import pytest
 import torch
 
 import tiny
-from drafthead.inference import Engine, runner
-from drafthead.inference.drafting.heads import head_drafter
+from drafthead.inference import Engine
+from drafthead.inference.core import model_runner as runner
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.tuning.costs import CostModel, Work
-from drafthead.inference.tuning.tuner import Choice, Outcome, Tuner
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode.costs import CostModel, Work
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.tuner import Choice, Outcome, Tuner
+from drafthead.targets.loading.pretrained import load_target
 
 MODEL = tiny.make_model(max_position_embeddings=1024, num_hidden_layers=1, initializer_range=1.0)
 

@@ -12,14 +12,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tiny
-from drafthead._errors import DraftheadError
 from drafthead.cli import serve as command
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.serving import learner
-from drafthead.serving.recording import GeneralText, Recorder
-from drafthead.training.online import Comparison
+from drafthead.serving.learning import process as learner
+from drafthead.serving.learning.recording import GeneralText, Recorder
+from drafthead.training.online.learner import Comparison
+from drafthead.utils.errors import DraftheadError
 
 LENGTH = 24
 

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from drafthead.cli import serve as command
-from drafthead.inference.core import EngineCore
+from drafthead.inference.core.engine_core import EngineCore
 from drafthead.serving import app
 
 CHAT = "/v1/chat/completions"

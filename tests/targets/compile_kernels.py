@@ -11,15 +11,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from drafthead.targets.kernels import gpu
-from drafthead.targets.kernels.plain import CacheWrite, Rope
+from drafthead.targets.kernels.reference import CacheWrite, Rope
+from drafthead.targets.kernels.triton import launch as gpu
 
 SHARED_MEMORY = 99 * 1024  # bytes for a block, on the smallest GPUs since Ampere
 
 
 def compile_only(name, grid, **arguments):
     module, function = name.split(".")
-    kernel = getattr(import_module(f"drafthead.targets.kernels.{module}"), function)
+    kernel = getattr(import_module(f"drafthead.targets.kernels.triton.{module}"), function)
     for capability in 80, 90:
         target = GPUTarget("cuda", capability, 32)
         backend = make_backend(target)

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "../../targets/kernels/cpu.cpp"
+#include "../../targets/kernels/cpu/csrc/cpu.cpp"
 
 constexpr Int HIDDEN = 64, INNER = 96, HEADS = 4, KV_HEADS = 2, WIDTH = 24, SLOTS = 128;
 

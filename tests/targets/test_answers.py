@@ -3,8 +3,8 @@
 import pytest
 
 from drafthead import DraftheadError
-from drafthead.targets.answers import NO_END_OF_TURN, REASONING_LEFT_OUT, Answers
-from drafthead.targets.template import CALLS_AS_TEXT, TEXT_BESIDE_CALLS, Template
+from drafthead.targets.chat.answers import NO_END_OF_TURN, REASONING_LEFT_OUT, Answers
+from drafthead.targets.chat.template import CALLS_AS_TEXT, TEXT_BESIDE_CALLS, Template
 from templates import TOOLS, around, call, said, target_with
 
 OPEN = "{% if add_generation_prompt %}a:{% endif %}"

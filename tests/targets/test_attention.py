@@ -1,6 +1,6 @@
 import torch
 
-from drafthead.targets.attention import without_cudnn
+from drafthead.targets.kernels.attention import without_cudnn
 
 
 def test_cudnn_is_left_out_on_a_gpu_and_restored():

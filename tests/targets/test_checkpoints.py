@@ -16,9 +16,9 @@ import hub
 import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
-from drafthead.targets.backends.probe import choose_backend
 from drafthead.targets.backends.reading import read_states
-from drafthead.targets.loading import load_outline, load_target
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.loading.pretrained import load_outline, load_target
 
 CPU = torch.device("cpu")
 PROMPT = [5, 9, 33, 7]

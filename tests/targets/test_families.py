@@ -11,9 +11,9 @@ import transformers
 import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
-from drafthead.inference.tree import Tree
-from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode.tree import Tree
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.loading.pretrained import load_target
 
 families = pytest.mark.parametrize("family", tiny.FAMILIES)
 PROMPTS = [*tiny.random_prompts(3), list(range(20))]

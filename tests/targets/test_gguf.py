@@ -11,11 +11,11 @@ from tokenizers import pre_tokenizers
 import tiny
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head, save_head
-from drafthead.targets.backends.loading import open_target
-from drafthead.targets.backends.probe import choose_backend, logit_error
 from drafthead.targets.backends.reading import read_pieces
-from drafthead.targets.kernels.build import library
-from drafthead.targets.loading import load_target
+from drafthead.targets.backends.select import choose_backend, logit_error
+from drafthead.targets.kernels.cpu.build import library
+from drafthead.targets.loading.open import open_target
+from drafthead.targets.loading.pretrained import load_target
 from gguf_files import write_gguf
 
 pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")

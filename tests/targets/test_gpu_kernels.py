@@ -13,12 +13,14 @@ from as_gpu import interpreted, needs_cuda
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling import noise
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
-from drafthead.inference.tree import Tree
-from drafthead.targets.backends.llama_gpu import GpuLlamaForward
+from drafthead.inference.spec_decode.tree import Tree
+from drafthead.targets.backends.torch import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.cache.paged import PAGE
-from drafthead.targets.kernels import checked, gpu, plain
-from drafthead.targets.loading import load_target
+from drafthead.targets.kernels import reference as plain
+from drafthead.targets.kernels import select as checked
+from drafthead.targets.kernels.triton import launch as gpu
+from drafthead.targets.kv_cache.paged import PAGE
+from drafthead.targets.loading.pretrained import load_target
 
 everywhere = pytest.mark.parametrize(
     ("device", "dtype"),

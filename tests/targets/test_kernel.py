@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import tiny
-from drafthead.inference.drafting.heads import head_drafter
-from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.kernels import build, cpu, linear
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.kernels.cpu import build, linear
+from drafthead.targets.kernels.cpu import matrix as cpu
+from drafthead.targets.loading.pretrained import load_target
 
 pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
 

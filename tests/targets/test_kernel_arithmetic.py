@@ -6,10 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from drafthead.targets.cache.base import causal
-from drafthead.targets.cache.dense import DenseKVCache
-from drafthead.targets.kernels import build, cpu, cpu_stack
-from drafthead.targets.kernels.quantize import Quantized, quantize
+from drafthead.targets.kernels.cpu import build
+from drafthead.targets.kernels.cpu import matrix as cpu
+from drafthead.targets.kernels.cpu import stack as cpu_stack
+from drafthead.targets.kernels.cpu.quantize import Quantized, quantize
+from drafthead.targets.kv_cache.dense import DenseKVCache
+from drafthead.targets.kv_cache.layout import causal
 
 pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
 

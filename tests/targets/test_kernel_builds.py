@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from drafthead.targets.kernels import build
+from drafthead.targets.kernels.cpu import build
 
 PROGRAM = Path(__file__).with_name("kernel_outputs.cpp")
 ARM = ["aarch64-linux-gnu-g++", "-static"]

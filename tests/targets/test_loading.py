@@ -11,8 +11,8 @@ from drafthead.heads.config import LayerShape
 from drafthead.heads.layers import Rotary
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
-from drafthead.targets.kernels import linear
-from drafthead.targets.loading import load_target
+from drafthead.targets.kernels.cpu import linear
+from drafthead.targets.loading.pretrained import load_target
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "dynamic_rope"])

@@ -16,13 +16,14 @@ from transformers import AutoModelForCausalLM
 import tiny
 from drafthead import DraftheadError
 from drafthead.heads.config import TargetRecord
-from drafthead.targets.backends import llama_cpu, loading
-from drafthead.targets.backends.loading import open_target
-from drafthead.targets.backends.probe import choose_backend, logit_error
+from drafthead.targets.backends import cpp as llama_cpu
 from drafthead.targets.backends.reading import read_pieces
-from drafthead.targets.kernels.build import library
-from drafthead.targets.loading import load_target
-from drafthead.targets.mapped.target import MappedTarget
+from drafthead.targets.backends.select import choose_backend, logit_error
+from drafthead.targets.kernels.cpu.build import library
+from drafthead.targets.loading import open as loading
+from drafthead.targets.loading.mapped import MappedTarget
+from drafthead.targets.loading.open import open_target
+from drafthead.targets.loading.pretrained import load_target
 
 pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from drafthead import DraftheadError
-from drafthead.targets.kernels.quantize import FORMATS, quantize
+from drafthead.targets.kernels.cpu.quantize import FORMATS, quantize
 
 GGUF_TYPES = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
 

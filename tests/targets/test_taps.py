@@ -4,9 +4,9 @@ import torch
 import tiny
 from drafthead.targets.backends.hf import HFForward, HFModel
 from drafthead.targets.backends.llama import LlamaForward, PackedOperators
-from drafthead.targets.backends.probe import choose_backend
+from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.loading import load_target
+from drafthead.targets.loading.pretrained import load_target
 
 BACKENDS = {
     "fastest": choose_backend,

@@ -7,8 +7,8 @@ import pytest
 
 import tiny
 from drafthead import DraftheadError
-from drafthead.targets.loading import load_target
-from drafthead.targets.template import Template
+from drafthead.targets.chat.template import Template
+from drafthead.targets.loading.pretrained import load_target
 from templates import TOOLS, around, call, said, target_with
 
 PLAIN = around("{{ m.content }}")

@@ -19,8 +19,9 @@ from accelerate import Accelerator
 from safetensors.torch import save_file
 
 from drafthead.cli import main
-from drafthead.training import losses, trainer
-from drafthead.training.folder import RunFolder
+from drafthead.training import trainer
+from drafthead.training.objective import losses
+from drafthead.training.run_folder import RunFolder
 
 
 def killed_writing(name, occurrence=1):

@@ -15,13 +15,13 @@ from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
 from drafthead.targets.backends import reading
-from drafthead.targets.backends.probe import choose_backend
-from drafthead.targets.loading import load_target
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.training import run
-from drafthead.training.data.self_prompts import write_prompts
+from drafthead.training.data.generation.prompts import write_prompts
+from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.turns import Text
 from drafthead.training.data.store import Shard, write_shard
-from drafthead.training.data.turns import Text
-from drafthead.training.data.writer import Writer
 
 
 def talk(*texts):

@@ -13,11 +13,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from drafthead import DraftheadError
-from drafthead._files import scratch_path
 from drafthead.heads.checkpoint import load_head
-from drafthead.training import losses, validation
+from drafthead.training import validation
 from drafthead.training.data import store
-from drafthead.training.folder import RunFolder
+from drafthead.training.objective import losses
+from drafthead.training.run_folder import RunFolder
+from drafthead.utils.files import scratch_path
 
 STATE = "checkpoints/state.safetensors"
 

@@ -23,25 +23,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tiny
 from as_gpu import Recording
 from drafthead.inference.batch import EngineConfig
-from drafthead.inference.gpu import prepare
+from drafthead.inference.cuda.setup import prepare
 from drafthead.targets.backends import reading
-from drafthead.targets.backends.llama_gpu import GpuLlamaForward
-from drafthead.targets.backends.probe import choose_backend
+from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.backends.torch import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.cache.paged import PAGE, PagePool
-from drafthead.targets.kernels import checked, linear
-from drafthead.targets.loading import load_target
-from drafthead.training import flex_attention, kernels, unroll
-from drafthead.training.acceptance import true_token_ranks
-from drafthead.training.data import writer
-from drafthead.training.data.batches import collate
+from drafthead.targets.kernels import select as checked
+from drafthead.targets.kernels.cpu import linear
+from drafthead.targets.kv_cache.paged import PAGE, PagePool
+from drafthead.targets.loading.pretrained import load_target
+from drafthead.training.data.collate import collate
+from drafthead.training.data.generation import teacher as writer
 from drafthead.training.data.store import Example
-from drafthead.training.flex_attention import FlexDraftAttention, FlexOrPlainAttention
-from drafthead.training.kernels import checked_kernels, gradients
-from drafthead.training.losses import Objective
+from drafthead.training.objective import flex_attention, kernels, unroll
+from drafthead.training.objective.flex_attention import FlexDraftAttention, FlexOrPlainAttention
+from drafthead.training.objective.kernels import checked_kernels, gradients
+from drafthead.training.objective.losses import Objective
+from drafthead.training.objective.unroll import PLAIN
 from drafthead.training.plan import generation_slots
 from drafthead.training.recipe import TrainRecipe
-from drafthead.training.unroll import PLAIN
+from drafthead.training.statistics import true_token_ranks
 
 MODEL = tiny.make_model()
 TARGET = load_target(MODEL)
@@ -294,7 +295,7 @@ def test_packed_reading_gives_each_texts_states_and_stops_at_the_last_tap(
 
 
 def test_the_plan_foresees_the_pool_of_a_gpu_with_memory_to_spare(monkeypatch):
-    monkeypatch.setattr("drafthead.inference.gpu.has_triton", lambda: False)
+    monkeypatch.setattr("drafthead.inference.cuda.setup.has_triton", lambda: False)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80e9, 80e9))
     paging = replace(checked.PLAIN, attend_pages=partial(checked.PLAIN.attend_pages))
     backend = TreeBackend(TARGET, GpuLlamaForward(TARGET, paging))
@@ -307,8 +308,8 @@ def test_the_plan_foresees_the_pool_of_a_gpu_with_memory_to_spare(monkeypatch):
 @pytest.mark.parametrize("paged", [False, True])
 def test_data_from_graphs_equals_eager_data_and_a_second_round_captures_nothing(paged, monkeypatch):
     monkeypatch.setattr(linear, "_works", lambda packer: False)
-    for module in "sampler", "acceptance":
-        monkeypatch.setattr(f"drafthead.inference.sampling.{module}.may_look", lambda x: False)
+    for module in "sampling.sampler", "spec_decode.rejection":
+        monkeypatch.setattr(f"drafthead.inference.{module}.may_look", lambda x: False)
     graphs = []
 
     def capture(work):

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, kl_div
 
-from drafthead.training.losses import LOSSES, pace_weights
-from drafthead.training.optimizer import _newton_schulz, orthogonalise
+from drafthead.training.objective.losses import LOSSES, pace_weights
+from drafthead.training.objective.optimizer import _newton_schulz, orthogonalise
 
 
 @pytest.mark.parametrize("name", LOSSES)

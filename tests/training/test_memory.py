@@ -16,11 +16,13 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
 import tiny
-from drafthead.targets.loading import load_target
-from drafthead.training import draft_attention, plan, unroll
-from drafthead.training.data.batches import collate
+from drafthead.targets.loading.pretrained import load_target
+from drafthead.training import plan
+from drafthead.training.data.collate import collate
 from drafthead.training.data.store import Example, stored_bytes
-from drafthead.training.losses import Objective
+from drafthead.training.objective import attention as draft_attention
+from drafthead.training.objective import unroll
+from drafthead.training.objective.losses import Objective
 from drafthead.training.recipe import TrainRecipe
 
 RECIPE = TrainRecipe(depth=3, depth_decay=0.8, follow_top=0)

@@ -12,13 +12,13 @@ from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.kinds import KINDS, new_head
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.training import online_examples
+from drafthead.training.data.generation.teacher import Writer
 from drafthead.training.data.store import Example
-from drafthead.training.data.writer import Writer
-from drafthead.training.online import Learner, Setup
-from drafthead.training.online_examples import Mixture, cropped, is_held_out
-from drafthead.training.online_folder import OnlineFolder
-from drafthead.training.online_target import TargetTables
+from drafthead.training.online import replay_buffer as online_examples
+from drafthead.training.online.folder import OnlineFolder
+from drafthead.training.online.learner import Learner, Setup
+from drafthead.training.online.replay_buffer import Mixture, cropped, is_held_out
+from drafthead.training.online.target_tables import TargetTables
 
 
 @pytest.fixture(scope="module")

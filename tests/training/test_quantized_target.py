@@ -7,9 +7,9 @@ import torch
 
 import tiny
 from drafthead.heads.checkpoint import load_head
-from drafthead.targets.kernels.build import library
-from drafthead.targets.loading import load_target
-from drafthead.targets.mapped.target import MappedTarget
+from drafthead.targets.kernels.cpu.build import library
+from drafthead.targets.loading.mapped import MappedTarget
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.training import run
 from drafthead.training.data.store import Shard
 from gguf_files import write_gguf

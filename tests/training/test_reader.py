@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from drafthead import DraftheadError
-from drafthead.training.data import json_rows
-from drafthead.training.data.files import Reader, read_rows
 from drafthead.training.data.options import Source
-from drafthead.training.data.rows import MAX_CHARACTERS, BrokenRow, normalise
-from drafthead.training.data.spool import Spool
+from drafthead.training.data.readers import json as json_rows
+from drafthead.training.data.readers.files import Reader, read_rows
+from drafthead.training.data.readers.rows import MAX_CHARACTERS, BrokenRow, normalise
+from drafthead.training.data.row_index import Spool
 
 ASKED, ANSWERED = 'Où est "ça", alors?', "Ici."
 MESSAGES = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED}]

@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 
 import drafthead.recipes
 import tiny
-from drafthead.training.folder import RunFolder
 from drafthead.training.processes import take_fsdp_request
+from drafthead.training.run_folder import RunFolder
 
 CONFIGS = Path(drafthead.recipes.__file__).parent / "accelerate"
 MISHAPS = Path(__file__).with_name("mishaps.py")

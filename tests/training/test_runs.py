@@ -16,15 +16,16 @@ import tiny
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
-from drafthead.inference.drafting.heads import head_drafter
 from drafthead.inference.loading import load_core
-from drafthead.targets.loading import load_target
-from drafthead.training import losses, trainer, validation
-from drafthead.training.data.batches import collate
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.loading.pretrained import load_target
+from drafthead.training import trainer, validation
+from drafthead.training.data.collate import collate
 from drafthead.training.data.store import Example
-from drafthead.training.lora import add_adapter, merged_copy
+from drafthead.training.init.lora import add_adapter, merged_copy
+from drafthead.training.objective import losses
+from drafthead.training.objective.unroll import unroll
 from drafthead.training.recipe import LoraRecipe, Recipe, load_recipe
-from drafthead.training.unroll import unroll
 
 RECIPES = Path(drafthead.recipes.__file__).parent
 SHARD = "checkpoints/data/round-00000.safetensors"

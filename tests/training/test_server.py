@@ -15,11 +15,11 @@ import pytest
 
 import tiny
 from drafthead import DraftheadError
-from drafthead.targets.loading import load_target
-from drafthead.targets.template import Template
-from drafthead.training.data import server as client
+from drafthead.targets.chat.template import Template
+from drafthead.targets.loading.pretrained import load_target
+from drafthead.training.data.generation import client
+from drafthead.training.data.generation.sources import DISAGREES, NOT_SERVED
 from drafthead.training.data.options import ServerRecipe
-from drafthead.training.data.sources import DISAGREES, NOT_SERVED
 from drafthead.training.data.store import Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*trying again")

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import tiny
-from drafthead.targets.loading import load_target
-from drafthead.training.data.batches import collate
+from drafthead.targets.loading.pretrained import load_target
+from drafthead.training.data.collate import collate
 from drafthead.training.data.store import Example
-from drafthead.training.losses import Objective
+from drafthead.training.objective.losses import Objective
+from drafthead.training.objective.sampled_softmax import shortlist
 from drafthead.training.recipe import TrainRecipe
-from drafthead.training.shortlist import shortlist
 
 MODEL = tiny.make_model()
 TARGET = load_target(MODEL)

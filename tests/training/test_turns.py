@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from drafthead.targets.answers import Answers
-from drafthead.targets.template import TOOLS_LEFT_OUT, Template
+from drafthead.targets.chat.answers import Answers
+from drafthead.targets.chat.template import TOOLS_LEFT_OUT, Template
+from drafthead.training.data.generation.sources import UserRows
+from drafthead.training.data.generation.turns import MAX_TURNS, MERGED, check_row, given_texts
 from drafthead.training.data.options import DataRecipe
-from drafthead.training.data.rows import BrokenRow, DataRow
-from drafthead.training.data.sources import UserRows
-from drafthead.training.data.turns import MAX_TURNS, MERGED, check_row, given_texts
+from drafthead.training.data.readers.rows import BrokenRow, DataRow
 from templates import TOOLS, around, said, target_with
 
 PLAIN = around("{{ m.content }}")

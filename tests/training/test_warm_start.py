@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 import tiny
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
-from drafthead.inference.drafting.heads import AutoregressiveDrafter, head_drafter
-from drafthead.targets.loading import load_target
+from drafthead.inference.spec_decode.head_drafter import AutoregressiveDrafter, head_drafter
+from drafthead.targets.loading.pretrained import load_target
 
 TOY = {"vocab_size": 12, "max_position_embeddings": 48}
 

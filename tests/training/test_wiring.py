@@ -7,8 +7,8 @@ from drafts import Chains
 import tiny
 from drafthead.heads.checkpoint import load_head
 from drafthead.heads.kinds import new_head
-from drafthead.targets.loading import load_target
-from drafthead.training.wiring import wire
+from drafthead.targets.loading.pretrained import load_target
+from drafthead.training.init.induction import wire
 
 VOCAB = 200
 

@@ -4,9 +4,9 @@ import codecs
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from drafthead._errors import DraftheadError, suggestion
-from drafthead._schema import bounded
-from drafthead.training.data.rows import FIELDS
+from drafthead.training.data.readers.rows import FIELDS
+from drafthead.utils.errors import DraftheadError, suggestion
+from drafthead.utils.schema import bounded
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from drafthead._console import printable
-from drafthead._errors import DraftheadError
+from drafthead.targets.chat.template import Template
 from drafthead.targets.target import Target
-from drafthead.targets.template import Template
-from drafthead.training.data.files import Reader, tally, with_progress
-from drafthead.training.data.options import DataRecipe
-from drafthead.training.data.rows import DataRow
-from drafthead.training.data.turns import (
+from drafthead.training.data.generation.turns import (
     Text,
     accepted,
     check_row,
@@ -19,6 +14,11 @@ from drafthead.training.data.turns import (
     history,
     planned_texts,
 )
+from drafthead.training.data.options import DataRecipe
+from drafthead.training.data.readers.files import Reader, tally, with_progress
+from drafthead.training.data.readers.rows import DataRow
+from drafthead.utils.console import printable
+from drafthead.utils.errors import DraftheadError
 
 
 def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]) -> list[Text]:

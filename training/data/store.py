@@ -16,9 +16,9 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from drafthead._console import note
-from drafthead._errors import DraftheadError
-from drafthead._files import (
+from drafthead.utils.console import note
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.files import (
     checksum,
     is_scratch,
     open_versioned,

@@ -1,0 +1,1 @@
+"""Writes a head in another project's layout."""

@@ -1,0 +1,1 @@
+"""How other projects store each kind of head."""

@@ -1,0 +1,161 @@
+"""A head's layers as a Hugging Face Llama config, in the spellings of transformers 4 and 5."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from drafthead.heads.base import Head
+from drafthead.heads.config import LayerShape
+from drafthead.heads.formats.layouts.published import pick, require, warn
+from drafthead.heads.weights import Weights
+from drafthead.targets.models.rotary import frequencies
+from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError, first_line
+from drafthead.utils.schema import bounded
+
+_SLIDING = "sliding_attention"
+_FULL = "full_attention"
+
+
+@dataclass(frozen=True)
+class LlamaKeys:
+    """With transformers' defaults."""
+
+    hidden_size: int = bounded()
+    intermediate_size: int = bounded()
+    num_attention_heads: int = bounded()
+    num_key_value_heads: int | None = bounded(None)
+    head_dim: int | None = bounded(None)
+    num_hidden_layers: int = bounded(1, high=1024)
+    vocab_size: int | None = bounded(None)
+    max_position_embeddings: int = bounded(2048)
+    rms_norm_eps: float = bounded(1e-6, low=0)
+    rope_theta: float = bounded(10000.0)
+    rope_scaling: dict[str, Any] = field(default_factory=dict)
+    rope_parameters: dict[str, Any] = field(default_factory=dict)
+
+    def shape(self) -> LayerShape:
+        heads = self.num_attention_heads
+        context = self.max_position_embeddings
+        kv_heads = self.num_key_value_heads or heads
+        width = self.head_dim or self.hidden_size // heads
+        if heads % kv_heads or width % 2 or not width:
+            raise DraftheadError(
+                f"{heads} query heads and {kv_heads} key heads of width {width} do not make a layer."
+            )
+        rope = {"rope_theta": self.rope_theta} | self.rope_parameters | self.rope_scaling
+        older = rope.pop("type", "default")
+        rope["rope_type"] = rope.get("rope_type") or older
+        require(rope, partial_rotary_factor=1)
+        if rope.pop("mrope_section", None):  # which is plain RoPE on text
+            rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+        if rope["rope_type"] == "yarn":
+            rope.setdefault("original_max_position_embeddings", context)
+        try:
+            frequencies(width, context, rope)
+        except Exception as error:  # configs are checked by several libraries
+            raise DraftheadError(
+                f"cannot use its RoPE settings {rope}: {first_line(error)}"
+            ) from error
+        epsilon = self.rms_norm_eps
+        return LayerShape(heads, kv_heads, width, self.intermediate_size, context, epsilon, rope)
+
+    def shape_of(self, weights: Weights) -> LayerShape:
+        """With the biases and norms that the first layer has.
+
+        Configs do not state them reliably.
+        """
+        return replace(
+            self.shape(),
+            qkv_bias="layers.0.self_attn.q_proj.bias" in weights,
+            output_bias="layers.0.self_attn.o_proj.bias" in weights,
+            qk_norm="layers.0.self_attn.q_norm.weight" in weights,
+        )
+
+
+@dataclass(frozen=True)
+class _WindowKeys:
+    layer_types: tuple[str, ...] = ()
+    sliding_window: int | None = bounded(None, low=0)
+    # Qwen's configs, which may leave the types to these two.
+    use_sliding_window: bool = False
+    max_window_layers: int = bounded(28, low=0)
+
+
+def read_llama(config: dict[str, Any]) -> LlamaKeys:
+    require(
+        config,
+        hidden_act="silu",
+        partial_rotary_factor=1,
+        rope_is_neox_style=True,
+        is_neox_style=True,
+    )
+    return pick(LlamaKeys, config)
+
+
+def read_windows(config: dict[str, Any], num_layers: int) -> dict[str, Any]:
+    """The head's options for its sliding window. There are none if no layer has one."""
+    keys = pick(_WindowKeys, config)
+    types = keys.layer_types
+    if not types and keys.use_sliding_window:
+        types = tuple(
+            _SLIDING if layer >= keys.max_window_layers else _FULL for layer in range(num_layers)
+        )
+    if _SLIDING not in types:
+        return {}
+    if len(types) != num_layers:
+        warn(
+            f"layer_types is not for the head's {num_layers} layers, so it is taken for the target's, and ignored."
+        )
+        return {}
+    if unknown := set(types) - {_SLIDING, _FULL}:
+        raise DraftheadError(
+            f"it has layers of the type {min(unknown)}, which drafthead cannot run."
+        )
+    if not keys.sliding_window:
+        raise DraftheadError("its config lists sliding layers, and no sliding_window.")
+    full = [layer for layer, kind in enumerate(types) if kind == _FULL]
+    return {"sliding_window": keys.sliding_window, "full_attention_layers": full or None}
+
+
+def write_windows(head: Head, num_layers: int) -> dict[str, Any]:
+    types = [_SLIDING if head.layer_window(layer) else _FULL for layer in range(num_layers)]
+    if _SLIDING not in types:
+        return {}
+    # Without the last key, Qwen3's config and llama.cpp's converter drop the window.
+    return {
+        "layer_types": types,
+        "sliding_window": head.options.sliding_window,
+        "use_sliding_window": True,
+    }
+
+
+def write_llama(shape: LayerShape, width: int, layers: int, target: Target) -> dict[str, Any]:
+    """Nothing is copied from the target's config: `tie_word_embeddings`, for one, would spoil a
+    head in SGLang.
+    """
+    scaling = {key: value for key, value in shape.rope_parameters.items() if key != "rope_theta"}
+    dtype = str(target.dtype).removeprefix("torch.")
+    return {
+        "model_type": "qwen3" if shape.qk_norm else "llama",
+        "hidden_size": width,
+        "intermediate_size": shape.intermediate_size,
+        "num_hidden_layers": layers,
+        "num_attention_heads": shape.num_heads,
+        "num_key_value_heads": shape.num_kv_heads,
+        "head_dim": shape.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": shape.norm_epsilon,
+        "vocab_size": target.vocab_size,
+        # SGLang rejects a shorter one.
+        "max_position_embeddings": max(shape.max_positions, target.context),
+        "rope_parameters": shape.rope_parameters,
+        "rope_theta": shape.rope_parameters["rope_theta"],
+        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
+        "attention_bias": shape.qkv_bias and shape.output_bias,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+        "dtype": dtype,
+        "torch_dtype": dtype,
+    }

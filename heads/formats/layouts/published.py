@@ -1,0 +1,197 @@
+"""A head as other projects store it, and the parts that their layouts share."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from drafthead.heads.base import Head
+from drafthead.heads.config import HeadConfig
+from drafthead.heads.weights import Weights
+from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.schema import build
+
+T = TypeVar("T")
+EMBEDDING = "embed_tokens.weight"
+OUTPUT = "lm_head.weight"
+BLOCK_KINDS = ("dflash", "dspark", "dflash2")  # those on DFlash's body
+
+
+@dataclass(frozen=True)
+class Published:
+    config: dict[str, Any]  # config.json
+    tensors: dict[str, Tensor]
+    spell: Callable[[str], str] = str  # from a layout's name for a tensor to the key in `tensors`
+
+
+def pick(cls: type[T], values: Mapping[str, Any]) -> T:
+    """The keys that a dataclass names, checked.
+
+    A foreign config has many more, and null means absent there.
+    """
+    names = (entry.name for entry in fields(cls))  # type: ignore[arg-type]
+    return build(cls, {name: values[name] for name in names if values.get(name) is not None})
+
+
+def require(values: Mapping[str, Any], **only: object) -> None:
+    """Refuses the settings that would change a forward pass in a way that ours cannot follow."""
+    for key, value in only.items():
+        if values.get(key) not in (None, value):
+            raise DraftheadError(
+                f"its config sets {key} to {values[key]!r}, which drafthead cannot run."
+            )
+
+
+def check_sizes(target: Target, **stated: int | None) -> None:
+    """By `Target`'s names for them."""
+    for name, size in stated.items():
+        if size not in (None, getattr(target, name)):
+            raise DraftheadError(
+                f"it is for a model with {name} {size}, but {target.name} has {getattr(target, name)}. "
+                "Give its own model as --target."
+            )
+
+
+def our_taps(inputs: tuple[int, ...], target: Target) -> tuple[int, ...]:
+    """From the engines' numbers.
+
+    Behind the last layer they take the state before the final norm.
+    """
+    depth = target.num_layers
+    if max(inputs) > depth:
+        raise DraftheadError(
+            f"it reads the output of layer {max(inputs) - 1}, but {target.name} has only the layers "
+            f"0..{depth - 1}. Give its own model as --target."
+        )
+    return tuple(depth + 1 if index == depth else index for index in inputs)
+
+
+def their_taps(config: HeadConfig) -> tuple[int, ...]:
+    return tuple(min(tap, config.target.num_layers) for tap in config.taps)
+
+
+def is_copy(rows: Tensor, original: Callable[[Tensor], Tensor], ids: Tensor) -> bool:
+    """Whether `rows` are `original(ids)`, up to a cast to half precision."""
+    for part, some in zip(rows.split(4096), ids.split(4096), strict=True):
+        theirs = original(some).float().cpu()
+        if part.shape != theirs.shape or not torch.allclose(
+            part.float(), theirs, rtol=2**-7, atol=1e-7
+        ):
+            return False
+    return True
+
+
+@dataclass(frozen=True)
+class Tables:
+    """A file's vocabulary, output matrices and embedding.
+
+    Those that only repeat the target's are not kept.
+    """
+
+    vocab: Tensor
+    outputs: list[Tensor]
+    embedding: Tensor | None
+    order: Tensor  # of the file's rows, which makes the vocabulary ascend
+
+    @classmethod
+    def of(
+        cls, target: Target, ids: Tensor, outputs: list[Tensor], embedding: Tensor | None = None
+    ) -> "Tables":
+        vocab, order = ids.long().sort()
+        if (
+            not len(vocab)
+            or vocab[0] < 0
+            or vocab[-1] >= target.vocab_size
+            or (vocab.diff() == 0).any()
+        ):
+            raise DraftheadError(
+                f"its vocabulary map must give distinct ids within 0..{target.vocab_size - 1}."
+            )
+        outputs = [rows[order] for rows in outputs]
+        if all(is_copy(rows, target.output_rows, vocab) for rows in outputs):
+            outputs = []
+        every = torch.arange(target.vocab_size)
+        if embedding is not None and is_copy(
+            embedding, lambda some: target.embed(some.to(target.device)), every
+        ):
+            embedding = None
+        return cls(vocab, outputs, embedding, order)
+
+    @classmethod
+    def take(cls, weights: Weights, target: Target, width: int, size: int | None) -> "Tables":
+        """From a layout with `d2t`."""
+        size = size or target.vocab_size
+        ids = torch.arange(size)
+        borrows = width == target.hidden_size
+        if size != target.vocab_size or "d2t" in weights:
+            ids = ids + weights.take("d2t", [size], floating=False)
+        if "t2d" in weights:
+            weights.take("t2d", [target.vocab_size], floating=False)
+        needed = size != target.vocab_size or not borrows
+        outputs = [weights.take(OUTPUT, [size, width])] if needed or OUTPUT in weights else []
+        return cls.of(target, ids, outputs, take_embedding(weights, target, width))
+
+    def describe(self, config: HeadConfig) -> HeadConfig:
+        width = 0 if self.embedding is None else self.embedding.shape[1]
+        return replace(
+            config,
+            draft_vocab_size=len(self.vocab),
+            own_outputs=len(self.outputs),
+            own_embedding=width,
+        )
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        own = {} if self.embedding is None else {"own_embedding.weight": self.embedding}
+        return {
+            "vocab": self.vocab,
+            **own,
+            **{f"own_rows.{i}": rows for i, rows in enumerate(self.outputs)},
+        }
+
+
+def take_embedding(weights: Weights, target: Target, width: int) -> Tensor | None:
+    wanted = EMBEDDING in weights or width != target.hidden_size
+    return weights.take(EMBEDDING, [target.vocab_size, width]) if wanted else None
+
+
+def output_matrices(head: Head) -> list[Tensor]:
+    return [rows.detach() for rows in head.own_rows] or [head.output_rows]
+
+
+def body(head: Head, rename: Callable[[str], str] = str) -> dict[str, Tensor]:
+    """A head's tensors without its vocabulary and output rows, which each layout stores in its own
+    way.
+    """
+    tensors = {
+        name: x
+        for name, x in head.state_dict().items()
+        if not name.startswith(("vocab", "own_rows."))
+    }
+    return {
+        EMBEDDING if name == "own_embedding.weight" else rename(name): x
+        for name, x in tensors.items()
+    }
+
+
+def vocabulary_map(head: Head) -> dict[str, Tensor]:
+    """`d2t` holds offsets: draft token j is the target's j + d2t[j].
+
+    Engines refuse one for a whole vocabulary.
+    """
+    vocab = head.vocab.cpu()
+    size = head.config.target.vocab_size
+    if len(vocab) == size:
+        return {}
+    return {
+        "d2t": vocab - torch.arange(len(vocab)),
+        "t2d": torch.zeros(size, dtype=torch.bool).index_fill(0, vocab, 1),
+    }
+
+
+def warn(text: str) -> None:
+    warnings.warn(text, stacklevel=2)

@@ -1,0 +1,1 @@
+"""What only a CUDA device needs: graphs, and the choice of kernels."""

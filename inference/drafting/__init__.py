@@ -1,1 +1,0 @@
-"""What proposes tokens, and what builds them into a tree."""

@@ -1,0 +1,151 @@
+"""A grammar at work: the tokens that it allows at each node of a draft tree.
+
+The target's logits are masked before any other stage, so a request draws from the same distribution
+with drafts as without.
+"""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from drafthead.inference.request import SamplingParams
+from drafthead.inference.spec_decode.tree import Tree
+from drafthead.utils.errors import DraftheadError
+
+Mask = NDArray[numpy.bool_]  # [vocabulary], true where a token is allowed
+
+
+class _Node(NamedTuple):
+    token: int
+    parent: int
+    mask: Mask | None = None  # for the token after it
+
+
+class Guide:
+    """One request's place in its grammar."""
+
+    def __init__(self, params: SamplingParams, vocab_size: int) -> None:
+        assert params.grammar
+        self._start = params.grammar  # shared by requests, and never advanced
+        self._matcher = self._start.deep_copy()
+        self._consumed: list[int] = []  # the output, and during a walk the path behind it
+        self._vocab_size = vocab_size
+        self._eos_ids = params.eos_ids
+        self._banned = [token for token, bias in params.logit_bias.items() if bias == -math.inf]
+        self._unread: list[int] = []
+        self.error: DraftheadError | None = None  # once no token can follow the output
+
+    def extend(self, tokens: list[int]) -> None:
+        self._unread += tokens
+
+    def _mask(self) -> Mask | None:
+        """None if nothing is allowed, or llguidance has reached one of its limits."""
+        bits = numpy.frombuffer(self._matcher.compute_bitmask(), numpy.uint8)
+        mask = numpy.unpackbits(bits, count=self._vocab_size, bitorder="little").view(numpy.bool_)
+        mask[self._banned] = False
+        return mask if mask.any() and not self._matcher.is_error() else None
+
+    def next_mask(self) -> Mask | None:
+        """For the token after the output. With None, `error` says why there is none."""
+        self._matcher.consume_tokens(self._unread)
+        self._consumed += self._unread
+        self._unread = []
+        mask = self._mask()
+        if mask is None:
+            cause = (
+                self._matcher.get_error().partition("\n")[0][:200]
+                or "no token that it allows is left"
+            )
+            self.error = DraftheadError(
+                f"the schema cannot be followed after {len(self._consumed)} tokens: {cause}"
+            )
+        return mask
+
+    def _enter(self, token: int) -> Mask | None:
+        self._consumed.append(token)
+        self._matcher.consume_token(token)
+        return self._mask()
+
+    def _leave(self) -> None:
+        self._consumed.pop()
+        if not self._matcher.rollback(1):  # a matcher never leaves its error state
+            self._matcher = self._start.deep_copy()
+            self._matcher.consume_tokens(self._consumed)
+
+    def walk(self, tokens: list[int], parents: list[int], max_forced: int) -> list[_Node]:
+        """The drafted nodes that the grammar allows, and up to `max_forced` more that it forces."""
+        children = defaultdict(list)
+        for index in range(1, len(tokens)):
+            children[parents[index]].append(index)
+        nodes = [_Node(tokens[0], 0, self.next_mask())]
+
+        def descend(parent: int, mask: Mask, drafts: list[int]) -> None:
+            nonlocal max_forced
+            options = {
+                tokens[draft]: children[draft] for draft in reversed(drafts) if mask[tokens[draft]]
+            }
+            if not options and max_forced and numpy.count_nonzero(mask) == 1:
+                options = {int(mask.argmax()): []}
+                max_forced -= 1
+            for token in reversed(options):
+                if token in self._eos_ids:  # nothing follows it, and the parent draws it anyway
+                    continue
+                child_mask = self._enter(token)
+                if child_mask is not None:
+                    nodes.append(_Node(token, parent, child_mask))
+                    descend(len(nodes) - 1, child_mask, options[token])
+                self._leave()
+
+        if nodes[0].mask is not None:
+            descend(0, nodes[0].mask, children[0])
+        return nodes
+
+
+class GuidedTree(NamedTuple):
+    tree: Tree
+    forbidden: Tensor  # [batch, nodes, vocabulary]
+    # For each request, how many of its first nodes may emit a token. The others have no mask, since
+    # an empty one would give NaN.
+    num_valid: list[int]
+
+
+def guide_tree(
+    tree: Tree, guides: list[Guide | None], vocab_size: int, max_forced: int
+) -> GuidedTree:
+    """Drops the drafts that a request's grammar forbids, and adds the tokens that it forces.
+
+    A sampled chain stays as it is, since the ratio rule is exact only on the drafter's own draws.
+    """
+    sampled = tree.proposal is not None
+    rows = []
+    for guide, tokens, parents in zip(
+        guides, tree.tokens.tolist(), tree.parents.tolist(), strict=True
+    ):
+        if guide:
+            rows.append(guide.walk(tokens, parents, 0 if sampled else max_forced))
+        else:
+            rows.append(
+                [_Node(token, parent) for token, parent in zip(tokens, parents, strict=True)]
+            )
+    num_valid = [len(row) for row in rows]
+    size = tree.tokens.shape[1] if sampled else max(num_valid)
+
+    forbidden = numpy.zeros((len(rows), size, vocab_size), numpy.bool_)
+    for index, row in enumerate(rows):
+        for place, node in enumerate(row):
+            if node.mask is not None:
+                forbidden[index, place] = ~node.mask
+        row += [_Node(0, place - 1) for place in range(len(row), size)]  # a chain stays a chain
+
+    device = tree.tokens.device
+    if not sampled:
+        tree = Tree(
+            tokens=torch.tensor([[node.token for node in row] for row in rows], device=device),
+            parents=torch.tensor([[node.parent for node in row] for row in rows], device=device),
+        )
+    return GuidedTree(tree, torch.from_numpy(forbidden).to(device), num_valid)

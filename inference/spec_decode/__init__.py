@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters, tree builders, acceptance rules and the tuner."""

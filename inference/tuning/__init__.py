@@ -1,1 +1,0 @@
-"""How much each step drafts."""

@@ -1,0 +1,109 @@
+"""`--learn`: what the engine's thread does for the learner, with a request and without."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from drafthead.heads.checkpoint import load_head
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.loading import stored_drafter
+from drafthead.inference.request import Request
+from drafthead.serving.learning.process import LearnerProcess
+from drafthead.serving.learning.recording import GeneralText, Recorder
+from drafthead.serving.metrics import LearningMetrics
+from drafthead.training.data.store import Example
+from drafthead.training.online.folder import OnlineFolder
+from drafthead.training.online.learner import Comparison, Setup
+from drafthead.training.online.process import Report
+from drafthead.training.online.target_tables import TargetTables
+from drafthead.utils.console import note
+from drafthead.utils.errors import DraftheadError
+
+# Writing a token costs several times what training on it does.
+_TRAINED_PER_GENERAL = 32
+
+
+class Learning:
+    """For the engine's thread alone. The learner runs only while that thread has nothing to do."""
+
+    def __init__(self, core: EngineCore, folder: OnlineFolder, head: str | None) -> None:
+        """`head` names the one that `core` has, and `folder` has been claimed."""
+        target = core.target
+        vocab = core.drafter.vocab if core.drafter else None
+        recipe, taps = folder.begin(target, head, None if vocab is None else len(vocab))
+        self._core = core
+        self._folder = folder.path
+        self._num_trained = 0  # anchors
+        self._winner: Comparison | None = None  # of a head that is yet to be swapped in
+        self.metrics = LearningMetrics()
+        tables = TargetTables(target)
+        setup = Setup(folder.path, tables, recipe, core.backend.supports_trees, core.config.lookup)
+        self.learner = LearnerProcess(setup, self._on_report)
+        self._is_ready = False
+        self.metrics.up.set_function(lambda: self._is_ready and not self.learner.has_ended)
+        self.recorder = Recorder(taps, target.vocab_size, self._on_example)
+        self._general = GeneralText(core.backend, taps, partial(self.learner.put, origin="general"))
+
+    def _on_example(self, example: Example) -> None:
+        if self.learner.put(example, "traffic"):
+            self.metrics.recorded.inc()
+
+    def _on_report(self, report: Report) -> None:
+        """On another thread."""
+        self._is_ready = True
+        self._num_trained = report.num_anchors
+        self.metrics.steps.set(report.num_steps)
+        if (comparison := report.comparison) is None:
+            return
+        self.metrics.candidate_length.set(comparison.candidate)
+        if comparison.is_won:
+            self._winner = comparison
+        else:
+            self.metrics.held_out_length.set(comparison.current)
+
+    def prepare(self, request: Request) -> Request:
+        """For a request that has just come, and now has the machine to itself."""
+        self.learner.pause()
+        return self.recorder.prepare(request, self.learner.has_room)
+
+    def use_idle_time(self) -> bool:
+        """Does one short piece of work, or else lets the learner run and returns False."""
+        is_owed = self._general.num_tokens * _TRAINED_PER_GENERAL < self._num_trained
+        wants_text = (is_owed or self._general.is_writing) and not self.learner.has_ended
+        if not (self._winner or wants_text):
+            self.learner.resume()
+            return False
+        self.learner.pause()
+        with self._contained():
+            if self._winner:
+                self._swap(self._winner)
+            else:
+                self._general.step()
+        return True
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.learner.close()
+            cause = error if isinstance(error, DraftheadError | OSError) else type(error).__name__
+            logging.getLogger("drafthead").warning(
+                "learning has failed (%s). Serving goes on, and learns no more until it is "
+                "restarted.",
+                cause,
+            )
+
+    def _swap(self, winner: Comparison) -> None:
+        self._winner = None
+        self._core.swap_drafter(stored_drafter(load_head(self._folder), self._core.target))
+        self.metrics.held_out_length.set(winner.candidate)
+        self.metrics.swaps.inc()
+        note(
+            f"swapped in a new head: τ {winner.candidate:.2f} against {winner.current:.2f}, "
+            f"on {winner.num_requests} held-out requests"
+        )
+
+    def close(self) -> None:
+        self.learner.close()

@@ -1,0 +1,157 @@
+"""One completion request, from its checked body to its last byte."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+import traceback
+from collections.abc import AsyncIterator, Callable
+
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from drafthead.inference.batch import StepOutput
+from drafthead.serving.metrics import Metrics
+from drafthead.serving.protocol import ApiError, Body, ChatBody, Json
+from drafthead.serving.requests import Job
+from drafthead.serving.worker import Worker
+from drafthead.utils.errors import DraftheadError
+
+
+def api_error(error: Exception) -> ApiError:
+    """An unforeseen error is logged without its message, which might quote a prompt."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, DraftheadError):
+        return ApiError(400, str(error))
+    name = type(error).__name__
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger("drafthead").error("a request failed with %s:\n%s", name, frames.rstrip())
+    return ApiError(500, f"the server failed with {name}. Its log says where.")
+
+
+def error_response(error: ApiError) -> JSONResponse:
+    return JSONResponse(error.body, error.status)
+
+
+def _event(data: Json) -> str:
+    """In ASCII, since some clients also end a line at Unicode's line separators."""
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class Exchange(Response):
+    """Its job runs only while it is being sent, so a closed connection aborts the job."""
+
+    def __init__(
+        self,
+        body: Body,
+        job: Job,
+        model: str,
+        worker: Worker,
+        metrics: Metrics,
+        arrived: float,
+        on_end: Callable[[str], None],
+    ) -> None:
+        """`on_end` is told the outcome: finished, failed or aborted."""
+        super().__init__()
+        self._request = body
+        self._job = job
+        self._worker = worker
+        self._metrics = metrics
+        self._arrived: float | None = arrived  # until the first token
+        self._on_end = on_end
+        self._outcome = "aborted"
+        self._outputs: asyncio.Queue[StepOutput | Exception] = asyncio.Queue()
+        if isinstance(body, ChatBody):
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        else:
+            prefix = "cmpl"
+            kind = "text_completion"
+        id = f"{prefix}-{secrets.token_hex(12)}"
+        self._header = {"id": id, "object": kind, "created": int(time.time()), "model": model}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop = asyncio.get_running_loop()
+        put = self._outputs.put_nowait
+        abort = self._worker.add(
+            self._job.requests, lambda output: loop.call_soon_threadsafe(put, output)
+        )
+        tasks = [
+            asyncio.create_task(self._respond(scope, receive, send)),
+            asyncio.create_task(_disconnect(receive)),
+        ]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            abort()
+            for task in tasks:
+                task.cancel()
+            self._on_end(self._outcome)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._request.stream:
+            headers = {"Cache-Control": "no-cache"}
+            await StreamingResponse(
+                self._events(), 200, headers, "text/event-stream"
+            ).stream_response(send)
+            return
+        try:
+            response = JSONResponse(await self._whole())
+        except Exception as error:
+            self._outcome = "failed"
+            response = error_response(api_error(error))
+        await response(scope, receive, send)
+
+    async def _chunks(self) -> AsyncIterator[Json]:
+        """Of all the choices, as they come."""
+        num_unfinished = len(self._job.choices)
+        while num_unfinished:
+            output = await self._outputs.get()
+            if isinstance(output, Exception):
+                raise api_error(output)
+            if self._arrived and output.tokens:
+                self._metrics.first_token.observe(time.perf_counter() - self._arrived)
+                self._arrived = None
+            if output.completion:
+                num_unfinished -= 1
+            if chunk := self._job.choices[output.request_id].push(output):
+                yield chunk
+        self._outcome = "finished"
+
+    async def _whole(self) -> Json:
+        chunks: list[list[Json]] = [[] for _ in self._job.choices]
+        async for chunk in self._chunks():
+            chunks[chunk["index"]].append(chunk)
+        choices = [choice.whole(own) for choice, own in zip(self._job.choices, chunks, strict=True)]
+        return self._header | {"choices": choices, "usage": self._usage()}
+
+    async def _events(self) -> AsyncIterator[str]:
+        try:
+            async for chunk in self._chunks():
+                yield _event(self._header | {"choices": [chunk]})
+            if self._request.stream_options.include_usage:
+                yield _event(self._header | {"choices": [], "usage": self._usage()})
+        except Exception as error:
+            self._outcome = "failed"
+            yield _event(api_error(error).body)
+        yield "data: [DONE]\n\n"
+
+    def _usage(self) -> Json:
+        """A prompt counts once, as its first choice found it."""
+        choices = self._job.choices
+        num_generated = sum(choice.num_tokens for choice in choices)
+        return {
+            "prompt_tokens": self._job.prompt_length,
+            "completion_tokens": num_generated,
+            "total_tokens": self._job.prompt_length + num_generated,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(choice.num_cached for choice in choices[:: self._request.n])
+            },
+        }

@@ -1,1 +1,0 @@
-"""KV caches, keyed by request id."""

@@ -1,0 +1,1 @@
+"""Turns prompts and conversations into tokens, with the target's chat template."""

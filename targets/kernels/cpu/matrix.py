@@ -1,0 +1,169 @@
+"""The Python side of cpu.cpp: packed matrices. cpu_stack.py builds layers of them.
+
+The kernel trusts the addresses that it is given, so every shape and type is checked here.
+"""
+
+import ctypes
+import logging
+import math
+import timeit
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from drafthead.targets.kernels.cpu import bindings as abi
+from drafthead.targets.kernels.cpu import huge_pages
+from drafthead.targets.kernels.cpu.build import library
+from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Quantized
+
+_PANEL = 32  # outputs that are stored together
+# Bytes for 32 weights, in the order of `Storage` in matrix.h.
+_BLOCK_BYTES = {"float32": 128, "float16": 64, "bfloat16": 64, "int8": 34, "int4": 18}
+
+
+def built_kernel() -> ctypes.CDLL:
+    kernel = library()
+    if kernel is None:
+        raise RuntimeError("the CPU kernel is not built")
+    return kernel
+
+
+def instruction_set() -> str:
+    """The one that the kernel was built for, such as "avx2" or "avx512-vnni"."""
+    return str(built_kernel().instruction_set().decode())
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def check_tensor(
+    tensor: Tensor, shape: Sequence[float], dtype: torch.dtype = torch.float32
+) -> None:
+    if (
+        tensor.shape != shape
+        or tensor.dtype != dtype
+        or not (tensor.is_cpu and tensor.is_contiguous())
+    ):
+        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        raise RuntimeError(f"expected contiguous {dtype} {list(shape)} on the CPU, not {found}")
+
+
+def survives_float16(weight: Tensor) -> bool:
+    """True if float16 storage moves no weight by more than float32 rounding of the
+    largest would.
+    """
+    return bool((weight.half().float() - weight).abs().max() <= weight.abs().max() * 2**-23)
+
+
+def storage_dtype(weight: Tensor) -> torch.dtype:
+    """The smallest float type that holds `weight`."""
+    if weight.dtype in (torch.float16, torch.bfloat16):
+        return weight.dtype
+    if torch.equal(weight.bfloat16().float(), weight):
+        return torch.bfloat16
+    return torch.float16 if survives_float16(weight) else torch.float32
+
+
+class Matrix:
+    """`x @ weight.T + bias` without gradients, on a packed copy of the weight.
+
+    Float weights give float32 arithmetic. For quantized ones, each block of 32 of a token's inputs
+    is first rounded to int8.
+    """
+
+    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> None:
+        self._kernel = built_kernel()
+        self.outputs, self.inputs = weight.shape
+        self.quantized = isinstance(weight, Quantized)
+        self.format: str
+        if isinstance(weight, Quantized):
+            self.format = weight.format
+            values = weight.values.contiguous()
+            scales = weight.scales.contiguous()
+            check_tensor(scales, (self.outputs, self.inputs // BLOCK_SIZE), torch.float16)
+            check_tensor(values, (self.outputs, scales.shape[1] * BLOCK_SIZE), torch.int8)
+        else:
+            dtype = storage_dtype(weight.detach())
+            self.format = str(dtype).removeprefix("torch.")
+            values = weight.detach().to("cpu", dtype).contiguous()
+            scales = None
+        panels = math.ceil(self.outputs / _PANEL)
+        self._bias = None
+        if bias is not None:
+            self._bias = torch.zeros(panels * _PANEL, dtype=torch.float32)
+            self._bias[: self.outputs] = bias.detach()
+        self._data = huge_pages.zeros(panels * self.inputs * _BLOCK_BYTES[self.format])
+        storage = list(_BLOCK_BYTES).index(self.format)
+        addresses = (self._data.data_ptr(), address(self._bias))
+        self.struct = abi.Matrix(*addresses, self.outputs, self.inputs, storage)
+        self._kernel.pack(self.struct, values.data_ptr(), address(scales), torch.get_num_threads())
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """`weight[ids]` in float32."""
+        ids = ids.to("cpu", torch.int64).contiguous()
+        rows = torch.empty(*ids.shape, self.inputs, dtype=torch.float32)
+        threads = torch.get_num_threads()
+        if not self._kernel.unpack_rows(
+            self.struct, ids.data_ptr(), ids.numel(), rows.data_ptr(), threads
+        ):
+            raise IndexError(f"an id is out of range for {self.outputs} rows")
+        return rows
+
+    def __call__(self, x: Tensor, norm: Tensor | None = None, epsilon: float = 0) -> Tensor:
+        """With the weights [parts, width] of a `norm`, each part of x first goes through an RMS
+        norm.
+        """
+        x = x.contiguous()
+        batch = x.shape[:-1]
+        check_tensor(x, (*batch, self.inputs))
+        norm_width = 0
+        if norm is not None:
+            norm_width = norm.shape[-1]
+            check_tensor(norm, (self.inputs / norm_width, norm_width))
+        y = x.new_empty((*batch, self.outputs))
+        threads = torch.get_num_threads()
+        arguments = (
+            address(norm),
+            norm_width,
+            epsilon,
+            x.data_ptr(),
+            batch.numel(),
+            y.data_ptr(),
+            threads,
+        )
+        if not self._kernel.linear(self.struct, *arguments):
+            raise MemoryError("the CPU kernel cannot allocate its workspace")
+        return y
+
+
+def _best_seconds(product: Callable[[Tensor], Tensor], x: Tensor) -> float:
+    return min(timeit.repeat(lambda: product(x), number=1, repeat=10))
+
+
+def _keeps_up_with_torch() -> bool:
+    """On a small tree, and on weights that are too many for the processor's nearer caches."""
+    weight = torch.ones(4096, 2048, dtype=torch.float32)
+    x = torch.ones(4, 2048, dtype=torch.float32)
+    own = _best_seconds(Matrix(weight.bfloat16()), x)
+    return own <= _best_seconds(lambda x: torch.nn.functional.linear(x, weight), x)
+
+
+@cache
+def available() -> bool:
+    """Whether the kernel is built, and is faster here than torch's operators.
+
+    With AVX2 or AVX-512 it is known to be, so there a busy moment cannot rule it out.
+    """
+    if library() is None:
+        return False
+    if instruction_set().startswith("avx") or _keeps_up_with_torch():
+        return True
+    logging.getLogger("drafthead").info("the CPU kernel is off: torch's operators are faster here")
+    return False

@@ -1,0 +1,213 @@
+"""Launches the Triton kernels. plain.py says what each computes, in torch.
+
+Triton is imported at the first launch. Block sizes follow from shapes alone, since autotuning
+cannot run while a CUDA graph is captured.
+"""
+
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from drafthead.targets.kernels.reference import CacheWrite, Rope
+from drafthead.targets.kv_cache.paged import PAGE
+
+_WANTED_PROGRAMS = 1024  # several for each multiprocessor, so that one long request is spread out
+_MOST_SPLITS = 16
+_FEWEST_PAGES_PER_SPLIT = 2
+_LEAST_DOT_SIZE = 16
+# The leading bits of a float32 that a value of each dtype can set, in whole passes of the search.
+_SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}
+
+
+def launch(name: str, grid: tuple[int, ...], **arguments: Tensor | float | None) -> None:
+    """`name` is a module of this folder and a kernel in it. The first argument is a tensor."""
+    module, kernel = name.split(".")
+    function = getattr(import_module(f"drafthead.targets.kernels.triton.{module}"), kernel)
+    first = next(iter(arguments.values()))
+    assert isinstance(first, Tensor)
+    with torch.cuda.device_of(first):
+        function[grid](**arguments)
+
+
+def _power_of_two(size: int, least: int = 1) -> int:
+    return 1 << (max(size, least) - 1).bit_length()
+
+
+def _blocks(size: int, block: int) -> int:
+    return (size + block - 1) // block
+
+
+def add_norm(
+    x: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    x = x.contiguous()
+    width = x.shape[-1]
+    total = x if delta is None else torch.empty_like(x)
+    normed = torch.empty_like(x, dtype=weight.dtype)
+    launch(
+        "layers.add_norm",
+        (x.numel() // width,),
+        x=x,
+        delta=None if delta is None else delta.contiguous(),
+        weight=weight,
+        total=total,
+        normed=normed,
+        epsilon=float(epsilon),
+        WIDTH=width,
+        BLOCK=_power_of_two(width),
+        num_warps=8,
+    )
+    return total, normed
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    width = gate_up.shape[-1] // 2
+    out = gate_up.new_empty(*gate_up.shape[:-1], width)
+    block = min(_power_of_two(width), 1024)
+    grid = (out.numel() // width, _blocks(width, block))
+    launch("layers.silu_mul", grid, gate_up=gate_up.contiguous(), out=out, WIDTH=width, BLOCK=block)
+    return out
+
+
+def rope(x: Tensor, positions: Tensor, settings: Rope, write: CacheWrite | None = None) -> Tensor:
+    x = x.contiguous()
+    batch, tokens, heads, width = x.shape
+    out = torch.empty_like(x)
+    launch(
+        "layers.rope",
+        (batch * tokens,),
+        x=x,
+        positions=positions.expand(batch, tokens).contiguous(),
+        frequencies=settings.frequencies,
+        norm_weight=settings.norm_weight,
+        out=out,
+        cache=write.cache if write else None,
+        slots=write.slots.contiguous() if write else None,
+        scale=float(settings.scale),
+        epsilon=float(settings.epsilon),
+        cache_head_stride=write.cache.stride(0) if write else 0,
+        HEADS=heads,
+        ROTATED_HEADS=heads - settings.value_heads,
+        CACHED_HEADS=len(write.cache) if write else 0,
+        HALF=width // 2,
+        BLOCK_HEADS=_power_of_two(heads),
+        BLOCK_HALF=_power_of_two(width // 2),
+        num_warps=8,
+    )
+    return out
+
+
+def attend_pages(
+    query: Tensor, cache: Tensor, tables: Tensor, starts: Tensor, mask: Tensor, first: Tensor | None
+) -> Tensor:
+    batch, queries, heads, width = query.shape
+    kv_heads = len(cache) // 2
+    query = query if query.stride(-1) == 1 else query.contiguous()
+    mask = mask if mask.stride(-1) == 1 else mask.contiguous()
+    lines = queries * heads // kv_heads
+    block_lines = min(_power_of_two(lines, _LEAST_DOT_SIZE), 64)
+    block_width = _power_of_two(width, _LEAST_DOT_SIZE)
+    line_blocks = _blocks(lines, block_lines)
+    splits = min(
+        _blocks(_WANTED_PROGRAMS, line_blocks * batch * kv_heads),
+        _blocks(tables.shape[1], _FEWEST_PAGES_PER_SPLIT),
+        _MOST_SPLITS,
+    )
+    num_lines = batch * queries * heads
+    partial = query.new_empty(num_lines, splits, width, dtype=torch.float32)
+    log_sums = query.new_empty(num_lines, splits, dtype=torch.float32)
+    launch(
+        "attention.attend_split",
+        (line_blocks, batch * kv_heads, splits),
+        query=query,
+        cache=cache,
+        tables=tables,
+        starts=starts.contiguous(),
+        mask=mask.view(torch.uint8),
+        first=None if first is None else first.contiguous(),
+        partial=partial,
+        log_sums=log_sums,
+        scale=width**-0.5,
+        num_queries=queries,
+        num_scratch=mask.shape[2],
+        query_row_stride=query.stride(0),
+        query_token_stride=query.stride(1),
+        query_head_stride=query.stride(2),
+        cache_head_stride=cache.stride(0),
+        table_stride=tables.stride(0),
+        mask_row_stride=mask.stride(0),
+        mask_query_stride=mask.stride(1),
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        WIDTH=width,
+        PAGE=PAGE,
+        BLOCK_LINES=block_lines,
+        BLOCK_WIDTH=block_width,
+        num_warps=4,
+        num_stages=2,
+    )
+    out = query.new_empty(batch, queries, heads, width)
+    launch(
+        "attention.combine",
+        (_blocks(num_lines, 16),),
+        partial=partial,
+        log_sums=log_sums,
+        out=out,
+        num_lines=num_lines,
+        num_splits=splits,
+        WIDTH=width,
+        BLOCK_LINES=16,
+        BLOCK_WIDTH=block_width,
+    )
+    return out
+
+
+def sample(logits: Tensor, settings: Tensor, keys: Tensor, depths: Tensor | None) -> Tensor:
+    """The target's draws [batch, nodes] at `depths`. Without those, the processed logits.
+
+    A row of `settings` begins with temperature, top-k, top-p and min-p. One of `keys` is a seed
+    and the number of generated tokens.
+    """
+    batch, nodes, size = logits.shape
+    if depths is None:
+        out = logits.new_empty(batch, nodes, size, dtype=torch.float32)
+    else:
+        out = logits.new_empty(batch, nodes, dtype=torch.long)
+    launch(
+        "sampling.sample",
+        (batch * nodes,),
+        all_logits=logits.contiguous(),
+        settings=settings,
+        keys=keys,
+        depths=None if depths is None else depths.contiguous(),
+        drawn=None if depths is None else out,
+        processed=out if depths is None else None,
+        num_nodes=nodes,
+        SETTINGS=settings.shape[1],
+        SIZE=size,
+        BITS=_SIGNIFICANT_BITS[logits.dtype],
+        BLOCK=min(_power_of_two(size), 4096),
+        SEARCH_BLOCK=min(_power_of_two(size), 1024),
+        num_warps=16,
+    )
+    return out
+
+
+def gumbel(keys: Tensor, stream: int, depth: int, tokens: Tensor) -> Tensor:
+    """The noise [batch, 1, tokens] of one depth."""
+    size = len(tokens)
+    out = keys.new_empty(len(keys), 1, size, dtype=torch.float32)
+    block = min(_power_of_two(size), 1024)
+    launch(
+        "sampling.gumbel",
+        (len(keys), _blocks(size, block)),
+        keys=keys,
+        tokens=tokens.contiguous(),
+        out=out,
+        depth=depth,
+        STREAM=int(stream),
+        SIZE=size,
+        BLOCK=block,
+    )
+    return out

@@ -1,0 +1,1 @@
+"""The paged KV cache: its memory, and how a forward pass addresses it."""

@@ -1,0 +1,1 @@
+"""Loads a target from a hub id, a folder, a GGUF file or a model object."""

@@ -1,0 +1,1 @@
+"""Reads a target and its tokenizer from a GGUF file."""

@@ -1,0 +1,1 @@
+"""Describes a model's architecture."""

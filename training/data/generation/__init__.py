@@ -1,0 +1,1 @@
+"""Has the target write training examples."""

@@ -1,0 +1,203 @@
+"""What goes into each round of writing: the target's own prompts, or the user's rows."""
+
+import math
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from drafthead.targets.chat.answers import Answers
+from drafthead.targets.chat.messages import Message
+from drafthead.targets.chat.template import Template
+from drafthead.targets.target import Target
+from drafthead.training.data.generation.client import Server
+from drafthead.training.data.generation.prompts import write_prompts
+from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.turns import (
+    ANSWER_CUT,
+    Text,
+    Window,
+    given_texts,
+    history,
+    turn_ends,
+)
+from drafthead.training.data.options import DataRecipe
+from drafthead.training.data.readers.rows import DataRow
+from drafthead.training.data.row_index import Spool
+from drafthead.training.data.store import Example
+from drafthead.utils.errors import DraftheadError
+
+DISAGREES = "answers unlike the target's own: is the server running another model?"
+NOT_SERVED = "answers written in the trainer: the server refused them or cut them off"
+REFUSED_ANSWER = "conversations cut: the chat template refuses an answer of the target's"
+
+
+class Rounds(ABC):
+    count: float = math.inf  # of the rounds that there are
+
+    def __init__(self, writer: Writer, server: Server | None, data: DataRecipe, size: int) -> None:
+        assert data.max_new_tokens
+        self.writer = writer
+        self.server = server
+        self.data = data
+        self.size = size
+        self.limit = data.max_new_tokens
+
+    @abstractmethod
+    def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
+        """Prompts that are never trained on."""
+
+    @abstractmethod
+    def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]: ...
+
+    def _answer(
+        self, prompts: Sequence[list[int]], rng: random.Random, deadline: float
+    ) -> dict[int, Example]:
+        if self.server is None:
+            examples = self.writer.answer(prompts, self.limit, self.data.temperature, rng, deadline)
+        else:
+            examples = self._served(self.server, prompts, rng, deadline)
+        ended = self.writer.target.eos_ids
+        self.writer.counts[ANSWER_CUT] += sum(
+            int(example.tokens[-1]) not in ended for example in examples.values()
+        )
+        return examples
+
+    def _served(
+        self, server: Server, prompts: Sequence[list[int]], rng: random.Random, deadline: float
+    ) -> dict[int, Example]:
+        writer = self.writer
+        temperature = self.data.temperature
+        prompts = [writer.fit(prompt, self.limit) for prompt in prompts]
+        answers = server.answer(prompts, self.limit, temperature, rng, deadline)
+        texts = {
+            index: Text(prompts[index] + answer, len(prompts[index]))
+            for index, answer in answers.items()
+            if answer
+        }
+        examples = dict(zip(texts, writer.read(list(texts.values()), math.inf), strict=True))
+        if not temperature:
+            for example in examples.values():
+                agreeing = example.top_ids[:, 0] == example.tokens[example.start :]
+                writer.counts[DISAGREES] += bool(agreeing.float().mean() < 0.75)
+
+        refused = [index for index, answer in answers.items() if answer is None]
+        if refused:
+            writer.counts[NOT_SERVED] += len(refused)
+            own = writer.answer(
+                [prompts[index] for index in refused], self.limit, temperature, rng, deadline
+            )
+            examples |= {refused[place]: example for place, example in own.items()}
+        return dict(sorted(examples.items()))
+
+
+class OwnPrompts(Rounds):
+    def _prompts(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
+        # Most is for the answers.
+        deadline -= (deadline - time.monotonic()) * 0.6 if deadline < math.inf else 0
+        return write_prompts(
+            self.writer.target,
+            lambda starts: self.writer.proceed(starts, rng, deadline),
+            count,
+            rng,
+        )
+
+    def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
+        return self._prompts(self.data.held_out, rng, deadline)
+
+    def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
+        return list(self._answer(self._prompts(self.size, rng, deadline), rng, deadline).values())
+
+
+def row_prompts(row: DataRow, target: Target, template: Template | None = None) -> list[list[int]]:
+    """The prompt of the row's first turn, in a list."""
+    try:
+        if row.text is not None:
+            return [target.tokenize(row.text)]
+        return [(template or Template(target)).prompt(history(row, []), row.tools)]
+    except DraftheadError as error:
+        raise DraftheadError(f"{row.place}: {error}") from error
+
+
+@dataclass
+class _Talk:
+    row: DataRow
+    answers: list[Message] = field(default_factory=list)  # the target's, so far
+
+
+class UserRows(Rounds):
+    def __init__(
+        self,
+        writer: Writer,
+        server: Server | None,
+        data: DataRecipe,
+        size: int,
+        rows: Spool,
+        seed: int,
+    ) -> None:
+        super().__init__(writer, server, data, size)
+        self.rows = rows
+        self.template = Template(writer.target, data.template)
+        self.answers = Answers(self.template)
+        self._held_out, self._order = rows.split(data.held_out, seed)
+        self.count = math.ceil(len(self._order) / size)
+
+    def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
+        firsts = [
+            (r, row_prompts(r, self.writer.target, self.template)[0])
+            for r in self.rows.read(self._held_out)
+        ]
+        # τ is about the target's own continuation, so a text gives its beginning as a prompt.
+        return [
+            ids if row.text is None else ids[: min(128, len(ids) // 2 + 1)]
+            for row, ids in firsts
+            if ids
+        ]
+
+    def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
+        writer = self.writer
+        rows = self.rows.read(self._order[index * self.size : (index + 1) * self.size])
+        kept = [row for row in rows if row.text is not None or self.data.answers == "data"]
+        texts = [
+            text
+            for row in kept
+            for text in given_texts(row, self.template, writer.max_length, writer.counts)
+        ]
+        asked = [row for row in rows if row.text is None and self.data.answers == "target"]
+        return self._rewrite(asked, rng, deadline) + writer.read(
+            [t for t in texts if t.tokens[t.start :]], deadline
+        )
+
+    def _rewrite(self, rows: list[DataRow], rng: random.Random, deadline: float) -> list[Example]:
+        """Turn by turn for all rows together, each turn behind the target's own earlier answers."""
+        talks = [_Talk(row) for row in rows]
+        examples: list[Example] = []
+        while talks and (not examples or time.monotonic() < deadline):
+            prompts = [self._prompt(talk) for talk in talks]
+            talks = [talk for talk, prompt in zip(talks, prompts, strict=True) if prompt]
+            written = self._answer([prompt for prompt in prompts if prompt], rng, deadline)
+            examples += written.values()
+            unfinished = []
+            for index, example in written.items():
+                talk = talks[index]
+                if len(talk.answers) + 1 < len(turn_ends(talk.row)):
+                    talk.answers.append(
+                        self.answers.message(example.tokens[example.start :].tolist())
+                    )
+                    unfinished.append(talk)
+            talks = unfinished
+        return examples
+
+    def _prompt(self, talk: _Talk) -> list[int]:
+        """Empty if the template refuses what the target has written."""
+        messages = Window(self.writer.target, self.writer.max_length).recent(
+            history(talk.row, talk.answers)
+        )
+        try:
+            prompt = self.template.render(messages, talk.row.tools)
+        except DraftheadError:
+            self.writer.counts[REFUSED_ANSWER] += 1
+            return []
+        self.writer.counts.update(prompt.changes)
+        return self.template.tokenize(prompt, talk.row.tools)

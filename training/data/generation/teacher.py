@@ -1,0 +1,186 @@
+"""Has the target generate examples, keeping the hidden states and logprobs that it computes on the
+way.
+"""
+
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from drafthead.inference.batch import EngineConfig, StepOutput
+from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.core.kv_cache_manager import cpu_slots
+from drafthead.inference.cuda.capture import cuda_capture
+from drafthead.inference.cuda.setup import prepare
+from drafthead.inference.request import Request, SamplingParams
+from drafthead.targets.backends.base import Backend
+from drafthead.targets.backends.reading import read_pieces
+from drafthead.training.data.generation.turns import Text, fit_prompt
+from drafthead.training.data.store import Example
+
+TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tokens
+
+
+def _engine_config(backend: Backend, batch_size: int, max_length: int) -> EngineConfig:
+    config = EngineConfig(max_batch_size=batch_size, copy_prefixes=True)
+    device = backend.target.device
+    if device.type != "cuda":
+        return replace(config, dense_slots=cpu_slots(backend))
+    return prepare(backend, None, replace(config, capture=cuda_capture(device)), max_length)
+
+
+def _example(text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Tensor]) -> Example:
+    # bfloat16, because a residual stream can exceed float16's range.
+    kept = torch.cat(states).to("cpu", torch.bfloat16) if states else None
+    return Example(
+        torch.tensor(text.tokens),
+        text.start,
+        top_ids.cpu().int(),
+        top_logprobs.cpu().half(),
+        kept,
+    )
+
+
+def generated_example(request: Request, outputs: list[StepOutput]) -> Example:
+    """From the outputs of a request that asked for logprobs, and perhaps for taps."""
+    tokens = list(request.prompt)
+    tops = []
+    states: list[Tensor] = []
+    for output in outputs:
+        tokens += output.tokens
+        tops += [entry.top for entry in output.logprobs or ()]
+        if output.phase == "prefill":  # it has the states of the whole text
+            states = []
+        if output.hidden_states is not None:
+            states.append(output.hidden_states)
+    top_ids = torch.tensor([list(top) for top in tops])
+    top_logprobs = torch.tensor([list(top.values()) for top in tops])
+    return _example(Text(tokens, len(request.prompt)), top_ids, top_logprobs, states)
+
+
+class Writer:
+    """Work stops at a deadline on `time.monotonic`, and what is done by then is kept.
+
+    No taps, no states.
+    """
+
+    def __init__(
+        self, backend: Backend, taps: tuple[int, ...], batch_size: int, max_length: int
+    ) -> None:
+        self.backend = backend
+        self.target = backend.target
+        self.taps = taps
+        self.batch_size = batch_size
+        self.max_length = max_length
+        self.on_tokens: Callable[[int], object] = lambda count: None
+        self.counts: Counter[str] = Counter()  # what was dropped or cut, by reason
+        self._top = min(TEACHER_TOP, self.target.vocab_size)
+        self._captured_core: EngineCore | None = None
+
+    def fit(self, prompt: list[int], limit: int) -> list[int]:
+        """The end of a prompt that would leave no room for `limit` tokens."""
+        return fit_prompt(prompt, self.max_length - limit, self.counts)
+
+    def _request(
+        self,
+        id: int,
+        prompt: list[int],
+        params: SamplingParams,
+        rng: random.Random,
+        taps: tuple[int, ...] = (),
+    ) -> Request:
+        params = replace(params, seed=rng.getrandbits(62), eos_ids=self.target.eos_ids)
+        return Request(id, tuple(self.fit(prompt, params.max_new_tokens)), params, taps)
+
+    def _core(self) -> EngineCore:
+        """Without drafts: a tuned tree depends on timing, and so would the last bits of
+        the data.
+        """
+        if self._captured_core:
+            return self._captured_core
+        config = _engine_config(self.backend, self.batch_size, self.max_length)
+        core = EngineCore(self.backend, None, config)
+        if core.config.capture:  # its graphs and its pool of pages serve every round
+            self._captured_core = core
+        return core
+
+    def _generate(self, requests: list[Request], deadline: float) -> Iterator[StepOutput]:
+        core = self._core()
+        try:
+            for output in core.run(requests):
+                yield output
+                if time.monotonic() > deadline:
+                    return
+        finally:
+            core.clear()  # with cached prefixes, a round would depend on the rounds before it
+
+    def proceed(
+        self, starts: list[tuple[list[int], int]], rng: random.Random, deadline: float
+    ) -> list[list[int]]:
+        """Sampled continuations, without EOS."""
+        requests = []
+        for id, (prompt, limit) in enumerate(starts):
+            params = SamplingParams(min(limit, self.max_length // 2), temperature=0.85, top_k=60)
+            requests.append(self._request(id, prompt, params, rng))
+        eos_ids = self.target.eos_ids
+        results: list[list[int]] = [[] for _ in starts]
+        for output in self._generate(requests, deadline):
+            results[output.request_id] += [token for token in output.tokens if token not in eos_ids]
+            self.on_tokens(0)
+        return results
+
+    def answer(
+        self,
+        prompts: Sequence[list[int]],
+        limit: int,
+        temperature: float,
+        rng: random.Random,
+        deadline: float,
+    ) -> dict[int, Example]:
+        """By the index of the prompt, in order.
+
+        One that the deadline leaves unread gives nothing.
+        """
+        params = SamplingParams(limit, temperature, logprobs=self._top)
+        requests = [
+            self._request(id, prompt, params, rng, self.taps) for id, prompt in enumerate(prompts)
+        ]
+        # Attention costs every request of a batch as much as the longest. With the longest first,
+        # a dense KV cache is allocated once and not copied again and again.
+        by_length = sorted(requests, key=lambda request: -len(request.prompt))
+        unfinished: dict[int, list[StepOutput]] = defaultdict(list)
+        examples = {}
+        for output in self._generate(by_length, deadline):
+            id = output.request_id
+            unfinished[id].append(output)
+            self.on_tokens(len(output.tokens))
+            if output.completion:
+                examples[id] = generated_example(requests[id], unfinished.pop(id))
+        for id, outputs in unfinished.items():
+            examples[id] = generated_example(requests[id], outputs)
+        return dict(sorted(examples.items()))
+
+    def read(self, texts: Sequence[Text], deadline: float) -> list[Example]:
+        """Texts as they stand, with the target's view of each supervised token."""
+        backend = self.backend.fresh()
+        examples = []
+        for text in texts:
+            tops = []
+            states = []
+            for piece in read_pieces(backend, text.tokens, text.start, self.taps):
+                tops += [
+                    part.float().log_softmax(-1).topk(self._top)
+                    for part in piece.logits[0].split(128)
+                ]
+                states.append(piece.hidden_states[0])
+            top_ids = torch.cat([top.indices for top in tops])
+            top_logprobs = torch.cat([top.values for top in tops])
+            examples.append(_example(text, top_ids, top_logprobs, states if self.taps else []))
+            self.on_tokens(len(text.tokens) - text.start)
+            if time.monotonic() > deadline:
+                break
+        return examples

@@ -1,0 +1,1 @@
+"""Makes the head that a run starts from."""

@@ -1,0 +1,1 @@
+"""The training objective: unrolling a head, its losses and its optimizer."""

@@ -1,0 +1,1 @@
+"""Trains a served head on its traffic, for `serve --learn`."""

@@ -1,0 +1,81 @@
+"""The folder of `serve --learn`: a head at all times, and nothing else. See docs/formats.md."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from drafthead.heads.checkpoint import CONFIG, StoredHead, load_head, save_head
+from drafthead.targets.target import Target
+from drafthead.training.init.new_head import prepare_head
+from drafthead.training.recipe import HeadRecipe, Recipe, TrainRecipe
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.files import is_scratch, read_versioned, remove_scratch, write_json
+
+VERSION = 1
+
+
+def is_trained(provenance: dict[str, Any]) -> bool:
+    """False for the random weights that stand in the folder until a head first beats lookup."""
+    return bool(provenance.get("lineage") or provenance.get("step"))
+
+
+class OnlineFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self._marker = self.path / "learning.json"
+        self._lock = self.path / "learning.lock"
+
+    def _check_ours(self) -> None:
+        if self._marker.exists():
+            read_versioned(self._marker, VERSION)
+            return
+        if self.path.is_file():
+            raise DraftheadError(f"{self.path} is a file. Give --learn a folder.")
+        if any(path != self._lock and not is_scratch(path) for path in self.path.glob("*")):
+            raise DraftheadError(
+                f"{self.path} holds files that --learn did not write, and nothing will be "
+                "overwritten. Choose another folder. --head names the head to start from."
+            )
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Locks the folder. A start that fails before `begin` leaves nothing behind."""
+        self._check_ours()
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self._lock).acquire(blocking=False)
+        except Timeout:
+            raise DraftheadError(
+                f"another server is learning in {self.path}. Choose another folder."
+            ) from None
+        with held:
+            remove_scratch(self.path)
+            try:
+                yield
+            finally:
+                if not self._marker.exists():
+                    with suppress(OSError):
+                        self._lock.unlink()
+                        for path in made:
+                            path.rmdir()
+
+    def stored(self) -> StoredHead | None:
+        return load_head(self.path) if (self.path / CONFIG).exists() else None
+
+    def begin(
+        self, target: Target, init: str | None, draft_vocab_size: int | None
+    ) -> tuple[TrainRecipe, tuple[int, ...]]:
+        """Puts the head `init` there, or an untrained one, unless that is the folder's own.
+
+        Returns how to train it, and its taps.
+        """
+        wanted = HeadRecipe(init=init, draft_vocab_size=draft_vocab_size)
+        start = prepare_head(Recipe(target.name, head=wanted), target, bind=False)
+        if init != str(self.path):
+            write_json(self._marker, {"format_version": VERSION})
+            save_head(start.head, self.path, {"lineage": start.lineage, "step": 0})
+        return start.recipe.train, start.head.config.taps

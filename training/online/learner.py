@@ -1,0 +1,237 @@
+"""Trains a copy of a served head on served requests, and saves it whenever it does better."""
+
+import copy
+import datetime
+import math
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from drafthead.evaluation.replay import Answer, replay, tau
+from drafthead.heads.checkpoint import load_head, save_head
+from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.targets.target import Target
+from drafthead.training.data.collate import collate
+from drafthead.training.data.dataset import token_mass
+from drafthead.training.data.store import Example
+from drafthead.training.objective.losses import Objective
+from drafthead.training.objective.optimizer import make_optimizers
+from drafthead.training.objective.sampled_softmax import shortlist
+from drafthead.training.online.folder import is_trained
+from drafthead.training.online.replay_buffer import (
+    HELD_OUT_ANSWER,
+    HELD_OUT_REQUESTS,
+    Mixture,
+    Origin,
+    cropped,
+    is_held_out,
+)
+from drafthead.training.recipe import TrainRecipe
+
+_CONTINUED_RATE = 0.5  # of the recipe's learning rate, for a head that was trained elsewhere
+_WARM_UP_STEPS = 4
+_SLOWING_STEPS = 200  # the rate falls as the inverse square root of the steps, in these units
+_LOWEST_RATE = 0.3  # and no further than this, since traffic changes
+_AVERAGED_SHARE = 0.2  # about how much of the run the weights are averaged over
+_LONGEST_AVERAGE = 100  # steps
+_TRAINED_PER_JUDGED = 6  # anchors, between two comparisons
+_FEWEST_HELD_OUT = 4  # requests
+_MARGIN = 1.005  # by which a new head must win
+_VOCAB_INERTIA = 1.5  # expected occurrences, that a token needs to displace one that never came up
+_MASS_MEMORY = 0.95  # from one choice of the vocabulary to the next
+
+
+class Setup(NamedTuple):
+    folder: Path
+    target: Target
+    recipe: TrainRecipe
+    branching: bool  # whether the target verifies trees
+    lookup: bool
+
+
+class Comparison(NamedTuple):
+    """Acceptance lengths on the held-out requests."""
+
+    current: float
+    candidate: float
+    num_requests: int
+
+    @property
+    def is_won(self) -> bool:
+        return self.candidate > _MARGIN * self.current
+
+
+@dataclass
+class _HeldOut:
+    example: Example
+    current_steps: float | None = None  # that the folder's head takes over its answer
+
+
+class Learner:
+    """The candidate is a running average of the trained weights.
+
+    That stands in for the decay of the learning rate, as this run has no end.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        assert setup.recipe.batch_tokens
+        self._setup = setup
+        self._target = setup.target
+        stored = load_head(setup.folder)
+        self._provenance = stored.provenance
+        self._head = stored.head.bind(self._target)
+        self._average = copy.deepcopy(self._head).requires_grad_(False)
+        self._current = self._candidate() if is_trained(self._provenance) else None
+        self._objective = Objective(self._head, setup.recipe)
+        self._optimizers = make_optimizers(self._head, setup.recipe)
+        self.mixture = Mixture(setup.recipe.batch_tokens)
+        self._held_out: deque[_HeldOut] = deque(maxlen=HELD_OUT_REQUESTS)
+        self._mass = torch.zeros(self._target.vocab_size)  # that the target gave each token
+        # These count from the start of the process.
+        self.num_steps = 0
+        self.num_anchors = 0
+        self._num_unjudged = 0  # anchors
+
+    def add(self, example: Example, origin: Origin) -> None:
+        if origin == "traffic" and is_held_out(example):
+            self._hold_out(cropped(example, HELD_OUT_ANSWER))
+            return
+        self.mixture.add(example, origin)
+        self._mass += token_mass([example], len(self._mass))
+
+    def _hold_out(self, example: Example) -> None:
+        if not any(torch.equal(example.tokens, held.example.tokens) for held in self._held_out):
+            self._held_out.append(_HeldOut(example))
+
+    @torch.no_grad()
+    def _choose_vocab(self) -> None:
+        """Rows of the target can be exchanged at any time. A head's own would be lost."""
+        head = self._head
+        is_new = self._current is None and not self.num_steps
+        if not is_new and (head.config.own_outputs or head.draft_vocab_tables()):
+            return
+        scores = self._mass.clone()
+        scores[head.vocab.cpu()] += 0 if is_new else _VOCAB_INERTIA
+        self._mass *= _MASS_MEMORY
+        # Among equals, the stable sort takes the low ids, which in BPE are the common ones.
+        vocab = scores.argsort(descending=True, stable=True)[: len(head.vocab)].sort().values
+        for model in head, self._average:
+            model.vocab.copy_(vocab)
+            model.bind(self._target)
+        self._objective = Objective(head, self._setup.recipe)
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        examples = self.mixture.traffic.examples
+        states = torch.cat([e.states[e.start - 1 :] for e in examples if e.states is not None])
+        self._head.calibrate(states.to(self._target.device))
+
+    def _learning_rate(self) -> float:
+        assert self._setup.recipe.learning_rate
+        total_steps = self._provenance["step"] + self.num_steps
+        factor = min((self.num_steps + 1) / _WARM_UP_STEPS, 1)
+        factor *= max((1 + total_steps / _SLOWING_STEPS) ** -0.5, _LOWEST_RATE)
+        if self._provenance["lineage"]:
+            factor *= _CONTINUED_RATE
+        return self._setup.recipe.learning_rate * factor
+
+    def train_step(self) -> None:
+        if not self._num_unjudged:
+            self._choose_vocab()
+        if self._current is None and not self.num_steps:
+            self._calibrate()
+        recipe = self._setup.recipe
+        share = recipe.anchor_share or 1
+        examples = self.mixture.batch()
+        num_anchors = sum(example.anchors for example in examples)
+        seeds = [self.num_anchors + index for index in range(len(examples))]
+        noise = self._head.input_noise
+        batch = collate(examples, self._target, seeds, share, noise, recipe.stretch_share or 0)
+        listed = shortlist(self._head, examples, recipe.shortlist, self.num_anchors)
+        is_half = recipe.precision == "bfloat16"
+        with torch.autocast(self._target.device.type, torch.bfloat16, enabled=is_half):
+            loss = self._objective(batch, listed) / (num_anchors * share)
+        loss.backward()
+        if math.isfinite(torch.nn.utils.clip_grad_norm_(self._head.parameters(), 1.0)):
+            for optimizer in self._optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = self._learning_rate()
+                optimizer.step()
+        self._head.zero_grad()
+        self._update_average()
+        self.num_steps += 1
+        self.num_anchors += num_anchors
+        self._num_unjudged += num_anchors
+
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        horizon = min(1 + _AVERAGED_SHARE * self.num_steps, _LONGEST_AVERAGE)
+        pairs = zip(self._average.parameters(), self._head.parameters(), strict=True)
+        for average, weight in pairs:
+            average.lerp_(weight, 1 / horizon)
+
+    def _candidate(self) -> Drafter:
+        """As the server would run it."""
+        frozen = copy.deepcopy(self._average).freeze(self._target.dtype)
+        return head_drafter(frozen, self._target, quantized=True)
+
+    @property
+    def can_compare(self) -> bool:
+        return self._num_unjudged > 0 and len(self._held_out) >= _FEWEST_HELD_OUT
+
+    @property
+    def _num_held_out_anchors(self) -> int:
+        return sum(held.example.anchors for held in self._held_out)
+
+    @property
+    def is_comparison_due(self) -> bool:
+        is_time = self._num_unjudged >= _TRAINED_PER_JUDGED * self._num_held_out_anchors
+        return self.can_compare and is_time
+
+    def _steps(self, drafter: Drafter | None, example: Example) -> float:
+        """Target passes for its answer."""
+        assert example.states is not None
+        setup = self._setup
+        answer = Answer(example.tokens, example.start, example.states.to(self._target.dtype))
+        length = replay(drafter, self._target, [answer], setup.branching, setup.lookup)
+        return example.anchors / length
+
+    def compare(self) -> Comparison:
+        """The candidate takes the place of the folder's head if it wins."""
+        self._num_unjudged = 0
+        candidate = self._candidate()
+        current_steps = [
+            held.current_steps or self._steps(self._current, held.example)
+            for held in self._held_out
+        ]
+        candidate_steps = [self._steps(candidate, held.example) for held in self._held_out]
+        comparison = Comparison(
+            current=tau(self._num_held_out_anchors, round(sum(current_steps))),
+            candidate=tau(self._num_held_out_anchors, round(sum(candidate_steps))),
+            num_requests=len(self._held_out),
+        )
+        if comparison.is_won:
+            self._save(comparison)
+            self._current = candidate
+            current_steps = candidate_steps
+        for held, steps in zip(self._held_out, current_steps, strict=True):
+            held.current_steps = steps
+        return comparison
+
+    def _save(self, comparison: Comparison) -> None:
+        provenance = {
+            "lineage": self._provenance["lineage"],
+            "step": self._provenance["step"] + self.num_steps,
+            "device": self._target.device.type,
+            "date": datetime.date.today().isoformat(),
+            "served": {
+                "held_out_tau": comparison.candidate,
+                "held_out_requests": comparison.num_requests,
+                "lookup": self._setup.lookup,
+            },
+        }
+        save_head(self._average, self._setup.folder, provenance)

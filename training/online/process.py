@@ -1,0 +1,60 @@
+"""The learner's process. Its standard input is a socket to the server, and it ends with that."""
+
+import pickle
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+
+from drafthead.training.online.learner import Comparison, Learner
+from drafthead.training.processes import keep_freed_memory
+from drafthead.utils.console import run_command
+
+_NEXT_EXAMPLE_SECONDS = 0.02  # for the server to send another that it has
+
+
+class Report(NamedTuple):
+    num_steps: int
+    num_anchors: int
+    comparison: Comparison | None
+
+
+def send(connection: Connection, message: object) -> None:
+    """`Connection.send` would put tensors into shared memory, which is files."""
+    connection.send_bytes(pickle.dumps(message))
+
+
+def receive(connection: Connection) -> Any:
+    return pickle.loads(connection.recv_bytes())
+
+
+def _learn(server: Connection) -> None:
+    setup, num_threads = receive(server)
+    torch.set_num_threads(num_threads)
+    keep_freed_memory(chunked=True)
+    learner = Learner(setup)
+    mixture = learner.mixture
+    send(server, Report(0, 0, None))
+    while True:
+        # What it has no time for stays with the server, which then records less.
+        while mixture.wants_more and server.poll(_NEXT_EXAMPLE_SECONDS):
+            learner.add(*receive(server))
+        comparison = None
+        if mixture.has_batch and not learner.is_comparison_due:
+            learner.train_step()
+        elif learner.can_compare:
+            comparison = learner.compare()
+        else:
+            learner.add(*receive(server))
+            continue
+        send(server, Report(learner.num_steps, learner.num_anchors, comparison))
+
+
+def main() -> None:
+    def learn() -> None:
+        with suppress(EOFError, ConnectionError):
+            _learn(Connection(sys.stdin.fileno()))
+
+    sys.exit(run_command(learn))

@@ -1,0 +1,1 @@
+"""Plumbing that every other folder uses: errors, files, hub names, the console and config schemas."""

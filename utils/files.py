@@ -1,0 +1,122 @@
+"""Atomic writes: a reader sees the old file or the new one, never a part."""
+
+import json
+import os
+import re
+import secrets
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from drafthead.utils.console import printable_json
+from drafthead.utils.errors import DraftheadError
+
+PARTIAL = ".partial"
+_SCRATCH = re.compile(r"\..+\.drafthead-[0-9a-f]{16}\.partial")
+# Release 0.1.0 marked a scratch file only with its process id, so those are known by their names.
+_EARLY_SCRATCH = re.compile(
+    r"\.((config|run|data)\.json|metrics\.jsonl|(model|state|held-out|reference|round-\d+)\.safetensors)"
+    r"\.\d+\.partial"
+)
+
+
+def scratch_path(path: Path) -> Path:
+    """Random, since containers that share a folder can have the same process id."""
+    return path.with_name(f".{path.name}.drafthead-{secrets.token_hex(8)}{PARTIAL}")
+
+
+def is_scratch(path: Path) -> bool:
+    """Whether we wrote it. A user's file may end in .partial too."""
+    return bool(_SCRATCH.fullmatch(path.name) or _EARLY_SCRATCH.fullmatch(path.name))
+
+
+def remove_scratch(folder: Path) -> None:
+    """What a killed process left. The caller holds the folder's lock."""
+    for path in folder.iterdir():
+        if is_scratch(path):
+            path.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path, which takes the place of `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = scratch_path(path)
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as scratch:
+        text = printable_json(json.dumps(value, indent=2, ensure_ascii=False))
+        scratch.write_text(text + "\n", encoding="utf-8")
+
+
+def read_versioned(path: Path, version: int, required: Iterable[str] = ()) -> dict[str, Any]:
+    try:
+        values = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DraftheadError(f"{path} is damaged ({error}).") from error
+    _check_version(path, values.get("format_version"), version)
+    if missing := [key for key in required if key not in values]:
+        raise DraftheadError(f"{path} is damaged (it lacks {missing[0]}).")
+    return values
+
+
+@contextmanager
+def open_versioned(path: Path, version: int, remedy: str) -> Iterator[Any]:
+    """A safetensors file with `format_version` in its metadata.
+
+    `remedy` says what to do if it is damaged.
+    """
+    try:
+        with safe_open(path, "pt") as file:
+            _check_version(path, (file.metadata() or {}).get("format_version"), version)
+            yield file
+    except SafetensorError as error:
+        raise DraftheadError(f"{path} is damaged ({error}). {remedy}") from error
+
+
+def _check_version(path: Path, found: object, version: int) -> None:
+    if found is None:
+        raise DraftheadError(
+            f"{path} has no format version: it is damaged, or drafthead did not write it."
+        )
+    if str(found) != str(version):
+        raise DraftheadError(
+            f"{path} has format version {found}, and this release reads {version}. Upgrade drafthead."
+        )
+
+
+def checksum(tensor: Tensor) -> int:
+    """The CRC-32 of its bytes."""
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    with replacing(path) as scratch:
+        scratch.touch()
+        # safetensors would leave the file readable by its owner alone.
+        mode = scratch.stat().st_mode
+        try:
+            save_file(
+                {name: value.detach().cpu().contiguous() for name, value in tensors.items()},
+                scratch,
+                metadata,
+            )
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from error
+        scratch.chmod(mode)
