@@ -12,6 +12,7 @@ from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference.spec_decode.head_drafter import head_drafter
 from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.open import open_target
 from drafthead.training.data.generation.teacher import Writer
 from drafthead.training.data.generation.turns import history
@@ -49,7 +50,9 @@ if arguments.behind:
     if len(filler) < arguments.behind:
         parser.error(f"the long prompts of --prompts have only {len(filler):,} tokens")
     before = target.decode(filler[: arguments.behind])
-    prompts = [target.encode(f"{before}\n\n{text}") for text in texts if len(text) <= SHORT]
+    prompts = [
+        Template(target).encode(f"{before}\n\n{text}") for text in texts if len(text) <= SHORT
+    ]
 examples = (
     Writer(backend, tuple(taps), 16, target.context)
     .answer(prompts, 128, 0, random.Random(0), math.inf)

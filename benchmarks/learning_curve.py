@@ -23,6 +23,7 @@ from traffic import Chat, read_chats
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import CONFIG, SHIPPED, WEIGHTS, load_head
 from drafthead.inference.loading import load_core, stored_drafter
+from drafthead.targets.chat.template import Template
 from drafthead.training.data.generation.teacher import Writer
 from drafthead.training.online.folder import is_trained
 from drafthead.utils.files import write_json
@@ -79,7 +80,7 @@ def add_unseen_tau(
     core = load_core(None, first.target_name)
     target = core.target
     writer = Writer(core.backend, first.head.config.taps, 16, target.context)
-    prompts = [target.encode(chat) for chat in chats]
+    prompts = [Template(target).encode(chat) for chat in chats]
     examples = writer.answer(prompts, arguments.max_new_tokens, 0, random.Random(0), math.inf)
     answers = [Answer(e.tokens, e.start, e.states.to(target.dtype)) for e in examples.values()]
     branching = core.backend.supports_trees

@@ -11,6 +11,7 @@ from drafthead.evaluation import bench
 from drafthead.evaluation.contenders import core_contender, race
 from drafthead.evaluation.report import table
 from drafthead.inference.request import Request, SamplingParams
+from drafthead.targets.chat.template import Template
 
 parser = ArgumentParser(description=__doc__)
 add_engine_options(parser, max_new_tokens=128)
@@ -42,7 +43,8 @@ rows = [
 for length in arguments.lengths:
     starts = [index * max(arguments.lengths) for index in range(arguments.count)]
     prompts = [
-        target.encode(f"Summarize: {target.decode(text[at : at + length - 35])}") for at in starts
+        Template(target).encode(f"Summarize: {target.decode(text[at : at + length - 35])}")
+        for at in starts
     ]
     contenders = {"drafted": core_contender(core), "plain": core_contender(core.without_drafter())}
     params = SamplingParams(arguments.max_new_tokens, eos_ids=target.eos_ids)

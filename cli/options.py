@@ -164,6 +164,7 @@ class Workload:
         from drafthead.evaluation.prompts import builtin_prompts
         from drafthead.inference.arguments import fit_context, sampling_params
         from drafthead.inference.request import Request
+        from drafthead.targets.chat.template import Template
         from drafthead.training.data.generation.sources import row_prompts
 
         if self.rows:
@@ -187,5 +188,5 @@ class Workload:
         requests = []
         for id, prompt in enumerate(prompts):
             params = fit_context(target, len(prompt), all_params[id], labels[id])
-            requests.append(Request(id, tuple(target.encode(prompt)), params))
+            requests.append(Request(id, tuple(Template(target).encode(prompt)), params))
         return tasks, requests

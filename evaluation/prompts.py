@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import yaml
 
+from drafthead.targets.chat.template import Template
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError
 
@@ -32,7 +33,7 @@ def builtin_prompts(target: Target) -> list[tuple[str, list[int]]]:
         (files("drafthead.evaluation") / "prompts.yaml").read_text(encoding="utf-8")
     )
     return [
-        (task, target.encode(text)[-(target.context // 2) :])
+        (task, Template(target).encode(text)[-(target.context // 2) :])
         for task, texts in tasks.items()
         for text in texts
     ]

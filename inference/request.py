@@ -44,6 +44,7 @@ class Request:
     prompt: tuple[int, ...]
     params: SamplingParams
     taps: tuple[int, ...] = ()  # the hidden states to return
+    cache_salt: str | None = None  # requests share cached prefixes only if theirs is the same
 
     def capped(self, max_new_tokens: int) -> Request:
         limit = min(max_new_tokens, self.params.max_new_tokens)

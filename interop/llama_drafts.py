@@ -13,6 +13,7 @@ from llama_run import run_llama
 from rounds import LLAMA3, YARN, Run, exported, verdict, with_taps_moved
 
 from drafthead.heads.base import Head
+from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_target
 
 CASES: dict[str, dict[str, Any]] = {
@@ -41,7 +42,7 @@ EXACT = "-ctk f32 -ctv f32 -ctkd f32 -ctvd f32 -fa off -n 32"
 
 def main(program: str, model: str, *names: str) -> bool:
     target = load_target("HuggingFaceTB/SmolLM2-135M-Instruct", "float32", "cpu")
-    prompt = target.encode("Explain how a rainbow forms.")
+    prompt = Template(target).encode("Explain how a rainbow forms.")
     results = []
 
     def run(head: Head) -> Run:

@@ -17,6 +17,7 @@ import tiny
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
 from drafthead.heads.formats.engines.launch import vllm_options
+from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.targets.target import Target
 
@@ -65,7 +66,7 @@ def prepare(name: str, work: Path) -> tuple[Head, Target, dict[str, Any]]:
         target = load_target(stored.target_name, "float32", "cpu")
         head = stored.bind(target)
         engine = "vllm"
-        prompt = target.encode("Explain how a rainbow forms.")
+        prompt = Template(target).encode("Explain how a rainbow forms.")
     options = vllm_options(head, target, str(exported(head, target, engine, work / "export")))
     return head, target, {"options": options, "prompt": prompt}
 

@@ -149,12 +149,6 @@ class Target:
                 f"{self.name} cannot tokenize {text[:40]!r}: {first_line(error)}"
             ) from error
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """`Template.encode`, with the template's defaults."""
-        from drafthead.targets.chat.template import Template
-
-        return Template(self).encode(prompt)
-
 
 def model_lock(model: nn.Module) -> AbstractContextManager[bool]:
     """Held for each forward.

@@ -45,7 +45,6 @@ def test_no_modules_import_each_other():
         }
         for module, path in paths.items()
     }
-    graph["drafthead.targets.target"].discard("drafthead.targets.chat.template")
     assert len(list(TopologicalSorter(graph).static_order())) == len(paths)
 
 

@@ -13,6 +13,7 @@ import tiny
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
+from drafthead.targets.chat.template import Template
 
 PROMPTS = [
     "Write a Python function that reverses a string.",
@@ -28,7 +29,7 @@ def core():
 def test_the_shipped_head_drafts_well_and_changes_nothing(core):
     completions, target = Engine(core).generate(PROMPTS, 40), core.target.stock()
     assert tiny.ids(completions) == [
-        tiny.reference(target.model, target.encode(prompt), 40) for prompt in PROMPTS
+        tiny.reference(target.model, Template(target).encode(prompt), 40) for prompt in PROMPTS
     ]
     assert [done.text for done in completions] == [
         target.decode(done.token_ids) for done in completions

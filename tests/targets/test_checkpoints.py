@@ -18,6 +18,7 @@ from drafthead import DraftheadError
 from drafthead.inference import Engine
 from drafthead.targets.backends.reading import read_states
 from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_outline, load_target
 
 CPU = torch.device("cpu")
@@ -103,7 +104,7 @@ def test_what_a_silenced_transformers_says_while_loading_is_shown(tmp_path, capl
 def test_a_template_that_is_kept_with_the_processor_is_used(name, tmp_path):
     saved(tmp_path, tokenizer=tiny.word_tokenizer(48))
     (tmp_path / name).write_text(json.dumps({"chat_template": "w1 {{ messages[0].content }} w2"}))
-    assert load_target(tmp_path).encode("w7") == [1, 7, 2]
+    assert Template(load_target(tmp_path)).encode("w7") == [1, 7, 2]
 
 
 def test_a_revision_and_a_subfolder_are_loaded_and_recorded(tmp_path, monkeypatch):
@@ -119,7 +120,7 @@ def test_a_revision_and_a_subfolder_are_loaded_and_recorded(tmp_path, monkeypatc
             target = load_target("owner/name/small@v1")
             assert (target.name, target.revision) == (f"owner/name/small@{old}", old)
             assert stock(target.model) == stock(tiny.make_model(seed=2))
-            assert target.encode("w3") == [3]
+            assert Template(target).encode("w3") == [3]
             assert load_outline(target.name, torch.float32, CPU).name == target.name
             target = load_target("owner/name")
             assert (target.name, target.revision) == ("owner/name", hub.commit_of(tmp_path / "new"))

@@ -13,6 +13,7 @@ from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.targets.backends.reading import read_pieces
 from drafthead.targets.backends.select import choose_backend, logit_error
+from drafthead.targets.chat.template import Template
 from drafthead.targets.kernels.cpu.build import library
 from drafthead.targets.loading.open import open_target
 from drafthead.targets.loading.pretrained import load_target
@@ -104,7 +105,7 @@ def test_the_tokenizer_template_and_stop_tokens_are_the_file_s(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("wrong")
     write_gguf(tmp_path / "m.gguf", tiny.make_model(**SIZES), keys=vocabulary("smollm"))
     target = open_target(tmp_path / "m.gguf")
-    pieces = target.tokenizer.convert_ids_to_tokens(target.encode("x  1"))
+    pieces = target.tokenizer.convert_ids_to_tokens(Template(target).encode("x  1"))
     # GPT-2's rule would give the second space to the digit.
     assert pieces == ["u", ":", "x", "ĠĠ", "1", "<end>", "a", ":"]
     assert target.tokenize("  ") == [257, 256]

@@ -16,6 +16,7 @@ from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
 from drafthead.targets.backends import reading
 from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training import run
 from drafthead.training.data.generation.prompts import write_prompts
@@ -105,9 +106,9 @@ def test_the_target_rewrites_every_turn_behind_its_own_answers(train, chat_model
     out = train("out", "--target", chat_model, "--data", jsonl(rows), "train.max_steps=1", "seed=1")
     target, expected = load_target(chat_model), {}
     for index in range(6):
-        first = target.encode(f"q{index}")
+        first = Template(target).encode(f"q{index}")
         answer = tiny.reference(target.model, first, 10)
-        second = target.encode(
+        second = Template(target).encode(
             [*talk("q5"), *call] if index == 5 else talk(f"q{index}", target.decode(answer), "more")
         )
         expected[tuple(first)] = [first + answer, second + tiny.reference(target.model, second, 10)]

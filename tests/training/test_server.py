@@ -241,7 +241,9 @@ def test_a_server_that_takes_only_text_gets_text_and_a_stop_ends_the_turn(mock, 
         )
 
     mock.answer = answer
-    assert ask(connect(mock), mock.target.encode("q")) == {0: mock.target.tokenize("né<end>")}
+    assert ask(connect(mock), Template(mock.target).encode("q")) == {
+        0: mock.target.tokenize("né<end>")
+    }
     assert mock.seen[-1][2]["prompt"] == "u:q<end>a:"
 
 

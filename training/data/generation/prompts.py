@@ -119,4 +119,4 @@ def write_prompts(
         prompts.append(
             _fill(seeds[task], rng, text=text, phrase=phrase, question=rng.choice(questions))
         )
-    return [target.encode(prompt.strip()) for prompt in prompts]
+    return [Template(target).encode(prompt.strip()) for prompt in prompts]
