@@ -1,7 +1,8 @@
 """The manual's links lead somewhere, and its reference has every flag."""
 
+import importlib
 import re
-import runpy
+from argparse import ArgumentParser
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,16 @@ def test_the_readme_lists_every_page():
     ] == []
 
 
-def test_the_reference_has_every_flag():
-    flags = runpy.run_path(str(ROOT / "tests/released/surface.py"))["flags"]()
+def flags(command):
+    module = "training.command" if command == "train" else f"cli.{command}"
+    parser = ArgumentParser()
+    importlib.import_module(f"drafthead.{module}").add_arguments(parser)
+    return {name for action in parser._actions for name in action.option_strings} - {"-h"}
+
+
+@pytest.mark.parametrize(
+    "command", ["train", "generate", "bench", "audit", "export", "data", "serve"]
+)
+def test_the_reference_has_every_flag(command):
     documented = set(re.findall(r"--[a-z-]+", (ROOT / "docs/commands.md").read_text()))
-    assert {name.split()[1] for name in flags if " --" in name} - documented == set()
+    assert flags(command) - documented == set()
