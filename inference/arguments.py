@@ -93,7 +93,8 @@ def list_prompts(prompts: Any) -> list[Any]:
     if isinstance(prompts, Mapping) and _is_batch(prompts.get("input_ids")):
         masks = prompts.get("attention_mask", [None] * len(prompts["input_ids"]))
         rows = zip(prompts["input_ids"], masks, strict=True)
-        return [{"input_ids": ids, "attention_mask": mask} for ids, mask in rows]
+        # Any other key stays, so that one which carries content is refused.
+        return [{**prompts, "input_ids": ids, "attention_mask": mask} for ids, mask in rows]
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     listed = list(prompts)

@@ -132,7 +132,7 @@ class Target:
         )
 
     def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
-        """Text as it stands, without the chat template."""
+        """Returns the tokens of a text as it stands, without the chat template."""
         if self.tokenizer is None:
             raise DraftheadError(
                 f"{self.name} has no tokenizer. Pass token ids, or give tokenizer=."

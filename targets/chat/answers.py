@@ -1,14 +1,14 @@
-"""An answer as the tokens that the target would write behind its generation prompt, and the way
-back.
+"""Turns an answer into the tokens that the target would write behind its prompt, and back.
 
 Where an answer begins and ends is asked of the chat template itself.
 """
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from os.path import commonprefix
 
+from drafthead.targets.chat.control_tokens import control_tokens, unescaped
 from drafthead.targets.chat.marks import HELLO, calling, mark
 from drafthead.targets.chat.messages import Message, Messages, text_of
 from drafthead.targets.chat.template import Template, Tools
@@ -37,7 +37,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class _Ending:
-    """How the template's text for an answer differs, at its end, from what the target writes."""
+    """Says how the end of the template's text for an answer differs from what the target writes."""
 
     token: int | None = None  # the EOS token that ends the turn
     # Up to that token, where it is written only once a message follows.
@@ -47,7 +47,7 @@ class _Ending:
 
 @dataclass(frozen=True)
 class _Layout:
-    """What the target writes around the parts of an answer."""
+    """Holds what the target writes around the parts of an answer."""
 
     before_reasoning: str = ""
     after_reasoning: str = ""  # up to the text
@@ -56,18 +56,18 @@ class _Layout:
 
 
 class Answers:
+    """Converts between assistant messages and the tokens that the target writes for them."""
+
     def __init__(self, template: Template) -> None:
         self.template = template
         self.target = template.target
         self._endings: dict[tuple[bool, bool], _Ending] = {}
 
     def turn(self, messages: Messages, tools: Tools = ()) -> Turn:
-        """The generation prompt before the last message, and that message as the target would write
-        it.
-        """
+        """Returns the prompt before the last message, and that message as the target writes it."""
         prompt = self.template.render(messages[:-1], tools)
         text, changes = self._text(prompt.text, messages, tools)
-        prompt_ids = self.template.tokenize(prompt, tools)
+        prompt_ids = self.template.tokenize(prompt)
         answer = continuation(self.target, prompt_ids, text)
         if not self.target.has_template:
             return Turn(prompt_ids, answer + self.end_of_turn, changes | prompt.changes)
@@ -82,11 +82,11 @@ class Answers:
         return Turn(prompt_ids, answer, changes | prompt.changes)
 
     def text(self, messages: Messages, tools: Tools = ()) -> str:
-        """The answer of `turn`, before it is tokenized and its end is mended."""
+        """Returns the answer of `turn`, before it is tokenized and its end is mended."""
         return self._text(self.template.render(messages[:-1], tools).text, messages, tools)[0]
 
     def _text(self, prompt: str, messages: Messages, tools: Tools) -> tuple[str, frozenset[str]]:
-        """What follows the prompt.
+        """Returns the text that follows the prompt, and what had to be changed for it.
 
         Reasoning goes where the template puts it, or else in a think block.
         """
@@ -95,7 +95,7 @@ class Answers:
         content = text_of(answer)
         bare = {key: value for key, value in answer.items() if key != _REASONING}
         text, changes = self._behind(prompt, [*history, bare], tools)
-        if not reasoning and "</think>" in content and content.strip() not in (text or ""):
+        if not reasoning and "</think>" in content and content.strip() not in unescaped(text or ""):
             # Logs of a model whose prompt opens the block hold only its closing tag.
             reasoning, _, content = content.partition("</think>")
             split = bare | {
@@ -125,13 +125,14 @@ class Answers:
                 return whole, whole_changes
             if not opened:
                 return text, changes | {REASONING_LEFT_OUT}
+        escaped = control_tokens(self.target).escape(reasoning)
         if opened:
-            return reasoning + text, changes
+            return escaped + text, changes
         inline = bare | {"content": _block(reasoning) + content}
         whole, _ = self._behind(prompt, [*history, inline], tools)
-        if whole is not None and reasoning in whole:
+        if whole is not None and reasoning in unescaped(whole):
             return whole, changes
-        return _block(reasoning) + _EMPTY_BLOCK.sub("", text), changes
+        return _block(escaped) + _EMPTY_BLOCK.sub("", text), changes
 
     def _prints_reasoning(self, messages: Messages, tools: Tools) -> bool:
         marked = {**messages[-1], _REASONING: mark(0), "thinking": mark(0)}
@@ -145,9 +146,9 @@ class Answers:
     def _behind(
         self, prompt: str, messages: Messages, tools: Tools
     ) -> tuple[str | None, frozenset[str]]:
-        """What the finished conversation has behind the generation prompt.
+        """Returns what the finished conversation has behind the generation prompt.
 
-        None if the two do not fit.
+        That is None if the two do not fit.
         """
         whole = self.template.render(messages, tools, opened=False)
         if whole.text.startswith(prompt):
@@ -165,8 +166,9 @@ class Answers:
         return None, whole.changes
 
     def _body(self, messages: Messages, tools: Tools) -> str:
-        """From the answer's first word or call on, for a prompt that opens with what the template
-        later drops.
+        """Returns the text from the answer's first word or call on.
+
+        It serves where the generation prompt opens with what the template later drops.
         """
         whole = self.template.render(messages, tools, opened=False).text
         other = [*messages[:-1], {"role": "assistant", "content": _FOREIGN}]
@@ -220,7 +222,7 @@ class Answers:
 
     @property
     def end_of_turn(self) -> list[int]:
-        """One token, or none if the target has no EOS."""
+        """Returns the token that ends an answer in a list, which is empty without an EOS."""
         token = self._ending(calls=False).token if self.target.has_template else None
         return sorted(self.target.eos_ids)[:1] if token is None else [token]
 
@@ -242,9 +244,7 @@ class Answers:
         )
 
     def message(self, tokens: list[int]) -> Message:
-        """What the target wrote, split into reasoning and text, so that the template decides what
-        later turns see.
-        """
+        """Splits what the target wrote into reasoning and text, for the history of later turns."""
         layout = self._layout if self.target.has_template else _Layout()
         text = str(
             self.target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
@@ -257,9 +257,8 @@ class Answers:
             content = self._without_special_tokens(content).lstrip()
         elif layout.before_text and text.startswith(layout.before_text):
             content = self._without_special_tokens(text.removeprefix(layout.before_text)).lstrip()
-        elif layout.after_reasoning and text.startswith(
-            layout.before_reasoning
-        ):  # cut off while it was reasoning
+        elif layout.after_reasoning and text.startswith(layout.before_reasoning):
+            # It was cut off while it was reasoning.
             reasoning = text.removeprefix(layout.before_reasoning)
             content = ""
         else:
@@ -273,7 +272,7 @@ class Answers:
 
 
 def _closed(text: str, opened: re.Match[str]) -> str:
-    """Behind a prompt that opens a block of reasoning, an answer has to close it first."""
+    """Returns an answer that first closes the block of reasoning which its prompt opened."""
     bracket, name, space = opened.groups()
     closing = f"{bracket}/{name}"
     if text.lstrip().startswith(closing):
@@ -288,14 +287,9 @@ def _block(reasoning: str) -> str:
 
 
 def continuation(target: Target, before: list[int], text: str) -> list[int]:
-    """`text` as the tokens that follow others: at the start of a text, some tokenizers would add a
-    space.
-    """
+    """Returns the tokens of a text behind others, without the space that a tokenizer may add."""
+    tokenize = partial(control_tokens(target).tokenize, target)
     context = str(target.tokenizer.decode(before[-1:], clean_up_tokenization_spaces=False))
-    alone = target.tokenize(context, special_tokens=False)
-    joined = target.tokenize(context + text, special_tokens=False)
-    return (
-        joined[len(alone) :]
-        if joined[: len(alone)] == alone
-        else target.tokenize(text, special_tokens=False)
-    )
+    alone = tokenize(context)
+    joined = tokenize(context + text)
+    return joined[len(alone) :] if joined[: len(alone)] == alone else tokenize(text)

@@ -1,11 +1,14 @@
-"""Numbers that are put into messages, to see where a chat template prints them and whether
-it does.
-"""
+"""Puts numbers into messages, to see where a chat template prints them and whether it does."""
 
 import re
 
-from drafthead.targets.chat import messages as spelling
-from drafthead.targets.chat.messages import Message
+from drafthead.targets.chat.messages import (
+    Message,
+    function_of,
+    texts_of,
+    with_function,
+    with_texts,
+)
 
 HELLO: Message = {"role": "user", "content": "Hello"}
 _STEM = "8350917"  # marks are digits, which survive escaping and changes of case
@@ -18,7 +21,7 @@ def mark(number: int) -> str:
 
 
 def calling(arguments: object) -> Message:
-    """An answer for probes: one tool call."""
+    """Returns an answer that is one tool call, for probing a template."""
     call = {
         "type": "function",
         "id": "call00001",
@@ -28,7 +31,7 @@ def calling(arguments: object) -> Message:
 
 
 class Marked:
-    """A conversation with a mark on each side of each text, and one in each call."""
+    """Holds a conversation with a mark on each side of each text, and one in each call."""
 
     def __init__(self, messages: list[Message]) -> None:
         # The message's index, what is marked, and the mark.
@@ -43,10 +46,9 @@ class Marked:
 
     def _message(self, index: int, message: Message) -> Message:
         texts = [
-            self._text(index, message, text) if text.strip() else text
-            for text in spelling.texts_of(message)
+            self._text(index, message, text) if text.strip() else text for text in texts_of(message)
         ]
-        message = spelling.with_texts(message, texts)
+        message = with_texts(message, texts)
         if message.get("tool_calls"):
             message = {
                 **message,
@@ -69,9 +71,9 @@ class Marked:
 
     def _call(self, index: int, call: Message) -> Message:
         number = self._next()
-        function = spelling.function_of(call)
+        function = function_of(call)
         self.required.append((index, f"the call to {function['name']} in message {index}", number))
         arguments = (
             f'{{"x": "{number}"}}' if isinstance(function.get("arguments"), str) else {"x": number}
         )
-        return spelling.with_function(call, name=function["name"] + number, arguments=arguments)
+        return with_function(call, name=function["name"] + number, arguments=arguments)

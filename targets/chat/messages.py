@@ -1,7 +1,8 @@
-"""The forms that a prompt comes in, and the spellings of messages that chat templates differ on."""
+"""Checks the forms that a prompt comes in, and reads the parts of a message."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -10,12 +11,28 @@ from drafthead.utils.errors import DraftheadError
 Message = Mapping[str, Any]  # its values are JSON
 Messages = Sequence[Message]
 
+_MAX_VALUES = 200_000  # of JSON, in a conversation with its tools and template variables
+_MAX_PARTS = 16_384  # text parts and tool calls of a conversation
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
+_MEDIA = ("image", "audio", "video", "file", "attachment")  # how such keys begin
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+# Keys that say something about a message, a part or a call, and nothing to the model.
+_LABELS = {
+    *("type", "id", "index", "name", "tool_name", "tool_call_id", "status", "timestamp", "weight"),
+    *("metadata", "cache_control", "provider_specific_fields", "annotations", "citations"),
+    *("logprobs", "parsed", "parsed_arguments"),
+}
+# Templates leave out earlier reasoning on purpose.
+_REASONING = {"reasoning_content", "reasoning", "reasoning_details", "thinking", "thinking_blocks"}
+_ENCODING_KEYS = {
+    *("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "special_tokens_mask"),
+    *("offset_mapping", "length", "assistant_masks", "labels"),
+}
 
 
 def prompt_items(prompt: object) -> Sequence[Any]:
-    """Messages or token ids."""
+    """Returns the messages or the token ids of a prompt that is not a string."""
     if isinstance(prompt, Mapping):
         if "role" in prompt:
             return [prompt]
@@ -34,7 +51,12 @@ def prompt_items(prompt: object) -> Sequence[Any]:
 
 
 def _encoded_ids(encoding: Mapping[str, Any]) -> list[int]:
-    """Of a tokenizer's output for one text, without its padding."""
+    """Returns the ids in a tokenizer's output for one text, without its padding."""
+    for key, value in encoding.items():
+        if key not in _ENCODING_KEYS and value is not None:
+            raise DraftheadError(
+                f"the prompt has {key} beside its input_ids, and only text is supported."
+            )
     ids = _one_row(encoding["input_ids"], "input_ids")
     if encoding.get("attention_mask") is None:
         return ids
@@ -59,29 +81,79 @@ def _one_row(values: Any, name: str) -> list[int]:
     return list(row)
 
 
+def check_size(value: object) -> None:
+    """Refuses JSON that has too many values to render quickly."""
+    values = [value]
+    for item in values:
+        if isinstance(item, Mapping | list | tuple):
+            values += item.values() if isinstance(item, Mapping) else item
+            if len(values) > _MAX_VALUES:
+                raise DraftheadError(
+                    f"the messages and tools hold more than {_MAX_VALUES:,} JSON values."
+                )
+
+
 def checked(messages: Sequence[object]) -> list[Message]:
-    """Without null fields. What a text model cannot read is refused."""
+    """Returns the messages in OpenAI's current form, without null fields.
+
+    What a text model cannot read is refused.
+    """
     result: list[Message] = []
+    num_parts = 0
+    has_legacy_call = False
     for index, given in enumerate(messages):
         if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
             raise DraftheadError(f"each message needs a role, as in {_EXAMPLE}.")
         message = {key: value for key, value in given.items() if value is not None}
+        for key in other_keys(message):
+            if str(key).startswith(_MEDIA):
+                raise DraftheadError(f"message {index} has {key:.100}, and only text is supported.")
+        if not message.get("content") and isinstance(message.get("refusal"), str):
+            message["content"] = message.pop("refusal")
+        if message.get("function_call") and not message.get("tool_calls"):
+            message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
+            has_legacy_call = True
+        if has_legacy_call and message["role"] == "function":
+            message["role"] = "tool"
         if _has_parts(message):
             message["content"] = [_text_part(part, index) for part in message["content"]]
-        calls = message.get("tool_calls", [])
-        if not isinstance(calls, list | tuple) or not all(_is_call(call) for call in calls):
+            num_parts += len(message["content"])
+        if "tool_calls" in message:
+            calls = message["tool_calls"]
+            if not isinstance(calls, list | tuple):
+                raise DraftheadError(f"the tool_calls of message {index} must be a list.")
+            message["tool_calls"] = [checked_call(call, f"message {index}") for call in calls]
+            num_parts += len(calls)
+        if num_parts > _MAX_PARTS:
             raise DraftheadError(
-                f"the tool_calls of message {index} must be a list of functions with names."
+                f"the messages have more than {_MAX_PARTS:,} text parts and tool calls."
             )
-        if "content" not in given and message["role"] != "assistant" and not _extras(message):
+        # Some templates take tools and their results in fields of their own.
+        has_fields = any(isinstance(value, list | Mapping) for value in message.values())
+        if "content" not in given and message["role"] != "assistant" and not has_fields:
             raise DraftheadError(f"message {index} has no content. A message is like {_EXAMPLE}.")
         result.append(message)
     return result
 
 
-def _extras(message: Message) -> bool:
-    """Some templates take tools and their results in fields of their own."""
-    return any(isinstance(value, list | Mapping) for value in message.values())
+def _filled_keys(fields: Message, *known: str) -> list[str]:
+    return [
+        key
+        for key, value in fields.items()
+        if key not in _LABELS
+        and key not in known
+        and not (isinstance(value, str | int | list | tuple | Mapping | None) and not value)
+    ]
+
+
+def other_keys(message: Message) -> list[str]:
+    """Returns the keys that carry content beside a message's text, calls and reasoning."""
+    return _filled_keys(message, "role", "content", "tool_calls", *_REASONING)
+
+
+def has_data(message: Message) -> bool:
+    """Returns whether the content is other JSON than text, as a tool's result may be."""
+    return not isinstance(message.get("content", ""), str) and not _has_parts(message)
 
 
 def _has_parts(message: Message) -> bool:
@@ -107,18 +179,32 @@ def _text_part(part: object, index: int) -> Message:
         )
     if not isinstance(part.get("text"), str):
         raise DraftheadError(f'message {index} has a text part without a string under "text".')
+    for key in _filled_keys(part, "text"):
+        raise DraftheadError(
+            f"message {index} has a text part with {key!s:.100}, and only text is supported."
+        )
     return {**part, "type": "text"}
 
 
-def _is_call(call: object) -> bool:
-    if not isinstance(call, Mapping):
-        return False
-    function = call.get("function", call)
-    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+def checked_call(call: Any, place: str) -> Message:
+    """Returns a tool call with its arguments under that name, however it spelt them."""
+    function = function_of(call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise DraftheadError(f"the tool_calls of {place} must be functions with names.")
+    keys = _filled_keys(function)
+    if not keys or keys == ["arguments"]:
+        return dict(call)
+    if len(keys) > 1 or keys[0] not in _ARGUMENTS:
+        raise DraftheadError(
+            f"a call in {place} has {', '.join(map(str, keys)):.100}, and not just arguments."
+        )
+    renamed = {key: value for key, value in function.items() if key != keys[0]}
+    renamed["arguments"] = function[keys[0]]
+    return {**call, "function": renamed} if "function" in call else renamed
 
 
 def function_of(call: Message) -> Message:
-    """The name and the arguments, which stand under "function" or in the call itself."""
+    """Returns a call's name and arguments, which stand under "function" or in the call itself."""
     function: Message = call.get("function", call)
     return function
 
@@ -140,7 +226,7 @@ def text_of(message: Message) -> str:
 
 
 def texts_of(message: Message) -> list[str]:
-    """Of each part. Content that is data, as a tool's may be, has none."""
+    """Returns the text of each part. Content that is data, as a tool's may be, has none."""
     content = message.get("content")
     if _has_parts(message):
         return [part["text"] for part in message["content"]]
@@ -148,7 +234,7 @@ def texts_of(message: Message) -> list[str]:
 
 
 def with_texts(message: Message, texts: list[str]) -> Message:
-    """The inverse of `texts_of`."""
+    """Returns the message with other texts in the places of those that `texts_of` gives."""
     if _has_parts(message):
         parts = [
             {**part, "text": text} for part, text in zip(message["content"], texts, strict=True)
@@ -158,14 +244,14 @@ def with_texts(message: Message, texts: list[str]) -> Message:
 
 
 def arguments_object(call: Message) -> object:
-    function = function_of(call)
-    arguments = function.get("arguments") or {}
-    try:
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise DraftheadError(
-            f"the arguments of the call to {function['name']} are not JSON: {error}"
-        ) from error
+    """Returns a call's arguments as a dict. Text that is no JSON object goes under a key."""
+    arguments = function_of(call).get("arguments") or {}
+    if not isinstance(arguments, str):
+        return arguments
+    with suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(arguments), dict):
+            return parsed
+    return {"raw_arguments": arguments}
 
 
 def arguments_text(call: Message) -> str:
@@ -177,79 +263,13 @@ def arguments_text(call: Message) -> str:
     )
 
 
-def calls_as_content(message: Message) -> Message:
-    """For a template that knows no tool calls."""
+def calls_as_content(message: Message, escape: Callable[[str], str]) -> Message:
+    """Returns the message with its calls as lines of JSON, for a template that knows no calls."""
     if not message.get("tool_calls"):
         return message
     lines = [text_of(message)] if text_of(message) else []
     for call in message["tool_calls"]:
         function = {"name": function_of(call)["name"], "arguments": arguments_object(call)}
-        lines.append(json.dumps(function, ensure_ascii=False, default=str))
+        lines.append(escape(json.dumps(function, ensure_ascii=False, default=str)))
     others = {key: value for key, value in message.items() if key != "tool_calls"}
     return {**others, "content": "\n".join(lines)}
-
-
-def spellings(messages: list[Message]) -> Iterator[list[Message]]:
-    """Ways to say the same conversation. The first is the caller's own."""
-    yield messages
-    tried = [messages]
-    for calls in messages, _with_call_ids(messages):
-        for spell in _as_given, _as_text, _as_parts, _as_text_or_nothing, _as_system:
-            spelled = [spell(message) for message in calls]
-            if spelled not in tried:
-                tried.append(spelled)
-                yield spelled
-
-
-def _as_given(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "tool_calls" or value}
-
-
-def _as_text(message: Message) -> Message:
-    return {**_as_given(message), "content": text_of(message)}
-
-
-def _as_parts(message: Message) -> Message:
-    return {**_as_given(message), "content": [{"type": "text", "text": text_of(message)}]}
-
-
-def _as_text_or_nothing(message: Message) -> Message:
-    spelled = dict(_as_text(message))
-    if message.get("tool_calls") and not spelled["content"]:
-        del spelled["content"]
-    return spelled
-
-
-def _as_system(message: Message) -> Message:
-    role = "system" if message["role"] == "developer" else message["role"]
-    return {**_as_text(message), "role": role}
-
-
-def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """Each call gets an id of nine letters and digits, the strictest form, and its result
-    the same.
-    """
-    result: list[Message] = []
-    # Calls without a result yet, with the ids that they came with.
-    waiting: list[tuple[object, Message]] = []
-    count = 0
-    for message in messages:
-        if message.get("tool_calls"):
-            waiting = []
-            for call in message["tool_calls"]:
-                count += 1
-                function = {key: function_of(call).get(key) for key in ("name", "arguments")}
-                waiting.append(
-                    (
-                        call.get("id"),
-                        {"id": f"call{count:05d}", "type": "function", "function": function},
-                    )
-                )
-            message = {**message, "tool_calls": [call for _, call in waiting]}
-        elif message["role"] == "tool" and waiting:
-            old_ids = [old_id for old_id, _ in waiting]
-            wanted = message.get("tool_call_id")
-            _, call = waiting.pop(old_ids.index(wanted) if wanted in old_ids else 0)
-            message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
-        result.append(message)
-    return result

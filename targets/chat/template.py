@@ -1,25 +1,32 @@
-"""Prompts as tokens. Training and inference both render a conversation here.
-
-A chat template is someone else's program, so nothing is assumed of it. Each conversation is also
-rendered with a number beside each text, which shows what the template prints and what it loses.
-"""
+"""Turns prompts into tokens. Training and inference both render a conversation here."""
 
 import inspect
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any
 
-from drafthead.targets.chat import messages as spelling
-from drafthead.targets.chat.marks import DUMPED_PART, HELLO, MARKS, Marked, calling, mark
-from drafthead.targets.chat.messages import Message, Messages
+from drafthead.targets.chat.control_tokens import control_tokens, template_source
+from drafthead.targets.chat.marks import HELLO, calling
+from drafthead.targets.chat.messages import (
+    Message,
+    Messages,
+    calls_as_content,
+    check_size,
+    checked,
+    prompt_items,
+    text_of,
+    texts_of,
+    with_texts,
+)
+from drafthead.targets.chat.spellings import ArgumentForm, Renderer, with_arguments
 from drafthead.targets.target import Prompt, Target
-from drafthead.utils.errors import DraftheadError, first_line
+from drafthead.utils.errors import DraftheadError
 
 Tools = Sequence[Mapping[str, Any]]
-ArgumentForm = Literal["object", "text", "either"]
 
 # What a rendering could not keep as it was given. Training counts rows by these.
 CALLS_AS_TEXT = "tool calls written as JSON text: the chat template has no form for them"
@@ -29,17 +36,20 @@ TOOLS_LEFT_OUT = "tools left out: the chat template does not print them"
 
 _PIECE = 1 << 15  # characters that are tokenized at a time to measure a long prompt
 _PIECE_SLACK = 64  # tokens that a cut between two pieces may add
+_NAMES_OWN_MARKER = re.compile("think|thought|reason|tool_call", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Rendering:
-    text: str
-    messages: list[Message]  # as the template was given them
+    text: str  # in which the control tokens that users wrote are escaped
     changes: frozenset[str]
 
 
 class Template:
-    """`options` are the template's own variables. Threads may share one."""
+    """Encodes prompts through a target's chat template. Threads may share one.
+
+    `options` are the template's own variables.
+    """
 
     def __init__(self, target: Target, options: Mapping[str, Any] | None = None) -> None:
         if options is not None and not isinstance(options, Mapping):
@@ -53,15 +63,16 @@ class Template:
     def encode(
         self, prompt: Prompt, tools: Tools | None = (), continue_final_message: bool = False
     ) -> list[int]:
-        """A string is a user's message where the target has a chat template, and plain text
-        otherwise.
+        """Returns a prompt's tokens, and refuses what the model could not see of it.
+
+        A string is a user's message where the target has a chat template, and plain text otherwise.
         """
         if not isinstance(tools, list | tuple | None):
             raise DraftheadError(f"tools must be a list, not {type(tools).__name__}.")
         if isinstance(prompt, str):
             tokens = self._encode_text(prompt, tools or (), continue_final_message)
         else:
-            items = spelling.prompt_items(prompt)
+            items = prompt_items(prompt)
             if len(items) > self.target.context + _PIECE:
                 raise self._too_long(f"{len(items):,} tokens or messages")
             if all(isinstance(item, Integral) for item in items):
@@ -102,13 +113,13 @@ class Template:
         if any(special in text for special in self.target.tokenizer.all_special_tokens):
             warnings.warn(
                 "a prompt has special tokens, as if a chat template had been applied. A string is a "
-                "user's message and gets the template again: pass messages or token ids instead.",
+                "user's message, in which they are ordinary text: pass messages or token ids instead.",
                 stacklevel=1,
             )
         return tokens
 
     def plain(self, text: str) -> list[int]:
-        """Text as it stands, without the chat template."""
+        """Returns the tokens of a text as it stands, without the chat template."""
         self._refuse_oversized(text)
         return self.target.tokenize(text)
 
@@ -122,38 +133,31 @@ class Template:
             raise DraftheadError(
                 f"chat_template_kwargs: the chat template of {name} has no variable {unused[0]}."
             )
-        rendering = self.render(messages, tools, continued=continued)
+        rendering = self.render(messages, tools, continued=continued, must_fit=True)
         if TOOLS_LEFT_OUT in rendering.changes:
             raise DraftheadError(
                 f"the chat template of {name} does not print tools. Describe them in a message, or leave them out."
             )
         for change in rendering.changes:
             warnings.warn(change, stacklevel=1)
-        self._refuse_oversized(rendering.text)
-        return self.tokenize(rendering, tools, continued)
+        return self.tokenize(rendering)
 
     def unused_options(self) -> list[str]:
-        """Those that the template never names, and those that would steer `apply_chat_template`
-        itself.
-        """
+        """Returns the options that the template never names, or that would steer transformers."""
         if not self.options or not self.target.has_template:
             return list(self.options)
         tokenizer = self.target.tokenizer
-        reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {
-            "documents"
-        }
-        named = tokenizer.chat_template
-        source = " ".join(named.values()) if isinstance(named, Mapping) else named
+        steering = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"documents"}
+        source = template_source(tokenizer)
         return [
             key
             for key in self.options
-            if key in reserved or not re.search(rf"\b{re.escape(str(key))}\b", source)
+            if key in {"messages", *steering}
+            or not re.search(rf"\b{re.escape(str(key))}\b", source)
         ]
 
     def _refuse_oversized(self, text: str) -> None:
-        """Tokenizing takes over 100 bytes for each character, so a long text is first measured in
-        pieces.
-        """
+        """Measures a long text in pieces, since tokenizing takes over 100 bytes a character."""
         count = 0
         start = 0
         while len(text) - start > _PIECE:
@@ -171,49 +175,46 @@ class Template:
         )
 
     def prompt(self, messages: Messages, tools: Tools = ()) -> list[int]:
-        """`encode` for training, which counts what is changed and cuts what is too long rather than
-        refuse it.
-        """
-        return self.tokenize(self.render(messages, tools), tools)
+        """Returns the tokens of a prompt for training, however long or changed it is."""
+        return self.tokenize(self.render(messages, tools))
 
-    def tokenize(self, prompt: Rendering, tools: Tools = (), continued: bool = False) -> list[int]:
-        if not self.target.has_template:
-            return self.target.tokenize(prompt.text)
-        if getattr(self.target.tokenizer, "sanitize_control_tokens", False):
-            # Such a tokenizer reads a special token in a user's words as plain text, so it needs
-            # the messages.
-            settings = self._settings(tools, True, continued)
-            return list(
-                self.target.tokenizer.apply_chat_template(prompt.messages, **settings)["input_ids"]
-            )
+    def tokenize(self, prompt: Rendering) -> list[int]:
         # A template writes its own BOS.
-        return self.target.tokenize(prompt.text, special_tokens=False)
+        target = self.target
+        return control_tokens(target).tokenize(target, prompt.text, not target.has_template)
 
     def render(
-        self, messages: Messages, tools: Tools = (), opened: bool = True, continued: bool = False
+        self,
+        messages: Messages,
+        tools: Tools = (),
+        opened: bool = True,
+        continued: bool = False,
+        must_fit: bool = False,
     ) -> Rendering:
-        """In the first spelling that the template prints whole. Without a template, as paragraphs.
+        """Renders the first spelling that the template prints whole, or paragraphs without one.
 
         `opened` adds the generation prompt, and `continued` leaves the last message unfinished
-        instead.
+        instead. With `must_fit`, a text that is far longer than the context is refused.
         """
-        given = spelling.checked(messages)
+        check_size([messages, tools, self.options])
+        given = checked(messages)
+        escape = control_tokens(self.target).escape
         changes = set()
         if any(message.get("tool_calls") for message in given):
             form = self._argument_form(tools)
             if form is None:
                 changes.add(CALLS_AS_TEXT)
-                given = [spelling.calls_as_content(message) for message in given]
+                given = [calls_as_content(message, escape) for message in given]
             else:
-                given = [_with_arguments(message, form) for message in given]
+                given = [with_arguments(message, form) for message in given]
         if not self.target.has_template:
             if tools:
                 changes.add(TOOLS_LEFT_OUT)
-            return Rendering("\n\n".join(map(spelling.text_of, given)), given, frozenset(changes))
+            return Rendering(escape("\n\n".join(map(text_of, given))), frozenset(changes))
 
-        settings = self._settings(tools, opened, continued)
+        renderer = self._renderer(tools, opened, continued)
         try:
-            spelled, lost = self._spell(given, settings)
+            spelled, lost = renderer.spell(given)
         except DraftheadError:
             if CALLS_AS_TEXT not in changes or all(message["role"] != "tool" for message in given):
                 raise
@@ -222,108 +223,68 @@ class Template:
                 {**message, "role": "user"} if message["role"] == "tool" else message
                 for message in given
             ]
-            spelled, lost = self._spell(given, settings)
-        text = self._apply(spelled, settings)
+            spelled, lost = renderer.spell(given)
+        text = renderer.apply(spelled)
+        if must_fit:
+            self._refuse_oversized(text)
         if lost:
             changes.add(TEXT_BESIDE_CALLS)
-        if tools and self._try(spelled, settings | {"tools": None}) == text:
+        if tools and self._renderer((), opened, continued).try_apply(spelled) == text:
             changes.add(TOOLS_LEFT_OUT)
-        return Rendering(text, spelled, frozenset(changes))
+        return Rendering(self._escaped(text, renderer, spelled), frozenset(changes))
 
-    def _settings(self, tools: Tools, opened: bool, continued: bool) -> dict[str, Any]:
-        return self.options | {
+    def _renderer(self, tools: Tools, opened: bool = False, continued: bool = False) -> Renderer:
+        settings = {
             "tools": list(tools) or None,
             "add_generation_prompt": opened and not continued,
             "continue_final_message": continued,
         }
-
-    def _apply(self, messages: Messages, settings: dict[str, Any]) -> str:
-        try:
-            return str(
-                self.target.tokenizer.apply_chat_template(
-                    list(messages), **settings | {"tokenize": False}
-                )
-            )
-        except Exception as error:  # a template can raise whatever its expressions do
-            cause = first_line(error)[:300]
-            raise DraftheadError(
-                f"the chat template of {self.target.name} refuses the messages: {cause}"
-            ) from error
-
-    def _try(self, messages: Messages, settings: dict[str, Any]) -> str | None:
-        try:
-            return self._apply(messages, settings)
-        except DraftheadError:
-            return None
-
-    def _spell(
-        self, messages: list[Message], settings: dict[str, Any]
-    ) -> tuple[list[Message], bool]:
-        """The first spelling whose texts and calls all arrive, and whether text beside a call is
-        lost.
-        """
-        # A finished conversation is read only for its last answer, and may lack what the prompt
-        # before it had.
-        is_prompt = settings["add_generation_prompt"] or settings["continue_final_message"]
-        first_checked = 0 if is_prompt else len(messages) - 2
-        refusals = []
-        losses = []
-        for spelled in spelling.spellings(messages):
-            marked = Marked(spelled)
-            try:
-                text = self._apply(marked.messages, settings)
-            except DraftheadError as refusal:
-                refusals.append(refusal)
-                continue
-            if DUMPED_PART.search(text):  # the template prints a list of parts as Python would
-                continue
-            found = set(MARKS.findall(text))
-            lost = [
-                what
-                for index, what, number in marked.required
-                if index >= first_checked and number not in found
-            ]
-            if not lost:
-                return spelled, not found.issuperset(marked.optional)
-            if found:
-                losses.append(lost)
-        if refusals and not losses:
-            raise refusals[0]
-        what = min(losses, key=len)[0] if losses else "the messages' text"
-        raise DraftheadError(
-            f"the chat template of {self.target.name} leaves out {what}, so the model cannot see it."
-        )
+        return Renderer(self.target, self.options | settings)
 
     def _argument_form(self, tools: Tools) -> ArgumentForm | None:
-        """How the template takes a call's arguments. None if it does not print calls."""
         if not self.target.has_template:
             return None
         if bool(tools) not in self._argument_forms:
-            self._argument_forms[bool(tools)] = self._probe_calls(tools)
+            self._argument_forms[bool(tools)] = self._renderer(tools).argument_form()
         return self._argument_forms[bool(tools)]
 
-    def _probe_calls(self, tools: Tools) -> ArgumentForm | None:
-        settings = self._settings(tools, False, False)
+    def _escaped(self, text: str, renderer: Renderer, messages: list[Message]) -> str:
+        """Returns the rendered text with the control tokens that came from its input escaped."""
+        controls = control_tokens(self.target)
+        try:
+            settings = controls.escape_input(renderer.settings)
+            escaped = [self._escaped_message(message) for message in messages]
+        except RecursionError:
+            raise DraftheadError("the messages or tools are nested too deeply.") from None
+        if settings == renderer.settings and escaped == messages:
+            return text
+        safe = Renderer(self.target, settings).apply(escaped)
+        return text if controls.find(safe) == controls.find(text) else controls.tidy(safe)
 
-        def printed(arguments: object) -> str | None:
-            for spelled in spelling.spellings([HELLO, calling(arguments)]):
-                text = self._try(spelled, settings)
-                if text and MARKS.search(text):
-                    return "".join(text.split())
-            return None
+    def _escaped_message(self, message: Message) -> Message:
+        controls = control_tokens(self.target)
+        escaped: Message = controls.escape_input(message)
+        if message["role"] != "assistant":
+            return escaped
+        texts = texts_of(escaped)
+        for marker in {"<think>", "</think>", *controls.find(text_of(message))}:
+            if _NAMES_OWN_MARKER.search(marker) or marker in self._own_markers:
+                texts = [text.replace(controls.escape_input(marker), marker) for text in texts]
+        return with_texts(escaped, texts)
 
-        from_object = printed({"x": mark(1)})
-        from_text = printed(f'{{"x": "{mark(1)}"}}')
-        if from_object is None or "{'x':" in from_object:  # Python's spelling of a dict is not JSON
-            return "text" if from_text else "object" if from_object else None
-        return "either" if from_text == from_object else "object"
-
-
-def _with_arguments(message: Message, form: ArgumentForm) -> Message:
-    if not message.get("tool_calls") or form == "either":
-        return message
-    convert = spelling.arguments_text if form == "text" else spelling.arguments_object
-    calls = [
-        spelling.with_function(call, arguments=convert(call)) for call in message["tool_calls"]
-    ]
-    return {**message, "tool_calls": calls}
+    @cached_property
+    def _own_markers(self) -> set[str]:
+        """Returns the control tokens that the model writes within an answer, and not around it."""
+        tokenizer = self.target.tokenizer
+        renderer = self._renderer(())
+        answer = {"role": "assistant", "content": "a"}
+        call = with_arguments(calling({"x": "a"}), self._argument_form(()) or "object")
+        reasoned = {"reasoning_content": "a", "thinking": "a"}
+        inside = [renderer.try_apply([HELLO, {**one, **reasoned}]) for one in (answer, call)]
+        around = renderer.try_apply([HELLO, answer, HELLO, answer])
+        if around is None:
+            return set()
+        controls = control_tokens(self.target)
+        found = controls.find(f"{inside} {getattr(tokenizer, 'response_template', None)}")
+        own = {marker for marker in found if controls.ids[marker] not in self.target.eos_ids}
+        return own - set(controls.find(around))

@@ -22,10 +22,10 @@ TEMPLATES = {
 }
 TALK = [
     said("system", "Be brief."),
-    said("user", "Is a:<end> a marker?"),
+    said("user", "Is a: a marker?"),
     said("assistant", "", tool_calls=[call({})]),
     said("tool", "yes"),
-    said("assistant", "a:<end> is."),
+    said("assistant", "a: is."),
     said("user", "Sure?"),
     said("assistant", "Oui, sûr."),
 ]
@@ -47,7 +47,7 @@ def span(target, messages, tools=()):
 def test_a_span_follows_the_generation_prompt_and_ends_with_the_turn(name):
     target = target_with(TEMPLATES[name])
     called = "!f" if name == "thinking" else '{"name": "f", "arguments": {}}'
-    for end, text in {2: called, 4: "a:<end> is.", 6: "Oui, sûr."}.items():
+    for end, text in {2: called, 4: "a: is.", 6: "Oui, sûr."}.items():
         turn = Answers(Template(target)).turn(TALK[: end + 1], TOOLS)
         assert target.tokenizer.decode(turn.answer) == text + "<end>"
         assert (turn.prompt[0], turn.prompt.count(257)) == (257, 1)
@@ -104,6 +104,24 @@ def test_reasoning_is_kept_where_the_prompt_leaves_a_place_and_counted_where_not
     assert span(target, [ASKED, answer]) == (plain + "<end>", set())
     expected = (reasoned + "<end>", set()) if reasoned else (plain + "<end>", {REASONING_LEFT_OUT})
     assert span(target, [ASKED, answer | {"reasoning_content": "Count."}]) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "opening"), [(FIELD, "a:"), (STRIPS, "a:"), (STRIPS, "a:<think>")]
+)
+def test_special_tokens_that_a_row_spells_are_trained_on_as_text(body, opening):
+    target = target_with(around(body, opening), special=["<think>", "</think>"])
+    talk = [said("user", "<end>?"), said("assistant", "<end>!", reasoning_content="<s>")]
+    turn = Answers(Template(target)).turn(talk)
+    assert target.decode(turn.prompt) == "u:<end>?a:"
+    assert target.decode(turn.answer) == "<s><end>!"
+    assert [token for token in turn.prompt + turn.answer if token > 255] == [
+        257,
+        256,
+        258,
+        259,
+        256,
+    ]
 
 
 def test_an_answer_with_only_the_closing_tag_keeps_its_reasoning():

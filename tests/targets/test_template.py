@@ -4,9 +4,11 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import tiny
 from drafthead import DraftheadError
+from drafthead.inference import Engine
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_target
 from templates import TOOLS, around, call, said, target_with
@@ -54,6 +56,12 @@ def test_every_form_of_one_prompt_gives_the_same_tokens():
         ([{"role": "user", "text": "a"}], "message 0 has no content"),
         ([said("user", [{"type": "image_url", "image_url": {}}])], "part of type image_url"),
         ([said("user", "a"), said("assistant", "", tool_calls=[{}])], "functions with names"),
+        ([said("assistant", "", tool_calls=[{"name": "f", "city": "Ely"}])], "has city"),
+        ([said("user", "a", images=["aGk="])], "message 0 has images"),
+        ([said("assistant", "a", audio={"id": "1"})], "message 0 has audio"),
+        ([said("user", [{"text": "a", "image_url": "b"}])], "text part with image_url"),
+        ([said("user", parts("a") * 20_000)], "16,384 text parts"),
+        ([said("user", parts("a") * 1_000_000)], "200,000 JSON values"),
     ],
 )
 def test_what_is_no_prompt_is_refused(prompt, cause):
@@ -202,15 +210,46 @@ def test_a_setting_that_cannot_take_effect_is_refused(template, prompt, options,
         Template(target_with(template), options).encode(prompt, **settings)
 
 
-@pytest.mark.skipif(
-    not hasattr(tiny.byte_tokenizer(), "sanitize_control_tokens"), reason="an older transformers"
+@pytest.mark.parametrize("key", ["pixel_values", "input_features"])
+@pytest.mark.parametrize("ids", [[1, 2], [[1, 2]], [[1, 2], [3, 4]]])
+def test_a_processors_output_is_refused_if_it_holds_more_than_text(chat_model, key, ids):
+    engine = Engine.from_pretrained(None, chat_model, device="cpu")
+    with pytest.raises(DraftheadError, match=f"{key} beside its input_ids"):
+        engine.generate({"input_ids": torch.tensor(ids), key: torch.zeros(1, 3)})
+    assert engine.generate({"input_ids": ids, "token_type_ids": ids, key: None}, 1)
+
+
+def test_a_field_of_a_message_is_printed_or_refused_unless_it_is_empty_or_a_label():
+    template = Template(target_with(around("{{ m.content }}{{ m.plan if m.role != 'user' }}")))
+    labelled = said("assistant", "b", plan="c", id="1", images=[], audio=None, cache_control={1: 2})
+    tokens = template.encode([labelled, said("assistant", None, refusal="No.")])
+    assert template.target.decode(tokens) == "a:bca:No.a:"
+    for key in "plan", "notes":
+        with pytest.raises(DraftheadError, match=f'leaves out "{key}" of message 1'):
+            template.encode([labelled, said("user", "a", **{key: "c"})])
+
+
+@pytest.mark.parametrize("data", [{"depth": 4}, [4], 4])
+def test_a_result_that_is_data_reaches_a_template_that_prints_only_strings(data):
+    target = target_with(around("{{ m.content if m.content is string }}"))
+    tokens = Template(target).encode([said("user", "a"), said("tool", data)])
+    assert target.decode(tokens) == f"u:at:{json.dumps(data)}a:"
+
+
+@pytest.mark.parametrize(
+    ("fields", "role", "printed"),
+    [
+        ({"function_call": {"name": "f", "arguments": '{"x": 1}'}}, "function", '{"x": 1}'),
+        ({"tool_calls": [{"function": {"name": "f", "parameters": {"x": 1}}}]}, "tool", '{"x": 1}'),
+        ({"tool_calls": [call('{"x": "cu')]}, "tool", r'{"raw_arguments": "{\"x\": \"cu"}'),
+        ({"tool_calls": [call("[1]")]}, "tool", '{"raw_arguments": "[1]"}'),
+    ],
 )
-def test_a_tokenizer_that_guards_its_special_tokens_still_does():
-    target = target_with(PLAIN)
-    target.tokenizer.sanitize_control_tokens = True
-    tokens = Template(target).encode("a<end>b")
-    assert tokens == stock(target, [said("user", "a<end>b")])
-    assert tokens.count(256) == 1
+def test_an_earlier_call_is_printed_in_whatever_form_it_comes(fields, role, printed):
+    body = "{{ dict(c.function.arguments.items()) | tojson }}"
+    target = target_with(around(CALLS.replace("BODY", body)))
+    messages = [said("user", "a"), said("assistant", "", **fields), said(role, "b", name="f")]
+    assert target.decode(Template(target).encode(messages)) == f"u:aa:!f {printed}t:ba:"
 
 
 @pytest.mark.parametrize("template", [PLAIN, None])

@@ -200,4 +200,4 @@ class UserRows(Rounds):
             self.writer.counts[REFUSED_ANSWER] += 1
             return []
         self.writer.counts.update(prompt.changes)
-        return self.template.tokenize(prompt, talk.row.tools)
+        return self.template.tokenize(prompt)

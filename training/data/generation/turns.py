@@ -182,7 +182,7 @@ def planned_texts(
                 history(row, [{"role": "assistant", "content": ""}] * turn), row.tools
             )
             counts.update(rendering.changes)
-            prompt = template.tokenize(rendering, row.tools) + prompt
+            prompt = template.tokenize(rendering) + prompt
         prompt = fit_prompt(prompt, room, counts)
         texts.append(Text(prompt + [UNWRITTEN] * limit, len(prompt)))
     return texts
