@@ -26,7 +26,7 @@ from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.reading import read_states
 from drafthead.targets.backends.select import choose_backend
 from drafthead.training.data.collate import Batch, batch_order, collate
-from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.store import Example
 from drafthead.training.init.new_head import prepare_head
 from drafthead.training.objective.kernels import (
@@ -36,7 +36,7 @@ from drafthead.training.objective.kernels import (
     prepare_for_device,
 )
 from drafthead.training.objective.optimizer import make_optimizers
-from drafthead.training.objective.unroll import PLAIN
+from drafthead.training.objective.unroll import REFERENCE_KERNELS
 from drafthead.training.plan import Plan
 from drafthead.training.recipe import Recipe, load_recipe
 
@@ -46,12 +46,12 @@ T = TypeVar("T")
 def _generate_data(report: Report, backend: Backend, recipe: Recipe) -> list[Example]:
     data = recipe.data
     rng = random.Random(0)
-    writer = Writer(backend, (), data.batch_size, data.max_length)
+    teacher = Teacher(backend, (), data.batch_size, data.max_length)
     lengths = [rng.randint(1, data.max_new_tokens // 2) for _ in range(data.batch_size)]
     prompts = random_prompts(backend.target, lengths)
-    writer.answer(prompts, 3, 0, rng, math.inf)  # warms up
+    teacher.answer(prompts, 3, 0, rng, math.inf)  # warms up
     started = time.perf_counter()
-    examples = list(writer.answer(prompts, data.max_new_tokens, 0, rng, math.inf).values())
+    examples = list(teacher.answer(prompts, data.max_new_tokens, 0, rng, math.inf).values())
     rate = len(examples) * data.max_new_tokens / (time.perf_counter() - started)
     report.record("generating", {"batch_size": data.batch_size, "tokens_per_second": rate})
     return examples
@@ -121,7 +121,9 @@ def train(report: Report) -> None:
         found, passing = _timed(device, gradients, head, recipe.train, batch, kernels)
         if report.on_gpu:
             peaks.append(torch.cuda.max_memory_allocated())
-        expected, passing_plainly = _timed(device, gradients, head, recipe.train, batch, PLAIN)
+        expected, passing_plainly = _timed(
+            device, gradients, head, recipe.train, batch, REFERENCE_KERNELS
+        )
         errors.append(gradient_error(found, expected))
         finite = all(gradient.isfinite().all() for gradient in found)
         report.require("gradients are finite", finite)

@@ -14,7 +14,7 @@ from drafthead.inference.spec_decode.head_drafter import head_drafter
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.open import open_target
-from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.generation.turns import history
 
 SHORT = 1000  # characters
@@ -54,7 +54,7 @@ if arguments.behind:
         Template(target).encode(f"{before}\n\n{text}") for text in texts if len(text) <= SHORT
     ]
 examples = (
-    Writer(backend, tuple(taps), 16, target.context)
+    Teacher(backend, tuple(taps), 16, target.context)
     .answer(prompts, 128, 0, random.Random(0), math.inf)
     .values()
 )

@@ -24,7 +24,7 @@ from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import CONFIG, SHIPPED, WEIGHTS, load_head
 from drafthead.inference.loading import load_core, stored_drafter
 from drafthead.targets.chat.template import Template
-from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.online.folder import is_trained
 from drafthead.utils.files import write_json
 
@@ -79,9 +79,9 @@ def add_unseen_tau(
     first = load_head(scratch / "0")
     core = load_core(None, first.target_name)
     target = core.target
-    writer = Writer(core.backend, first.head.config.taps, 16, target.context)
+    teacher = Teacher(core.backend, first.head.config.taps, 16, target.context)
     prompts = [Template(target).encode(chat) for chat in chats]
-    examples = writer.answer(prompts, arguments.max_new_tokens, 0, random.Random(0), math.inf)
+    examples = teacher.answer(prompts, arguments.max_new_tokens, 0, random.Random(0), math.inf)
     answers = [Answer(e.tokens, e.start, e.states.to(target.dtype)) for e in examples.values()]
     branching = core.backend.supports_trees
     taus = {}

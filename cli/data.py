@@ -89,7 +89,7 @@ def run(arguments: Namespace) -> None:
     from drafthead.training.data.preview import preview
 
     device = resolve_device("cpu")  # only the tokenizer is used
-    outline = open_outline(target, default_dtype(device), device, arguments.trust_remote_code)
+    meta_target = open_outline(target, default_dtype(device), device, arguments.trust_remote_code)
     color = coloured(arguments.color)
-    for text in preview(outline, data, 3 if arguments.rows is None else arguments.rows, color):
+    for text in preview(meta_target, data, 3 if arguments.rows is None else arguments.rows, color):
         print(text)

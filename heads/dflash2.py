@@ -76,7 +76,7 @@ class _ConvolvedLayer(Layer):
         positions: Tensor,
         attend: Attend,
         keep: Tensor | None,
-        beside: Tensor | None = None,
+        input_embeds: Tensor | None = None,
     ) -> Tensor:
         normed = self.input_layernorm(x)
         predicted = self.attention_conv.predict(normed)

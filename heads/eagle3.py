@@ -73,9 +73,13 @@ class Eagle3(AutoregressiveHead):
         depth: int,
     ) -> Tensor:
         for index, layer in enumerate(self.layers):
-            beside = None if index else self.embedding_norm(self.reembed(embedded))
+            input_embeds = None if index else self.embedding_norm(self.reembed(embedded))
             state = layer(
-                state, positions, attend, keep if index + 1 == len(self.layers) else None, beside
+                state,
+                positions,
+                attend,
+                keep if index + 1 == len(self.layers) else None,
+                input_embeds,
             )
         return self.norm(state) if self.options.norm_output else state
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from drafthead.heads.config import LayerShape
 from drafthead.targets.models.rotary import frequencies
 
-# (layer, query, keys, values) -> mixed. In: [batch, heads, tokens, width]; out: [batch, queries,
+# (layer, query, keys, values) -> attn_output. In: [batch, heads, tokens, width]; out: [batch, queries,
 # heads, width].
 # The schedule adds the keys and values of earlier calls: from a cache in drafting, from the unroll
 # in training.
@@ -73,18 +73,18 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.index = index
-        self.width = shape.head_dim
+        self.head_dim = shape.head_dim
         self.rotary = Rotary(shape)
         self.q_proj = nn.Linear(inputs, shape.num_heads * shape.head_dim, bias=shape.qkv_bias)
         self.k_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.v_proj = nn.Linear(inputs, shape.num_kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.o_proj = nn.Linear(shape.num_heads * shape.head_dim, hidden, bias=shape.output_bias)
         self.q_norm, self.k_norm = (
-            Norm(self.width, shape.norm_epsilon) if qk_norm else nn.Identity() for _ in "qk"
+            Norm(self.head_dim, shape.norm_epsilon) if qk_norm else nn.Identity() for _ in "qk"
         )
 
     def _heads(self, x: Tensor) -> Tensor:
-        return x.view(*x.shape[:-1], -1, self.width).transpose(1, 2)
+        return x.view(*x.shape[:-1], -1, self.head_dim).transpose(1, 2)
 
     def keys_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         values = self._heads(self.v_proj(x))
@@ -96,10 +96,10 @@ class Attention(nn.Module):
         query = self.rotary(
             self.q_norm(self._heads(self.q_proj(select(x, keep)))), select(positions, keep)
         )
-        mixed: Tensor = self.o_proj(
+        attn_output: Tensor = self.o_proj(
             attend(self.index, query, *self.keys_values(x, positions)).flatten(2)
         )
-        return mixed
+        return attn_output
 
 
 class GatedMLP(nn.Module):
@@ -143,12 +143,15 @@ class Layer(nn.Module):
         positions: Tensor,
         attend: Attend,
         keep: Tensor | None,
-        beside: Tensor | None = None,
+        input_embeds: Tensor | None = None,
     ) -> Tensor:
         normed = self.input_layernorm(x)
-        mixed = self.self_attn(
-            normed if beside is None else torch.cat([beside, normed], -1), positions, attend, keep
+        attn_output = self.self_attn(
+            normed if input_embeds is None else torch.cat([input_embeds, normed], -1),
+            positions,
+            attend,
+            keep,
         )
-        x = select(normed if self.norm_before_residual else x, keep) + mixed
+        x = select(normed if self.norm_before_residual else x, keep) + attn_output
         result: Tensor = x + self.mlp(self.post_attention_layernorm(x))
         return result

@@ -20,7 +20,7 @@ from drafthead.targets.target import Target
 from drafthead.training.data.generation.generator import stored_taps
 from drafthead.training.data.generation.teacher import TEACHER_TOP
 from drafthead.training.data.generation.turns import planned_texts
-from drafthead.training.data.row_index import Spool
+from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import stored_bytes
 from drafthead.training.objective.attention import KEPT_SLOTS, QUERY_CHUNK
 from drafthead.training.objective.unroll import CHUNK_LOGITS
@@ -44,7 +44,7 @@ def size(count: float) -> str:
     return f"{count / 1e3:.0f} kB"
 
 
-def _mean_row(target: Target, recipe: Recipe, rows: Spool | None) -> tuple[Amount, float]:
+def _mean_row(target: Target, recipe: Recipe, rows: RowIndex | None) -> tuple[Amount, float]:
     """With the number of rows. Answers that are yet to be written count at their longest."""
     data = recipe.data
     assert data.max_length and data.max_new_tokens
@@ -123,7 +123,13 @@ class Plan:
 
     @classmethod
     def of(
-        cls, recipe: Recipe, head: Head, target: Target, rows: Spool | None, world: int, shards: int
+        cls,
+        recipe: Recipe,
+        head: Head,
+        target: Target,
+        rows: RowIndex | None,
+        world: int,
+        shards: int,
     ) -> "Plan":
         """`recipe` is complete. The target is spread over `shards` of the `world` processes."""
         data = recipe.data

@@ -22,16 +22,16 @@ from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.open import open_outline, open_target
 from drafthead.targets.loading.pretrained import is_gguf, load_target, resolve_device, resolve_dtype
-from drafthead.targets.loading.sharding import ShardedTarget, held_bytes, in_step, too_large
+from drafthead.targets.loading.sharding import ShardedTarget, held_bytes, lockstep, too_large
 from drafthead.targets.target import Target
 from drafthead.training import processes
 from drafthead.training.checkpoint import RunState
 from drafthead.training.data.dataset import Corpus
-from drafthead.training.data.generation.client import Server
-from drafthead.training.data.generation.generator import Filler, data_origin, open_store
+from drafthead.training.data.generation.client import CompletionsClient
+from drafthead.training.data.generation.generator import DataGenerator, data_origin, open_store
 from drafthead.training.data.generation.turns import check_row
 from drafthead.training.data.readers.files import Reader, tally
-from drafthead.training.data.row_index import Spool
+from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import MANIFEST, claim_store
 from drafthead.training.init.new_head import Start, fit_to_data, prepare_head
 from drafthead.training.metrics import Metrics
@@ -56,29 +56,31 @@ def _store_path(recipe: Recipe, folder: RunFolder) -> Path:
 
 
 def _read_rows(
-    recipe: Recipe, outline: Target, path: Path, revisions: Mapping[str, str] | None = None
-) -> Spool | None:
+    recipe: Recipe, meta_target: Target, path: Path, revisions: Mapping[str, str] | None = None
+) -> RowIndex | None:
     data = recipe.data
     if not data.sources:
         return None
     check = partial(
-        check_row, template=Template(outline, data.template), rewritten=data.answers == "target"
+        check_row, template=Template(meta_target, data.template), rewritten=data.answers == "target"
     )
-    rows = Spool(path, data.sources, Reader(data.skip_broken, check, revisions))
+    rows = RowIndex(path, data.sources, Reader(data.skip_broken, check, revisions))
     say("; ".join(filter(None, [f"read {len(rows):,} rows", tally(rows.counts)])))
     return rows
 
 
-def _outline(recipe: Recipe, device: torch.device, trust_remote_code: bool) -> Target:
+def _meta_target(recipe: Recipe, device: torch.device, trust_remote_code: bool) -> Target:
     assert recipe.target
     dtype = resolve_dtype(recipe.dtype, device)
     return open_outline(recipe.target, dtype, device, trust_remote_code, recipe.quantize)
 
 
-def _shards(recipe: Recipe, outline: Target, local: int, asked: bool = False) -> int:
+def _shards(recipe: Recipe, meta_target: Target, local: int, asked: bool = False) -> int:
     """Over how many of a machine's `local` processes the target is spread."""
-    wanted = (asked or too_large(outline)) if recipe.shard_target is None else recipe.shard_target
-    if wanted and outline.quantization:
+    wanted = (
+        (asked or too_large(meta_target)) if recipe.shard_target is None else recipe.shard_target
+    )
+    if wanted and meta_target.quantization:
         raise DraftheadError(
             "a quantized target cannot be sharded. Set shard_target=false, or use the original."
         )
@@ -103,18 +105,23 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
     folder = _folder(recipe)
     recipe = folder.resume(recipe)
     device = torch.device("cuda") if gpus else resolve_device("cpu" if cpu else None)
-    outline = _outline(recipe, device, trust_remote_code)
+    meta_target = _meta_target(recipe, device, trust_remote_code)
     world = gpus or int(os.environ.get("WORLD_SIZE", 1))
     shards = _shards(
-        recipe, outline, gpus or processes.on_this_machine(), processes.take_fsdp_request()
+        recipe, meta_target, gpus or processes.on_this_machine(), processes.take_fsdp_request()
     )
     with ExitStack() as stack:
         if not recipe.head.init:
             stack.enter_context(init_empty_weights())
-        head, full, *_ = prepare_head(recipe, outline, bind=False)
+        head, full, *_ = prepare_head(recipe, meta_target, bind=False)
     with tempfile.TemporaryDirectory() as scratch:
         plan = Plan.of(
-            full, head, outline, _read_rows(recipe, outline, Path(scratch) / "rows"), world, shards
+            full,
+            head,
+            meta_target,
+            _read_rows(recipe, meta_target, Path(scratch) / "rows"),
+            world,
+            shards,
         )
     keys = [
         f"  {key}={json_line(value)}"
@@ -122,7 +129,7 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
         if value not in (None, [], {})
     ]
     spread = f", each with a shard of {shards}" if shards > 1 else ""
-    where = f"{outline.name} in {outline.precision} on {device}, processes: {world}{spread}"
+    where = f"{meta_target.name} in {meta_target.precision} on {device}, processes: {world}{spread}"
     if os.environ.get("RANK", "0") == "0":
         lines = [
             "recipe:",
@@ -135,22 +142,22 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
     plan.check_disk(full, _store_path(full, folder))
 
 
-def _load(recipe: Recipe, outline: Target, shards: int, trust_remote_code: bool) -> Target:
+def _load(recipe: Recipe, meta_target: Target, shards: int, trust_remote_code: bool) -> Target:
     name = recipe.target
     assert name
     if is_gguf(name):
-        return outline  # which has mapped the file
+        return meta_target  # which has mapped the file
     if shards == 1:
         return open_target(
             name,
-            outline.dtype,
-            outline.device,
-            outline.tokenizer,
+            meta_target.dtype,
+            meta_target.device,
+            meta_target.tokenizer,
             trust_remote_code,
             recipe.quantize,
         )
-    whole = load_target(name, outline.dtype, "cpu", outline.tokenizer, trust_remote_code)
-    target = ShardedTarget(whole, outline.device, shards, processes.PATIENCE)
+    whole = load_target(name, meta_target.dtype, "cpu", meta_target.tokenizer, trust_remote_code)
+    target = ShardedTarget(whole, meta_target.device, shards, processes.PATIENCE)
     say(f"the target is sharded: each process holds {size(held_bytes(target.model))} of it")
     return target
 
@@ -166,8 +173,8 @@ class _Run:
         self.folder = folder
         self.accelerator = accelerator
         self.began = began  # moves back by the time that earlier attempts took
-        self.rows: Spool | None = None
-        self.server: Server | None = None
+        self.rows: RowIndex | None = None
+        self.server: CompletionsClient | None = None
         self.shards = 1
 
     def load(self, fsdp: bool, trust_remote_code: bool) -> Target:
@@ -175,20 +182,20 @@ class _Run:
         recipe = self.recipe
         folder = self.folder
         assert recipe.target
-        outline = _outline(recipe, self.accelerator.device, trust_remote_code)
+        meta_target = _meta_target(recipe, self.accelerator.device, trust_remote_code)
         # A run that resumes reads the commits that it began with. A finished one is compared with
         # the newest.
         revisions = {} if folder.finished else folder.provenance.get("data_revisions")
         self.rows = on_main(
-            self.accelerator, lambda: _read_rows(recipe, outline, folder.rows, revisions)
+            self.accelerator, lambda: _read_rows(recipe, meta_target, folder.rows, revisions)
         )
         if recipe.data.server.url and not folder.checkpoint.exists() and not folder.finished:
-            template = Template(outline, recipe.data.template)
-            self.server = Server(
+            template = Template(meta_target, recipe.data.template)
+            self.server = CompletionsClient(
                 recipe.data.server, template, recipe.target, self.accelerator.num_processes
             )
-        self.shards = _shards(recipe, outline, processes.on_this_machine(), fsdp)
-        return _load(recipe, outline, self.shards, trust_remote_code)
+        self.shards = _shards(recipe, meta_target, processes.on_this_machine(), fsdp)
+        return _load(recipe, meta_target, self.shards, trust_remote_code)
 
     def origin(self, target: Target, start: Start) -> dict[str, object]:
         return data_origin(target, start.recipe, self.rows) | {"head.init": start.init_checksum}
@@ -248,7 +255,7 @@ class _Run:
             elif not recipe.data.store:
                 self.began -= store.seconds_spent(accelerator.num_processes)
             seconds = 60 * (recipe.train.minutes or math.inf) * recipe.data.time_share
-            shards = Filler(store, backend, recipe, self.rows, self.server).fill(
+            shards = DataGenerator(store, backend, recipe, self.rows, self.server).fill(
                 accelerator, seconds
             )
         gc.collect()  # an engine with graphs holds its KV cache in a reference cycle
@@ -266,7 +273,7 @@ class _Run:
         processes.keep_freed_memory(
             chunked=(recipe.train.batch_tokens or 0) * len(head.vocab) > CHUNK_LOGITS
         )
-        with in_step(target):
+        with lockstep(target):
             backend = choose_backend(target)
         world = self.accelerator.num_processes
         say(
@@ -282,7 +289,7 @@ class _Run:
         if self.folder.checkpoint.exists():
             self.folder.checkpoint.restore_head(head)
         else:
-            with in_step(target):
+            with lockstep(target):
                 fit_to_data(start, corpus)
         trainer = Trainer(self.accelerator, head.bind(target), corpus, recipe, self.folder)
         trainer.run(self.began, metrics, carried_over=start.donor is not None)

@@ -12,14 +12,14 @@ import torch
 from accelerate import Accelerator
 
 from drafthead.heads.base import Head
-from drafthead.targets.loading.sharding import in_step
-from drafthead.training.data.collate import batch_order, collate, deal, steps_for
+from drafthead.targets.loading.sharding import lockstep
+from drafthead.training.data.collate import balance, batch_order, collate, steps_for
 from drafthead.training.data.dataset import Corpus
 from drafthead.training.metrics import Metrics
 from drafthead.training.objective.kernels import prepare_for_device
 from drafthead.training.objective.losses import Objective
 from drafthead.training.objective.optimizer import make_optimizers, rate_factor
-from drafthead.training.objective.sampled_softmax import Shortlist, shortlist
+from drafthead.training.objective.sampled_softmax import SampledSoftmax, sample_softmax
 from drafthead.training.processes import agree, on_main, progress_bar, say
 from drafthead.training.recipe import Recipe
 from drafthead.training.run_folder import RunFolder
@@ -69,7 +69,7 @@ class Trainer:
         objective = Objective(head, recipe.train, kernels)
         self.objective, *self.optimizers = accelerator.prepare(objective, *self.optimizers)
         self.validator: Validator | None = None
-        with in_step(corpus.backend.target):
+        with lockstep(corpus.backend.target):
             if accelerator.is_main_process:
                 self.validator = Validator(corpus, recipe, folder)
         self._adapting = bool(recipe.head.init)
@@ -77,12 +77,12 @@ class Trainer:
         self._figures: dict[str, float] = {}  # of the last step
 
     def _backward(
-        self, indices: list[int], weight: float, listed: Shortlist | None
+        self, indices: list[int], weight: float, sampled_softmax: SampledSoftmax | None
     ) -> torch.Tensor:
         """Adds the gradient of some examples' loss, and returns that loss."""
         target = self.corpus.backend.target
         share = self.recipe.anchor_share or 1
-        with in_step(target):
+        with lockstep(target):
             examples = self.corpus.take(indices)
         seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in indices]
         stretch_share = self.recipe.stretch_share or 0
@@ -90,7 +90,7 @@ class Trainer:
         with torch.autocast(
             target.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"
         ):
-            loss: torch.Tensor = self.objective(batch, listed) * weight / share
+            loss: torch.Tensor = self.objective(batch, sampled_softmax) * weight / share
         (loss * self.accelerator.num_processes).backward()  # DDP averages over processes
         return loss.detach()
 
@@ -102,7 +102,7 @@ class Trainer:
         accelerator = self.accelerator
         world = self.accelerator.num_processes
         anchors = self.corpus.anchors
-        parts = deal(indices, anchors, world * self.recipe.accumulation)
+        parts = balance(indices, anchors, world * self.recipe.accumulation)
         # Every process makes the same number of passes. One without examples joins in with a weight
         # of zero.
         passes = math.ceil(sum(map(bool, parts)) / world)
@@ -110,11 +110,11 @@ class Trainer:
         # From the whole batch, so that it does not matter how that is divided.
         examples = self.corpus.without_states(indices)
         seed = hash((self.seed, self.state.step)) % 2**32
-        listed = shortlist(self.head, examples, self.recipe.shortlist, seed)
+        sampled_softmax = sample_softmax(self.head, examples, self.recipe.shortlist, seed)
         loss = torch.zeros((), device=accelerator.device)
         for number, part in enumerate(parts[accelerator.process_index :: world][:passes], 1):
             with nullcontext() if number == passes else accelerator.no_sync(self.objective):
-                loss += self._backward(part or indices[:1], bool(part) / tokens, listed)
+                loss += self._backward(part or indices[:1], bool(part) / tokens, sampled_softmax)
         assert self.recipe.learning_rate
         rate = self.recipe.learning_rate * rate_factor(self.state.progress)
         # The gradients are the same everywhere by now, so all processes skip together.

@@ -1,7 +1,7 @@
 """A frozen target spread over the processes of one machine, with torch's `fully_shard`.
 
 A pass gathers one layer at a time from all of them, so they must all make the same number of
-passes. `in_step` sees to that: whoever runs out of work makes idle passes until the others have
+passes. `lockstep` sees to that: whoever runs out of work makes idle passes until the others have
 too.
 """
 
@@ -68,7 +68,7 @@ class ShardedTarget(Target):
             self._anyone_busy()
 
     @torch.inference_mode()
-    def keep_company(self) -> None:
+    def run_dummy_forwards(self) -> None:
         self._idle = True
         while self._anyone_busy():
             self.model(
@@ -78,14 +78,14 @@ class ShardedTarget(Target):
 
 
 @contextmanager
-def in_step(target: Target) -> Iterator[None]:
+def lockstep(target: Target) -> Iterator[None]:
     """Every process must enter the block.
 
     Within it, each may run the target as often as it likes.
     """
     yield
     if isinstance(target, ShardedTarget):
-        target.keep_company()
+        target.run_dummy_forwards()
 
 
 def weight_bytes(model: nn.Module) -> int:

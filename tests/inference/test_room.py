@@ -11,7 +11,7 @@ import tiny
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 from drafthead.targets.kv_cache.dense import DenseKVCache
-from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.teacher import Teacher
 
 PROMPTS = [random.Random(n).choices(range(8), k=n) for n in (3, 4, 5, 6, 7, 400, 8, 9)]
 
@@ -38,7 +38,7 @@ def test_a_long_prompt_waits_and_does_not_lengthen_a_full_batch(user, monkeypatc
     if user == "engine":
         answers = tiny.ids(Engine(core).generate(PROMPTS, 6))
     else:
-        examples = Writer(core.backend, (), 8, 512).answer(
+        examples = Teacher(core.backend, (), 8, 512).answer(
             PROMPTS, 6, 0, random.Random(0), math.inf
         )
         answers = [example.tokens[example.start :].tolist() for example in examples.values()]

@@ -37,7 +37,7 @@ def killed_writing(name, occurrence=1):
     return patch.object(Path, "replace", cut)
 
 
-def in_step(number, action):
+def at_step(number, action):
     step = trainer.Trainer._step
 
     def with_action(self, indices):
@@ -49,7 +49,7 @@ def in_step(number, action):
 
 
 def signalled(step, number):
-    return in_step(step, lambda: os.kill(os.getpid(), number))
+    return at_step(step, lambda: os.kill(os.getpid(), number))
 
 
 def alone(*words):
@@ -60,7 +60,7 @@ def alone(*words):
         killed_writing("state", 2),
         signalled(6, signal.SIGTERM),
         # As on a full disk.
-        in_step(7, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))),
+        at_step(7, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))),
         killed_writing("config.json"),
         signalled(13, signal.SIGINT),
         signalled(18, signal.SIGKILL),
@@ -104,11 +104,11 @@ def together(folder, deep, *words):
         report["held"] = held / sum(w.numel() * w.element_size() for w in weights)
         report["copies"] = len(self.corpus.backend.forward.model.packed)
 
-    def counted(self, indices, weight, listed):
+    def counted(self, indices, weight, sampled_softmax):
         report.setdefault("tokens", []).append(
             sum(self.corpus.anchors[index] for index in indices) * bool(weight)
         )
-        return backward(self, indices, weight, listed)
+        return backward(self, indices, weight, sampled_softmax)
 
     def kept(self, *arguments, **keywords):
         step(self, *arguments, **keywords)

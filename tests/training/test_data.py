@@ -20,7 +20,7 @@ from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training import run
 from drafthead.training.data.generation.prompts import write_prompts
-from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.generation.turns import Text
 from drafthead.training.data.store import Shard, write_shard
 
@@ -41,11 +41,11 @@ def written(out, pattern="round-*"):
 def test_examples_hold_the_targets_own_states_and_probabilities(family, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "_PIECE", 6)
     model = tiny.make_model(family)
-    writer = Writer(choose_backend(load_target(model)), (1, 4), batch_size=2, max_length=40)
+    teacher = Teacher(choose_backend(load_target(model)), (1, 4), batch_size=2, max_length=40)
     # A shared beginning, which is reused.
     prompts = [[1, 2, 3, 4, *rest] for rest in tiny.random_prompts(5)]
-    examples = [*writer.answer(prompts, 8, 0, random.Random(0), math.inf).values()]
-    examples += writer.read([Text(list(range(20)), 3)], math.inf)
+    examples = [*teacher.answer(prompts, 8, 0, random.Random(0), math.inf).values()]
+    examples += teacher.read([Text(list(range(20)), 3)], math.inf)
     write_shard(tmp_path / "shard", examples, 0, with_states=True)
     for index, text in enumerate(
         [*(prompt + tiny.reference(model, prompt, 8) for prompt in prompts), list(range(20))]

@@ -33,13 +33,16 @@ from drafthead.targets.kernels.cpu import linear
 from drafthead.targets.kv_cache.paged import PAGE, PagePool
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.collate import collate
-from drafthead.training.data.generation import teacher as writer
+from drafthead.training.data.generation import teacher
 from drafthead.training.data.store import Example
 from drafthead.training.objective import flex_attention, kernels, unroll
-from drafthead.training.objective.flex_attention import FlexDraftAttention, FlexOrPlainAttention
+from drafthead.training.objective.flex_attention import (
+    FlexAttentionWithFallback,
+    FlexDraftAttention,
+)
 from drafthead.training.objective.kernels import checked_kernels, gradients
 from drafthead.training.objective.losses import Objective
-from drafthead.training.objective.unroll import PLAIN
+from drafthead.training.objective.unroll import REFERENCE_KERNELS
 from drafthead.training.plan import generation_slots
 from drafthead.training.recipe import TrainRecipe
 from drafthead.training.statistics import true_token_ranks
@@ -47,7 +50,7 @@ from drafthead.training.statistics import true_token_ranks
 MODEL = tiny.make_model()
 TARGET = load_target(MODEL)
 RECIPE = TrainRecipe(depth=4, depth_decay=0.8, follow_top=12)
-FLEX = replace(PLAIN, attention=FlexOrPlainAttention)
+FLEX = replace(REFERENCE_KERNELS, attention=FlexAttentionWithFallback)
 HEADS = {
     "eagle3": ("eagle3", {}),
     "eagle3, window": ("eagle3", {"sliding_window": 2}),
@@ -115,7 +118,7 @@ def test_static_shapes_and_the_block_mask_change_neither_loss_nor_gradient(name,
             Objective(head, recipe, FLEX)(batch),
             Objective(head, recipe)(batch),
         )
-        got, expected = (gradients(head, recipe, batch, each) for each in (FLEX, PLAIN))
+        got, expected = (gradients(head, recipe, batch, each) for each in (FLEX, REFERENCE_KERNELS))
         torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-3)
 
 
@@ -137,7 +140,9 @@ def test_torchs_own_kernels_trace_once_for_all_depths_and_lengths_of_a_bucket(mo
     other = collate([example(head, 30)], TARGET)
     both = unroll.Kernels(FlexDraftAttention, kernels.compiled_log_probs_at)
     for each, recipe in (batch, RECIPE), (other, replace(RECIPE, checkpointing=True)):
-        got, expected = (gradients(head, recipe, each, chosen) for chosen in (both, PLAIN))
+        got, expected = (
+            gradients(head, recipe, each, chosen) for chosen in (both, REFERENCE_KERNELS)
+        )
         torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-3)
     assert counter.frame_count == 2  # the attention, and the loss
 
@@ -184,7 +189,7 @@ def test_a_pass_never_reads_the_device(name, stand_in, monkeypatch):
             objective(batch).backward()
         return len(reads.found)
 
-    plain = count(PLAIN)
+    plain = count(REFERENCE_KERNELS)
     print(f"{name}: the plain pass reads {plain} times")
     assert (count(FLEX), plain > 0) == (0, True)
 
@@ -227,7 +232,7 @@ def test_an_attention_that_fails_or_is_wrong_is_dropped_by_name(
         TARGET,
         replace(RECIPE, precision=precision),
     )
-    assert chosen == replace(PLAIN, log_probs_at=kernels.compiled_log_probs_at)
+    assert chosen == replace(REFERENCE_KERNELS, log_probs_at=kernels.compiled_log_probs_at)
     assert len(caplog.records) == 1 and "without flex_attention" in caplog.text
 
 
@@ -241,7 +246,7 @@ def test_lengths_whose_backward_does_not_compile_train_plainly_with_one_message(
     monkeypatch.setattr(flex_attention, "_UNCOMPILED", set())
     head, batch = head_and_batch(name)
     for recipe in replace(RECIPE, checkpointing=True), RECIPE:
-        got, expected = (gradients(head, recipe, batch, each) for each in (FLEX, PLAIN))
+        got, expected = (gradients(head, recipe, batch, each) for each in (FLEX, REFERENCE_KERNELS))
         torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-3)
     messages = [record.message for record in caplog.records if record.name == "drafthead"]
     assert len(set(messages)) == len(messages) > 0
@@ -300,9 +305,9 @@ def test_the_plan_foresees_the_pool_of_a_gpu_with_memory_to_spare(monkeypatch):
     paging = replace(checked.PLAIN, attend_pages=partial(checked.PLAIN.attend_pages))
     backend = TreeBackend(TARGET, GpuLlamaForward(TARGET, paging))
     pool = prepare(backend, None, EngineConfig(max_batch_size=3), max_length=700).pool
-    outline = copy.copy(TARGET)
-    outline.device = torch.device("cuda")
-    assert generation_slots(outline, 3, 700, shards=1) == pool.num_pages * PAGE == 3 * 832
+    meta_target = copy.copy(TARGET)
+    meta_target.device = torch.device("cuda")
+    assert generation_slots(meta_target, 3, 700, shards=1) == pool.num_pages * PAGE == 3 * 832
 
 
 @pytest.mark.parametrize("paged", [False, True])
@@ -320,12 +325,12 @@ def test_data_from_graphs_equals_eager_data_and_a_second_round_captures_nothing(
         examples = source.answer(tiny.random_prompts(5), 6, 0.8, random.Random(0), math.inf)
         return [vars(each) for each in examples.values()]
 
-    expected = answers(writer.Writer(choose_backend(TARGET), (1, 4), 3, 40))
+    expected = answers(teacher.Teacher(choose_backend(TARGET), (1, 4), 3, 40))
     pool = PagePool(3, TARGET.device, checked.PLAIN.attend_pages) if paged else None
     config = EngineConfig(max_batch_size=3, capture=capture, pool=pool)
-    monkeypatch.setattr(writer, "_engine_config", lambda *_: config)
+    monkeypatch.setattr(teacher, "_engine_config", lambda *_: config)
     backend = TreeBackend(TARGET, GpuLlamaForward(TARGET, checked.PLAIN))
-    captured = writer.Writer(backend, (1, 4), 3, 40)
+    captured = teacher.Teacher(backend, (1, 4), 3, 40)
     first = answers(captured)
     num_graphs = len(graphs)
     torch.testing.assert_close(first, expected, atol=1e-2, rtol=1e-2)

@@ -12,7 +12,7 @@ from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.kinds import KINDS, new_head
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.store import Example
 from drafthead.training.online import replay_buffer as online_examples
 from drafthead.training.online.folder import OnlineFolder
@@ -29,7 +29,7 @@ def core(toy_model):
 def examples(core, taps, count=80):
     rng = random.Random(0)
     prompts = [rng.choices(range(12), k=5) for _ in range(count)]
-    return list(Writer(core.backend, taps, 16, 48).answer(prompts, 20, 0, rng, math.inf).values())
+    return list(Teacher(core.backend, taps, 16, 48).answer(prompts, 20, 0, rng, math.inf).values())
 
 
 def fed_learner(core, folder, init, **changes):

@@ -17,7 +17,7 @@ from drafthead.training.data.options import Source
 from drafthead.training.data.readers import json as json_rows
 from drafthead.training.data.readers.files import Reader, read_rows
 from drafthead.training.data.readers.rows import MAX_CHARACTERS, BrokenRow, normalise
-from drafthead.training.data.row_index import Spool
+from drafthead.training.data.row_index import RowIndex
 
 ASKED, ANSWERED = 'Où est "ça", alors?', "Ici."
 MESSAGES = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED}]
@@ -450,7 +450,7 @@ def test_rows_do_not_stay_in_memory(jsonl, tmp_path, monkeypatch):
     for count in 100, 1000:
         path = jsonl({"prompt": f"{index} " * 1000} for index in range(count))
         tracemalloc.start()
-        Spool(tmp_path / "spool", [Source(path)], Reader()).split(8, 0)
+        RowIndex(tmp_path / "rows", [Source(path)], Reader()).split(8, 0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
@@ -462,10 +462,10 @@ def test_a_mix_keeps_its_proportions_and_loses_no_row(weights, share, jsonl, tmp
         jsonl(({"text": f"{n} {i}"} for i in range(count)), f"{n}.jsonl")
         for n, count in (("a", 160), ("b", 40))
     ]
-    spool = Spool(
-        tmp_path / "spool", [Source(*pair) for pair in zip(paths, weights, strict=True)], Reader()
+    row_index = RowIndex(
+        tmp_path / "rows", [Source(*pair) for pair in zip(paths, weights, strict=True)], Reader()
     )
-    held_out, order = ([row.text for row in spool.read(part)] for part in spool.split(8, 0))
+    held_out, order = ([row.text for row in row_index.read(part)] for part in row_index.split(8, 0))
     assert not {*held_out} & {*order} and len({*held_out, *order}) == 200
     assert Counter(text[0] for text in order[:40])["a"] == pytest.approx(40 * share, abs=1)
     assert (len(order) > len({*order})) == bool(weights[0])

@@ -94,7 +94,9 @@ def mock(chat_model, pauses):
 
 
 def connect(mock, **keys):
-    return client.Server(ServerRecipe(mock.url, **keys), Template(mock.target), "the/target")
+    return client.CompletionsClient(
+        ServerRecipe(mock.url, **keys), Template(mock.target), "the/target"
+    )
 
 
 def ask(server, *prompts):
@@ -153,7 +155,7 @@ def test_a_refusal_is_final_and_a_key_is_sent_only_from_its_own_variable(mock, m
     connect(mock)
     assert ([key for _, key, _ in mock.seen], pauses) == ([None, "Bearer made-up"], [])
     with pytest.raises(DraftheadError, match="must be like"):
-        client.Server(ServerRecipe("localhost:8000"), Template(mock.target), "")
+        client.CompletionsClient(ServerRecipe("localhost:8000"), Template(mock.target), "")
 
 
 def test_requests_in_flight_reach_the_limit_and_never_pass_it(mock):
@@ -225,7 +227,9 @@ def test_a_failure_inside_a_200_is_reported_at_once(mock, pauses, reply, cause):
 
 
 def test_a_query_stays_behind_the_path(mock):
-    client.Server(ServerRecipe(f"{mock.url}/openai/v1/?api-version=1"), Template(mock.target), "")
+    client.CompletionsClient(
+        ServerRecipe(f"{mock.url}/openai/v1/?api-version=1"), Template(mock.target), ""
+    )
     assert mock.seen[-1][0] == "/openai/v1/completions?api-version=1"
 
 

@@ -8,7 +8,7 @@ from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.collate import collate
 from drafthead.training.data.store import Example
 from drafthead.training.objective.losses import Objective
-from drafthead.training.objective.sampled_softmax import shortlist
+from drafthead.training.objective.sampled_softmax import sample_softmax
 from drafthead.training.recipe import TrainRecipe
 
 MODEL = tiny.make_model()
@@ -35,7 +35,9 @@ def test_over_many_shortlists_the_gradient_is_that_of_the_whole_vocabulary():
         return torch.autograd.grad(Objective(head, RECIPE)(batch, listed), head.fc.weight)[0]
 
     whole = gradient(None)
-    sampled = torch.stack([gradient(shortlist(head, examples, 32, seed)) for seed in range(200)])
+    sampled = torch.stack(
+        [gradient(sample_softmax(head, examples, 32, seed)) for seed in range(200)]
+    )
     assert (sampled[0] - whole).norm() > 0.1 * whole.norm()
     assert (sampled.mean(0) - whole).norm() < 0.05 * whole.norm()
 
@@ -45,7 +47,7 @@ def test_over_many_shortlists_the_gradient_is_that_of_the_whole_vocabulary():
 )
 def test_there_is_no_shortlist_where_it_would_save_nothing_or_miss_a_term(kind, size):
     head = tiny.random_head(MODEL, kind, vocab=40)
-    assert shortlist(head, [example(head)], size, 0) is None
+    assert sample_softmax(head, [example(head)], size, 0) is None
 
 
 def test_a_stretch_moves_part_of_the_prompt_away_and_stays_within_the_context():

@@ -86,11 +86,11 @@ def test_a_later_turn_sees_the_targets_answer_without_its_reasoning():
             for i, p in enumerate(prompts)
         }
 
-    writer = SimpleNamespace(
+    teacher = SimpleNamespace(
         target=target, max_length=100, counts=Counter(), answer=answer, read=lambda *_: []
     )
-    spool = SimpleNamespace(split=lambda *_: ([], [0]), read=lambda _: [row_of("uaua")])
-    rounds = UserRows(writer, None, DataRecipe(max_new_tokens=8), 1, spool, 0)
+    row_index = SimpleNamespace(split=lambda *_: ([], [0]), read=lambda _: [row_of("uaua")])
+    rounds = UserRows(teacher, None, DataRecipe(max_new_tokens=8), 1, row_index, 0)
     second = rounds.write(0, random.Random(0), math.inf)[1]
     assert (
         target.tokenizer.decode(second.tokens[: second.start])

@@ -37,13 +37,13 @@ def steps_for(epochs: float, anchors: Sequence[int], batch_tokens: int, seed: in
     return next(step for step, examples in enumerate(taken, 1) if examples >= epochs * len(anchors))
 
 
-def deal(batch: list[int], anchors: Sequence[int], hands: int) -> list[list[int]]:
+def balance(batch: list[int], anchors: Sequence[int], num_parts: int) -> list[list[int]]:
     """Splits a batch into parts of about equal work, each in the batch's own order.
 
     Some may be empty.
     """
-    parts: list[list[int]] = [[] for _ in range(hands)]
-    loads = [0] * hands
+    parts: list[list[int]] = [[] for _ in range(num_parts)]
+    loads = [0] * num_parts
     for place in sorted(range(len(batch)), key=lambda place: -anchors[batch[place]]):
         lightest = loads.index(min(loads))
         parts[lightest].append(place)

@@ -39,7 +39,7 @@ class Corpus:
         self.taps = recipe.head.taps
         self._shards = shards
         self._firsts = [0, *accumulate(map(len, shards))]
-        self._online = recipe.data.states == "online"
+        self._recomputes_states = recipe.data.states == "online"
         self._resident: dict[int, Example] = {}
         self._memory_left = recipe.data.memory_gb * 1e9
         # Of each example.
@@ -82,7 +82,7 @@ class Corpus:
         return example
 
     def take(self, indices: Sequence[int]) -> list[Example]:
-        if not self._online:
+        if not self._recomputes_states:
             return [self._cached(index) for index in indices]
         # Never kept: their last bits depend on the company that they are packed in, which a resumed
         # run must repeat.

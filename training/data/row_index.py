@@ -17,7 +17,7 @@ from drafthead.training.data.readers.rows import DataRow
 _MOST_REPEATS = 10  # a mix is at most this many times as long as its sources together
 
 
-class Spool:
+class RowIndex:
     """Only each row's offset stays in memory. It pickles, so one process can write it for all."""
 
     def __init__(self, path: Path, sources: Sequence[Source], reader: Reader) -> None:

@@ -48,7 +48,7 @@ def _favouring(rows: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def wire(
+def init_induction_heads(
     head: Eagle3, target: Target, taps: Tensor, tokens: Tensor, mass: Tensor, seed: int
 ) -> None:
     """The head is calibrated. `taps` are the target's at `tokens`, and `mass` is how common each

@@ -17,7 +17,7 @@ from drafthead.heads.kinds import new_head, with_options
 from drafthead.heads.window import WindowOptions
 from drafthead.targets.target import Target
 from drafthead.training.data.dataset import Corpus
-from drafthead.training.init.induction import wire
+from drafthead.training.init.induction import init_induction_heads
 from drafthead.training.init.lora import add_adapter
 from drafthead.training.init.warm_start import Donor, is_for_another_shape
 from drafthead.training.recipe import Recipe, complete, shareable_name
@@ -140,7 +140,7 @@ def fit_to_data(start: Start, corpus: Corpus) -> None:
         if start.donor:
             start.donor.fit(head, corpus)
         elif isinstance(head, Eagle3) and recipe.train.wiring:
-            wire(head, corpus.backend.target, taps, tokens, mass, recipe.seed)
+            init_induction_heads(head, corpus.backend.target, taps, tokens, mass, recipe.seed)
 
 
 def _sample(corpus: Corpus) -> tuple[Tensor, Tensor]:

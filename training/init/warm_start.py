@@ -59,15 +59,15 @@ class Donor:
         if config.kind != "eagle3":
             raise DraftheadError(f"{problem}, and only an eagle3 head can start from such a one.")
         try:
-            outline = open_outline(trained.name, default_dtype(target.device), target.device)
+            meta_target = open_outline(trained.name, default_dtype(target.device), target.device)
         except DraftheadError as error:
             raise DraftheadError(
                 f"{problem}. To start from it takes that model: {error}"
             ) from error
-        if target.tokenizer and outline.tokenizer:
-            is_same = target.tokenizer.get_vocab() == outline.tokenizer.get_vocab()
+        if target.tokenizer and meta_target.tokenizer:
+            is_same = target.tokenizer.get_vocab() == meta_target.tokenizer.get_vocab()
         else:
-            is_same = target.vocab_size == outline.vocab_size
+            is_same = target.vocab_size == meta_target.vocab_size
         if not is_same or self.head.vocab[-1] >= target.vocab_size:
             raise DraftheadError(f"{problem} and another tokenizer. Leave out head.init.")
 

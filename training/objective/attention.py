@@ -83,8 +83,8 @@ def _attend_chunk(
         # It would compile a kernel for each new shape, and take three times as long.
         queries, keys, values = queries.float(), keys.float(), values.float()
     with torch.autocast("cpu", enabled=False):
-        mixed = attend(queries.flatten(2, 3), keys, values, mask[None, None]).to(dtype)
-    by_step: Tensor = mixed.unflatten(1, (-1, len(positions)))
+        attn_output = attend(queries.flatten(2, 3), keys, values, mask[None, None]).to(dtype)
+    by_step: Tensor = attn_output.unflatten(1, (-1, len(positions)))
     return by_step
 
 
@@ -189,7 +189,7 @@ class DraftAttention:
             self.head.layer_window(layer),
             self.head.layer_is_causal(layer),
         )
-        mixed = []
+        attn_output = []
         for (example, _), positions, queries, *mine in zip(
             pieces, self.batch.positions[slots].split(sizes), *parts, strict=True
         ):
@@ -200,9 +200,9 @@ class DraftAttention:
                 *mine,
             )
             long = self.batch.lengths[example] > KEPT_SLOTS
-            mixed.append(
+            attn_output.append(
                 checkpoint(attend_chunk, *inputs, use_reentrant=False)
                 if long
                 else attend_chunk(*inputs)
             )
-        return torch.cat(mixed, 2).flatten(1, 2)
+        return torch.cat(attn_output, 2).flatten(1, 2)

@@ -77,7 +77,7 @@ def _attend_runs(
         # The backward compiles now too, while a failure can still be made up for.
         autograd_config.patch(force_non_lazy_backward_lowering=True),
     ):
-        mixed, aux = _compiled()(
+        attn_output, aux = _compiled()(
             _padded(query),
             keys,
             values,
@@ -86,14 +86,14 @@ def _attend_runs(
             return_aux=AuxRequest(lse=True),
         )
     num_queries = query.shape[2]
-    return mixed[0, :, :num_queries], aux.lse[0, :, :num_queries].masked_fill(
+    return attn_output[0, :, :num_queries], aux.lse[0, :, :num_queries].masked_fill(
         first > last,
         -torch.inf,
     )
 
 
 def _join_steps(
-    mixed: Tensor,
+    attn_output: Tensor,
     log_sum: Tensor,
     query: Tensor,
     own: list[Tensor],
@@ -111,9 +111,9 @@ def _join_steps(
     scores = torch.einsum("hgqaw,hsaw->hgqas", query.float().reshape(*shape, width), keys.float())
     scores = (scores * width**-0.5).masked_fill(~seen[:, None], -torch.inf)
     weights = torch.cat([log_sum.reshape(*shape, 1), scores], -1).softmax(-1).to(values.dtype)
-    from_context = weights[..., :1] * mixed.reshape(*shape, mixed.shape[-1])
+    from_context = weights[..., :1] * attn_output.reshape(*shape, attn_output.shape[-1])
     from_steps = torch.einsum("hgqas,hsaw->hgqaw", weights[..., 1:], values)
-    return (from_context + from_steps).reshape(mixed.shape)
+    return (from_context + from_steps).reshape(attn_output.shape)
 
 
 class FlexDraftAttention(DraftAttention):
@@ -138,14 +138,16 @@ class FlexDraftAttention(DraftAttention):
         query = query.to(values.dtype)
         keys = keys.to(values.dtype)
         with torch.autocast(query.device.type, enabled=False):
-            mixed, log_sum = _attend_runs(query, keys, values, first.flatten(), last.flatten())
+            attn_output, log_sum = _attend_runs(
+                query, keys, values, first.flatten(), last.flatten()
+            )
             if num_steps:
                 seen = steps_seen(num_steps, num_queries, window, causal, slots.device)
-                mixed = _join_steps(mixed, log_sum, query, own, seen)
-        return mixed.transpose(0, 1)[None]
+                attn_output = _join_steps(attn_output, log_sum, query, own, seen)
+        return attn_output.transpose(0, 1)[None]
 
 
-class FlexOrPlainAttention(FlexDraftAttention):
+class FlexAttentionWithFallback(FlexDraftAttention):
     """A trial compiles one pair of buckets. Any other that fails to compile is attended plainly."""
 
     def _pieces(self, context: Tensor) -> tuple[Tensor, ...]:

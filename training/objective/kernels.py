@@ -12,9 +12,17 @@ from drafthead.heads.base import Head
 from drafthead.targets.target import Target
 from drafthead.training.data.collate import Batch, collate
 from drafthead.training.data.store import Example
-from drafthead.training.objective.flex_attention import FlexDraftAttention, FlexOrPlainAttention
+from drafthead.training.objective.flex_attention import (
+    FlexAttentionWithFallback,
+    FlexDraftAttention,
+)
 from drafthead.training.objective.losses import Objective
-from drafthead.training.objective.unroll import PLAIN, Kernels, PickLogProbs, log_probs_at
+from drafthead.training.objective.unroll import (
+    REFERENCE_KERNELS,
+    Kernels,
+    PickLogProbs,
+    log_probs_at,
+)
 from drafthead.training.recipe import TrainRecipe
 from drafthead.utils.errors import first_line
 
@@ -88,7 +96,7 @@ def checked_kernels(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
     """Each is tried in a forward and backward of this head. One that fails is dropped."""
     recipe = replace(recipe, follow_top=0)  # rounding could end a draft in one pass alone
     batch = _trial_batch(head, target)
-    expected = gradients(head, recipe, batch, PLAIN)
+    expected = gradients(head, recipe, batch, REFERENCE_KERNELS)
 
     def passes(name: str, candidate: Kernels) -> bool:
         try:
@@ -108,10 +116,10 @@ def checked_kernels(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
         )
         return False
 
-    kernels = PLAIN
-    if passes("flex_attention", replace(PLAIN, attention=FlexDraftAttention)):
-        kernels = replace(kernels, attention=FlexOrPlainAttention)
-    if passes("the compiled loss", replace(PLAIN, log_probs_at=compiled_log_probs_at)):
+    kernels = REFERENCE_KERNELS
+    if passes("flex_attention", replace(REFERENCE_KERNELS, attention=FlexDraftAttention)):
+        kernels = replace(kernels, attention=FlexAttentionWithFallback)
+    if passes("the compiled loss", replace(REFERENCE_KERNELS, log_probs_at=compiled_log_probs_at)):
         kernels = replace(kernels, log_probs_at=compiled_log_probs_at)
     return kernels
 
@@ -119,7 +127,7 @@ def checked_kernels(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
 def prepare_for_device(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
     """Readies a bound head for training on the target's device."""
     if target.device.type != "cuda":
-        return PLAIN
+        return REFERENCE_KERNELS
     if recipe.precision == "bfloat16" and target.dtype == torch.bfloat16:
         # Autocast would convert them for every chunk.
         head.output_rows = head.output_rows.bfloat16()

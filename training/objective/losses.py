@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from drafthead.heads.base import Head
 from drafthead.training.data.collate import Batch
-from drafthead.training.objective.sampled_softmax import Shortlist
-from drafthead.training.objective.unroll import PLAIN, Kernels, unroll
+from drafthead.training.objective.sampled_softmax import SampledSoftmax
+from drafthead.training.objective.unroll import REFERENCE_KERNELS, Kernels, unroll
 from drafthead.training.recipe import TrainRecipe
 
 _PACE_SMOOTHING = 0.5  # keeps a deep position's weight alive while the head is still poor
@@ -64,7 +64,9 @@ class Objective(nn.Module):
 
     draft_ids: Tensor  # for each of the target's ids, its place in the draft vocabulary or -1
 
-    def __init__(self, head: Head, recipe: TrainRecipe, kernels: Kernels = PLAIN) -> None:
+    def __init__(
+        self, head: Head, recipe: TrainRecipe, kernels: Kernels = REFERENCE_KERNELS
+    ) -> None:
         super().__init__()
         self.head = head
         self.recipe = recipe
@@ -73,7 +75,7 @@ class Objective(nn.Module):
         draft_ids[head.vocab] = torch.arange(len(head.vocab), device=draft_ids.device)
         self.register_buffer("draft_ids", draft_ids, persistent=False)
 
-    def forward(self, batch: Batch, shortlist: Shortlist | None = None) -> Tensor:
+    def forward(self, batch: Batch, sampled_softmax: SampledSoftmax | None = None) -> Tensor:
         """Summed over anchors and depths."""
         recipe = self.recipe
         assert recipe.depth and recipe.depth_decay is not None
@@ -94,11 +96,13 @@ class Objective(nn.Module):
             state = level.state
             # Only a draft that has ended can point past the batch.
             rows = (anchors + depth).clamp(max=len(batch.anchors) - 1)
-            ids = (shortlist.places if shortlist else self.draft_ids)[batch.top_ids[rows]]
+            ids = (sampled_softmax.places if sampled_softmax else self.draft_ids)[
+                batch.top_ids[rows]
+            ]
             p = batch.top_probs[rows] * (ids >= 0)
-            if shortlist:
-                p = p * shortlist.weights[ids]
-                level.shortlist = shortlist
+            if sampled_softmax:
+                p = p * sampled_softmax.weights[ids]
+                level.sampled_softmax = sampled_softmax
             log_q = level.log_probs(ids.clamp(min=0), self.kernels.log_probs_at)
             next_taps = batch.states[batch.anchors[rows] + 1]
             acceptance = overlap(p, log_q.detach())

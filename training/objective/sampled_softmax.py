@@ -16,7 +16,7 @@ from drafthead.training.data.store import Example
 _CERTAIN_SHARE = 0.75  # of the list; the rest is a sample of all other tokens
 
 
-class Shortlist(NamedTuple):
+class SampledSoftmax(NamedTuple):
     vocab: Tensor  # [size] the target's ids
     rows: Tensor  # [size, hidden]
     weights: Tensor  # [size] how many draft tokens each stands for
@@ -26,9 +26,9 @@ class Shortlist(NamedTuple):
         return nn.functional.linear(features, self.rows, self.weights.log().to(features.dtype))
 
 
-def shortlist(
+def sample_softmax(
     head: Head, examples: Iterable[Example], size: int | None, seed: int
-) -> Shortlist | None:
+) -> SampledSoftmax | None:
     """For a step's examples. None unless the logits are just a product with frozen rows."""
     is_plain = type(head).logits is Head.logits and not head.config.own_outputs
     if not (is_plain and size and size < len(head.vocab)):
@@ -48,4 +48,4 @@ def shortlist(
     vocab = head.vocab[columns]
     places = vocab.new_full(mass.shape, -1)
     places[vocab] = torch.arange(size, device=vocab.device)
-    return Shortlist(vocab, rows, weights, places)
+    return SampledSoftmax(vocab, rows, weights, places)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
 from drafthead.training.data.collate import Batch
 from drafthead.training.objective.attention import DraftAttention
-from drafthead.training.objective.sampled_softmax import Shortlist
+from drafthead.training.objective.sampled_softmax import SampledSoftmax
 
 CHUNK_LOGITS = 1 << 25  # the most that are held at once
 PickLogProbs = Callable[[Tensor, Tensor], Tensor]
@@ -30,7 +30,7 @@ class Kernels:
     log_probs_at: PickLogProbs
 
 
-PLAIN = Kernels(DraftAttention, log_probs_at)
+REFERENCE_KERNELS = Kernels(DraftAttention, log_probs_at)
 
 
 @dataclass
@@ -43,7 +43,9 @@ class Level:
     previous: Tensor | None = None
     top: int = 0  # how many of the likeliest tokens the schedule will ask for
     valid: Tensor | None = None  # [anchors] with static shapes: false where the draft has ended
-    shortlist: Shortlist | None = None  # takes the draft vocabulary's place in `log_probs`
+    sampled_softmax: SampledSoftmax | None = (
+        None  # takes the draft vocabulary's place in `log_probs`
+    )
     _likeliest: Tensor | None = None
 
     @property
@@ -53,7 +55,7 @@ class Level:
 
     @property
     def _vocab(self) -> Tensor:
-        return self.shortlist.vocab if self.shortlist else self.head.vocab
+        return self.sampled_softmax.vocab if self.sampled_softmax else self.head.vocab
 
     def _chunk(
         self,
@@ -62,8 +64,8 @@ class Level:
         ids: Tensor,
         previous: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        if self.shortlist:
-            logits = self.shortlist.logits(self.head.features(state))
+        if self.sampled_softmax:
+            logits = self.sampled_softmax.logits(self.head.features(state))
         else:
             logits = self.head.logits(state, previous)
         likeliest = (

@@ -20,7 +20,7 @@ from drafthead.training.data.dataset import token_mass
 from drafthead.training.data.store import Example
 from drafthead.training.objective.losses import Objective
 from drafthead.training.objective.optimizer import make_optimizers
-from drafthead.training.objective.sampled_softmax import shortlist
+from drafthead.training.objective.sampled_softmax import sample_softmax
 from drafthead.training.online.folder import is_trained
 from drafthead.training.online.replay_buffer import (
     HELD_OUT_ANSWER,
@@ -151,10 +151,10 @@ class Learner:
         seeds = [self.num_anchors + index for index in range(len(examples))]
         noise = self._head.input_noise
         batch = collate(examples, self._target, seeds, share, noise, recipe.stretch_share or 0)
-        listed = shortlist(self._head, examples, recipe.shortlist, self.num_anchors)
+        sampled_softmax = sample_softmax(self._head, examples, recipe.shortlist, self.num_anchors)
         is_half = recipe.precision == "bfloat16"
         with torch.autocast(self._target.device.type, torch.bfloat16, enabled=is_half):
-            loss = self._objective(batch, listed) / (num_anchors * share)
+            loss = self._objective(batch, sampled_softmax) / (num_anchors * share)
         loss.backward()
         if math.isfinite(torch.nn.utils.clip_grad_norm_(self._head.parameters(), 1.0)):
             for optimizer in self._optimizers:

@@ -68,7 +68,7 @@ class _Failed(Exception):
         self.wait = wait
 
 
-class Server:
+class CompletionsClient:
     def __init__(
         self, recipe: ServerRecipe, template: Template, target_name: str, processes: int = 1
     ) -> None:

@@ -17,12 +17,12 @@ from accelerate import Accelerator
 from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.heads.config import TargetRecord
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.loading.sharding import in_step
+from drafthead.targets.loading.sharding import lockstep
 from drafthead.targets.target import Target
-from drafthead.training.data.generation.client import Server
+from drafthead.training.data.generation.client import CompletionsClient
 from drafthead.training.data.generation.sources import OwnPrompts, Rounds, UserRows
-from drafthead.training.data.generation.teacher import Writer
-from drafthead.training.data.row_index import Spool
+from drafthead.training.data.generation.teacher import Teacher
+from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import Shard, Store, stored_bytes, write_shard
 from drafthead.training.processes import agree, progress_bar
 from drafthead.training.recipe import Recipe
@@ -32,7 +32,7 @@ _REFERENCE_TOKENS = 48
 _GB = 1e9
 
 
-def data_origin(target: Target, recipe: Recipe, rows: Spool | None) -> dict[str, Any]:
+def data_origin(target: Target, recipe: Recipe, rows: RowIndex | None) -> dict[str, Any]:
     """Everything that decides what the examples are."""
 
     def digest(value: Any) -> str:
@@ -65,7 +65,7 @@ def stored_taps(target: Target, recipe: Recipe) -> list[int]:
     return sorted({*(recipe.head.taps or ()), *([target.num_layers] if recipe.data.store else [])})
 
 
-def open_store(folder: Path, target: Target, recipe: Recipe, rows: Spool | None) -> Store:
+def open_store(folder: Path, target: Target, recipe: Recipe, rows: RowIndex | None) -> Store:
     data = recipe.data
     assert data.batch_size and data.max_new_tokens
     needed = math.ceil((data.tokens or 1e18) / data.max_new_tokens)
@@ -73,24 +73,24 @@ def open_store(folder: Path, target: Target, recipe: Recipe, rows: Spool | None)
     return Store(folder, data_origin(target, recipe, rows), stored_taps(target, recipe), round_rows)
 
 
-class Filler:
+class DataGenerator:
     def __init__(
         self,
         store: Store,
         backend: Backend,
         recipe: Recipe,
-        rows: Spool | None,
-        server: Server | None,
+        rows: RowIndex | None,
+        server: CompletionsClient | None,
     ) -> None:
         data = self.data = recipe.data
         assert data.batch_size and data.max_length
         self.store = store
         self.seed = recipe.seed
         self.target = backend.target
-        self.writer = Writer(
+        self.teacher = Teacher(
             backend, () if data.states == "online" else store.taps, data.batch_size, data.max_length
         )
-        shared = self.writer, server, data, store.round_rows
+        shared = self.teacher, server, data, store.round_rows
         self.rounds: Rounds = UserRows(*shared, rows, recipe.seed) if rows else OwnPrompts(*shared)
         self.shards: list[Shard] = []
         self._anchors = 0
@@ -121,8 +121,8 @@ class Filler:
                 bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
                 bar.update(min(max(*shares, (time.monotonic() - began) / seconds, done), 1) - bar.n)
 
-            self.writer.on_tokens = show
-            with in_step(self.target):
+            self.teacher.on_tokens = show
+            with lockstep(self.target):
                 if main:
                     self._write_aside(min(deadline, began + seconds / 3))
             while not self._enough():
@@ -148,7 +148,7 @@ class Filler:
         """A round in each process. True if there is no time for more."""
         started = time.monotonic()
         mine = len(self.shards) + accelerator.process_index
-        with in_step(self.target):
+        with lockstep(self.target):
             if (
                 mine < (self.store.rounds or self.rounds.count)
                 and not self.store.path(mine).exists()
@@ -168,7 +168,7 @@ class Filler:
 
     def _write_round(self, index: int, deadline: float) -> None:
         started = time.monotonic()
-        counts = self.writer.counts
+        counts = self.teacher.counts
         counts.clear()
         written = self.rounds.write(index, random.Random(f"{self.seed} {index}"), deadline)
         examples = [example for example in written if example.anchors > 0]
@@ -195,10 +195,10 @@ class Filler:
             name: str, prompts: list[list[int]], most: int, started: float, deadline: float
         ) -> None:
             examples = list(
-                self.writer.answer(prompts, min(limit, most), 0, rng, deadline).values()
+                self.teacher.answer(prompts, min(limit, most), 0, rng, deadline).values()
             )
             write_shard(
-                self.store.path(name), examples, time.monotonic() - started, bool(self.writer.taps)
+                self.store.path(name), examples, time.monotonic() - started, bool(self.teacher.taps)
             )
 
         if not self.store.path("held-out").exists():

@@ -11,9 +11,9 @@ from drafthead.targets.chat.answers import Answers
 from drafthead.targets.chat.messages import Message
 from drafthead.targets.chat.template import Template
 from drafthead.targets.target import Target
-from drafthead.training.data.generation.client import Server
+from drafthead.training.data.generation.client import CompletionsClient
 from drafthead.training.data.generation.prompts import write_prompts
-from drafthead.training.data.generation.teacher import Writer
+from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.generation.turns import (
     ANSWER_CUT,
     Text,
@@ -24,7 +24,7 @@ from drafthead.training.data.generation.turns import (
 )
 from drafthead.training.data.options import DataRecipe
 from drafthead.training.data.readers.rows import DataRow
-from drafthead.training.data.row_index import Spool
+from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import Example
 from drafthead.utils.errors import DraftheadError
 
@@ -36,9 +36,11 @@ REFUSED_ANSWER = "conversations cut: the chat template refuses an answer of the 
 class Rounds(ABC):
     count: float = math.inf  # of the rounds that there are
 
-    def __init__(self, writer: Writer, server: Server | None, data: DataRecipe, size: int) -> None:
+    def __init__(
+        self, teacher: Teacher, server: CompletionsClient | None, data: DataRecipe, size: int
+    ) -> None:
         assert data.max_new_tokens
-        self.writer = writer
+        self.teacher = teacher
         self.server = server
         self.data = data
         self.size = size
@@ -55,37 +57,43 @@ class Rounds(ABC):
         self, prompts: Sequence[list[int]], rng: random.Random, deadline: float
     ) -> dict[int, Example]:
         if self.server is None:
-            examples = self.writer.answer(prompts, self.limit, self.data.temperature, rng, deadline)
+            examples = self.teacher.answer(
+                prompts, self.limit, self.data.temperature, rng, deadline
+            )
         else:
             examples = self._served(self.server, prompts, rng, deadline)
-        ended = self.writer.target.eos_ids
-        self.writer.counts[ANSWER_CUT] += sum(
+        ended = self.teacher.target.eos_ids
+        self.teacher.counts[ANSWER_CUT] += sum(
             int(example.tokens[-1]) not in ended for example in examples.values()
         )
         return examples
 
     def _served(
-        self, server: Server, prompts: Sequence[list[int]], rng: random.Random, deadline: float
+        self,
+        server: CompletionsClient,
+        prompts: Sequence[list[int]],
+        rng: random.Random,
+        deadline: float,
     ) -> dict[int, Example]:
-        writer = self.writer
+        teacher = self.teacher
         temperature = self.data.temperature
-        prompts = [writer.fit(prompt, self.limit) for prompt in prompts]
+        prompts = [teacher.fit(prompt, self.limit) for prompt in prompts]
         answers = server.answer(prompts, self.limit, temperature, rng, deadline)
         texts = {
             index: Text(prompts[index] + answer, len(prompts[index]))
             for index, answer in answers.items()
             if answer
         }
-        examples = dict(zip(texts, writer.read(list(texts.values()), math.inf), strict=True))
+        examples = dict(zip(texts, teacher.read(list(texts.values()), math.inf), strict=True))
         if not temperature:
             for example in examples.values():
                 agreeing = example.top_ids[:, 0] == example.tokens[example.start :]
-                writer.counts[DISAGREES] += bool(agreeing.float().mean() < 0.75)
+                teacher.counts[DISAGREES] += bool(agreeing.float().mean() < 0.75)
 
         refused = [index for index, answer in answers.items() if answer is None]
         if refused:
-            writer.counts[NOT_SERVED] += len(refused)
-            own = writer.answer(
+            teacher.counts[NOT_SERVED] += len(refused)
+            own = teacher.answer(
                 [prompts[index] for index in refused], self.limit, temperature, rng, deadline
             )
             examples |= {refused[place]: example for place, example in own.items()}
@@ -97,8 +105,8 @@ class OwnPrompts(Rounds):
         # Most is for the answers.
         deadline -= (deadline - time.monotonic()) * 0.6 if deadline < math.inf else 0
         return write_prompts(
-            self.writer.target,
-            lambda starts: self.writer.proceed(starts, rng, deadline),
+            self.teacher.target,
+            lambda starts: self.teacher.proceed(starts, rng, deadline),
             count,
             rng,
         )
@@ -129,23 +137,23 @@ class _Talk:
 class UserRows(Rounds):
     def __init__(
         self,
-        writer: Writer,
-        server: Server | None,
+        teacher: Teacher,
+        server: CompletionsClient | None,
         data: DataRecipe,
         size: int,
-        rows: Spool,
+        rows: RowIndex,
         seed: int,
     ) -> None:
-        super().__init__(writer, server, data, size)
+        super().__init__(teacher, server, data, size)
         self.rows = rows
-        self.template = Template(writer.target, data.template)
+        self.template = Template(teacher.target, data.template)
         self.answers = Answers(self.template)
         self._held_out, self._order = rows.split(data.held_out, seed)
         self.count = math.ceil(len(self._order) / size)
 
     def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
         firsts = [
-            (r, row_prompts(r, self.writer.target, self.template)[0])
+            (r, row_prompts(r, self.teacher.target, self.template)[0])
             for r in self.rows.read(self._held_out)
         ]
         # τ is about the target's own continuation, so a text gives its beginning as a prompt.
@@ -156,16 +164,16 @@ class UserRows(Rounds):
         ]
 
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
-        writer = self.writer
+        teacher = self.teacher
         rows = self.rows.read(self._order[index * self.size : (index + 1) * self.size])
         kept = [row for row in rows if row.text is not None or self.data.answers == "data"]
         texts = [
             text
             for row in kept
-            for text in given_texts(row, self.template, writer.max_length, writer.counts)
+            for text in given_texts(row, self.template, teacher.max_length, teacher.counts)
         ]
         asked = [row for row in rows if row.text is None and self.data.answers == "target"]
-        return self._rewrite(asked, rng, deadline) + writer.read(
+        return self._rewrite(asked, rng, deadline) + teacher.read(
             [t for t in texts if t.tokens[t.start :]], deadline
         )
 
@@ -191,13 +199,13 @@ class UserRows(Rounds):
 
     def _prompt(self, talk: _Talk) -> list[int]:
         """Empty if the template refuses what the target has written."""
-        messages = Window(self.writer.target, self.writer.max_length).recent(
+        messages = Window(self.teacher.target, self.teacher.max_length).recent(
             history(talk.row, talk.answers)
         )
         try:
             prompt = self.template.render(messages, talk.row.tools)
         except DraftheadError:
-            self.writer.counts[REFUSED_ANSWER] += 1
+            self.teacher.counts[REFUSED_ANSWER] += 1
             return []
-        self.writer.counts.update(prompt.changes)
+        self.teacher.counts.update(prompt.changes)
         return self.template.tokenize(prompt)

@@ -62,7 +62,7 @@ def generated_example(request: Request, outputs: list[StepOutput]) -> Example:
     return _example(Text(tokens, len(request.prompt)), top_ids, top_logprobs, states)
 
 
-class Writer:
+class Teacher:
     """Work stops at a deadline on `time.monotonic`, and what is done by then is kept.
 
     No taps, no states.

@@ -8,7 +8,7 @@ import tiny
 from drafthead.heads.checkpoint import load_head
 from drafthead.heads.kinds import new_head
 from drafthead.targets.loading.pretrained import load_target
-from drafthead.training.init.induction import wire
+from drafthead.training.init.induction import init_induction_heads
 
 VOCAB = 200
 
@@ -31,7 +31,7 @@ def test_before_any_training_a_wired_head_continues_a_text_that_repeats(kv_heads
     states = model(tokens, output_hidden_states=True).hidden_states
     taps = torch.cat([states[tap] for tap in head.config.taps], -1).flatten(0, 1)
     head.calibrate(taps)
-    wire(head, target, taps, tokens.flatten(), torch.ones(VOCAB), seed=0)
+    init_induction_heads(head, target, taps, tokens.flatten(), torch.ones(VOCAB), seed=0)
     assert num_right() >= 16
 
 
