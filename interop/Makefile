@@ -1,4 +1,5 @@
-# Exports against the engines that consume them, and the server against others' clients.
+# Exports against the engines that consume them, GGUF tokenizers against llama.cpp's, and the server
+# against others' clients.
 # docs/export.md and docs/serving.md say what each check shows.
 WORK ?= .work
 PYTHON ?= python3
@@ -21,11 +22,14 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_PROGRESS_BARS := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: all llama-drafts llama-tau speculators dflash vllm lm-eval guidellm llama-tools gguf
+.PHONY: all tokenizers llama-drafts llama-tau speculators dflash vllm lm-eval guidellm llama-tools gguf
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: llama-drafts llama-tau speculators dflash vllm lm-eval guidellm
+all: tokenizers llama-drafts llama-tau speculators dflash vllm lm-eval guidellm
+
+tokenizers: $(WORK)/llama_tokenize $(WORK)/ggml-vocab-tekken.gguf
+	$(CHECK) tokenizers_check.py $< $(SOURCE)/models $(WORK)/ggml-vocab-tekken.gguf
 
 llama-drafts: $(BUILD)/bin/llama-speculative-simple $(WORK)/smollm2-135m-f32.gguf
 	$(CHECK) llama_drafts.py $^ $(CASES)
@@ -62,6 +66,18 @@ $(BUILD)/CMakeCache.txt: | $(SOURCE)/CMakeLists.txt
 
 $(BUILD)/bin/llama-%: | $(BUILD)/CMakeCache.txt
 	cmake --build $(BUILD) --parallel $(JOBS) --target llama-$*
+
+$(WORK)/llama_tokenize: llama_tokenize.cpp | $(BUILD)/CMakeCache.txt
+	cmake --build $(BUILD) --parallel $(JOBS) --target llama
+	$(CXX) -std=c++17 $< -o $@ -I$(SOURCE)/include -I$(SOURCE)/ggml/include \
+		-L$(BUILD)/bin -Wl,-rpath,$(BUILD)/bin -lllama
+
+$(WORK)/mistral:
+	$(OURS) -m pip install --quiet --no-compile --target $@ 'mistral-common[sentencepiece]==1.12.0'
+
+# Qwen3.5's texts are the usual ones, and some with combining marks.
+$(WORK)/ggml-vocab-tekken.gguf: tekken_vocabulary.py | $(SOURCE)/CMakeLists.txt $(WORK)/mistral
+	PYTHONPATH=$(WORK)/mistral:$(SOURCE)/gguf-py $(OURS) $< $(SOURCE)/models/ggml-vocab-qwen35.gguf.inp $@
 
 $(WORK)/dflash:
 	$(OURS) -m pip install --quiet --no-compile --no-deps --target $@ dflash==0.1.0

@@ -5,6 +5,9 @@ import copy
 import gguf
 import torch
 from gguf import GGMLQuantizationType as Type
+from tokenizers.pre_tokenizers import ByteLevel
+
+import tiny
 
 NAMES = {
     "model.embed_tokens": "token_embd",
@@ -18,6 +21,49 @@ NAMES = {
     **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
 }
+
+
+def vocabulary(pre, merges=("Ġ Ġ",), words=(), controls=("<start>", "<end>", "<|eot_id|>")):
+    """The keys of a byte-level vocabulary: every byte, what the merges make, words and controls."""
+    merged = [merge.replace(" ", "") for merge in merges]
+    ordinary = [*sorted(ByteLevel.alphabet()), *merged, *words]
+    return {
+        "tokenizer_model": "gpt2",
+        "tokenizer_pre": pre,
+        "token_list": [*ordinary, *controls],
+        "token_types": [1] * len(ordinary) + [3] * len(controls),
+        "token_merges": list(merges),
+        "bos_token_id": len(ordinary),
+        "eos_token_id": len(ordinary) + 1,
+        "add_bos_token": True,
+        "chat_template": tiny.CHAT_TEMPLATE,
+    }
+
+
+def sentencepiece():
+    """The keys of a SentencePiece vocabulary, whose later pieces have the higher scores."""
+    pieces = ["▁", "a", "b", "c", "<", "s", ">", "<s", "▁▁", "▁a", "ab", "bc"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    return {
+        "tokenizer_model": "llama",
+        "token_list": [*tokens, "<|end|>"],
+        "token_types": [2, 3, 3] + [6] * 256 + [1] * len(pieces) + [3],
+        "token_scores": [float(index) for index in range(len(tokens) + 1)],
+    }
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def add_keys(writer, keys):
+    """Each key is one of the writer's add_* methods. A value of None is left out."""
+    for key, value in keys.items():
+        if value is not None:
+            getattr(writer, f"add_{key}")(value)
 
 
 def rounded(weight, kind):
@@ -38,8 +84,7 @@ def write_gguf(path, model, kind=Type.Q8_0, kinds=None, keys=None, tensors=None)
     writer.add_key_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    for key, value in (keys or {}).items():
-        getattr(writer, f"add_{key}")(value)
+    add_keys(writer, keys or {})
     stored = {}
     for name, weight in model.named_parameters():
         values = weight.clone()
@@ -58,8 +103,5 @@ def write_gguf(path, model, kind=Type.Q8_0, kinds=None, keys=None, tensors=None)
     for name, entry in stored.items():
         if entry:
             writer.add_tensor(name, entry[0], raw_dtype=entry[1])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return model

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from drafthead.heads.formats.layouts.published import Published, require
 from drafthead.targets.kernels.cpu.matrix import survives_float16
 from drafthead.targets.models.rotary import frequencies
 from drafthead.targets.target import Target
-from drafthead.utils.errors import DraftheadError, first_line
+from drafthead.utils.errors import DraftheadError
 
 _NAMES = {
     "input_norm": "enc.output_norm",
@@ -264,26 +263,23 @@ def _block_keys(own: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, An
 
 
 def read_gguf(path: Path) -> Published:
-    gguf = library()
+    """Returns a GGUF head's config and float32 tensors, in its kind's own layout."""
+    library()
+    from drafthead.targets.loading.gguf.header import dequantize, read_header
+
     try:
-        reader = gguf.GGUFReader(path)
-        fields = {
-            key: field.contents() for key, field in reader.fields.items() if len(field.data) < 1024
-        }
-        if (kind := fields.get("general.architecture")) not in ("eagle3", "dflash"):
-            raise DraftheadError(
-                f"it holds a {kind} model, and drafthead reads GGUF heads of eagle3 and dflash."
-            )
-        arrays = {
-            t.name: t.data if t.name == "d2t" else gguf.dequantize(t.data, t.tensor_type)
-            for t in reader.tensors
-        }
-    except DraftheadError:
-        raise
-    except (ValueError, IndexError, NotImplementedError) as error:
-        raise DraftheadError(f"{path.name} is damaged ({first_line(error)}).") from error
-    tensors = {name: torch.from_numpy(np.array(x)) for name, x in arrays.items()}
-    own = {key.removeprefix(f"{kind}."): value for key, value in fields.items()}
+        header = read_header(path)
+    except DraftheadError as error:
+        raise DraftheadError(f"{path.name} is damaged: {error}") from error
+    if (kind := header.metadata.get("general.architecture")) not in ("eagle3", "dflash"):
+        raise DraftheadError(
+            f"it holds a {kind} model, and drafthead reads GGUF heads of eagle3 and dflash."
+        )
+    tensors = {
+        name: torch.from_numpy(dequantize(x.data, x.type)).view(x.shape)
+        for name, x in header.tensors.items()
+    }
+    own = {key.removeprefix(f"{kind}."): value for key, value in header.metadata.items()}
     require(own, **{"attention.value_scale": 1, "hyper_connection.count": 0})
     config = {ours: own.get(theirs) for ours, theirs in _KEYS.items()}
     config["head_dim"] = config["head_dim"] or own.get("rope.dimension_count")

@@ -1,1 +1,1 @@
-"""Reads a target and its tokenizer from a GGUF file."""
+"""Reads a target from a GGUF file. Only `model` imports transformers' modelling code."""

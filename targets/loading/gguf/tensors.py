@@ -1,20 +1,19 @@
-"""The tensors of a GGUF file, as the modules and parameters of a transformers model."""
+"""Reads a GGUF file's tensors under the names that a transformers checkpoint gives them."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import gguf
-import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Format, Quantized, quantize
-from drafthead.targets.loading.matrices import (
-    ALL_ROWS,
-    Rows,
-    StoredEmbedding,
-    StoredLinear,
-    StoredMatrix,
-)
+from drafthead.targets.loading.gguf.header import Header, StoredTensor, check_complete, dequantize
+from drafthead.targets.loading.matrices import ALL_ROWS, Rows, StoredMatrix
 from drafthead.utils.errors import DraftheadError
+
+# Llama 3's scaling of RoPE is stored as a divisor for each frequency.
+ROPE_DIVISORS = "rope_freqs.weight"
 
 _FORMATS: dict[gguf.GGMLQuantizationType, Format] = {
     gguf.GGMLQuantizationType.Q8_0: "int8",
@@ -25,13 +24,13 @@ _ROWS_AT_ONCE = 64
 
 
 class GgufMatrix(StoredMatrix):
-    """`data` holds the file's bytes, row by row. `order` is the file's row for each of ours."""
+    """A matrix that stays in its file. `order` is the file's row for each of ours."""
 
-    def __init__(self, tensor: gguf.ReaderTensor, order: Tensor | None) -> None:
-        self.type = tensor.tensor_type
+    def __init__(self, tensor: StoredTensor, order: Tensor | None) -> None:
+        self.type = tensor.type
         # Files keep a few matrices in a type of higher precision, which the kernel does not have.
         format = _FORMATS.get(self.type, "int8")
-        super().__init__(torch.from_numpy(tensor.data.view(np.uint8)), int(tensor.shape[0]), format)
+        super().__init__(torch.from_numpy(tensor.data), tensor.shape[1], format)
         self.converted = self.type not in _FORMATS
         self._order = order
 
@@ -41,7 +40,7 @@ class GgufMatrix(StoredMatrix):
 
     def original(self, rows: Rows) -> Tensor:
         if self.converted:
-            return torch.from_numpy(gguf.dequantize(self._bytes(rows).numpy(), self.type))
+            return torch.from_numpy(dequantize(self._bytes(rows).numpy(), self.type))
         return self._unpack(rows).dequantize()
 
     def read(self, rows: Rows = ALL_ROWS) -> Quantized:
@@ -60,7 +59,7 @@ class GgufMatrix(StoredMatrix):
         return quantize(self.original(rows), "int8")
 
     def _unpack(self, rows: Rows) -> Quantized:
-        """A block is a float16 scale and then its values."""
+        """Splits each block into its float16 scale and the values behind it."""
         assert self.format
         data = self._bytes(rows)
         blocks = data.view(len(data), self.inputs // BLOCK_SIZE, -1)
@@ -72,60 +71,81 @@ class GgufMatrix(StoredMatrix):
         return Quantized(self.format, values.flatten(1).view(torch.int8), scales)
 
 
-def fill_model(
-    model: PreTrainedModel, architecture: str, tensors: dict[str, gguf.ReaderTensor]
-) -> None:
-    """Gives a model that was built without weights those of the file, and refuses any mismatch."""
-    config = model.config
-    names = gguf.get_tensor_name_map(
-        gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers
-    )
-    unused = dict(tensors)
+def read_weights(header: Header, config: dict[str, Any]) -> dict[str, GgufMatrix | Tensor]:
+    """Returns mapped matrices and float32 vectors by name, and refuses any that do not fit.
 
-    def take(module_name: str, kind: str, like: Tensor) -> gguf.ReaderTensor:
-        name = f"{names.get_name(module_name)}.{kind}"
-        if name not in unused:
-            raise DraftheadError(f"it lacks the tensor {name}.")
-        tensor = unused.pop(name)
-        shape = tensor.shape[::-1].tolist()
-        if shape != list(like.shape):
-            raise DraftheadError(f"{name} has the shape {shape}, and not {list(like.shape)}.")
-        return tensor
-
-    for name, module in list(model.named_modules()):
-        weight = getattr(module, "weight", None)
-        if weight is None:
-            continue
-        if weight.ndim == 1:
-            module.weight = nn.Parameter(_vector(take(name, "weight", weight)))
-        elif isinstance(module, nn.Embedding):
-            matrix = GgufMatrix(take(name, "weight", weight), None)
-            model.set_submodule(name, StoredEmbedding(matrix))
-        elif name == "lm_head" and config.tie_word_embeddings:
-            model.set_submodule(name, StoredLinear(model.get_input_embeddings().matrix, None))
+    Tied embeddings are one matrix under both names. `ROPE_DIVISORS` is there if the file has it.
+    """
+    unused = dict(header.tensors)
+    weights: dict[str, GgufMatrix | Tensor] = {}
+    for ours, theirs, shape in _expected(config, ROPE_DIVISORS in unused):
+        if theirs not in unused:
+            raise DraftheadError(f"it lacks the tensor {theirs}.")
+        tensor = unused.pop(theirs)
+        if tensor.shape != shape:
+            raise DraftheadError(
+                f"{theirs} has the shape {list(tensor.shape)}, and not {list(shape)}."
+            )
+        if dequantize(tensor.data[:1], tensor.type).dtype != "float32":
+            raise DraftheadError(f"{theirs} holds whole numbers, and not weights.")
+        interleaved = config["model_type"] == "llama" and ("q_proj" in ours or "k_proj" in ours)
+        order = _rotary_order(shape[0], config["head_dim"]) if interleaved else None
+        if len(shape) == 1:
+            vector = torch.from_numpy(dequantize(tensor.data, tensor.type))[0]
+            weights[ours] = vector if order is None else vector[order]
+        elif shape[1] % BLOCK_SIZE:
+            raise DraftheadError(f"the rows of {theirs} are no multiple of {BLOCK_SIZE} long.")
         else:
-            interleaved = architecture == "llama" and name.endswith(("q_proj", "k_proj"))
-            order = _rotary_order(len(weight), config.head_dim) if interleaved else None
-            bias = None
-            if module.bias is not None:
-                bias = _vector(take(name, "bias", module.bias))
-                bias = bias if order is None else bias[order]
-            matrix = GgufMatrix(take(name, "weight", weight), order)
-            model.set_submodule(name, StoredLinear(matrix, bias))
-
-    # Llama 3's scaling of RoPE is stored as a divisor for each frequency.
-    if divisors := unused.pop("rope_freqs.weight", None):
-        model.get_decoder().rotary_emb.inv_freq /= _vector(divisors)
+            weights[ours] = GgufMatrix(tensor, order)
     if unused:
         raise DraftheadError(
-            f"it has the tensor {min(unused)}, which a {architecture} model does not use."
+            f"it has the tensor {min(unused):.80}, which a {config['model_type']} model does not use."
         )
+    check_complete(header)
+    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
+    return weights
 
 
-def _vector(tensor: gguf.ReaderTensor) -> Tensor:
-    return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+def _expected(
+    config: dict[str, Any], has_divisors: bool
+) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    """Yields each tensor's name in transformers, its name in the file, and its shape."""
+    hidden, inner, head_dim = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries = config["num_attention_heads"] * head_dim
+    keys = config["num_key_value_heads"] * head_dim
+    qkv_bias = config["attention_bias"] or config["model_type"] == "qwen2"
+    # The last item says whether the module has a bias.
+    layer: list[tuple[str, str, tuple[int, ...], bool]] = [
+        ("input_layernorm", "attn_norm", (hidden,), False),
+        ("self_attn.q_proj", "attn_q", (queries, hidden), qkv_bias),
+        ("self_attn.k_proj", "attn_k", (keys, hidden), qkv_bias),
+        ("self_attn.v_proj", "attn_v", (keys, hidden), qkv_bias),
+        ("self_attn.o_proj", "attn_output", (hidden, queries), config["attention_bias"]),
+        ("post_attention_layernorm", "ffn_norm", (hidden,), False),
+        ("mlp.gate_proj", "ffn_gate", (inner, hidden), config["mlp_bias"]),
+        ("mlp.up_proj", "ffn_up", (inner, hidden), config["mlp_bias"]),
+        ("mlp.down_proj", "ffn_down", (hidden, inner), config["mlp_bias"]),
+    ]
+    if config["model_type"] == "qwen3":
+        layer += [(f"self_attn.{x}_norm", f"attn_{x}_norm", (head_dim,), False) for x in "qk"]
+
+    yield "model.embed_tokens.weight", "token_embd.weight", (config["vocab_size"], hidden)
+    for index in range(config["num_hidden_layers"]):
+        for module, stem, shape, has_bias in layer:
+            ours, theirs = f"model.layers.{index}.{module}", f"blk.{index}.{stem}"
+            yield f"{ours}.weight", f"{theirs}.weight", shape
+            if has_bias:
+                yield f"{ours}.bias", f"{theirs}.bias", shape[:1]
+    yield "model.norm.weight", "output_norm.weight", (hidden,)
+    if not config["tie_word_embeddings"]:
+        yield "lm_head.weight", "output.weight", (config["vocab_size"], hidden)
+    if has_divisors:
+        yield ROPE_DIVISORS, ROPE_DIVISORS, (head_dim // 2,)
 
 
 def _rotary_order(outputs: int, head_dim: int) -> Tensor:
-    """RoPE pairs channel i with i + head_dim / 2. llama.cpp stores the two side by side."""
+    """Returns the rows in the order of our RoPE, which pairs channel i with i + head_dim / 2.
+
+    llama.cpp stores the two side by side.
+    """
     return torch.arange(outputs).view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
