@@ -1,4 +1,4 @@
-"""A grammar at work: the tokens that it allows at each node of a draft tree.
+"""Finds the tokens that a grammar allows at each node of a draft tree.
 
 The target's logits are masked before any other stage, so a request draws from the same distribution
 with drafts as without.
@@ -27,7 +27,7 @@ class _Node(NamedTuple):
 
 
 class Guide:
-    """One request's place in its grammar."""
+    """Tracks one request's place in its grammar."""
 
     def __init__(self, params: SamplingParams, vocab_size: int) -> None:
         assert params.grammar
@@ -38,22 +38,43 @@ class Guide:
         self._eos_ids = params.eos_ids
         self._banned = [token for token, bias in params.logit_bias.items() if bias == -math.inf]
         self._unread: list[int] = []
+        # Each run of forced tokens on that path, with the position of its first.
+        self._runs: list[tuple[int, list[int]]] = []
         self.error: DraftheadError | None = None  # once no token can follow the output
 
     def extend(self, tokens: list[int]) -> None:
         self._unread += tokens
 
+    def _forced_token(self) -> int | None:
+        """Returns the next token if the grammar forces it.
+
+        llguidance would work through the rest of a run for each mask, so it is asked once a run.
+        """
+        position = len(self._consumed)
+        start, run = self._runs[-1] if self._runs else (0, [])
+        if position >= start + len(run):
+            start, run = position, self._matcher.compute_ff_tokens()
+            if not run:
+                return None
+            self._runs.append((start, run))
+        return run[position - start]
+
     def _mask(self) -> Mask | None:
-        """None if nothing is allowed, or llguidance has reached one of its limits."""
-        bits = numpy.frombuffer(self._matcher.compute_bitmask(), numpy.uint8)
-        mask = numpy.unpackbits(bits, count=self._vocab_size, bitorder="little").view(numpy.bool_)
+        """Returns the allowed tokens, or None if there are none or llguidance has met a limit."""
+        if (token := self._forced_token()) is not None:
+            mask = numpy.zeros(self._vocab_size, numpy.bool_)
+            mask[token : token + 1] = True  # the model may have no row for it
+        else:
+            bits = numpy.frombuffer(self._matcher.compute_bitmask(), numpy.uint8)
+            mask = numpy.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
         mask[self._banned] = False
         return mask if mask.any() and not self._matcher.is_error() else None
 
     def next_mask(self) -> Mask | None:
-        """For the token after the output. With None, `error` says why there is none."""
-        self._matcher.consume_tokens(self._unread)
-        self._consumed += self._unread
+        """Returns the mask for the token after the output, or None, and then `error` says why."""
+        for token in self._unread:
+            self._forced_token()  # so that a run begins at the same token with drafts as without
+            self._consume(token)
         self._unread = []
         mask = self._mask()
         if mask is None:
@@ -66,19 +87,20 @@ class Guide:
             )
         return mask
 
-    def _enter(self, token: int) -> Mask | None:
+    def _consume(self, token: int) -> None:
         self._consumed.append(token)
         self._matcher.consume_token(token)
-        return self._mask()
 
-    def _leave(self) -> None:
+    def _roll_back(self) -> None:
         self._consumed.pop()
+        if self._runs and self._runs[-1][0] > len(self._consumed):
+            self._runs.pop()
         if not self._matcher.rollback(1):  # a matcher never leaves its error state
             self._matcher = self._start.deep_copy()
             self._matcher.consume_tokens(self._consumed)
 
     def walk(self, tokens: list[int], parents: list[int], max_forced: int) -> list[_Node]:
-        """The drafted nodes that the grammar allows, and up to `max_forced` more that it forces."""
+        """Returns the drafted nodes that the grammar allows, and up to `max_forced` that it forces."""
         children = defaultdict(list)
         for index in range(1, len(tokens)):
             children[parents[index]].append(index)
@@ -95,11 +117,12 @@ class Guide:
             for token in reversed(options):
                 if token in self._eos_ids:  # nothing follows it, and the parent draws it anyway
                     continue
-                child_mask = self._enter(token)
+                self._consume(token)
+                child_mask = self._mask()
                 if child_mask is not None:
                     nodes.append(_Node(token, parent, child_mask))
                     descend(len(nodes) - 1, child_mask, options[token])
-                self._leave()
+                self._roll_back()
 
         if nodes[0].mask is not None:
             descend(0, nodes[0].mask, children[0])

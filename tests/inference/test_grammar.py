@@ -3,10 +3,17 @@
 import json
 import math
 from dataclasses import replace
+from typing import Literal
+from unittest import mock
 
+import pydantic
 import pytest
 import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from llguidance import LLMatcher, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
+from tokenizers import normalizers
 
 import tiny
 from drafthead import DraftheadError
@@ -14,6 +21,8 @@ from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.grammar import response_grammar
+from drafthead.inference.sampling.grammar_state import Guide
+from drafthead.inference.sampling.json_schema import Refusal, build_grammar
 from drafthead.inference.spec_decode import rejection as acceptance
 from drafthead.inference.spec_decode.head_drafter import head_drafter
 from drafthead.targets.loading.pretrained import load_target
@@ -158,7 +167,14 @@ def test_a_grammar_changes_nothing_for_its_neighbours_even_when_it_fails():
         ),
         ({"response_format": under({"const": "x" * 70000})}, "the limit is 65,536"),
         ({"response_format": under({"const": {1, 2}})}, "not JSON"),
-        ({"response_format": under({"type": "integer", "multipleOf": 9999.83})}, "multipleOf"),
+        (
+            {"response_format": under({"type": "integer", "multipleOf": 99999.83})},
+            "compile in 2 seconds",
+        ),
+        ({"response_format": under({"enum": [1, 1234567890123456789]})}, "789 would be rounded"),
+        ({"response_format": under({"const": {"id": [2**53 + 1]}})}, "993 would be rounded"),
+        ({"response_format": under({"type": "integer", "minimum": 10**19})}, "beyond 64-bit"),
+        ({"response_format": under({"oneOf": [{"minLength": 1}, {"maxLength": 3}]})}, "Use anyOf"),
         ({"response_format": under({"$ref": "#"})}, "schema cannot be"),
         ({"response_format": under(SCHEMA), "eos_token_id": []}, "needs an EOS"),
     ],
@@ -166,3 +182,96 @@ def test_a_grammar_changes_nothing_for_its_neighbours_even_when_it_fails():
 def test_what_cannot_be_enforced_is_refused(options, message):
     with pytest.raises(DraftheadError, match=message):
         Engine(make_core(make_model())).generate([[1]], 5, **options)
+
+
+@pytest.mark.parametrize("num_rows", [258, 270])
+def test_a_forced_string_is_spelt_exactly_whatever_the_tokenizer_makes_of_it(num_rows):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_tokens(["<think>", "<picture>"])  # the smaller model has no row for the last
+    model = tiny.make_model(vocab_size=num_rows, eos_token_id=256, num_hidden_layers=1)
+    engine = Engine(tiny.core_with(model, None, tokenizer=tokenizer, lookup=True))
+    value = {"<end>": "<think> <picture>", "name": "e\u0301"}
+    (answer,) = engine.generate([[1]], 90, response_format=under({"const": value}))
+    assert json.loads(answer.text) == value
+
+    unwritten = dict.fromkeys(range(256, num_rows), 100)
+    free = under({"type": "string", "minLength": 30})
+    (answer,) = engine.generate([[1]], 9, response_format=free, logit_bias=unwritten)
+    assert max(answer.token_ids) < 256
+
+
+def test_a_long_constant_is_worked_through_once():
+    target = make_core(make_model()).target
+    text = json.dumps("ab " * 1000)
+    grammar = response_grammar(target, EOS, under({"const": json.loads(text)}))
+    guide = Guide(SamplingParams(eos_ids=EOS, grammar=grammar), 260)
+    matcher = guide._matcher = mock.Mock(wraps=guide._matcher)
+    tokens = []
+    for _ in range(10):
+        forced = [node.token for node in guide.walk([0], [0], 5)[1:]]
+        guide.extend(forced[:3])
+        tokens += forced[:3]
+    assert target.decode(tokens) == text[:30]
+    assert matcher.compute_ff_tokens.call_count + matcher.compute_bitmask.call_count == 1
+
+
+def accepts(schema, text, whole=True):
+    matcher = LLMatcher(LLTokenizer("byte"), build_grammar([], {"start": schema}), log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and (matcher.is_accepting() or not whole)
+
+
+@given(
+    st.sampled_from(["integer", "number"]),
+    st.sampled_from(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]),
+    st.sampled_from([2**53, 10**17, 2**59]) | st.integers(2**52, 2**59),
+    st.sampled_from([1, -1]),
+)
+def test_a_large_bound_is_never_overstepped(kind, key, size, sign):
+    bound = sign * size
+    inward = 1 if "inimum" in key else -1
+    outside = bound if key.startswith("exclusive") else bound - inward
+    schema = {"type": kind, key: bound}
+    try:
+        assert not accepts(schema, str(outside))
+    except Refusal:
+        assume(False)
+    assert accepts(schema, str(bound + 1000 * inward))
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "string", "format": "path"}, "a", 1),
+        ({"type": "string", "format": "date"}, "2020-01-31", "a"),
+        ({"type": "array", "uniqueItems": False, "minContains": 3, "then": False}, [1, 1], 1),
+        ({"type": "object", "propertyNames": {"type": "string"}}, {"a": 1}, 1),
+        ({"$ref": "#/x/y", "x": {"y": {"type": "string", "format": "uuid4"}}}, "a", 1),
+        ({"properties": {"then": {"type": "null"}}}, {"then": None}, {"then": 1}),
+        ({"const": {"format": "path"}}, {"format": "path"}, {}),
+        ({"enum": [2**60, 0.1]}, 2**60, 2**60 + 1),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, 1234567890123456789, -1),
+    ],
+)
+def test_only_what_constrains_nothing_is_dropped(schema, valid, invalid):
+    assert accepts(schema, json.dumps(valid)) and not accepts(schema, json.dumps(invalid))
+
+
+def test_a_tagged_union_of_pydantics_always_gets_its_tag():
+    boat = pydantic.create_model("Boat", kind=(Literal["boat"], "boat"))
+    cart = pydantic.create_model("Cart", kind=(Literal["cart"], "cart"))
+    trip = pydantic.create_model("Trip", by=(boat | cart, pydantic.Field(discriminator="kind")))
+    schema = trip.model_json_schema()
+    assert accepts(schema, '{"by": {"kind": "cart"}}') and not accepts(schema, '{"by": {}}')
+
+
+@pytest.mark.parametrize(("pattern", "has_more"), [("^(a|b)$", False), ("^(a|b|c)$", True)])
+def test_a_comma_is_allowed_only_if_a_key_is_left_to_follow_it(pattern, has_more):
+    schema = {
+        "properties": {"a": {"enum": [4, "x"]}},
+        "required": ["a", "b"],
+        "patternProperties": {pattern: {"type": "integer"}},
+        "additionalProperties": False,
+    }
+    assert accepts(schema, '{"a": 4, "b": 1}') and not accepts(schema, '{"a": "x", "b": 1}')
+    assert accepts(schema, '{"a": 4, "b": 1,', whole=False) == has_more

@@ -1,0 +1,184 @@
+"""Rewrites JSON schemas into a grammar that llguidance enforces exactly, or refuses them.
+
+A compilation cannot be interrupted, and a small schema can take minutes. So `grammar.py` runs this
+file as a program with a time limit, and it imports nothing of the package.
+"""
+
+import json
+import math
+import signal
+import sys
+from decimal import Decimal
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+# One line with fixed separators forces more tokens, and a model cannot lose itself in whitespace.
+# A keyword that llguidance cannot enforce is an error, whatever the schema's own options say.
+_OPTIONS = {
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "whitespace_flexible": False,
+    "lenient": False,
+}
+_BYTES = LLTokenizer("byte")
+_DATA = ("const", "enum", "default", "examples")
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+# Values with which a keyword rules out nothing.
+_NEUTRAL: dict[str, list[object]] = {
+    "uniqueItems": [False],
+    "propertyNames": [True, {}, {"type": "string"}],
+    "unevaluatedProperties": [True, {}],
+    "unevaluatedItems": [True, {}],
+    "dependentRequired": [{}],
+    "dependentSchemas": [{}],
+    "dependencies": [{}],
+    "not": [False],
+}
+# Keywords that have no effect without one of some others.
+_NEEDS = {
+    "if": {"then", "else"},
+    "then": {"if"},
+    "else": {"if"},
+    "minContains": {"contains"},
+    "maxContains": {"contains"},
+}
+# The direction in which each bound allows less.
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+_EXACT = 2**53  # llguidance reads numbers as doubles, which hold every integer below this
+_LARGEST = 2**63  # and it clips the bounds of integers here
+_ONE_OF = (
+    "the branches of a oneOf may overlap. Use anyOf, or give them a required property with a "
+    "different const in each."
+)
+
+
+class Refusal(Exception):
+    """Says why a schema cannot be enforced."""
+
+
+def _rule(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
+
+
+def _matcher(grammar: str) -> LLMatcher:
+    return LLMatcher(_BYTES, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+def _probe(schema: dict[str, Any]) -> LLMatcher:
+    return _matcher(f"start: {_rule(schema)}")
+
+
+def _allows(matcher: LLMatcher, beginning: str) -> bool:
+    tokens = list(beginning.encode())
+    return matcher.validate_tokens(tokens) == len(tokens)
+
+
+def _rewritten(schema: Any) -> Any:
+    """Returns a schema, or whatever else a `$ref` may point into, as llguidance should read it."""
+    if isinstance(schema, list):
+        return [_rewritten(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result = {}
+    for key, value in schema.items():
+        if key in ("const", "enum", "multipleOf"):
+            _check_numbers(value)
+        if _is_annotation(key, schema):
+            continue
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            value = {name: _rewritten(item) for name, item in value.items()}
+        elif key in _BOUNDS and isinstance(value, int | float):
+            value = _exact_bound(key, value)
+        elif key not in _DATA:
+            value = _rewritten(value)
+        result[key] = value
+    _require_discriminator(result)
+    _merge_spent_patterns(result)
+    return result
+
+
+def _is_annotation(key: str, schema: dict[str, Any]) -> bool:
+    value = schema[key]
+    if key == "format" and isinstance(value, str):
+        return "Unknown format" in _probe({"type": "string", "format": value}).get_error()
+    if key in _NEEDS:
+        return not _NEEDS[key] & schema.keys()
+    return value in _NEUTRAL.get(key, ())
+
+
+def _check_numbers(value: object) -> None:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_numbers(item)
+    elif isinstance(value, float) or (isinstance(value, int) and abs(value) >= _EXACT):
+        written = _probe({"const": value}).compute_ff_bytes()
+        if not written or type(value)(Decimal(written.decode())) != value:
+            raise Refusal(f"{value} would be rounded. Make it a string.")
+
+
+def _exact_bound(key: str, bound: float) -> float:
+    """Returns a bound that a double holds, and that allows no number which the given one forbids."""
+    direction = _BOUNDS[key]
+    if bound * direction >= _LARGEST:
+        raise Refusal(f"the {key} {bound} is beyond 64-bit integers. Make the value a string.")
+    if not _EXACT <= abs(bound) <= _LARGEST:
+        return bound
+    if not key.startswith("exclusive") and Decimal(repr(float(bound))) == float(bound) == bound:
+        return bound
+    return int(math.nextafter(bound, direction * math.inf))
+
+
+def _require_discriminator(schema: dict[str, Any]) -> None:
+    """Requires the tag of a tagged union, which pydantic leaves optional if it has a default."""
+    match schema:
+        case {"oneOf": list(), "discriminator": {"propertyName": str(tag)}}:
+            required = schema.setdefault("required", [])
+            if isinstance(required, list) and tag not in required:
+                required.append(tag)
+
+
+def _merge_spent_patterns(schema: dict[str, Any]) -> None:
+    """Moves each pattern that matches only listed keys into their schemas.
+
+    Otherwise llguidance allows a comma, and then finds no key to follow it.
+    """
+    patterns = schema.get("patternProperties")
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
+    if not (isinstance(patterns, dict) and isinstance(properties, dict)):
+        return
+    names = dict.fromkeys([*properties, *map(str, required if isinstance(required, list) else ())])
+    for pattern in list(patterns):
+        closed = {"patternProperties": {pattern: {}}, "additionalProperties": False}
+        unlisted = _probe(closed | {"properties": dict.fromkeys(names, False)})
+        if unlisted.is_error() or _allows(unlisted, '{"'):
+            continue
+        matching = _probe(closed)
+        value = patterns.pop(pattern)
+        for name in names:
+            if _allows(matching, "{" + json.dumps(name, ensure_ascii=False)):
+                properties[name] = {"allOf": [properties.get(name, True), value]}
+        schema["properties"] = properties
+
+
+def build_grammar(rules: list[str], schemas: dict[str, Any]) -> str:
+    """Returns a grammar in Lark that compiles: the rules, and one for each named schema."""
+    rules = rules + [f"{name}: {_rule(_rewritten(schema))}" for name, schema in schemas.items()]
+    grammar = "\n".join(rules)
+    matcher = _matcher(grammar)
+    matcher.compute_bitmask()  # some schemas fail only here
+    if matcher.is_error():
+        cause = matcher.get_error().splitlines()[0].split("failed to compile JSON schema: ")[-1]
+        raise Refusal(_ONE_OF if "coerce_one_of" in cause else cause)
+    return grammar
+
+
+if __name__ == "__main__":
+    if hasattr(signal, "setitimer"):
+        signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))  # ends the process
+    try:
+        answer = {"grammar": build_grammar(*json.load(sys.stdin))}
+    except (Refusal, RecursionError) as refusal:
+        answer = {"refusal": str(refusal)}
+    json.dump(answer, sys.stdout)
