@@ -27,8 +27,8 @@ from drafthead.serving.protocol import (
     ChatBody,
     CompletionBody,
 )
-from drafthead.serving.requests import Job, chat_job, completion_job
-from drafthead.serving.responses import Exchange, api_error, error_response
+from drafthead.serving.requests import ParsedRequest, parse_chat, parse_completion
+from drafthead.serving.responses import CompletionResponse, api_error, error_response
 from drafthead.serving.worker import Worker
 
 B = TypeVar("B", bound=Body)
@@ -69,8 +69,8 @@ class _Routes:
         self._worker = Worker(core, self._metrics.observe, learning)
         if learning:
             self._metrics.registry.register(learning.metrics.registry)
-        self._num_in_hand = 0  # choices
-        self._metrics.queue.set_function(lambda: self._num_in_hand)
+        self.num_in_flight = 0  # choices
+        self._metrics.queue.set_function(lambda: self.num_in_flight)
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
@@ -100,20 +100,20 @@ class _Routes:
             raise ApiError(
                 400, f"a request may have at most {MAX_CHOICES} choices: n for each prompt.", "n"
             )
-        if self._num_in_hand + body.num_choices > MAX_QUEUE:
+        if self.num_in_flight + body.num_choices > MAX_QUEUE:
             raise ApiError(
                 429,
                 f"the queue holds at most {MAX_QUEUE} choices. Try again later.",
                 code="queue_full",
             )
-        self._num_in_hand += body.num_choices
+        self.num_in_flight += body.num_choices
 
     def _end(self, num_choices: int, outcome: str) -> None:
-        self._num_in_hand -= num_choices
+        self.num_in_flight -= num_choices
         self._metrics.requests.labels(outcome).inc()
 
     async def _complete(
-        self, request: Request, kind: type[B], make_job: Callable[[EngineCore, B, int], Job]
+        self, request: Request, kind: type[B], parse: Callable[[EngineCore, B, int], ParsedRequest]
     ) -> Response:
         arrived = time.perf_counter()
         num_admitted = 0
@@ -123,14 +123,14 @@ class _Routes:
             self._admit(body)
             num_admitted = body.num_choices
             # Tokenizing, and compiling a grammar, hold up neither the engine nor other streams.
-            job = await asyncio.to_thread(make_job, self._core, body, self._max_tokens)
+            parsed = await asyncio.to_thread(parse, self._core, body, self._max_tokens)
         except Exception as error:
             refusal = api_error(error)
             self._end(num_admitted, "refused" if refusal.status < 500 else "failed")
             return error_response(refusal)
-        return Exchange(
+        return CompletionResponse(
             body,
-            job,
+            parsed,
             self._model,
             self._worker,
             self._metrics,
@@ -139,10 +139,10 @@ class _Routes:
         )
 
     async def chat_completions(self, request: Request) -> Response:
-        return await self._complete(request, ChatBody, chat_job)
+        return await self._complete(request, ChatBody, parse_chat)
 
     async def completions(self, request: Request) -> Response:
-        return await self._complete(request, CompletionBody, completion_job)
+        return await self._complete(request, CompletionBody, parse_completion)
 
     async def models(self, request: Request) -> Response:
         self._check_key(request)

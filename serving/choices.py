@@ -9,8 +9,8 @@ from llguidance import LLTokenizer
 
 from drafthead.inference.batch import StepOutput, TokenLogprobs
 from drafthead.inference.request import Request
-from drafthead.serving.messages import MessageReader
 from drafthead.serving.protocol import Json
+from drafthead.serving.tool_calls import MessageReader
 
 _LOWEST_LOGPROB = -9999.0  # as OpenAI's: JSON has no infinity
 

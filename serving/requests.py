@@ -10,7 +10,6 @@ from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.grammar import call_grammar, response_grammar, vocabulary
 from drafthead.serving.choices import ChatChoice, Choice, TextChoice
-from drafthead.serving.messages import ForcedCall, MessageReader, ParsedMessage
 from drafthead.serving.protocol import (
     MAX_PROMPT_LOGPROBS,
     ApiError,
@@ -20,6 +19,7 @@ from drafthead.serving.protocol import (
     Json,
     Tool,
 )
+from drafthead.serving.tool_calls import ForcedCall, MessageReader, ParsedMessage
 from drafthead.targets.chat.messages import checked, text_of
 from drafthead.targets.chat.template import TOOLS_LEFT_OUT, Template
 from drafthead.targets.target import Target
@@ -29,7 +29,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 @dataclass(frozen=True)
-class Job:
+class ParsedRequest:
     requests: list[Request]  # the id of each is the index of its choice
     choices: list[Choice]
     prompt_length: int  # of all its prompts, each counted once
@@ -83,7 +83,9 @@ def _check_prompt_logprobs(core: EngineCore, prompts: list[list[int]], per_token
         )
 
 
-def completion_job(core: EngineCore, body: CompletionBody, default_max_tokens: int) -> Job:
+def parse_completion(
+    core: EngineCore, body: CompletionBody, default_max_tokens: int
+) -> ParsedRequest:
     target = core.target
     template = Template(target)
     prompts = [
@@ -111,7 +113,7 @@ def completion_job(core: EngineCore, body: CompletionBody, default_max_tokens: i
             )
             requests.append(request)
             choices.append(TextChoice(request, pieces, echo, generates=max_tokens > 0))
-    return Job(requests, choices, sum(map(len, prompts)))
+    return ParsedRequest(requests, choices, sum(map(len, prompts)))
 
 
 def _forced_tools(body: ChatBody) -> list[Tool]:
@@ -184,7 +186,7 @@ def _chat_prompt(target: Target, body: ChatBody, forced: bool) -> list[int]:
     return template.encode(messages, tools)
 
 
-def chat_job(core: EngineCore, body: ChatBody, default_max_tokens: int) -> Job:
+def parse_chat(core: EngineCore, body: ChatBody, default_max_tokens: int) -> ParsedRequest:
     target = core.target
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -225,6 +227,6 @@ def chat_job(core: EngineCore, body: ChatBody, default_max_tokens: int) -> Job:
         requests.append(
             Request(index, tuple(prompt), fit_context(target, len(prompt), params, "the prompt"))
         )
-    return Job(
+    return ParsedRequest(
         requests, [ChatChoice(request, pieces, reader()) for request in requests], len(prompt)
     )

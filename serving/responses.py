@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from drafthead.inference.batch import StepOutput
 from drafthead.serving.metrics import Metrics
 from drafthead.serving.protocol import ApiError, Body, ChatBody, Json
-from drafthead.serving.requests import Job
+from drafthead.serving.requests import ParsedRequest
 from drafthead.serving.worker import Worker
 from drafthead.utils.errors import DraftheadError
 
@@ -45,13 +45,13 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-class Exchange(Response):
-    """Its job runs only while it is being sent, so a closed connection aborts the job."""
+class CompletionResponse(Response):
+    """Its parsed runs only while it is being sent, so a closed connection aborts the parsed."""
 
     def __init__(
         self,
         body: Body,
-        job: Job,
+        parsed: ParsedRequest,
         model: str,
         worker: Worker,
         metrics: Metrics,
@@ -61,7 +61,7 @@ class Exchange(Response):
         """`on_end` is told the outcome: finished, failed or aborted."""
         super().__init__()
         self._request = body
-        self._job = job
+        self._parsed = parsed
         self._worker = worker
         self._metrics = metrics
         self._arrived: float | None = arrived  # until the first token
@@ -81,7 +81,7 @@ class Exchange(Response):
         loop = asyncio.get_running_loop()
         put = self._outputs.put_nowait
         abort = self._worker.add(
-            self._job.requests, lambda output: loop.call_soon_threadsafe(put, output)
+            self._parsed.requests, lambda output: loop.call_soon_threadsafe(put, output)
         )
         tasks = [
             asyncio.create_task(self._respond(scope, receive, send)),
@@ -111,7 +111,7 @@ class Exchange(Response):
 
     async def _chunks(self) -> AsyncIterator[Json]:
         """Of all the choices, as they come."""
-        num_unfinished = len(self._job.choices)
+        num_unfinished = len(self._parsed.choices)
         while num_unfinished:
             output = await self._outputs.get()
             if isinstance(output, Exception):
@@ -121,15 +121,17 @@ class Exchange(Response):
                 self._arrived = None
             if output.completion:
                 num_unfinished -= 1
-            if chunk := self._job.choices[output.request_id].push(output):
+            if chunk := self._parsed.choices[output.request_id].push(output):
                 yield chunk
         self._outcome = "finished"
 
     async def _whole(self) -> Json:
-        chunks: list[list[Json]] = [[] for _ in self._job.choices]
+        chunks: list[list[Json]] = [[] for _ in self._parsed.choices]
         async for chunk in self._chunks():
             chunks[chunk["index"]].append(chunk)
-        choices = [choice.whole(own) for choice, own in zip(self._job.choices, chunks, strict=True)]
+        choices = [
+            choice.whole(own) for choice, own in zip(self._parsed.choices, chunks, strict=True)
+        ]
         return self._header | {"choices": choices, "usage": self._usage()}
 
     async def _events(self) -> AsyncIterator[str]:
@@ -145,12 +147,12 @@ class Exchange(Response):
 
     def _usage(self) -> Json:
         """A prompt counts once, as its first choice found it."""
-        choices = self._job.choices
+        choices = self._parsed.choices
         num_generated = sum(choice.num_tokens for choice in choices)
         return {
-            "prompt_tokens": self._job.prompt_length,
+            "prompt_tokens": self._parsed.prompt_length,
             "completion_tokens": num_generated,
-            "total_tokens": self._job.prompt_length + num_generated,
+            "total_tokens": self._parsed.prompt_length + num_generated,
             "prompt_tokens_details": {
                 "cached_tokens": sum(choice.num_cached for choice in choices[:: self._request.n])
             },
