@@ -7,7 +7,7 @@ import pytest
 from drafthead import DraftheadError
 from drafthead.training.recipe import load_recipe
 from drafthead.utils.console import printable
-from drafthead.utils.files import is_scratch, replacing, write_json
+from drafthead.utils.files import replacing, write_json
 
 ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 RECIPES = {
@@ -29,10 +29,17 @@ def test_a_recipe_past_a_limit_is_refused_with_the_cause(name, tmp_path):
         load_recipe(str(tmp_path / "recipe.yaml"))
 
 
-def test_a_section_that_is_given_twice_gets_a_warning(tmp_path):
-    (tmp_path / "recipe.yaml").write_text("train: {minutes: 1}\ntarget: a\ntrain: {max_steps: 2}")
-    with pytest.warns(UserWarning, match="train is given twice; only that of line 3"):
-        assert load_recipe(str(tmp_path / "recipe.yaml")).train.minutes is None
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {minutes: 1}\ntarget: a\ntrain: {depth: 2}", "train twice, on lines 1 and 3"),
+        ("target: a\ndata:\n  mix:\n  - path: a\n    'path': b", "path twice, on lines 4 and 5"),
+    ],
+)
+def test_a_key_that_is_given_twice_is_refused_with_both_lines(text, message, tmp_path):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(DraftheadError, match=f"recipe.yaml gives {message}"):
+        load_recipe(str(tmp_path / "recipe.yaml"))
 
 
 def test_a_dotted_key_has_the_same_limit():
@@ -44,7 +51,6 @@ def test_two_writers_with_one_process_id_do_not_share_a_scratch_file(tmp_path):
     with replacing(tmp_path / "a") as first, replacing(tmp_path / "a") as second:
         first.write_text("first")
         second.write_text("second")
-        assert is_scratch(first) and not is_scratch(tmp_path / ".notes.txt.12.partial")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "first"}
 
 

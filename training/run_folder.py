@@ -2,11 +2,9 @@
 
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
-
-from filelock import FileLock, Timeout
 
 from drafthead.heads.checkpoint import CONFIG, WEIGHTS
 from drafthead.training.checkpoint import Checkpoint
@@ -14,7 +12,8 @@ from drafthead.training.data.store import LOCK
 from drafthead.training.recipe import Recipe
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.files import (
-    is_scratch,
+    is_partial,
+    lock_folder,
     read_versioned,
     remove_scratch,
     scratch_path,
@@ -53,7 +52,6 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.checkpoint = Checkpoint(self.checkpoints / "state.safetensors")
         self.rows = scratch_path(self.checkpoints / "rows")  # for as long as the folder is claimed
-        self._early_rows = self.checkpoints / ".rows.partial"  # its name in release 0.1.0
         self._record_path = self.checkpoints / "run.json"
         self._lock_path = self.checkpoints / "run.lock"
 
@@ -119,12 +117,7 @@ class RunFolder:
         if self.path.is_file():
             raise DraftheadError(f"{self.path} is a file, {advice}")
         for path in self.path.rglob("*"):
-            is_ours = (
-                path == self._lock_path
-                or path.name == LOCK
-                or is_scratch(path)
-                or path == self._early_rows
-            )
+            is_ours = path == self._lock_path or path.name == LOCK or is_partial(path)
             if path.is_file() and not is_ours:
                 raise DraftheadError(
                     f"{self.path} holds other files, such as {path.relative_to(self.path)}, {advice}"
@@ -146,27 +139,13 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Locks the folder. A run that fails before it is recorded leaves nothing behind."""
-        made = [path for path in (self.checkpoints, *self.checkpoints.parents) if not path.exists()]
-        self.checkpoints.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self._lock_path).acquire(blocking=False)
-        except Timeout:
-            raise DraftheadError(
-                f"another run is using {self.path}. Wait for it, or choose another --out."
-            ) from None
-        with held:
+        busy = f"another run is using {self.path}. Wait for it, or choose another --out."
+        with lock_folder(self._lock_path, self._record_path, busy):
             remove_scratch(self.path)
-            remove_scratch(self.checkpoints)
-            self._early_rows.unlink(missing_ok=True)
             try:
                 yield
             finally:
                 self.rows.unlink(missing_ok=True)
-                if not self._record_path.exists():
-                    with suppress(OSError):
-                        self._lock_path.unlink()
-                        for path in made:
-                            path.rmdir()
 
     def begin(
         self,

@@ -6,25 +6,21 @@ import re
 import secrets
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from drafthead.utils.console import printable_json
+from drafthead.utils.console import note, printable_json
 from drafthead.utils.errors import DraftheadError
 
 PARTIAL = ".partial"
 _SCRATCH = re.compile(r"\..+\.drafthead-[0-9a-f]{16}\.partial")
-# Release 0.1.0 marked a scratch file only with its process id, so those are known by their names.
-_EARLY_SCRATCH = re.compile(
-    r"\.((config|run|data)\.json|metrics\.jsonl|(model|state|held-out|reference|round-\d+)\.safetensors)"
-    r"\.\d+\.partial"
-)
 
 
 def scratch_path(path: Path) -> Path:
@@ -32,16 +28,48 @@ def scratch_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.drafthead-{secrets.token_hex(8)}{PARTIAL}")
 
 
-def is_scratch(path: Path) -> bool:
-    """Whether we wrote it. A user's file may end in .partial too."""
-    return bool(_SCRATCH.fullmatch(path.name) or _EARLY_SCRATCH.fullmatch(path.name))
+def is_partial(path: Path) -> bool:
+    """Tells whether a file is a hidden, unfinished one, which does not make its folder in use."""
+    return path.name.startswith(".") and path.suffix == PARTIAL
 
 
 def remove_scratch(folder: Path) -> None:
-    """What a killed process left. The caller holds the folder's lock."""
+    """Deletes the scratch files that a killed process left, and no other program's.
+
+    The caller holds the folder's lock.
+    """
     for path in folder.iterdir():
-        if is_scratch(path):
+        if _SCRATCH.fullmatch(path.name):
             path.unlink()
+
+
+@contextmanager
+def lock_folder(lock: Path, record: Path, busy: str, wait: bool = False) -> Iterator[None]:
+    """Makes the folder of the file `lock`, and keeps other processes out of it.
+
+    If another holds it, `busy` is the error, or with `wait` a remark. Unless the file `record`
+    exists by the end of the block, the lock and the new folders are removed again.
+    """
+    made = [folder for folder in lock.parents if not folder.exists()]
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    file_lock = FileLock(lock)
+    try:
+        held = file_lock.acquire(blocking=False)
+    except Timeout:
+        if not wait:
+            raise DraftheadError(busy) from None
+        note(busy)
+        held = file_lock.acquire()
+    with held:
+        remove_scratch(lock.parent)
+        try:
+            yield
+        finally:
+            if not record.exists():
+                with suppress(OSError):
+                    lock.unlink()
+                    for folder in made:
+                        folder.rmdir()
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from drafthead.training import validation
 from drafthead.training.data import store
 from drafthead.training.objective import losses
 from drafthead.training.run_folder import RunFolder
+from drafthead.utils import files
 from drafthead.utils.files import scratch_path
 
 STATE = "checkpoints/state.safetensors"
@@ -160,22 +161,19 @@ def test_saved_means_that_the_head_loads(train, monkeypatch):
 
 def test_only_our_own_files_are_deleted(train, stopped, tmp_path):
     out = tmp_path / "out"
-    out.mkdir()
-    (out / ".thesis.partial").write_text("mine")
-    assert "such as .thesis.partial" in train("out", status=1)
-    (out / ".thesis.partial").unlink()
+    examples = out / "checkpoints/data"
+    examples.mkdir(parents=True)
+    # Release 0.1.0 could leave the last three, if it was killed before it had recorded anything.
+    theirs = [out / ".thesis.partial", out / "checkpoints/.rows.partial"]
+    theirs += [out / "checkpoints/.run.json.41.partial", examples / ".data.json.41.partial"]
+    for path in theirs:
+        path.write_text("text")
 
     stopped("out", "train.max_steps=3")
-    examples = out / "checkpoints/data"
     (out / "inner").mkdir()
-    theirs = [out / ".thesis.partial", examples / ".a.1.partial", examples / "mine.safetensors"]
-    theirs.append(scratch_path(out / "inner/config.json"))  # of another run
-    ours = [
-        scratch_path(out / STATE),
-        scratch_path(examples / "data.json"),
-        out / ".config.json.41.partial",
-    ]
-    ours += [out / "checkpoints/.rows.partial", RunFolder(out).rows]
+    theirs += [examples / "mine.safetensors", scratch_path(out / "inner/config.json")]
+    ours = [scratch_path(path) for path in (out / STATE, out / "a", examples / "data.json")]
+    ours.append(RunFolder(out).rows)
     for path in theirs + ours:
         path.write_text("text")
     train("out", "train.max_steps=3")
@@ -197,7 +195,7 @@ def test_the_second_run_on_a_new_store_waits_and_then_compares(tmp_path, monkeyp
         except DraftheadError as error:
             errors.append(str(error))
 
-    monkeypatch.setattr(store, "note", lambda text: waiting.set())
+    monkeypatch.setattr(files, "note", lambda text: waiting.set())
     thread = threading.Thread(target=second)
     with store.claim_store(folder):
         thread.start()

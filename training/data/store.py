@@ -5,25 +5,23 @@ layout.
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
-from drafthead.utils.console import note
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.files import (
     checksum,
-    is_scratch,
+    is_partial,
+    lock_folder,
     open_versioned,
     read_versioned,
-    remove_scratch,
     write_json,
     write_tensors,
 )
@@ -182,34 +180,17 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     )
 
 
-@contextmanager
-def claim_store(folder: Path) -> Iterator[None]:
-    """Holds off other runs from reading the manifest to the last shard.
+def claim_store(folder: Path) -> AbstractContextManager[None]:
+    """Locks a store, once any other run has finished its examples there.
 
-    Leaves no empty store behind.
+    It leaves no empty store behind.
     """
     found = list(folder.iterdir()) if folder.exists() else []
     if folder / MANIFEST in found:
         _read_manifest(folder)
-    elif any(path.name != LOCK and not is_scratch(path) for path in found):
+    elif any(path.name != LOCK and not is_partial(path) for path in found):
         raise DraftheadError(
             f"{folder} holds something other than examples. Choose another data.store."
         )
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / LOCK)
-    try:
-        held = lock.acquire(blocking=False)
-    except Timeout:
-        note(f"waiting for another run to finish its examples in {folder}")
-        held = lock.acquire()
-    with held:
-        remove_scratch(folder)
-        try:
-            yield
-        finally:
-            if not (folder / MANIFEST).exists():
-                with suppress(OSError):
-                    (folder / LOCK).unlink()
-                    for path in made:
-                        path.rmdir()
+    busy = f"waiting for another run to finish its examples in {folder}"
+    return lock_folder(folder / LOCK, folder / MANIFEST, busy, wait=True)

@@ -1,18 +1,15 @@
 """The folder of `serve --learn`: a head at all times, and nothing else. See docs/formats.md."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from drafthead.heads.checkpoint import CONFIG, StoredHead, load_head, save_head
 from drafthead.targets.target import Target
 from drafthead.training.init.new_head import prepare_head
 from drafthead.training.recipe import HeadRecipe, Recipe, TrainRecipe
 from drafthead.utils.errors import DraftheadError
-from drafthead.utils.files import is_scratch, read_versioned, remove_scratch, write_json
+from drafthead.utils.files import is_partial, lock_folder, read_versioned, write_json
 
 VERSION = 1
 
@@ -34,34 +31,17 @@ class OnlineFolder:
             return
         if self.path.is_file():
             raise DraftheadError(f"{self.path} is a file. Give --learn a folder.")
-        if any(path != self._lock and not is_scratch(path) for path in self.path.glob("*")):
+        if any(path != self._lock and not is_partial(path) for path in self.path.glob("*")):
             raise DraftheadError(
                 f"{self.path} holds files that --learn did not write, and nothing will be "
                 "overwritten. Choose another folder. --head names the head to start from."
             )
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self) -> AbstractContextManager[None]:
         """Locks the folder. A start that fails before `begin` leaves nothing behind."""
         self._check_ours()
-        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self._lock).acquire(blocking=False)
-        except Timeout:
-            raise DraftheadError(
-                f"another server is learning in {self.path}. Choose another folder."
-            ) from None
-        with held:
-            remove_scratch(self.path)
-            try:
-                yield
-            finally:
-                if not self._marker.exists():
-                    with suppress(OSError):
-                        self._lock.unlink()
-                        for path in made:
-                            path.rmdir()
+        busy = f"another server is learning in {self.path}. Choose another folder."
+        return lock_folder(self._lock, self._marker, busy)
 
     def stored(self) -> StoredHead | None:
         return load_head(self.path) if (self.path / CONFIG).exists() else None
