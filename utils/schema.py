@@ -1,7 +1,6 @@
 """Builds typed, frozen dataclasses from YAML or JSON, naming the key at fault."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, field, fields, is_dataclass
 from types import NoneType, UnionType
@@ -23,23 +22,22 @@ def bounded(default: Any = MISSING, low: float = 1, high: float = math.inf) -> A
     return field(default=default, metadata={"limits": (low, high)})
 
 
+class _RepeatedKey(Exception):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
-    """Warns of a key that is given twice, of which PyYAML silently drops the first, even
-    a section.
-    """
+    """Refuses a key that is given twice. PyYAML would drop the first, even a whole section."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        seen = set()
+        lines: dict[str, int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    line = key.start_mark.line + 1
-                    warnings.warn(
-                        f"{key.value} is given twice; only that of line {line} counts.",
-                        stacklevel=1,
-                    )
-                seen.add(key.value)
+                line = key.start_mark.line + 1
+                if key.value in lines:
+                    raise _RepeatedKey(f"{key.value} twice, on lines {lines[key.value]} and {line}")
+                lines[key.value] = line
         return node
 
 
@@ -48,6 +46,8 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         raise DraftheadError(f"{source} is over the limit of {MOST_BYTES:,} bytes.")
     try:
         value = yaml.load(text, _Loader)
+    except _RepeatedKey as repeated:
+        raise DraftheadError(f"{source} gives {repeated}. Merge the two.") from None
     except RecursionError:
         raise DraftheadError(
             f"{source} is nested too deeply: the limit is {_MOST_LEVELS} levels."
