@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.heads.config import HeadConfig
-from drafthead.heads.embedding import OwnEmbedding, Projections
+from drafthead.heads.embedding import OwnEmbedding, Projections, TokenTables
 from drafthead.heads.layers import Attend
 from drafthead.heads.window import WindowOptions
 from drafthead.targets.kernels.cpu.linear import Linear, pack, pack_layers
@@ -81,12 +81,12 @@ class Head(nn.Module, ABC):
         """Whether the slots of one call do not see those after them."""
         return True
 
-    def token_tables(self) -> list[Tensor]:
-        """The weights with a row for each of the target's tokens, which Muon does not suit."""
+    def token_tables(self) -> list[str]:
+        """Returns the names of the kind's weights with a row for each of the target's tokens."""
         return []
 
     def draft_vocab_tables(self) -> list[str]:
-        """The names of the kind's own weights that have a row for each draft token."""
+        """Returns the names of the kind's weights with a row for each draft token."""
         return []
 
     def reembed(self, embedded: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ class Head(nn.Module, ABC):
         """
         return torch.zeros_like(acceptance)
 
-    def bind(self, target: Target) -> Self:
+    def bind(self, target: TokenTables) -> Self:
         """Copies the draft vocabulary's rows from the target, and moves to its device."""
         first = self.vocab[:1].to(target.device)
         widths = {target.output_rows(first).shape[-1], target.embed(first).shape[-1]}

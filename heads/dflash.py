@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from drafthead.heads.base import ParallelHead
 from drafthead.heads.config import HeadConfig, spread_taps
-from drafthead.heads.embedding import embedding_multiplier
+from drafthead.heads.embedding import TokenTables, embedding_multiplier
 from drafthead.heads.layers import Attend, Layer, Norm
 from drafthead.heads.window import WindowOptions
 from drafthead.targets.target import Target
@@ -97,7 +97,7 @@ class BlockHead(ParallelHead):
     def layer_is_causal(self, layer: int) -> bool:
         return bool(self.options.is_causal(layer))
 
-    def bind(self, target: Target) -> Self:
+    def bind(self, target: TokenTables) -> Self:
         scale = self.options.embedding_scale
         if self.own_embedding is not None:
             mask = self.own_embedding.weight[self.options.mask_token_id]
@@ -174,6 +174,10 @@ class DFlash(BlockHead):
             self.previous_in = nn.Embedding(config.draft_vocab_size + 1, rank)
             self.previous_out = nn.Linear(rank, config.draft_vocab_size, bias=False)
             nn.init.zeros_(self.previous_out.weight)
+
+    def draft_vocab_tables(self) -> list[str]:
+        names = ["previous_in.weight", "previous_out.weight"]
+        return names if self.options.previous_token_rank else []
 
     def previous_rows(self, previous: Tensor) -> Tensor:
         row = torch.searchsorted(self.vocab, previous.contiguous())

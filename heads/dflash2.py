@@ -128,11 +128,8 @@ class DFlash2(BlockHead):
             )
         return _ConvolvedLayer(index, self.hidden_size, self.config.layer, self.options)
 
-    def token_tables(self) -> list[Tensor]:
-        return [
-            self.candidate_selector.predecessor_codebook,
-            self.candidate_selector.successor_codebook,
-        ]
+    def token_tables(self) -> list[str]:
+        return [f"candidate_selector.{side}_codebook" for side in ("predecessor", "successor")]
 
     def logits(self, state: Tensor, previous: Tensor | None = None) -> Tensor:
         """The selector shares out anew the probability that the candidates have together.

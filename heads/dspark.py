@@ -37,8 +37,8 @@ class DSpark(BlockHead):
             inputs = self.hidden_size + rank if self.confidence_reads_markov else self.hidden_size
             self.confidence = nn.Linear(inputs, 1)
 
-    def token_tables(self) -> list[Tensor]:
-        return [self.markov_w1.weight] if self.options.markov_rank else []
+    def token_tables(self) -> list[str]:
+        return ["markov_w1.weight"] if self.options.markov_rank else []
 
     def draft_vocab_tables(self) -> list[str]:
         return ["markov_w2.weight"] if self.options.markov_rank else []

@@ -2,17 +2,34 @@
 own.
 """
 
+from typing import Protocol
+
 import torch
 from torch import Tensor, nn
-
-from drafthead.targets.target import Target
 
 _COLUMNS = 32
 _SAMPLED_ROWS = 16
 _ROUNDING = 0.02  # of half precision
 
 
-def stored_embedding(target: Target, tokens: Tensor) -> Tensor:
+class TokenTables(Protocol):
+    """What a head needs of its target to train and to draft: the embedding and the output rows."""
+
+    name: str
+    dtype: torch.dtype
+    device: torch.device
+    hidden_size: int
+    vocab_size: int
+    context: int
+    quantization: str | None
+    embedding: nn.Module
+
+    def embed(self, tokens: Tensor) -> Tensor: ...
+
+    def output_rows(self, tokens: Tensor) -> Tensor: ...
+
+
+def stored_embedding(target: TokenTables, tokens: Tensor) -> Tensor:
     """The rows as the checkpoint has them. That is what serving engines hand a head."""
     if target.quantization:  # only the Llama shape is quantized, and its module just looks rows up
         return target.embed(tokens.to(target.device))
@@ -20,13 +37,13 @@ def stored_embedding(target: Target, tokens: Tensor) -> Tensor:
     return weight.detach()[tokens.to(weight.device)]
 
 
-def _sample(target: Target) -> tuple[Tensor, Tensor]:
+def _sample(target: TokenTables) -> tuple[Tensor, Tensor]:
     """Some stored rows, and what the target's module makes of them."""
     tokens = torch.arange(min(_SAMPLED_ROWS, target.vocab_size), device=target.device)
     return stored_embedding(target, tokens).float(), target.embed(tokens).float()
 
 
-def embedding_multiplier(target: Target) -> float | None:
+def embedding_multiplier(target: TokenTables) -> float | None:
     """The factor on the stored rows. None if the module does more than scale them."""
     stored, embedded = _sample(target)
     if torch.equal(stored, embedded):
@@ -35,7 +52,7 @@ def embedding_multiplier(target: Target) -> float | None:
     return factor if (stored * factor - embedded).norm() <= _ROUNDING * embedded.norm() else None
 
 
-def keeps_directions(target: Target) -> bool:
+def keeps_directions(target: TokenTables) -> bool:
     """Whether a head that norms the embedding gets the same from the module as from the stored
     rows.
     """
@@ -84,7 +101,7 @@ class OwnEmbedding(nn.Module):
         bits = embedded[..., :_COLUMNS].float().contiguous().view(torch.int32)
         return (bits * self.factors[: bits.shape[-1]]).sum(-1)
 
-    def bind(self, target: Target) -> None:
+    def bind(self, target: TokenTables) -> None:
         self.to(target.device)
         ids = torch.arange(len(self.weight), device=target.device)
         self.hashes, self.tokens = torch.cat(

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.files import checksum, open_versioned, write_tensors
 
-VERSION = 1
+VERSION = 2
 _REMEDY = "Delete it to train from the start; the examples and the best head so far are kept."
 
 
@@ -29,6 +29,8 @@ class RunState:
     taus: list[float] = field(default_factory=list)  # held-out, at each validation
     # Of `head.init`: held_out and reference.
     tau_before: dict[str, float] = field(default_factory=dict)
+    # The weights of the first optimizer, whose state is stored by index. Version 1 has no list.
+    matrices: list[str] | None = None
 
 
 class Checkpoint:

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import islice
 
 import torch
@@ -13,20 +13,17 @@ from accelerate import Accelerator
 
 from drafthead.heads.base import Head
 from drafthead.targets.loading.sharding import lockstep
-from drafthead.training.data.collate import balance, batch_order, collate, steps_for
+from drafthead.training.data.collate import balance, batch_order, steps_for
 from drafthead.training.data.dataset import Corpus
 from drafthead.training.metrics import Metrics
-from drafthead.training.objective.kernels import prepare_for_device
-from drafthead.training.objective.losses import Objective
-from drafthead.training.objective.optimizer import make_optimizers, rate_factor
-from drafthead.training.objective.sampled_softmax import SampledSoftmax, sample_softmax
+from drafthead.training.objective.optimizer import hidden_matrices, matrices_by_shape, rate_factor
+from drafthead.training.objective.sampled_softmax import sample_softmax
 from drafthead.training.processes import agree, on_main, progress_bar, say
 from drafthead.training.recipe import Recipe
 from drafthead.training.run_folder import RunFolder
-from drafthead.training.validation import Diverged, Validator
+from drafthead.training.step import Diverged, MicroBatch, Updater
+from drafthead.training.validation import Validator
 from drafthead.utils.errors import DraftheadError
-
-_MOST_SKIPS = 20
 
 
 @contextmanager
@@ -62,77 +59,48 @@ class Trainer:
         self.recipe = recipe.train
         self.seed = recipe.seed
         self.state = folder.checkpoint.state()
-        kernels = prepare_for_device(head, corpus.backend.target, recipe.train)
-        self.optimizers = make_optimizers(head, recipe.train)
+        if self.state.matrices is None:
+            self.state.matrices = (matrices_by_shape if self.state.step else hidden_matrices)(head)
+        target = corpus.backend.target
+        self.updater = Updater(head, target, recipe.train, accelerator, self.state.matrices)
         if folder.checkpoint.exists():
-            folder.checkpoint.restore_optimizers(self.optimizers)
-        objective = Objective(head, recipe.train, kernels)
-        self.objective, *self.optimizers = accelerator.prepare(objective, *self.optimizers)
+            folder.checkpoint.restore_optimizers(self.updater.optimizers)
         self.validator: Validator | None = None
-        with lockstep(corpus.backend.target):
+        with lockstep(target):
             if accelerator.is_main_process:
                 self.validator = Validator(corpus, recipe, folder)
         self._adapting = bool(recipe.head.init)
-        self._skips = 0
-        self._figures: dict[str, float] = {}  # of the last step
 
-    def _backward(
-        self, indices: list[int], weight: float, sampled_softmax: SampledSoftmax | None
-    ) -> torch.Tensor:
-        """Adds the gradient of some examples' loss, and returns that loss."""
-        target = self.corpus.backend.target
-        share = self.recipe.anchor_share or 1
-        with lockstep(target):
-            examples = self.corpus.take(indices)
-        seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in indices]
-        stretch_share = self.recipe.stretch_share or 0
-        batch = collate(examples, target, seeds, share, self.head.input_noise, stretch_share)
-        with torch.autocast(
-            target.device.type, torch.bfloat16, enabled=self.recipe.precision == "bfloat16"
-        ):
-            loss: torch.Tensor = self.objective(batch, sampled_softmax) * weight / share
-        (loss * self.accelerator.num_processes).backward()  # DDP averages over processes
-        return loss.detach()
-
-    def _step(self, indices: list[int]) -> float:
-        """One update on a global batch, of which each process takes its parts.
-
-        Returns the loss for each anchor.
-        """
-        accelerator = self.accelerator
+    def _micro_batches(self, indices: list[int]) -> Iterator[MicroBatch]:
+        """Yields this process's parts of a global batch, each loaded only when it is due."""
         world = self.accelerator.num_processes
         anchors = self.corpus.anchors
-        parts = balance(indices, anchors, world * self.recipe.accumulation)
-        # Every process makes the same number of passes. One without examples joins in with a weight
-        # of zero.
-        passes = math.ceil(sum(map(bool, parts)) / world)
         tokens = sum(anchors[index] for index in indices)
-        # From the whole batch, so that it does not matter how that is divided.
+        parts = balance(indices, anchors, world * self.recipe.accumulation)
+        # Every process makes the same number of passes. One without examples has a weight of zero.
+        passes = math.ceil(sum(map(bool, parts)) / world)
+        for number, part in enumerate(parts[self.accelerator.process_index :: world][:passes], 1):
+            taken = part or indices[:1]
+            with lockstep(self.corpus.backend.target):
+                examples = self.corpus.take(taken)
+            seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in taken]
+            yield MicroBatch(examples, seeds, bool(part) / tokens, is_last=number == passes)
+
+    def _step(self, indices: list[int]) -> dict[str, float]:
+        """Trains on a global batch, and returns the figures to log."""
+        assert self.recipe.learning_rate
+        rate = self.recipe.learning_rate * rate_factor(self.state.progress)
+        # It is drawn for the whole batch, so that it does not matter how that is divided.
         examples = self.corpus.without_states(indices)
         seed = hash((self.seed, self.state.step)) % 2**32
         sampled_softmax = sample_softmax(self.head, examples, self.recipe.shortlist, seed)
-        loss = torch.zeros((), device=accelerator.device)
-        for number, part in enumerate(parts[accelerator.process_index :: world][:passes], 1):
-            with nullcontext() if number == passes else accelerator.no_sync(self.objective):
-                loss += self._backward(part or indices[:1], bool(part) / tokens, sampled_softmax)
-        assert self.recipe.learning_rate
-        rate = self.recipe.learning_rate * rate_factor(self.state.progress)
-        # The gradients are the same everywhere by now, so all processes skip together.
-        gradient_norm = accelerator.clip_grad_norm_(self.head.parameters(), 1.0)
-        # The update's one read of the device. The optimizers then run while the next batch is
-        # loaded.
-        norm, total_loss = torch.stack([gradient_norm, accelerator.reduce(loss, "sum")]).tolist()
-        self._skips = 0 if math.isfinite(norm) else self._skips + 1
-        if self._skips == _MOST_SKIPS:
-            raise self._diverged(f"{_MOST_SKIPS} steps in a row were not finite")
-        for optimizer in () if self._skips else self.optimizers:
-            optimizer.param_groups[0]["lr"] = rate
-            optimizer.step()
-        self.head.zero_grad()
-        self.state.tokens += tokens
-        self.state.skipped += bool(self._skips)
-        self._figures = {"learning_rate": rate, "gradient_norm": norm}
-        return float(total_loss)
+        try:
+            result = self.updater.train_step(self._micro_batches(indices), sampled_softmax, rate)
+        except Diverged as error:
+            raise self._diverged(str(error)) from None
+        self.state.tokens += sum(self.corpus.anchors[index] for index in indices)
+        self.state.skipped += result.skipped
+        return {"loss": result.loss, "learning_rate": rate, "gradient_norm": result.gradient_norm}
 
     def _validate(self) -> dict[str, float]:
         assert self.validator
@@ -195,7 +163,7 @@ class Trainer:
         ):
             while not state.finished:
                 started = time.monotonic()
-                figures = {"loss": self._step(next(batches))} | self._figures
+                figures = self._step(next(batches))
                 now = time.monotonic()
                 state.step = state.step + 1
                 state.seconds = now - began
@@ -227,7 +195,7 @@ class Trainer:
                     }
                     metrics.log(state.step, **counted, **figures)
                 if main and (stop or state.finished or state.step % recipe.save_every == 0):
-                    self.folder.checkpoint.save(state, self.head, self.optimizers)
+                    self.folder.checkpoint.save(state, self.head, self.updater.optimizers)
                 bar.set_postfix_str(
                     f"step {state.step}, loss {figures['loss']:.2f}{tau}", refresh=False
                 )

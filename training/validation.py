@@ -18,11 +18,7 @@ from drafthead.training.init.lora import merged_copy
 from drafthead.training.recipe import Recipe
 from drafthead.training.run_folder import RunFolder
 from drafthead.training.statistics import acceptance_by_rank, chain_tau, true_token_ranks
-from drafthead.utils.errors import DraftheadError
-
-
-class Diverged(DraftheadError):
-    """Its message is only the cause."""
+from drafthead.training.step import Diverged
 
 
 def _version(package: str) -> str:

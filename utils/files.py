@@ -122,7 +122,7 @@ def _check_version(path: Path, found: object, version: int) -> None:
         raise DraftheadError(
             f"{path} has no format version: it is damaged, or drafthead did not write it."
         )
-    if str(found) != str(version):
+    if str(found) not in map(str, range(1, version + 1)):
         raise DraftheadError(
             f"{path} has format version {found}, and this release reads {version}. Upgrade drafthead."
         )

@@ -207,14 +207,23 @@ def test_an_overfitted_head_drafts_its_answer_almost_whole(head):
     assert completion.tau >= 3  # of at most 4
 
 
-@pytest.mark.parametrize("kind", ["dspark", "dflash2"])
-def test_muon_leaves_the_tables_of_tokens_to_adamw(kind):
-    head = tiny.random_head(tiny.make_model(vocab_size=50), kind)
-    muon, adamw = (
-        optimizer.param_groups[0]["params"] for optimizer in make_optimizers(head, RECIPE)
-    )
-    assert 50 in map(len, adamw)
-    assert 50 not in map(len, muon)
+TABLES = {
+    "dflash with a bias": {"previous_in.weight", "previous_out.weight"},
+    "dspark": {"markov_w1.weight", "markov_w2.weight"},
+    "dflash2": {f"candidate_selector.{side}_codebook" for side in ("predecessor", "successor")},
+}
+
+
+# The MLP is 48 wide and the states 32, so these sizes look like those of hidden matrices.
+@pytest.mark.parametrize("vocab", [31, 32, 48])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_muon_gets_every_matrix_but_the_tables_of_tokens(variant, vocab):
+    kind, options = VARIANTS[variant]
+    config = tiny.random_head(MODEL, kind, **options).config
+    head = build_head(replace(config, draft_vocab_size=vocab, own_outputs=1))
+    muon = set(make_optimizers(head, RECIPE)[0].param_groups[0]["params"])
+    left = {name for name, x in head.named_parameters() if x.ndim == 2 and x not in muon}
+    assert left == {"own_rows.0", *TABLES.get(variant, ())}
 
 
 def test_save_and_load_are_exact(head, tmp_path):

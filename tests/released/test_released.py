@@ -5,8 +5,10 @@ All were written for the model in `target`, with the command `TRAIN`.
 """
 
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ import openai
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from drafthead.inference import Engine
 
@@ -118,6 +121,17 @@ def test_a_stopped_run_resumes_to_the_same_head(suffix, keys, cli):
     resumed = load_file(f"stopped{suffix}/model.safetensors")
     expected = load_file(f"resumed{suffix}.safetensors")
     torch.testing.assert_close(resumed, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("release", ["4a6f39a"])
+def test_a_stopped_run_keeps_its_optimizers_when_it_is_stopped_again(cli):
+    words = [*TRAIN, "head.intermediate_size=12", "data.store=store", "train.max_steps=8"]
+    words += ["train.save_dtype=float32", "--out", "stopped-mlp"]
+    with register_optimizer_step_post_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM)):
+        assert "saved step 6" in cli(*words)[2]
+    assert "resuming at step 6" in cli(*words)[2]
+    resumed = load_file("stopped-mlp/model.safetensors")
+    torch.testing.assert_close(resumed, load_file("resumed-mlp.safetensors"), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("release", OUTPUTS)

@@ -22,6 +22,7 @@ from drafthead.cli import main
 from drafthead.training import trainer
 from drafthead.training.objective import losses
 from drafthead.training.run_folder import RunFolder
+from drafthead.training.step import Updater
 
 
 def killed_writing(name, occurrence=1):
@@ -86,7 +87,7 @@ def not_finite_once():
 
 def together(folder, deep, *words):
     folder, rank, report = Path(folder), int(os.environ["RANK"]), {}
-    backward, step = trainer.Trainer._backward, trainer.Trainer.run
+    backward, step = Updater._backward, trainer.Trainer.run
 
     def train(name, *keys, only_second=None):
         with only_second if only_second and rank else patch.dict({}):
@@ -104,11 +105,10 @@ def together(folder, deep, *words):
         report["held"] = held / sum(w.numel() * w.element_size() for w in weights)
         report["copies"] = len(self.corpus.backend.forward.model.packed)
 
-    def counted(self, indices, weight, sampled_softmax):
-        report.setdefault("tokens", []).append(
-            sum(self.corpus.anchors[index] for index in indices) * bool(weight)
-        )
-        return backward(self, indices, weight, sampled_softmax)
+    def counted(self, part, sampled_softmax):
+        tokens = sum(example.anchors for example in part.examples)
+        report.setdefault("tokens", []).append(tokens * bool(part.weight))
+        return backward(self, part, sampled_softmax)
 
     def kept(self, *arguments, **keywords):
         step(self, *arguments, **keywords)
@@ -118,7 +118,7 @@ def together(folder, deep, *words):
         with patch.object(trainer.Trainer, "run", held_after):
             # This first run takes the launcher's FSDP.
             train("sharded", "--target", deep, "data.states=online")
-        with patch.object(trainer.Trainer, "_backward", counted):
+        with patch.object(Updater, "_backward", counted):
             train("whole")
         with patch.object(trainer.Trainer, "run", kept):
             train("skipped", only_second=not_finite_once())

@@ -1,19 +1,25 @@
 """The learner of `serve --learn`, in this process."""
 
+import copy
 import math
+import pickle
 import random
 from dataclasses import replace
 
 import pytest
 import torch
 
+import tiny
+from drafthead import DraftheadError
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.kinds import KINDS, new_head
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
+from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.store import Example
+from drafthead.training.objective import losses
 from drafthead.training.online import replay_buffer as online_examples
 from drafthead.training.online.folder import OnlineFolder
 from drafthead.training.online.learner import Learner, Setup
@@ -77,6 +83,46 @@ def test_a_head_that_got_worse_is_not_saved(core, tmp_path):
     assert first.is_won and not second.is_won and second.current == first.candidate
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == saved
     assert load_head(tmp_path).provenance["step"] == 40
+
+
+def test_steps_that_are_not_finite_are_reported_and_do_not_go_on_for_ever(
+    core, tmp_path, monkeypatch
+):
+    learner = fed_learner(core, tmp_path, None)
+    monkeypatch.setitem(losses.LOSSES, "soft_ce", lambda p, log_q: log_q.sum(-1) * torch.nan)
+    with pytest.warns(match="skipped a step"), pytest.raises(DraftheadError, match="in a row"):
+        for _ in range(20):
+            learner.train_step()
+
+
+def test_one_request_that_is_not_finite_spoils_no_step(core, tmp_path):
+    learner = fed_learner(core, tmp_path, None)
+    example = next(e for e in examples(core, (1, 2, 3), 4) if not is_held_out(e))
+    with pytest.warns(match="skips requests"):
+        learner.add(replace(example, states=example.states * torch.inf), "traffic")
+    for _ in range(16):
+        learner.train_step()
+    assert learner.compare().candidate > 1.2
+
+
+def test_the_learner_of_a_model_on_a_gpu_trains_on_the_cpu_with_a_cpus_recipe(core, tmp_path):
+    on_gpu = copy.copy(core.target)
+    on_gpu.device = torch.device("cuda")
+    recipe, _ = OnlineFolder(tmp_path).begin(on_gpu, None, None)
+    assert (recipe.depth, recipe.shortlist, recipe.precision) == (3, 2048, "float32")
+
+    half = load_target(tiny.make_model().bfloat16())
+    tables = pickle.loads(pickle.dumps(TargetTables(half)))
+    tokens = torch.arange(half.vocab_size)
+    torch.testing.assert_close(tables.embed(tokens), half.embed(tokens).float(), rtol=0, atol=0)
+
+
+def test_the_draft_vocabulary_stays_where_the_head_has_rows_of_its_own_for_it(core, tmp_path):
+    first = new_head("dflash", core.target, 4, options={"previous_token_rank": 2})
+    save_head(first, tmp_path / "first", {})
+    learner = fed_learner(core, tmp_path / "live", str(tmp_path / "first"))
+    learner.train_step()
+    assert learner._head.vocab.tolist() == first.vocab.tolist()
 
 
 def test_replay_with_lookup_alone_gives_the_engines_acceptance_length(core):

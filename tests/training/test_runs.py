@@ -113,7 +113,7 @@ def test_a_time_budget_covers_data_and_the_whole_schedule(train, monkeypatch):
 
     def timed_step(self, indices):
         loss = step(self, indices)
-        rates.append(self.optimizers[0].param_groups[0]["lr"])
+        rates.append(self.updater.optimizers[0].param_groups[0]["lr"])
         return tick(1, loss)
 
     monkeypatch.setattr(time, "monotonic", lambda: tick(0.005, now[0]))

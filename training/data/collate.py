@@ -8,8 +8,8 @@ from itertools import accumulate, count
 import torch
 from torch import Tensor
 
+from drafthead.heads.embedding import TokenTables
 from drafthead.targets.backends.reading import send
-from drafthead.targets.target import Target
 from drafthead.training.data.store import Example
 
 _LONGEST_STRETCH = 8192  # positions
@@ -93,7 +93,7 @@ def _rope_positions(
 
 def collate(
     examples: Sequence[Example],
-    target: Target,
+    target: TokenTables,
     seeds: Sequence[int] = (),
     anchor_share: float = 1,
     noise: float = 0,

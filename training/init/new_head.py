@@ -17,10 +17,11 @@ from drafthead.heads.kinds import new_head, with_options
 from drafthead.heads.window import WindowOptions
 from drafthead.targets.target import Target
 from drafthead.training.data.dataset import Corpus
+from drafthead.training.defaults import complete
 from drafthead.training.init.induction import init_induction_heads
 from drafthead.training.init.lora import add_adapter
 from drafthead.training.init.warm_start import Donor, is_for_another_shape
-from drafthead.training.recipe import Recipe, complete, shareable_name
+from drafthead.training.recipe import Recipe, shareable_name
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.files import checksum
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.base import Head
-from drafthead.targets.target import Target
+from drafthead.heads.embedding import TokenTables
 from drafthead.training.data.collate import Batch, collate
 from drafthead.training.data.store import Example
 from drafthead.training.objective.flex_attention import (
@@ -75,7 +75,7 @@ def gradients(
     return torch.autograd.grad(loss, trained, materialize_grads=True)
 
 
-def _trial_batch(head: Head, target: Target) -> Batch:
+def _trial_batch(head: Head, target: TokenTables) -> Batch:
     generator = torch.Generator().manual_seed(0)
     vocab = head.vocab.cpu()
     examples = []
@@ -92,7 +92,7 @@ def _trial_batch(head: Head, target: Target) -> Batch:
     return collate(examples, target)
 
 
-def checked_kernels(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
+def checked_kernels(head: Head, target: TokenTables, recipe: TrainRecipe) -> Kernels:
     """Each is tried in a forward and backward of this head. One that fails is dropped."""
     recipe = replace(recipe, follow_top=0)  # rounding could end a draft in one pass alone
     batch = _trial_batch(head, target)
@@ -124,7 +124,7 @@ def checked_kernels(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
     return kernels
 
 
-def prepare_for_device(head: Head, target: Target, recipe: TrainRecipe) -> Kernels:
+def prepare_for_device(head: Head, target: TokenTables, recipe: TrainRecipe) -> Kernels:
     """Readies a bound head for training on the target's device."""
     if target.device.type != "cuda":
         return REFERENCE_KERNELS

@@ -71,8 +71,13 @@ class Objective(nn.Module):
         self.head = head
         self.recipe = recipe
         self.kernels = kernels
-        draft_ids = head.vocab.new_full((head.config.target.vocab_size,), -1)
-        draft_ids[head.vocab] = torch.arange(len(head.vocab), device=draft_ids.device)
+        self.index_vocab()
+
+    def index_vocab(self) -> None:
+        """Reads the head's draft vocabulary. Call it again whenever that changes."""
+        vocab = self.head.vocab
+        draft_ids = vocab.new_full((self.head.config.target.vocab_size,), -1)
+        draft_ids[vocab] = torch.arange(len(vocab), device=vocab.device)
         self.register_buffer("draft_ids", draft_ids, persistent=False)
 
     def forward(self, batch: Batch, sampled_softmax: SampledSoftmax | None = None) -> Tensor:

@@ -1,12 +1,12 @@
 """Muon on the matrices with AdamW on the rest, or AdamW on all; and the learning-rate schedule."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from drafthead.heads.base import Head
 from drafthead.training.recipe import TrainRecipe
@@ -88,17 +88,43 @@ class Muon(torch.optim.Optimizer):
                 weight.sub_(update, alpha=group["lr"] * 0.2 * math.sqrt(max(weight.shape)))
 
 
-def make_optimizers(head: Head, recipe: TrainRecipe) -> list[torch.optim.Optimizer]:
+def _trained(head: Head) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in head.named_parameters() if weight.requires_grad}
+
+
+def hidden_matrices(head: Head) -> list[str]:
+    """Returns the names of the trained maps between hidden states, which are what Muon suits.
+
+    That leaves out each table with a row for each token, and LoRA's factors for such a table.
+    """
+    tables = [*head.token_tables(), *head.draft_vocab_tables(), "own_rows"]
+    tables += [name for name, module in head.named_modules() if isinstance(module, nn.Embedding)]
+    prefixes = tuple(f"{name.removesuffix('.weight')}." for name in tables)
+    matrices = [name for name, weight in _trained(head).items() if weight.ndim == 2]
+    return [name for name in matrices if not f"{name}.".startswith(prefixes)]
+
+
+def matrices_by_shape(head: Head) -> list[str]:
+    """Returns the matrices of a version 1 checkpoint, which knew a draft table by its rows."""
+    table_rows = (len(head.vocab), len(head.vocab) + 1)
+    return [
+        name
+        for name, weight in _trained(head).items()
+        if weight.ndim == 2 and len(weight) not in table_rows and name not in head.token_tables()
+    ]
+
+
+def make_optimizers(
+    head: Head, recipe: TrainRecipe, matrices: Collection[str] | None = None
+) -> list[torch.optim.Optimizer]:
+    """Returns the recipe's optimizer for the weights named in `matrices`, and AdamW for the rest."""
     assert recipe.learning_rate
-    # Muon suits maps between hidden states, and not tables with a row for each token.
-    tables = (len(head.vocab), len(head.vocab) + 1)
-    trained = [x for x in head.parameters() if x.requires_grad]
-    matrices = [x for x in trained if x.ndim == 2 and len(x) not in tables]
-    matrices = [x for x in matrices if not any(x is table for table in head.token_tables())]
-    others = [x for x in trained if not any(x is matrix for matrix in matrices)]
+    names = hidden_matrices(head) if matrices is None else matrices
+    decayed = [weight for name, weight in _trained(head).items() if name in names]
+    others = [weight for name, weight in _trained(head).items() if name not in names]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
     first = Muon if recipe.optimizer == "muon" else adamw
-    groups = [(first, matrices, recipe.weight_decay), (adamw, others, 0.0)]
+    groups = [(first, decayed, recipe.weight_decay), (adamw, others, 0.0)]
     return [
         kind(weights, lr=recipe.learning_rate, weight_decay=decay)
         for kind, weights, decay in groups

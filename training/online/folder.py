@@ -6,7 +6,9 @@ from typing import Any
 
 from drafthead.heads.checkpoint import CONFIG, StoredHead, load_head, save_head
 from drafthead.targets.target import Target
+from drafthead.training.defaults import complete_train
 from drafthead.training.init.new_head import prepare_head
+from drafthead.training.online.target_tables import TargetTables
 from drafthead.training.recipe import HeadRecipe, Recipe, TrainRecipe
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.files import is_partial, lock_folder, read_versioned, write_json
@@ -58,4 +60,6 @@ class OnlineFolder:
         if init != str(self.path):
             write_json(self._marker, {"format_version": VERSION})
             save_head(start.head, self.path, {"lineage": start.lineage, "step": 0})
-        return start.recipe.train, start.head.config.taps
+        return complete_train(
+            TrainRecipe(), start.head, TargetTables.device
+        ), start.head.config.taps

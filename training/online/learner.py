@@ -2,11 +2,11 @@
 
 import copy
 import datetime
-import math
+import warnings
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -15,11 +15,8 @@ from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.inference.spec_decode.head_drafter import head_drafter
 from drafthead.targets.target import Target
-from drafthead.training.data.collate import collate
 from drafthead.training.data.dataset import token_mass
 from drafthead.training.data.store import Example
-from drafthead.training.objective.losses import Objective
-from drafthead.training.objective.optimizer import make_optimizers
 from drafthead.training.objective.sampled_softmax import sample_softmax
 from drafthead.training.online.folder import is_trained
 from drafthead.training.online.replay_buffer import (
@@ -30,7 +27,9 @@ from drafthead.training.online.replay_buffer import (
     cropped,
     is_held_out,
 )
+from drafthead.training.online.target_tables import TargetTables
 from drafthead.training.recipe import TrainRecipe
+from drafthead.training.step import MicroBatch, Updater
 
 _CONTINUED_RATE = 0.5  # of the recipe's learning rate, for a head that was trained elsewhere
 _WARM_UP_STEPS = 4
@@ -47,7 +46,7 @@ _MASS_MEMORY = 0.95  # from one choice of the vocabulary to the next
 
 class Setup(NamedTuple):
     folder: Path
-    target: Target
+    target: TargetTables
     recipe: TrainRecipe
     branching: bool  # whether the target verifies trees
     lookup: bool
@@ -86,8 +85,7 @@ class Learner:
         self._head = stored.head.bind(self._target)
         self._average = copy.deepcopy(self._head).requires_grad_(False)
         self._current = self._candidate() if is_trained(self._provenance) else None
-        self._objective = Objective(self._head, setup.recipe)
-        self._optimizers = make_optimizers(self._head, setup.recipe)
+        self._updater = Updater(self._head, self._target, setup.recipe)
         self.mixture = Mixture(setup.recipe.batch_tokens)
         self._held_out: deque[_HeldOut] = deque(maxlen=HELD_OUT_REQUESTS)
         self._mass = torch.zeros(self._target.vocab_size)  # that the target gave each token
@@ -97,6 +95,11 @@ class Learner:
         self._num_unjudged = 0  # anchors
 
     def add(self, example: Example, origin: Origin) -> None:
+        """Keeps an example to train on or to judge by, unless it would spoil every batch it is in."""
+        assert example.states is not None
+        if not example.states.isfinite().all() or example.top_log_probs.isnan().any():
+            warnings.warn("the learner skips requests whose states are not finite", stacklevel=1)
+            return
         if origin == "traffic" and is_held_out(example):
             self._hold_out(cropped(example, HELD_OUT_ANSWER))
             return
@@ -115,20 +118,20 @@ class Learner:
         if not is_new and (head.config.own_outputs or head.draft_vocab_tables()):
             return
         scores = self._mass.clone()
-        scores[head.vocab.cpu()] += 0 if is_new else _VOCAB_INERTIA
+        scores[head.vocab] += 0 if is_new else _VOCAB_INERTIA
         self._mass *= _MASS_MEMORY
         # Among equals, the stable sort takes the low ids, which in BPE are the common ones.
         vocab = scores.argsort(descending=True, stable=True)[: len(head.vocab)].sort().values
         for model in head, self._average:
             model.vocab.copy_(vocab)
             model.bind(self._target)
-        self._objective = Objective(head, self._setup.recipe)
+        self._updater.objective.index_vocab()
 
     @torch.no_grad()
     def _calibrate(self) -> None:
         examples = self.mixture.traffic.examples
         states = torch.cat([e.states[e.start - 1 :] for e in examples if e.states is not None])
-        self._head.calibrate(states.to(self._target.device))
+        self._head.calibrate(states)
 
     def _learning_rate(self) -> float:
         assert self._setup.recipe.learning_rate
@@ -144,24 +147,17 @@ class Learner:
             self._choose_vocab()
         if self._current is None and not self.num_steps:
             self._calibrate()
-        recipe = self._setup.recipe
-        share = recipe.anchor_share or 1
         examples = self.mixture.batch()
         num_anchors = sum(example.anchors for example in examples)
         seeds = [self.num_anchors + index for index in range(len(examples))]
-        noise = self._head.input_noise
-        batch = collate(examples, self._target, seeds, share, noise, recipe.stretch_share or 0)
-        sampled_softmax = sample_softmax(self._head, examples, recipe.shortlist, self.num_anchors)
-        is_half = recipe.precision == "bfloat16"
-        with torch.autocast(self._target.device.type, torch.bfloat16, enabled=is_half):
-            loss = self._objective(batch, sampled_softmax) / (num_anchors * share)
-        loss.backward()
-        if math.isfinite(torch.nn.utils.clip_grad_norm_(self._head.parameters(), 1.0)):
-            for optimizer in self._optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = self._learning_rate()
-                optimizer.step()
-        self._head.zero_grad()
+        size = self._setup.recipe.shortlist
+        result = self._updater.train_step(
+            [MicroBatch(examples, seeds, 1 / num_anchors)],
+            sample_softmax(self._head, examples, size, self.num_anchors),
+            self._learning_rate(),
+        )
+        if result.skipped:
+            warnings.warn("the learner has skipped a step that was not finite", stacklevel=1)
         self._update_average()
         self.num_steps += 1
         self.num_anchors += num_anchors
@@ -177,7 +173,7 @@ class Learner:
     def _candidate(self) -> Drafter:
         """As the server would run it."""
         frozen = copy.deepcopy(self._average).freeze(self._target.dtype)
-        return head_drafter(frozen, self._target, quantized=True)
+        return head_drafter(frozen, cast(Target, self._target), quantized=True)
 
     @property
     def can_compare(self) -> bool:
@@ -197,7 +193,9 @@ class Learner:
         assert example.states is not None
         setup = self._setup
         answer = Answer(example.tokens, example.start, example.states.to(self._target.dtype))
-        length = replay(drafter, self._target, [answer], setup.branching, setup.lookup)
+        length = replay(
+            drafter, cast(Target, self._target), [answer], setup.branching, setup.lookup
+        )
         return example.anchors / length
 
     def compare(self) -> Comparison:

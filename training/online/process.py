@@ -1,5 +1,6 @@
 """The learner's process. Its standard input is a socket to the server, and it ends with that."""
 
+import os
 import pickle
 import sys
 from contextlib import suppress
@@ -53,6 +54,8 @@ def _learn(server: Connection) -> None:
 
 
 def main() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # even an idle context would take the server's memory
+
     def learn() -> None:
         with suppress(EOFError, ConnectionError):
             _learn(Connection(sys.stdin.fileno()))

@@ -9,25 +9,32 @@ from drafthead.targets.target import Target
 _ROWS_AT_ONCE = 512
 
 
-class TargetTables(Target):
-    """The embedding and the output rows, which may be pickled. It has no model and no tokenizer."""
+class TargetTables:
+    """A copy of a target's `TokenTables` that can be pickled.
+
+    It is on the CPU wherever the target is. A learner on the server's GPU would take the memory
+    that requests need, and pausing its process would not stop the kernels that it has queued.
+    """
+
+    device = torch.device("cpu")
+    dtype = torch.float32
+    quantization: str | None = None
 
     def __init__(self, source: Target) -> None:
         self.name = source.name
-        self.dtype = source.dtype
-        self.device = source.device
         self.hidden_size = source.hidden_size
         self.vocab_size = source.vocab_size
         self.context = source.context
         parts = torch.arange(source.vocab_size, device=source.device).split(_ROWS_AT_ONCE)
         self._embedded = torch.cat([source.embed(part).cpu() for part in parts])
         # Heads compare the first rows with those, to find how the family scales them.
-        self.embedding = nn.Embedding.from_pretrained(stored_embedding(source, parts[0]))
+        first_rows = stored_embedding(source, parts[0]).cpu()
+        self.embedding: nn.Module = nn.Embedding.from_pretrained(first_rows)
         rows = torch.cat([source.output_rows(part).cpu() for part in parts])
-        self.output_weight = self._embedded if torch.equal(rows, self._embedded) else rows
+        self._output_rows = self._embedded if torch.equal(rows, self._embedded) else rows
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._embedded[tokens.cpu()].to(self.device)
+        return self._embedded[tokens].to(self.dtype)
 
     def output_rows(self, tokens: Tensor) -> Tensor:
-        return self.output_weight[tokens.cpu()].to(self.device)
+        return self._output_rows[tokens].to(self.dtype)

@@ -1,0 +1,104 @@
+"""One update of a head, which `drafthead train` and the server's learner both make."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from accelerate import Accelerator
+
+from drafthead.heads.base import Head
+from drafthead.heads.embedding import TokenTables
+from drafthead.training.data.collate import collate
+from drafthead.training.data.store import Example
+from drafthead.training.objective.kernels import prepare_for_device
+from drafthead.training.objective.losses import Objective
+from drafthead.training.objective.optimizer import make_optimizers
+from drafthead.training.objective.sampled_softmax import SampledSoftmax
+from drafthead.training.recipe import TrainRecipe
+from drafthead.utils.errors import DraftheadError
+
+_MOST_SKIPS = 20
+
+
+class Diverged(DraftheadError):
+    """Training cannot go on. The message is only the cause."""
+
+
+class MicroBatch(NamedTuple):
+    examples: Sequence[Example]
+    seeds: Sequence[int]  # one for each example
+    weight: float  # of its summed loss
+    is_last: bool = True  # of this process, in this step
+
+
+class StepResult(NamedTuple):
+    loss: float
+    gradient_norm: float
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.gradient_norm)
+
+
+class Updater:
+    """Holds the objective and the optimizers of a bound head. With an accelerator, it uses DDP."""
+
+    def __init__(
+        self,
+        head: Head,
+        target: TokenTables,
+        recipe: TrainRecipe,
+        accelerator: Accelerator | None = None,
+        matrices: Collection[str] | None = None,
+    ) -> None:
+        self.head = head
+        self.target = target
+        self.recipe = recipe
+        self.objective = Objective(head, recipe, prepare_for_device(head, target, recipe))
+        self.optimizers = make_optimizers(head, recipe, matrices)
+        self._accelerator = accelerator
+        self._model = accelerator.prepare(self.objective) if accelerator else self.objective
+        self._skips = 0  # in a row
+
+    def _backward(self, part: MicroBatch, sampled_softmax: SampledSoftmax | None) -> torch.Tensor:
+        """Adds the gradient of a micro-batch, and returns its loss."""
+        recipe = self.recipe
+        accelerator = self._accelerator
+        share = recipe.anchor_share or 1
+        noise = self.head.input_noise
+        stretch_share = recipe.stretch_share or 0
+        batch = collate(part.examples, self.target, part.seeds, share, noise, stretch_share)
+        is_half = recipe.precision == "bfloat16"
+        with (
+            accelerator.no_sync(self._model) if accelerator and not part.is_last else nullcontext()
+        ):
+            with torch.autocast(self.target.device.type, torch.bfloat16, enabled=is_half):
+                loss: torch.Tensor = self._model(batch, sampled_softmax) * part.weight / share
+            # DDP averages over the processes.
+            (loss * (accelerator.num_processes if accelerator else 1)).backward()
+        return loss.detach()
+
+    def train_step(
+        self,
+        parts: Iterable[MicroBatch],
+        sampled_softmax: SampledSoftmax | None,
+        learning_rate: float,
+    ) -> StepResult:
+        """Updates the head once. A step that is not finite is skipped, and too many raise."""
+        loss = torch.stack([self._backward(part, sampled_softmax) for part in parts]).sum()
+        if self._accelerator:
+            loss = self._accelerator.reduce(loss, "sum")
+        # The gradients are the same everywhere by now, so all processes skip together.
+        gradient_norm = torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1.0)
+        # This is the step's one wait for the device. The optimizers run while the next batch loads.
+        result = StepResult(*torch.stack([loss, gradient_norm]).tolist())
+        self._skips = self._skips + 1 if result.skipped else 0
+        if self._skips == _MOST_SKIPS:
+            raise Diverged(f"{_MOST_SKIPS} steps in a row were not finite")
+        for optimizer in () if result.skipped else self.optimizers:
+            optimizer.param_groups[0]["lr"] = learning_rate
+            optimizer.step()
+        self.head.zero_grad()
+        return result
