@@ -21,7 +21,9 @@ from http_server import CHAT, DRAFTHEAD, HttpServer
 from traffic import Chat, read_chats
 
 from drafthead.evaluation.replay import Answer, replay
-from drafthead.heads.checkpoint import CONFIG, SHIPPED, WEIGHTS, load_head
+from drafthead.heads.checkpoint import load_head
+from drafthead.heads.names import SHIPPED
+from drafthead.heads.source import CONFIG, WEIGHTS
 from drafthead.inference.loading import load_core, stored_drafter
 from drafthead.targets.chat.template import Template
 from drafthead.training.data.generation.teacher import Teacher

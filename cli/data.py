@@ -1,14 +1,17 @@
-"""`drafthead data`."""
+"""The command `drafthead data`, which shows rows as training reads them."""
+
+from __future__ import annotations
 
 import os
 from argparse import ArgumentParser, Namespace
 from itertools import islice
+from typing import TYPE_CHECKING
 
-from drafthead.training.data.options import DataRecipe, source_keys
-from drafthead.training.data.readers.files import Reader, tally
 from drafthead.utils.console import coloured, json_line, note
 from drafthead.utils.errors import DraftheadError
-from drafthead.utils.schema import assign, build, parse_pairs
+
+if TYPE_CHECKING:
+    from drafthead.training.data.options import DataRecipe
 
 HELP = "show the rows of a data set as training reads them"
 
@@ -43,12 +46,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _settings(arguments: Namespace) -> tuple[DataRecipe, str | None]:
-    """With the target."""
+    """Returns the `data.*` keys, and the name of the target."""
+    from drafthead.training.data.options import DataRecipe, source_keys
+    from drafthead.training.recipe import load_recipe
+    from drafthead.utils.schema import assign, build, parse_pairs
+
     pairs = [word for word in arguments.words if "=" in word and not os.path.exists(word)]
     keys = source_keys([word for word in arguments.words if word not in pairs])
     if arguments.recipe:
-        from drafthead.training.recipe import load_recipe
-
         recipe = load_recipe(
             arguments.recipe,
             pairs,
@@ -65,6 +70,8 @@ def _settings(arguments: Namespace) -> tuple[DataRecipe, str | None]:
 
 
 def run(arguments: Namespace) -> None:
+    from drafthead.training.data.readers.files import Reader, tally
+
     data, target = _settings(arguments)
     if not data.sources:
         raise DraftheadError("no data is named. Give a file, a folder or a hub id.")

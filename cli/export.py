@@ -52,7 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from drafthead.heads.checkpoint import NATIVE, load_head, native_head
+    from drafthead.heads.checkpoint import load_head, native_head
     from drafthead.heads.formats.export.card import (
         LLAMA_CPP_CAUTION,
         TRAFFIC_CAUTION,
@@ -62,6 +62,7 @@ def run(arguments: Namespace) -> None:
     from drafthead.heads.formats.export.hub import check_repository, push
     from drafthead.heads.formats.export.write import earlier_files, export
     from drafthead.heads.formats.layouts.llama_cpp import library
+    from drafthead.heads.names import NATIVE
     from drafthead.targets.loading.pretrained import DTYPES, load_target
     from drafthead.targets.loading.stored_files import stored_dtype
 

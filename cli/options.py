@@ -66,7 +66,7 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
 
 
 def head_name(arguments: Namespace) -> str | None:
-    from drafthead.heads.checkpoint import SHIPPED
+    from drafthead.heads.names import SHIPPED
 
     return arguments.head or (None if arguments.target or arguments.draft_model else SHIPPED)
 

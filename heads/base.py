@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from drafthead.heads.config import HeadConfig
 from drafthead.heads.embedding import OwnEmbedding, Projections, TokenTables
 from drafthead.heads.layers import Attend
-from drafthead.heads.window import WindowOptions
+from drafthead.heads.options import WindowOptions
 from drafthead.targets.kernels.cpu.linear import Linear, pack, pack_layers
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError

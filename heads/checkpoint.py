@@ -3,14 +3,17 @@
 See docs/formats.md.
 """
 
+from __future__ import annotations
+
 import hashlib
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib.resources import files
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import safe_open
@@ -18,10 +21,15 @@ from torch import Tensor
 
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, TargetRecord
-from drafthead.heads.formats.foreign import ForeignHead, from_folder, from_gguf
-from drafthead.heads.formats.origin import ORIGIN, Origin
-from drafthead.heads.formats.source import GGUF, Source, read_object, read_tensors
 from drafthead.heads.kinds import build_head, new_head
+from drafthead.heads.names import (
+    BUILT_IN_NAMES,
+    NATIVE,
+    SHIPPED_HEADS,
+    as_head_name,
+    check_head_name,
+)
+from drafthead.heads.source import CONFIG, GGUF, WEIGHTS, Source, read_object, read_tensors
 from drafthead.heads.weights import Weights
 from drafthead.targets.loading.mtp_weights import read_mtp
 from drafthead.targets.target import Target
@@ -30,13 +38,11 @@ from drafthead.utils.files import write_json, write_tensors
 from drafthead.utils.hub import Location, hub_problem
 from drafthead.utils.schema import build
 
+if TYPE_CHECKING:
+    from drafthead.heads.formats.foreign import ForeignHead
+
 FORMAT = "drafthead"
 VERSION = 1
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-SHIPPED = "smollm2-135m"  # the default
-_BUNDLED = (SHIPPED, "smollm2-1.7b")
-NATIVE = "target-mtp"  # stands for the MTP weights in the target's own checkpoint
 
 
 @contextmanager
@@ -55,7 +61,7 @@ class StoredHead:
 
     @property
     def head(self) -> Head:
-        if isinstance(self.content, ForeignHead):
+        if not isinstance(self.content, Head):
             raise DraftheadError(
                 f"{self.name} is in another project's layout, and needs a target. Give --target."
             )
@@ -63,13 +69,11 @@ class StoredHead:
 
     @property
     def target_name(self) -> str:
-        if not isinstance(self.content, ForeignHead):
-            name: str | None = self.head.config.target.name
-        else:
-            name = self.content.target_name
-        if name:
-            return name
-        if isinstance(self.content, ForeignHead) and (record := self.content.origin.target):
+        if isinstance(self.content, Head):
+            return self.content.config.target.name
+        if self.content.target_name:
+            return self.content.target_name
+        if record := self.content.origin.target:
             cause = f"was exported for a local folder named {record.name}, and does not say where that lies"
         else:
             cause = "does not say which model it drafts for; its model card should"
@@ -77,17 +81,21 @@ class StoredHead:
             f"{self.name} {cause}. Give that model as --target (in Python, target=)."
         )
 
-    def bind(self, target: Target) -> Head:
-        if not isinstance(self.content, ForeignHead):
-            self._check_target(self.head.config.target, target)
-            return self.head.bind(target)
-        if self.content.origin.target:
-            self._check_target(self.content.origin.target, target)
-        with _loading(self.name):
-            return self.content.build(target).bind(target)
+    def bind(self, target: Target, expect_other_weights: bool = False) -> Head:
+        """Returns the head, bound to a target that has the shape of the one it was trained for.
 
-    def _check_target(self, trained: TargetRecord, target: Target) -> None:
-        """Another shape is an error; other weights only draft worse, so they get a warning."""
+        Other weights only draft worse, so they get a warning unless they are expected.
+        """
+        content = self.content
+        trained = content.config.target if isinstance(content, Head) else content.origin.target
+        if trained:
+            self._check_target(trained, target, expect_other_weights)
+        if isinstance(content, Head):
+            return content.bind(target)
+        with _loading(self.name):
+            return content.build(target).bind(target)
+
+    def _check_target(self, trained: TargetRecord, target: Target, any_weights: bool) -> None:
         given = TargetRecord.of(target)
         for size, label in (
             ("hidden_size", "hidden size"),
@@ -100,7 +108,9 @@ class StoredHead:
                     f"has {label} {getattr(given, size)}.\nUse the head with its own target, "
                     f"or train one: drafthead train --target {given.name}"
                 )
-        if trained.signature and not trained.same_weights(given, target.sample_weights().error):
+        if any_weights or not trained.signature:
+            return
+        if not trained.same_weights(given, target.sample_weights().error):
             warnings.warn(
                 f"{self.name} was trained for {trained.name}, and {given.name} has other weights. "
                 "The output stays exact, but may come no faster; `drafthead audit` tells.",
@@ -126,32 +136,20 @@ def save_head(
     write_json(folder / CONFIG, {**stamp, **asdict(head.config), "provenance": provenance})
 
 
-def _no_head(name: str) -> str:
-    return (
-        f"there is no head {name}. "
-        f"Give a folder from `drafthead train`, a hub id, lookup, {' or '.join(_BUNDLED)}."
-    )
-
-
 def _locate(name: str) -> tuple[Source, str | None]:
-    """The head's folder, and the GGUF file in it if the name is that of one."""
-    if name in _BUNDLED and not (Path(name) / CONFIG).exists():
+    """Returns the head's folder, and the GGUF file in it if the name is that of one."""
+    if name in SHIPPED_HEADS:
         name = str(files("drafthead.recipes") / name)
+    elif name in BUILT_IN_NAMES:
+        raise DraftheadError(f"{name} is not a stored head. For a folder, write ./{name}.")
+    check_head_name(name)
     location = Location.parse(name)
     if location.local:
         # Not resolved, since a file in the hub's cache is a link to one without a name.
         path = Path(name).expanduser()
         if path.is_dir():
             return Source(location), None
-        if not path.is_file():
-            raise DraftheadError(_no_head(name))
-        if path.suffix != ".gguf":
-            raise DraftheadError(f"{name} is a file. Give the head's folder, or a .gguf file.")
         return Source(Location.parse(path.parent.absolute())), path.name
-    among_heads = not location.revision and any(Path(name).parent.glob(f"*/{CONFIG}"))
-    if "/" not in location.repository or among_heads:  # a mistyped folder is not sent to the hub
-        hint = f" For the one on the hub, write {name}@main." if "/" in name else ""
-        raise DraftheadError(_no_head(name) + hint)
     location = location.pinned()
     folder, _, last = location.subfolder.rpartition("/")
     gguf = last if last.endswith(".gguf") else None
@@ -179,10 +177,15 @@ def _lone_gguf(source: Source) -> str:
 
 
 def _read(source: Source, gguf: str | None) -> tuple[Head | ForeignHead, dict[str, Any]]:
-    if gguf is None and (config := source.find(CONFIG)):
-        values = read_object(config)
-        if values.get("format") == FORMAT:
-            return _read_ours(values, source)
+    config = source.find(CONFIG) if gguf is None else None
+    values = read_object(config) if config else {}
+    if values.get("format") == FORMAT:
+        return _read_ours(values, source)
+
+    from drafthead.heads.formats.foreign import from_folder, from_gguf
+    from drafthead.heads.formats.origin import ORIGIN, Origin
+
+    if config:
         foreign = from_folder(source, values, Origin.read(source.optional(ORIGIN)))
     else:
         gguf = gguf or _lone_gguf(source)
@@ -191,15 +194,16 @@ def _read(source: Source, gguf: str | None) -> tuple[Head | ForeignHead, dict[st
     return foreign, foreign.origin.provenance
 
 
-def load_head(name: str | Path) -> StoredHead:
+def load_head(name: str | PathLike[str]) -> StoredHead:
     """Ours, or one in any layout that docs/export.md lists."""
-    source, gguf = _locate(str(name))
+    name = as_head_name(name)
+    source, gguf = _locate(name)
     with _loading(name):
         content, provenance = _read(source, gguf)
     if not source.location.local:
         subfolder = "/".join(filter(None, [source.location.subfolder, gguf]))
         provenance = provenance | {"source": str(replace(source.location, subfolder=subfolder))}
-    return StoredHead(str(name), content, provenance)
+    return StoredHead(name, content, provenance)
 
 
 def native_head(target: Target, draft_vocab_size: int) -> StoredHead:

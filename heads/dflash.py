@@ -2,8 +2,8 @@
 fused states.
 """
 
-from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, Self
+from dataclasses import replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,29 +12,9 @@ from drafthead.heads.base import ParallelHead
 from drafthead.heads.config import HeadConfig, spread_taps
 from drafthead.heads.embedding import TokenTables, embedding_multiplier
 from drafthead.heads.layers import Attend, Layer, Norm
-from drafthead.heads.window import WindowOptions
+from drafthead.heads.options import DFlashOptions
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError
-from drafthead.utils.schema import bounded
-
-
-@dataclass(frozen=True)
-class BlockOptions(WindowOptions):
-    num_layers: int = bounded(2)
-    block_size: int | None = bounded(None, low=2, high=33)  # with the root
-    mask_token_id: int | None = bounded(None, low=0)
-    # The layers in which a slot of the block does not see the slots after it.
-    causal_layers: Literal["none", "sliding", "all"] = "none"
-    # Multiplies the stored rows of the embedding. None takes what the target's module makes of
-    # them.
-    embedding_scale: float | None = bounded(None, low=1e-6)
-    logit_scale: float = bounded(1.0, low=1e-6)
-    logit_softcap: float | None = bounded(None, low=1e-6)
-
-    def is_causal(self, layer: int) -> bool:
-        if self.causal_layers == "sliding":
-            return self.window(layer) is not None
-        return self.causal_layers == "all"
 
 
 class BlockHead(ParallelHead):
@@ -162,10 +142,7 @@ class BlockHead(ParallelHead):
 
 
 class DFlash(BlockHead):
-    @dataclass(frozen=True)
-    class Options(BlockOptions):
-        # DSpark's bias from the previous token, with a table over the draft vocabulary alone.
-        previous_token_rank: int = bounded(0, low=0)
+    Options = DFlashOptions
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)

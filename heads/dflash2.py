@@ -2,26 +2,16 @@
 tokens.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
 from drafthead.heads.config import HeadConfig, LayerShape
-from drafthead.heads.dflash import BlockHead, BlockOptions
+from drafthead.heads.dflash import BlockHead
 from drafthead.heads.layers import Attend, Layer
+from drafthead.heads.options import DFlash2Options
 from drafthead.utils.errors import DraftheadError
-from drafthead.utils.schema import bounded
 
 _BEFORE, _AFTER = 0, 1  # the sides of a sublayer
-
-
-@dataclass(frozen=True)
-class _Options(BlockOptions):
-    conv_kernel_size: int = bounded(2, high=33)
-    conv_group_size: int = bounded(16)
-    selector_rank: int = bounded(256)
-    selector_top_k: int = bounded(16)
 
 
 class _Convolution(nn.Module):
@@ -31,7 +21,7 @@ class _Convolution(nn.Module):
     input predicts for its group of channels. A new module is the identity.
     """
 
-    def __init__(self, hidden: int, options: _Options) -> None:
+    def __init__(self, hidden: int, options: DFlash2Options) -> None:
         super().__init__()
         assert options.block_size
         self.block_size = options.block_size
@@ -65,7 +55,7 @@ class _Convolution(nn.Module):
 class _ConvolvedLayer(Layer):
     """The context's keys and values do not pass through here, and so are not convolved."""
 
-    def __init__(self, index: int, hidden: int, shape: LayerShape, options: _Options) -> None:
+    def __init__(self, index: int, hidden: int, shape: LayerShape, options: DFlash2Options) -> None:
         super().__init__(index, hidden, hidden, shape, qk_norm=True)
         self.attention_conv = _Convolution(hidden, options)
         self.mlp_conv = _Convolution(hidden, options)
@@ -113,7 +103,7 @@ class _Selector(nn.Module):
 
 
 class DFlash2(BlockHead):
-    Options = _Options
+    Options = DFlash2Options
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)

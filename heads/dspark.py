@@ -4,24 +4,16 @@ The bias ties a block's independent guesses together. Other engines use the conf
 draft. Ours builds its trees from the probabilities, and only trains the confidence for them.
 """
 
-from dataclasses import dataclass
-from typing import Literal
-
 import torch
 from torch import Tensor, nn
 
 from drafthead.heads.config import HeadConfig
-from drafthead.heads.dflash import BlockHead, BlockOptions
-from drafthead.utils.schema import bounded
+from drafthead.heads.dflash import BlockHead
+from drafthead.heads.options import DSparkOptions
 
 
 class DSpark(BlockHead):
-    @dataclass(frozen=True)
-    class Options(BlockOptions):
-        markov_rank: int = bounded(256, low=0)
-        sample_from_anchor: bool = True  # whether the root's slot drafts a token too
-        # What the confidence reads: the slot's state, and perhaps the previous token's Markov row.
-        confidence: Literal["none", "state", "markov"] = "markov"
+    Options = DSparkOptions
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)

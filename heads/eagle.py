@@ -1,6 +1,5 @@
 """EAGLE-1 (Li et al., 2024): one decoder layer that extrapolates the target's final state."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -9,15 +8,13 @@ from torch import Tensor, nn
 from drafthead.heads.base import AutoregressiveHead
 from drafthead.heads.config import HeadConfig, require_final_tap
 from drafthead.heads.layers import Attend, Layer
-from drafthead.heads.window import WindowOptions
+from drafthead.heads.options import EagleOptions
 
 _TOKEN_WEIGHT = 0.1
 
 
 class Eagle(AutoregressiveHead):
-    @dataclass(frozen=True)
-    class Options(WindowOptions):
-        fc_bias: bool = False  # the original has one, which vLLM drops
+    Options = EagleOptions
 
     train_defaults: ClassVar = {"depth": 1}  # the regression is what keeps later steps on track
     input_noise = 0.1

@@ -1,26 +1,16 @@
 """EAGLE-3 (Li et al., 2025): fused taps, and a decoder layer that feeds on its own output."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 import torch
 from torch import Tensor, nn
 
 from drafthead.heads.base import AutoregressiveHead
 from drafthead.heads.config import HeadConfig, spread_taps
 from drafthead.heads.layers import Attend, Layer, Norm
-from drafthead.heads.window import WindowOptions
-from drafthead.utils.schema import bounded
+from drafthead.heads.options import Eagle3Options
 
 
 class Eagle3(AutoregressiveHead):
-    @dataclass(frozen=True)
-    class Options(WindowOptions):
-        num_layers: int = bounded(1)
-        # EAGLE-3.1 is "each" with `norm_output`. llama.cpp loads neither, nor more than one layer.
-        tap_norm: Literal["joined", "each", "none"] = "joined"
-        norm_output: bool = False
-        norm_before_residual: bool = False
+    Options = Eagle3Options
 
     default_taps = staticmethod(spread_taps)
 

@@ -1,61 +1,18 @@
-"""The kinds of head, by the name that recipes and checkpoints use."""
+"""Builds a head of any kind, from a config or for a target."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
-from importlib.metadata import entry_points
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, LayerShape, TargetRecord
-from drafthead.heads.dflash import DFlash
-from drafthead.heads.dflash2 import DFlash2
-from drafthead.heads.dspark import DSpark
-from drafthead.heads.eagle import Eagle
-from drafthead.heads.eagle3 import Eagle3
-from drafthead.heads.medusa import Medusa
-from drafthead.heads.mtp import Mtp
+from drafthead.heads.options import MedusaOptions, MtpOptions
+from drafthead.heads.registry import head_class
 from drafthead.targets.target import Target
-from drafthead.utils.errors import DraftheadError, suggestion
+from drafthead.utils.errors import DraftheadError
 from drafthead.utils.schema import build
-
-H = TypeVar("H", bound=type[Head])
-KINDS: dict[str, type[Head]] = {
-    "eagle3": Eagle3,
-    "eagle": Eagle,
-    "medusa": Medusa,
-    "mtp": Mtp,
-    "dflash": DFlash,
-    "dspark": DSpark,
-    "dflash2": DFlash2,
-}
-
-
-def register(kind: str) -> Callable[[H], H]:
-    """A class decorator that makes `kind` a value of `head.kind`."""
-
-    def add(cls: H) -> H:
-        if KINDS.setdefault(kind, cls) is not cls:
-            raise DraftheadError(f"the kind {kind!r} is taken by {KINDS[kind].__qualname__}.")
-        return cls
-
-    return add
-
-
-def head_class(kind: str) -> type[Head]:
-    """Installed packages offer kinds as entry points.
-
-    A checkpoint names only a kind, and never code to import.
-    """
-    if kind not in KINDS:
-        offered = entry_points(group="drafthead.heads")
-        if kind not in offered.names:
-            raise DraftheadError(
-                f"unknown kind of head {kind!r}. {suggestion(kind, {*KINDS, *offered.names})}"
-            )
-        register(kind)(offered[kind].load())
-    return KINDS[kind]
 
 
 def build_head(config: HeadConfig, seed: int = 0) -> Head:
@@ -95,7 +52,7 @@ def new_head(
     size = min(draft_vocab_size, target.vocab_size)
     layer = LayerShape.like(target)
     if intermediate_size:
-        if issubclass(cls, Medusa | Mtp):
+        if issubclass(cls.Options, MedusaOptions | MtpOptions):
             raise DraftheadError(f"a {kind} head takes no head.intermediate_size. Leave it out.")
         layer = replace(layer, intermediate_size=intermediate_size)
     config = HeadConfig(kind, TargetRecord.of(target), layer, taps, size, every)

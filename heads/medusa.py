@@ -3,15 +3,13 @@
 It sees no token.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
 from drafthead.heads.base import ParallelHead
 from drafthead.heads.config import HeadConfig, require_final_tap
 from drafthead.heads.layers import Attend
-from drafthead.utils.schema import bounded
+from drafthead.heads.options import MedusaOptions
 
 
 class _Block(nn.Module):
@@ -26,10 +24,7 @@ class _Block(nn.Module):
 
 
 class Medusa(ParallelHead):
-    @dataclass(frozen=True)
-    class Options:
-        num_heads: int = bounded(3, high=32)
-        num_layers: int = bounded(1)
+    Options = MedusaOptions
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)

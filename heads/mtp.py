@@ -1,6 +1,6 @@
 """DeepSeek-V3's multi-token prediction module, on a decoder layer of the target's own type."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -9,10 +9,8 @@ from torch import Tensor, nn
 from drafthead.heads.base import AutoregressiveHead
 from drafthead.heads.config import HeadConfig, require_final_tap
 from drafthead.heads.layers import Attend, Norm, select
-from drafthead.heads.window import WindowOptions
-from drafthead.targets.models.block import FamilyBlock, family_config
+from drafthead.heads.options import MtpOptions
 from drafthead.targets.target import Target
-from drafthead.utils.schema import bounded
 
 # Engines serve MTP for these only in vLLM's MiMo layout.
 LLAMA_LIKE = ("llama", "mistral", "qwen2")
@@ -20,6 +18,9 @@ LLAMA_LIKE = ("llama", "mistral", "qwen2")
 
 class _Module(nn.Module):
     def __init__(self, config: HeadConfig) -> None:
+        # Imported late, since it needs transformers and other kinds' loaders import this module.
+        from drafthead.targets.models.block import FamilyBlock
+
         super().__init__()
         hidden = config.target.hidden_size
         shape = config.layer
@@ -30,15 +31,14 @@ class _Module(nn.Module):
 
 
 class Mtp(AutoregressiveHead):
-    @dataclass(frozen=True)
-    class Options(WindowOptions):
-        modules: int = bounded(1, high=8)  # 1 is shared by all depths; more give each depth its own
-        zero_first_embedding: bool | None = None  # at position 0, as vLLM does for some families
+    Options = MtpOptions
 
     train_defaults: ClassVar = {"depth_decay": 0.6}  # FastMTP's weights
 
     @classmethod
     def configure(cls, config: HeadConfig, target: Target) -> HeadConfig:
+        from drafthead.targets.models.block import family_config
+
         shape = config.layer
         llama = {
             "model_type": "llama",

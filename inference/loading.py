@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from drafthead.heads.checkpoint import CONFIG, NATIVE, StoredHead, load_head, native_head
+from drafthead.heads.checkpoint import StoredHead, load_head, native_head
+from drafthead.heads.names import NATIVE
+from drafthead.heads.source import CONFIG
 from drafthead.inference.arguments import check_number
 from drafthead.inference.batch import MAX_NODES, EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
@@ -73,7 +75,7 @@ def load_core(
     if tree_nodes is not None:
         check_number("tree_nodes", tree_nodes, 1, MAX_NODES, whole=True)
 
-    stored = None if lookup_alone or head in (None, NATIVE) else load_head(str(head))
+    stored = None if lookup_alone or head is None or head == NATIVE else load_head(head)
     source = stored.target_name if stored and target is None else target
     assert source is not None
     model = open_target(source, dtype, device, tokenizer, trust_remote_code, quantize)

@@ -1,10 +1,10 @@
-"""The command line of training, shared by `drafthead train` and `accelerate launch -m
-drafthead.training`.
-"""
+"""The command line that `drafthead train` and `accelerate launch -m drafthead.training` share."""
 
+import os
 import time
 from argparse import ArgumentParser, Namespace
 
+from drafthead.utils.console import note
 from drafthead.utils.errors import DraftheadError
 
 HELP = "train a head for a model"
@@ -66,12 +66,23 @@ def run(arguments: Namespace) -> None:
             "--gpus takes a number from 1, for --dry-run. To train on several, use accelerate launch."
         )
 
+    from drafthead.heads.names import check_head_name
     from drafthead.training.data.options import source_keys
+    from drafthead.training.data.readers.files import check_exists
     from drafthead.training.recipe import load_recipe
-    from drafthead.training.run import dry_run, train
 
     paths = {key: value for key in ("target", "out") if (value := getattr(arguments, key))}
     recipe = load_recipe(name, pairs, **paths, **source_keys(arguments.data))
+    if recipe.head.init:
+        check_head_name(recipe.head.init)
+    for source in recipe.data.sources:
+        check_exists(source)
+    if os.environ.get("RANK", "0") == "0":
+        note(f"loading {'the config of ' * arguments.dry_run}{recipe.target}")
+
+    # All of the above must do without torch and transformers, which take seconds to import.
+    from drafthead.training.run import dry_run, train
+
     if arguments.dry_run:
         dry_run(recipe, arguments.cpu, arguments.gpus, arguments.trust_remote_code)
     else:

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
-from drafthead.heads.kinds import head_class
+from drafthead.heads.registry import options_class
 from drafthead.training.data.options import DataRecipe
 from drafthead.utils.errors import DraftheadError, suggestion
 from drafthead.utils.hub import Location
@@ -82,7 +82,9 @@ class Recipe:
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     quantize: Literal["int8", "int4"] | None = None
     shard_target: bool | None = None
-    engine: Literal["vllm", "sglang", "llama.cpp", "speculators", "eagle", "medusa"] | None = None
+    engine: tuple[
+        Literal["vllm", "sglang", "llama.cpp", "speculators", "eagle", "medusa"], ...
+    ] = ()
     seed: int = bounded(0, low=0, high=2**32)
     head: HeadRecipe = field(default_factory=HeadRecipe)
     lora: LoraRecipe = field(default_factory=LoraRecipe)
@@ -168,21 +170,23 @@ def _gather_options(keys: dict[str, Any]) -> dict[str, Any]:
     shared = [entry.name for entry in fields(HeadRecipe) if entry.name != "options"]
     options = {key: value for key, value in keys.items() if key not in shared}
     if keys.get("kind") or not keys.get("init"):  # else the head that is loaded is the judge
-        kind = head_class(str(keys.get("kind") or "eagle3"))
-        known = [*shared, *(entry.name for entry in fields(kind.Options))]
+        kind = options_class(str(keys.get("kind") or "eagle3"))
+        known = [*shared, *(entry.name for entry in fields(kind))]
         for key in options.keys() - known:
             raise DraftheadError(
                 f"unknown key head.{key}. {suggestion(f'head.{key}', (f'head.{k}' for k in known))}"
             )
-        build(kind.Options, options, "head.")
+        build(kind, options, "head.")
     return {key: value for key, value in keys.items() if key in shared} | {"options": options}
 
 
 def _build(values: dict[str, Any]) -> Recipe:
-    gathered = (
-        {"head": _gather_options(values["head"])} if isinstance(values.get("head"), dict) else {}
-    )
-    return build(Recipe, values | gathered)
+    values = dict(values)
+    if isinstance(values.get("head"), dict):
+        values["head"] = _gather_options(values["head"])
+    if isinstance(values.get("engine"), str):
+        values["engine"] = [name.strip() for name in values["engine"].split(",")]
+    return build(Recipe, values)
 
 
 def load_recipe(name: str | None, overrides: Sequence[str] = (), **keys: Any) -> Recipe:

@@ -17,6 +17,7 @@ from accelerate import Accelerator, init_empty_weights
 from drafthead.evaluation.prompts import reads_english
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
+from drafthead.heads.names import as_head_name
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
@@ -344,7 +345,7 @@ def train(
             if "WORLD_SIZE" in os.environ
             else "drafthead train"
         )
-        say(f"measure it with: drafthead bench --head {shlex.quote(str(folder.path))}")
+        say(f"measure it with: drafthead bench --head {shlex.quote(as_head_name(folder.path))}")
         say(
             f"train it further with: {next_command(folder.path, recipe, state.step, flags, launcher)}"
         )

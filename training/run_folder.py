@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from drafthead.heads.checkpoint import CONFIG, WEIGHTS
+from drafthead.heads.names import as_head_name
+from drafthead.heads.source import CONFIG, WEIGHTS
 from drafthead.training.checkpoint import Checkpoint
 from drafthead.training.data.store import LOCK
 from drafthead.training.recipe import Recipe
@@ -34,6 +35,9 @@ def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
     changes = {}
     for key in [*record.get("stated", ()), *recipe.stated]:
         completed = (_UNRECORDED | record["completed"]).get(key, given.get(key))
+        # A folder that has a shipped head's name could once be named without the ./
+        if key == "head.init" and now[key] == f"./{completed}":
+            continue
         if key in given | now and now.get(key) not in (given.get(key), completed):
             changes[key] = f"{key} was {given.get(key)}, is {now.get(key)}"
     return changes
@@ -97,7 +101,8 @@ class RunFolder:
             self._check_empty()
             return recipe
         changes = _changes(record, recipe)
-        began_with = _UNRECORDED | record["completed"] | {"target": recipe.target}
+        began_with = _UNRECORDED | record["completed"]
+        began_with |= {"target": recipe.target, "head.init": recipe.head.init}
         if not changes:
             return recipe.with_values(began_with)
         if _is_retry(record, changes):
@@ -108,7 +113,7 @@ class RunFolder:
             raise DraftheadError(
                 f"{self.path} holds a run with another recipe ({'; '.join(changes.values())}).\n"
                 "Repeat the first command to resume it, or choose another --out. "
-                f"There, head.init={self.path} continues from its head."
+                f"There, head.init={as_head_name(self.path)} continues from its head."
             )
         return recipe
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drafthead.evaluation.replay import NODES
+from drafthead.heads.names import as_head_name
 from drafthead.training.checkpoint import RunState
 from drafthead.training.recipe import Recipe
 from drafthead.utils.schema import parse_yaml
@@ -120,7 +121,7 @@ def next_command(
         words += ["--data", source]
     named = folder if folder.name not in ("", "..") else folder.resolve()
     words += ["--out", f"{named}-more", *flags]
-    for key, value in ({"head.init": str(folder)} | keys).items():
+    for key, value in ({"head.init": as_head_name(folder)} | keys).items():
         words.append(f"{key}={_as_yaml(value)}")
     return f"{launcher} {shlex.join(words)}"
 

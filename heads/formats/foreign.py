@@ -31,7 +31,7 @@ from drafthead.heads.formats.layouts.variants import (
     unknown_architecture,
 )
 from drafthead.heads.formats.origin import Origin
-from drafthead.heads.formats.source import TOKEN_MAP, Source, unpickle
+from drafthead.heads.source import TOKEN_MAP, Source, unpickle
 from drafthead.heads.weights import TensorMismatch
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError

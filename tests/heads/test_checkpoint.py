@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from drafthead import DraftheadError
-from drafthead.heads import kinds
+from drafthead.heads import registry
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.config import spread_taps
 from drafthead.inference import Engine
@@ -80,6 +83,26 @@ def test_another_shape_is_an_error_and_other_weights_a_warning(folder):
         Engine.from_pretrained(folder, tiny.make_model(seed=1))
 
 
+def test_a_shipped_heads_name_wins_over_a_folder_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_head(tiny.random_head(tiny.make_model()), Path("smollm2-135m"), {})
+    names = "smollm2-135m", "./smollm2-135m", Path("smollm2-135m")
+    assert [load_head(name).head.config.target.hidden_size for name in names] == [576, 32, 32]
+
+
+def test_only_an_mtp_head_imports_its_kind_and_only_a_foreign_one_the_formats():
+    heads = Path(__file__).parents[1] / "released/4a6f39a/heads"
+    folders = [path for path in heads.iterdir() if path.name != "mtp"]
+    program = (
+        "import sys; from drafthead.heads.checkpoint import load_head\n"
+        "print(*[load_head(name).head.config.kind for name in sys.argv[1:]], *sys.modules)"
+    )
+    found = subprocess.check_output([sys.executable, "-c", program, *folders], text=True).split()
+    assert {"eagle3", "eagle", "medusa", "dflash"} < set(found)
+    heavy = {"drafthead.heads.mtp", "drafthead.heads.formats", "drafthead.targets.models.block"}
+    assert heavy & set(found) == set()
+
+
 @pytest.mark.parametrize("layers", range(2, 40))
 def test_default_taps_are_three_distinct_and_ascending(layers):
     low, middle, high = spread_taps(layers)
@@ -130,7 +153,7 @@ def test_a_kind_from_another_package_is_found_by_its_entry_point(tmp_path, monke
         "[drafthead.heads]\nmine = mine:Mine"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(kinds, "KINDS", dict(kinds.KINDS))
-    assert kinds.head_class("mine").__name__ == "Mine"
+    monkeypatch.setattr(registry, "REGISTERED", {})
+    assert registry.head_class("mine").__name__ == "Mine"
     with pytest.raises(DraftheadError, match="taken"):
-        kinds.register("eagle3")(kinds.head_class("mine"))
+        registry.register("eagle3")(registry.head_class("mine"))

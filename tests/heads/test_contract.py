@@ -10,7 +10,8 @@ import torch
 
 import tiny
 from drafthead.heads.checkpoint import load_head, save_head
-from drafthead.heads.kinds import KINDS, build_head
+from drafthead.heads.kinds import build_head
+from drafthead.heads.registry import BUILT_IN, REGISTERED
 from drafthead.inference import Engine
 from drafthead.inference.spec_decode.head_drafter import head_drafter
 from drafthead.targets.kv_cache.layout import causal
@@ -29,7 +30,7 @@ exec(
     {"__name__": __name__},
 )
 
-VARIANTS = {kind: (kind, {}) for kind in KINDS} | {
+VARIANTS = {kind: (kind, {}) for kind in (*BUILT_IN, *REGISTERED)} | {
     "eagle3.1": (
         "eagle3",
         {"tap_norm": "each", "norm_output": True, "num_layers": 2, "taps": (0, 1, 2, 4)},

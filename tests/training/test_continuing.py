@@ -1,5 +1,6 @@
 """What a head records of its training, what a run says of it, and training it further."""
 
+import contextlib
 import json
 import shlex
 import shutil
@@ -17,7 +18,7 @@ from drafthead.training import run, validation
 from drafthead.training.data.store import Shard
 
 
-@pytest.mark.filterwarnings("ignore:.*other weights")
+@pytest.mark.filterwarnings("error:.*other weights")
 @pytest.mark.parametrize("kind", ["adapter", "whole"])
 def test_a_head_continued_for_a_fine_tune_records_it_as_its_target(
     kind, train, toy_model, toy_head, tmp_path
@@ -173,3 +174,11 @@ def test_a_dry_run_foresees_the_number_of_steps(train, cli, short, toy_model, js
         "steps: at most about 4\n"
         in cli("train", "--dry-run", "--target", toy_model, "--out", out, *short, *keys)[1]
     )
+
+
+def test_a_folder_with_a_shipped_heads_name_is_spelled_as_a_folder(cli, short, toy_model, tmp_path):
+    with contextlib.chdir(tmp_path):
+        words = "--target", toy_model, "--out", "smollm2-135m", "train.max_steps=1"
+        status, _, remarks = cli("train", *short, *words)
+    assert status == 0, remarks
+    assert "--head ./smollm2-135m" in remarks and "head.init=./smollm2-135m" in remarks

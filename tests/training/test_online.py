@@ -13,7 +13,8 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head, save_head
-from drafthead.heads.kinds import KINDS, new_head
+from drafthead.heads.kinds import new_head
+from drafthead.heads.registry import BUILT_IN
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.loading.pretrained import load_target
@@ -47,7 +48,7 @@ def fed_learner(core, folder, init, **changes):
     return learner
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", BUILT_IN)
 def test_every_kind_learns_and_the_folder_holds_the_winner(core, kind, tmp_path):
     save_head(new_head(kind, core.target, 8), tmp_path / "first", {})
     learner = fed_learner(core, tmp_path / "live", str(tmp_path / "first"), learning_rate=0.03)

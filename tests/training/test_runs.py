@@ -261,6 +261,8 @@ def test_nothing_is_overwritten(train, tmp_path):
         ("wandb.mode=offline", "wandb.project is missing"),
         ("data.mix=[{path:\na,\nweight:\n1},{path:\nb}]", "Give one to each"),
         ("engine=llama.cpp head.tap_norm=each", "llama.cpp"),
+        ("engine=vllm,llama.cpp head.tap_norm=each", "llama.cpp"),
+        ("engine=[vllm,lama.cpp]", "Did you mean llama.cpp?"),
         ("deno", "Did you mean demo?"),
     ],
 )

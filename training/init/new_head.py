@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.base import Head
-from drafthead.heads.checkpoint import NATIVE, StoredHead, load_head, native_head
+from drafthead.heads.checkpoint import StoredHead, load_head, native_head
 from drafthead.heads.config import TargetRecord
 from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.formats import check_engine
 from drafthead.heads.kinds import new_head, with_options
-from drafthead.heads.window import WindowOptions
+from drafthead.heads.names import BUILT_IN_NAMES, NATIVE
+from drafthead.heads.options import WindowOptions
 from drafthead.targets.target import Target
 from drafthead.training.data.dataset import Corpus
 from drafthead.training.defaults import complete
@@ -69,13 +70,14 @@ def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
             stored_for_target = stored
         head = _continued(stored_for_target, recipe, target, bind)
         lineage = _lineage(stored)
-        if Path(wanted.init).exists():  # any other may be updated, and a run must still resume
+        # Any but a local head may be updated, and a run must still resume.
+        if wanted.init not in BUILT_IN_NAMES and Path(wanted.init).exists():
             weights = (donor.head if donor else head).state_dict().values()
             init_checksum = sum(checksum(tensor) for tensor in weights)
         # From here on it learns from this target, which may be a fine-tune of the one that it had.
         head.config = replace(head.config, target=TargetRecord.of(target))
-    if recipe.engine:
-        check_engine(head.config, recipe.engine, target)
+    for engine in recipe.engine:
+        check_engine(head.config, engine, target)
     full = complete(recipe, head, target)
     if full.lora.rank:
         add_adapter(head, full.lora, full.seed)
@@ -84,7 +86,7 @@ def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
 
 def _continued(stored: StoredHead, recipe: Recipe, target: Target, bind: bool) -> Head:
     if bind:
-        head = stored.bind(target)
+        head = stored.bind(target, expect_other_weights=True)
     else:
         head = stored.content if isinstance(stored.content, Head) else stored.content.build(target)
     wanted = recipe.head

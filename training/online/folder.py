@@ -4,7 +4,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from drafthead.heads.checkpoint import CONFIG, StoredHead, load_head, save_head
+from drafthead.heads.checkpoint import StoredHead, load_head, save_head
+from drafthead.heads.source import CONFIG
 from drafthead.targets.target import Target
 from drafthead.training.defaults import complete_train
 from drafthead.training.init.new_head import prepare_head

@@ -10,7 +10,7 @@ from drafthead.heads.base import Head
 from drafthead.heads.formats.layouts.mtp_families import MIMO, family_of
 from drafthead.heads.formats.layouts.published import BLOCK_KINDS
 from drafthead.heads.formats.origin import is_local
-from drafthead.heads.formats.source import GGUF, TOKEN_MAP
+from drafthead.heads.source import GGUF, TOKEN_MAP
 from drafthead.targets.loading.stored_files import is_adapter
 from drafthead.targets.target import Target
 from drafthead.utils.hub import Location

@@ -11,7 +11,7 @@ from drafthead.heads.config import HeadConfig
 from drafthead.heads.embedding import embedding_multiplier, keeps_directions
 from drafthead.heads.formats.engines.families import sglang_ids, taps_from_sglang
 from drafthead.heads.formats.layouts.published import BLOCK_KINDS
-from drafthead.heads.kinds import head_class
+from drafthead.heads.registry import options_class
 from drafthead.targets.target import Target
 from drafthead.utils.schema import build
 
@@ -29,7 +29,7 @@ def default_taps(num_layers: int) -> tuple[int, ...]:
 
 def options_of(config: HeadConfig) -> Any:
     """With defaults for the options that a stored head predates."""
-    return build(head_class(config.kind).Options, config.options, "head.")
+    return build(options_class(config.kind), config.options, "head.")
 
 
 def embedding_scale(config: HeadConfig, target: Target) -> float | None:

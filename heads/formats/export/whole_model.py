@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import safe_open
 
 from drafthead.heads.formats.layouts.published import Published
-from drafthead.heads.formats.source import CONFIG, INDEX, WEIGHTS, read_object, read_tensors
+from drafthead.heads.source import CONFIG, INDEX, WEIGHTS, read_object, read_tensors
 from drafthead.targets.loading.stored_files import checkpoint_folder
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError

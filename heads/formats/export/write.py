@@ -25,8 +25,8 @@ from drafthead.heads.formats.layouts.llama_cpp import write_gguf
 from drafthead.heads.formats.layouts.mtp_families import MIMO, family_of
 from drafthead.heads.formats.layouts.published import Published
 from drafthead.heads.formats.origin import ORIGIN, Origin
-from drafthead.heads.formats.source import CONFIG, GGUF, MEDUSA_WEIGHTS, TOKEN_MAP, WEIGHTS
 from drafthead.heads.kinds import build_head
+from drafthead.heads.source import CONFIG, GGUF, MEDUSA_WEIGHTS, TOKEN_MAP, WEIGHTS
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.files import PARTIAL, write_json, write_tensors

@@ -129,6 +129,13 @@ def _hub_location(name: str) -> Location:
     return location
 
 
+def check_exists(source: Source) -> None:
+    """Refuses a source that is no local file, folder or pattern, and cannot be a hub id."""
+    path = Path(source.path).expanduser()
+    if not path.exists() and not glob.glob(str(path), recursive=True):
+        _hub_location(source.path)
+
+
 def _check_text(row: DataRow) -> None:
     text = json.dumps(row.content(), ensure_ascii=False, default=str)
     if len(text) > MAX_CHARACTERS + 100:  # with room for the keys
