@@ -14,7 +14,7 @@ from drafthead.evaluation.report import ratio, table
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference.batch import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.loading.pretrained import load_target
 

@@ -22,7 +22,7 @@ from drafthead.heads.kinds import new_head
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.utils.files import write_json
 
 RANDOM_HEAD = "random-head"

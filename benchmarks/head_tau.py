@@ -10,7 +10,7 @@ from argparse import ArgumentParser
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.open import open_target

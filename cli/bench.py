@@ -58,7 +58,6 @@ def run(arguments: Namespace) -> None:
     from drafthead.evaluation.sweep import MAX_BATCH_SIZE
     from drafthead.heads.checkpoint import load_head
     from drafthead.inference.arguments import check_number
-    from drafthead.inference.core.engine_core import EngineCore
     from drafthead.inference.loading import stored_drafter
     from drafthead.utils.files import replacing, write_json
 
@@ -80,7 +79,7 @@ def run(arguments: Namespace) -> None:
     )
     others = {}
     for stored in other_heads:
-        other = EngineCore(core.backend, stored_drafter(stored, core.target), core.config)
+        other = core.with_drafter(stored_drafter(stored, core.target), fixed_tree=False)
         others[f"head {stored.name}"] = core_contender(other)
     result = run_suite(core, tasks, requests, against, arguments.batch_sizes, others)
     print(printable(bench_report(result)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from drafthead.utils.console import note
@@ -21,6 +22,9 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
         help="a folder, a hub id, lookup, target-mtp, or smollm2-135m (the default unless --target is given)",
     )
     add("--target", metavar="MODEL", help="the model or GGUF file, if not the head's own")
+    add(
+        "--tokenizer", metavar="MODEL", help="take this model's tokenizer, and not the target's own"
+    )
     add("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
     add(
         "--dtype",
@@ -55,6 +59,18 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
         default="match",
         help="typical is LOSSY (default: match)",
     )
+    add(
+        "--max-batch-size",
+        type=int,
+        metavar="N",
+        help="requests that run at once (default: 16 on a CPU, 32 elsewhere)",
+    )
+    add(
+        "--kv-cache-tokens",
+        type=int,
+        metavar="N",
+        help="size of the KV cache (default: a quarter of the memory, or half of what a GPU has free)",
+    )
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
     add(
         "--max-new-tokens",
@@ -72,21 +88,10 @@ def head_name(arguments: Namespace) -> str | None:
 
 
 def load_engine_core(arguments: Namespace) -> EngineCore:
-    from drafthead.inference.loading import load_core
+    from drafthead.inference.loading import EngineArgs, load_core
 
-    return load_core(
-        head_name(arguments),
-        arguments.target,
-        arguments.dtype,
-        arguments.device,
-        arguments.tree_nodes,
-        arguments.lookup,
-        fixed_tree=arguments.fixed_tree,
-        draft_model=arguments.draft_model,
-        acceptance=arguments.acceptance,
-        trust_remote_code=arguments.trust_remote_code,
-        quantize=arguments.quantize,
-    )
+    values = {field.name: getattr(arguments, field.name) for field in fields(EngineArgs)}
+    return load_core(**values | {"head": head_name(arguments)})
 
 
 def add_prompt_options(parser: ArgumentParser) -> None:
@@ -187,6 +192,7 @@ class Workload:
         )
         requests = []
         for id, prompt in enumerate(prompts):
-            params = fit_context(target, len(prompt), all_params[id], labels[id])
-            requests.append(Request(id, tuple(Template(target).encode(prompt)), params))
+            request = Request(id, tuple(prompt), all_params[id])
+            requests.append(fit_context(target, request, labels[id]))
+            Template(target).encode(prompt)  # refuses ids that the target lacks
         return tasks, requests

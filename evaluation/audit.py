@@ -14,6 +14,8 @@ from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.spec_decode.tree import Tree
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.select import logit_error, plain_logits, tolerance
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.target import Target
 
 _TEMPERATURE = 0.9
@@ -32,17 +34,18 @@ class Finding(NamedTuple):
 
 @torch.inference_mode()
 def node_logits(backend: Backend, stock: Target, prompts: Sequence[Sequence[int]]) -> Finding:
-    """Two random trees in a row, the second on a committed path of the first."""
-    backend = backend.fresh()
+    """Checks two random trees in a row, the second on a committed path of the first."""
     target = backend.target
     rng = random.Random(0)
-    longest = max(1, min(backend.threshold or target.context, target.context) - 8)
+    longest = max(1, min(backend.rope_threshold or target.context, target.context) - 8)
     parents = [0, 0, 0, 1, 2, 2, 5] if backend.supports_trees else [0, 0, 1, 2]
     errors = []
     for prompt in prompts:
         text = list(prompt[:longest])
+        sequence = KVSequence.alone(len(text) + 2 * len(parents))
+        batch = HostBatch([sequence])
         likely = (
-            backend.prefill(0, text, 0, ())
+            backend.prefill(sequence, text, ())
             .logits[0, 0]
             .topk(min(32, target.vocab_size))
             .indices.tolist()
@@ -53,13 +56,13 @@ def node_logits(backend: Backend, stock: Target, prompts: Sequence[Sequence[int]
                 torch.tensor([tokens], device=target.device),
                 torch.tensor([parents], device=target.device),
             )
-            logits = backend.verify([0], tree.tokens, tree.mask, ()).logits[0]
+            logits = backend.verify(batch, tree.tokens, tree.mask, ()).logits[0]
             for leaf in set(range(len(parents))) - set(parents):
                 path = tree.mask[0, leaf].nonzero()[:, 0].tolist()
                 expected = plain_logits(stock, text + [tokens[node] for node in path])[len(text) :]
                 errors.append(logit_error(logits[path], expected))
             path = tree.mask[0, -2].nonzero()[:, 0].tolist()
-            backend.commit([0], [path])
+            backend.commit(batch, [path])
             text = text + [tokens[node] for node in path]
     worst = float(torch.tensor(errors).max())  # NaN if any is
     allowed = tolerance(target)
@@ -96,7 +99,7 @@ def greedy_equality(core: EngineCore, stock: Target, requests: Sequence[Request]
 
 
 def plain_equality(core: EngineCore, requests: Sequence[Request]) -> Finding:
-    """For a quantized target: no stock model rounds as the kernel does, so no tie is excused."""
+    """Compares a quantized target with its own plain decoding, and excuses no tie."""
     plain = core_contender(core.without_drafter())
     expected = {request.id: plain(request).tokens for request in requests}
     batched = {
@@ -131,7 +134,7 @@ def _likely_sequences(
 
 
 def chi_square(observed: Sequence[float], expected: Sequence[float]) -> float | None:
-    """Pearson's p-value, with the rarest classes pooled until each expects five.
+    """Returns Pearson's p-value, with the rarest classes pooled until each expects five.
 
     None if that leaves one.
     """
@@ -183,7 +186,7 @@ def recorded_tau(core: EngineCore) -> Finding:
     if not reference or not reference["prompts"]:
         return Finding("recorded τ", None, "no τ from training is on record")
     as_trained = core.with_config(
-        tree_nodes=reference["tree_nodes"], acceptance="match", rank_scores=None, lookup=False
+        tree_nodes=reference["tree_nodes"], acceptance="match", fixed_tree=False, lookup=False
     )
     run = core_contender(as_trained)
     runs = []
@@ -198,7 +201,7 @@ def recorded_tau(core: EngineCore) -> Finding:
 
 
 def audit(core: EngineCore, requests: Sequence[Request], samples: int) -> Iterator[Finding]:
-    """`requests` are greedy."""
+    """Runs every check. The requests must be greedy."""
     by_length = sorted((request.prompt for request in requests), key=len)
     stock = core.target.stock()
     # A fixed size, since the engine's own choice may be not to draft.

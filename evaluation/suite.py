@@ -16,6 +16,13 @@ from drafthead.inference.request import Request
 _OWN_BASELINES = ("plain", "head-only", "lookup-only")
 
 
+def _added_bytes(core: EngineCore, requests: Sequence[Request]) -> int:
+    """Returns the size of the drafter's weights, and of its cache for the longest request."""
+    longest = max(len(request.prompt) + request.params.max_new_tokens for request in requests)
+    drafter = core.drafter
+    return drafter.nbytes + longest * drafter.bytes_per_token(core.target) if drafter else 0
+
+
 def run_suite(
     core: EngineCore,
     tasks: Sequence[str],
@@ -24,7 +31,7 @@ def run_suite(
     batch_sizes: Sequence[int] = (),
     others: Mapping[str, Contender] | None = None,
 ) -> dict[str, Any]:
-    """`against` names built-in baselines, and `others` brings more."""
+    """Runs the benchmark. `against` names built-in baselines, and `others` brings more."""
     drafted = core_contender(core)
     phases: list[dict[str, float]] = []
 
@@ -56,7 +63,7 @@ def run_suite(
         "temperature": temperature,
         "max_new_tokens": max(request.params.max_new_tokens for request in requests),
         "threads": torch.get_num_threads(),
-        "added_bytes": core.drafter.memory() if core.drafter else 0,
+        "added_bytes": _added_bytes(core, requests),
         "target_bytes": core.target.nbytes,
         "tasks": bench.by_task(runs, tasks, comparable),
         "step_phases": {phase: seconds / steps for phase, seconds in spent.items()},

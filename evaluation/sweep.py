@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
@@ -14,13 +13,12 @@ _TURN = 0.25  # seconds
 
 
 class _Tally:
-    """Of one core's decode steps with a full batch."""
+    """Counts and times one core's decode steps with a full batch."""
 
     def __init__(self, core: EngineCore, requests: Sequence[Request], size: int) -> None:
         self._core = core.with_config(max_batch_size=size, prefill_chunk=None)
         self._size = size
-        for id, request in enumerate(islice(cycle(requests), max(len(requests), 2 * size))):
-            self._core.add(replace(request, id=id))
+        self._group = self._core.add(islice(cycle(requests), max(len(requests), 2 * size)))
         self.steps = 0
         self.tokens = 0
         self.positions = 0
@@ -30,9 +28,12 @@ class _Tally:
     def take_turn(self) -> None:
         deadline = time.perf_counter() + _TURN
         while not self.done and (started := time.perf_counter()) < deadline:
-            outputs = self._core.step()
-            if outputs and outputs[0].error:
-                raise outputs[0].error
+            self._core.step()
+            outputs = list(self._group.outputs)
+            self._group.outputs.clear()
+            for output in outputs:
+                if output.error:
+                    raise output.error
             if outputs and outputs[0].phase == "prefill":
                 continue
             self.done = len(outputs) < self._size  # no prompt is left to fill it
@@ -41,6 +42,10 @@ class _Tally:
                 self.steps += 1
                 self.tokens += sum(len(output.tokens) for output in outputs)
                 self.positions += sum(output.num_nodes for output in outputs)
+
+    def close(self) -> None:
+        """Gives the blocks of unfinished requests back to the pool, which other cores share."""
+        self._core.clear()
 
     @property
     def speed(self) -> float | None:
@@ -53,6 +58,8 @@ def sweep_point(core: EngineCore, requests: Sequence[Request], size: int) -> dic
     while not (drafted.done and plain.done):
         drafted.take_turn()
         plain.take_turn()
+    drafted.close()
+    plain.close()
     return {
         "batch": size,
         "drafted": drafted.speed,

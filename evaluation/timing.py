@@ -8,6 +8,8 @@ from functools import partial
 import torch
 
 from drafthead.targets.backends.base import Backend
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.kv_cache.layout import causal
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -27,20 +29,21 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 @torch.inference_mode()
 def pass_seconds(backend: Backend, prompt: Sequence[int]) -> dict[int, float]:
-    """Of a target pass behind a prompt, by the number of nodes.
+    """Times a target pass behind a prompt, by the number of nodes.
 
     Sizes take turns, and the best counts.
     """
-    backend = backend.fresh()
     target = backend.target
     # Each pass commits one token, since a recurrent state cannot be left as it was.
-    room = target.context - len(_SIZES) * _REPEATS
+    longest = target.context - len(_SIZES) * _REPEATS
     best = dict.fromkeys(_SIZES, math.inf)
-    backend.prefill(0, list(prompt[: max(room, 1)]), 0, ())
+    sequence = KVSequence.alone(len(prompt) + len(_SIZES) * _REPEATS + max(_SIZES))
+    batch = HostBatch([sequence])
+    backend.prefill(sequence, list(prompt[: max(longest, 1)]), ())
     for _ in range(_REPEATS):
         for nodes in _SIZES:
             tokens = torch.zeros(1, nodes, dtype=torch.long, device=target.device)
-            verify = partial(backend.verify, [0], tokens, causal(1, nodes, target.device), ())
+            verify = partial(backend.verify, batch, tokens, causal(1, nodes, target.device), ())
             best[nodes] = min(best[nodes], seconds(verify, target.device))
-            backend.commit([0], [[0]])
+            backend.commit(batch, [[0]])
     return best

@@ -1,4 +1,4 @@
-"""From a caller's arguments to requests, checked and completed from the `generation_config`."""
+"""Checks a caller's arguments, and completes them from the target's `generation_config`."""
 
 import math
 import secrets
@@ -7,7 +7,7 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
-from drafthead.inference.request import SamplingParams
+from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError, suggestion
 
@@ -50,7 +50,9 @@ _LIMITS = {
     "frequency_penalty": (-math.inf, math.inf),
 }
 _TRANSFORMERS_TOP_K = 50  # what `generate` applies to a config that samples and sets none
-# For keywords of transformers' `generate`.
+
+
+# What takes the place of some keywords of transformers' `generate`.
 _INSTEAD = {
     "do_sample": "A temperature of 0 is greedy, and any other samples.",
     "max_length": "Did you mean max_new_tokens?",
@@ -58,14 +60,11 @@ _INSTEAD = {
 }
 
 
-class _UnknownKeyword(DraftheadError, TypeError):
-    """Also the error that Python itself would raise."""
-
-
-def refuse_keywords(unknown: Iterable[str], known: Iterable[str]) -> None:
-    for name in unknown:
-        hint = _INSTEAD.get(name) or suggestion(name, known)
-        raise _UnknownKeyword(f"unknown keyword {name}. {hint}")
+def check_keywords(given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            hint = _INSTEAD.get(name) or suggestion(name, known)
+            raise DraftheadError(f"unknown keyword {name}. {hint}")
 
 
 def check_number(
@@ -127,7 +126,7 @@ def _seeds(seed: object, count: int) -> list[int]:
 
 
 def _refusal(target: Target, name: str, cause: str) -> DraftheadError:
-    value = getattr(target.model.generation_config, name)
+    value = getattr(target.generation_config, name)
     return DraftheadError(
         f"the target's generation_config sets {name}={value!r}, {cause}.\nTo do without it, remove "
         f"it from generation_config.json, or set engine.generation_config.{name} = None."
@@ -135,7 +134,7 @@ def _refusal(target: Target, name: str, cause: str) -> DraftheadError:
 
 
 def _logit_bias(target: Target, given: Mapping[int, float] | None) -> dict[int, float]:
-    config = target.model.generation_config
+    config = target.generation_config
     if given is None:
         biases = config.sequence_bias or []
         pairs = list(biases.items()) if isinstance(biases, Mapping) else biases
@@ -159,7 +158,7 @@ def _logit_bias(target: Target, given: Mapping[int, float] | None) -> dict[int, 
 
 def _stop_strings(target: Target, given: str | Iterable[str] | None) -> tuple[str, ...]:
     if given is None:
-        given = target.model.generation_config.stop_strings or ()
+        given = target.generation_config.stop_strings or ()
     stops = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
     if not all(isinstance(text, str) and text for text in stops):
         raise DraftheadError(
@@ -182,7 +181,7 @@ def _eos_ids(target: Target, given: int | Sequence[int] | None) -> frozenset[int
 
 
 def _config_numbers(target: Target) -> dict[str, Any]:
-    config = target.model.generation_config
+    config = target.generation_config
     values = {name: getattr(config, name, None) for name in _LIMITS}
     if not config.do_sample:
         values["temperature"] = 0
@@ -195,7 +194,7 @@ def _config_numbers(target: Target) -> dict[str, Any]:
 def _refuse_unsupported(target: Target, sampling: bool) -> None:
     unsupported = _UNSUPPORTED | _UNSUPPORTED_IN_SAMPLING if sampling else _UNSUPPORTED
     for name, off in unsupported.items():
-        if getattr(target.model.generation_config, name, None) not in (None, off):
+        if getattr(target.generation_config, name, None) not in (None, off):
             raise _refusal(target, name, "which the engine cannot honour")
 
 
@@ -209,7 +208,7 @@ def sampling_params(
     eos_token_id: int | Sequence[int] | None = None,
     **numbers: float | Sequence[float | None] | None,
 ) -> list[SamplingParams]:
-    """For each of `count` prompts. `numbers` are `logprobs` and the settings in `_LIMITS`."""
+    """Makes the parameters of `count` prompts. `numbers` are `logprobs` and those in `_LIMITS`."""
     shared = SamplingParams(
         logit_bias=_logit_bias(target, logit_bias),
         stop=_stop_strings(target, stop),
@@ -236,16 +235,22 @@ def sampling_params(
 
 
 def fit_context(
-    target: Target, prompt_length: int, params: SamplingParams, label: str
-) -> SamplingParams:
-    """With `max_new_tokens` cut to what the context leaves.
+    target: Target, request: Request, label: str, capacity: float = math.inf
+) -> Request:
+    """Cuts `max_new_tokens` to what the context and a KV cache of `capacity` tokens leave.
 
     `label` names the prompt in an error.
     """
-    room = target.context - prompt_length
-    if room < 1:
-        raise DraftheadError(
-            f"{label} has {prompt_length} tokens, which leaves no room for an answer in the context "
-            f"of {target.name} ({target.context} tokens). Shorten it."
+    length = len(request.prompt)
+    max_length = int(min(target.context, capacity))
+    if length < max_length:
+        return request.capped(max_length - length)
+    limit = f"the context of {target.name} ({target.context} tokens). Shorten it."
+    if length < target.context:
+        limit = (
+            f"the KV cache ({capacity} tokens). Shorten it, or raise --kv-cache-tokens "
+            "(in Python, kv_cache_tokens=)."
         )
-    return replace(params, max_new_tokens=min(params.max_new_tokens, room))
+    raise DraftheadError(
+        f"{label} has {length} tokens, which leaves no room for an answer in {limit}"
+    )

@@ -40,7 +40,7 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Request:
-    id: int  # at least 0, and unlike that of any other unfinished request of the same core
+    id: int  # the caller's own, which its outputs carry
     prompt: tuple[int, ...]
     params: SamplingParams
     taps: tuple[int, ...] = ()  # the hidden states to return

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 
 from llguidance import LLTokenizer
 
-from drafthead.inference.batch import StepOutput, TokenLogprobs
+from drafthead.inference.outputs import StepOutput, TokenLogprobs
 from drafthead.inference.request import Request
 from drafthead.serving.protocol import Json
 from drafthead.serving.tool_calls import MessageReader

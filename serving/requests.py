@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher
 
-from drafthead.inference.arguments import fit_context, sampling_params
+from drafthead.inference.arguments import sampling_params
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.grammar import call_grammar, response_grammar, vocabulary
@@ -75,7 +75,7 @@ def _check_prompt_logprobs(core: EngineCore, prompts: list[list[int]], per_token
         raise ApiError(
             400, f"echo may return at most {MAX_PROMPT_LOGPROBS:,} logprobs of prompts.", "echo"
         )
-    threshold = core.backend.threshold
+    threshold = core.backend.rope_threshold
     # It would be one chunk, with all its logits.
     if threshold and max(map(len, prompts)) > threshold:
         raise ApiError(
@@ -108,9 +108,7 @@ def parse_completion(
             echo = given if isinstance(given, str) else target.decode(prompt)
         for params in _params(target, body, max(max_tokens, 1), body.logprobs):
             params = replace(params, grammar=grammar, prompt_logprobs=scores_prompt)
-            request = Request(
-                len(requests), tuple(prompt), fit_context(target, len(prompt), params, "the prompt")
-            )
+            request = core.fit(Request(len(requests), tuple(prompt), params))
             requests.append(request)
             choices.append(TextChoice(request, pieces, echo, generates=max_tokens > 0))
     return ParsedRequest(requests, choices, sum(map(len, prompts)))
@@ -224,9 +222,7 @@ def parse_chat(core: EngineCore, body: ChatBody, default_max_tokens: int) -> Par
     requests = []
     for index, params in enumerate(all_params):
         params = replace(params, grammar=grammar, show_special_tokens=parsed)
-        requests.append(
-            Request(index, tuple(prompt), fit_context(target, len(prompt), params, "the prompt"))
-        )
+        requests.append(core.fit(Request(index, tuple(prompt), params)))
     return ParsedRequest(
         requests, [ChatChoice(request, pieces, reader()) for request in requests], len(prompt)
     )

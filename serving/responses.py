@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from drafthead.inference.batch import StepOutput
+from drafthead.inference.outputs import StepOutput
 from drafthead.serving.metrics import Metrics
 from drafthead.serving.protocol import ApiError, Body, ChatBody, Json
 from drafthead.serving.requests import ParsedRequest

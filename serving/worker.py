@@ -2,16 +2,17 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, Self
+from typing import Self
 
-from drafthead.inference.batch import StepOutput
 from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.core.sequence import RequestGroup
+from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request
 from drafthead.serving.learning.loop import Learning
+from drafthead.serving.learning.recording import Recording
 
 Deliver = Callable[[StepOutput | Exception], object]  # called on the worker's thread
 _Command = Callable[[], None]
@@ -19,13 +20,14 @@ _Command = Callable[[], None]
 _IDLE_SECONDS = 0.03
 
 
-class _Owner(NamedTuple):
+@dataclass(eq=False)
+class _Client:
     deliver: Deliver
-    request_id: int  # the caller's
+    recordings: dict[int, Recording] = field(default_factory=dict)  # by request id
 
 
 class Worker:
-    """Runs while it is entered."""
+    """Steps the core on a thread of its own, for as long as it is entered."""
 
     def __init__(
         self,
@@ -37,8 +39,7 @@ class Worker:
         self._learning = learning
         self._observe = observe
         self._inbox: SimpleQueue[_Command | None] = SimpleQueue()
-        self._owners: dict[int, _Owner] = {}  # by the core's id, while unfinished
-        self._ids = count()
+        self._groups: dict[_Client, RequestGroup] = {}  # while unfinished
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
     def __enter__(self) -> Self:
@@ -54,26 +55,23 @@ class Worker:
         return self._thread.is_alive()
 
     def add(self, requests: list[Request], deliver: Deliver) -> Callable[[], None]:
-        """Their ids need only differ from each other.
+        """Queues one client's requests, whose ids differ. Returns what aborts the unfinished."""
+        client = _Client(deliver)
+        self._inbox.put(partial(self._add, client, requests))
+        return partial(self._inbox.put, partial(self._abort, client))
 
-        Returns what aborts those that are unfinished.
-        """
-        by_id = {next(self._ids): request for request in requests}
-        self._inbox.put(partial(self._add, by_id, deliver))
-        return partial(self._inbox.put, partial(self._abort, list(by_id)))
+    def _add(self, client: _Client, requests: list[Request]) -> None:
+        try:
+            if self._learning:
+                client.recordings = {one.id: self._learning.record(one) for one in requests}
+                requests = [recording.request for recording in client.recordings.values()]
+            self._groups[client] = self._core.add(requests)
+        except Exception as error:
+            client.deliver(error)
 
-    def _add(self, requests: dict[int, Request], deliver: Deliver) -> None:
-        for id, request in requests.items():
-            self._owners[id] = _Owner(deliver, request.id)
-            request = replace(request, id=id)
-            self._core.add(self._learning.prepare(request) if self._learning else request)
-
-    def _abort(self, ids: list[int]) -> None:
-        for id in ids:
-            if self._owners.pop(id, None):
-                self._core.abort(id)
-                if self._learning:
-                    self._learning.recorder.drop(id)
+    def _abort(self, client: _Client) -> None:
+        if client in self._groups:
+            self._core.abort(self._groups.pop(client))
 
     def _next_command(self) -> _Command | None:
         timeout = _IDLE_SECONDS
@@ -87,7 +85,7 @@ class Worker:
     def _run(self) -> None:
         while True:
             try:
-                if self._owners and self._inbox.empty():
+                if self._groups and self._inbox.empty():
                     self._step()
                 elif command := self._next_command():
                     command()
@@ -95,16 +93,17 @@ class Worker:
                     return
             except Exception as error:
                 self._core.clear()
-                for deliver in {owner.deliver for owner in self._owners.values()}:
-                    deliver(error)
-                self._abort(list(self._owners))
+                while self._groups:
+                    self._groups.popitem()[0].deliver(error)
 
     def _step(self) -> None:
-        for output in self._core.step():
-            if self._learning:
-                output = self._learning.recorder.observe(output)
-            owner = self._owners[output.request_id]
-            if output.is_last:
-                del self._owners[output.request_id]
-            self._observe(output)
-            owner.deliver(output.error or replace(output, request_id=owner.request_id))
+        self._core.step()
+        for client, group in list(self._groups.items()):
+            while group.outputs:
+                output = group.outputs.popleft()
+                if client.recordings:
+                    output = client.recordings[output.request_id].observe(output)
+                self._observe(output)
+                client.deliver(output.error or output)
+            if group.is_finished:
+                del self._groups[client]

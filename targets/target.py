@@ -7,16 +7,22 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from drafthead.targets.kernels.cpu.matrix import Matrix
+from drafthead.targets.loading.matrices import StoredModule
 from drafthead.targets.loading.watch import ModelWatch
+from drafthead.targets.models.families import module_names, read_spec
 from drafthead.targets.models.rotary import rope_settings
+from drafthead.targets.models.spec import DecoderSpec
 from drafthead.targets.models.windows import usable_context
 from drafthead.utils.errors import DraftheadError, first_line
+from drafthead.utils.fallbacks import Fallbacks
 
 Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
 
@@ -51,11 +57,55 @@ class Target:
         self.decoder, self.layers = _find_layers(model, self.config.num_hidden_layers, name)
         self.num_layers = len(self.layers)
         self.context = usable_context(self.decoder, self.config, _context_length(self.config), name)
+        self.fallbacks = Fallbacks()
+        self._packed: dict[str, Matrix] = {}
+
+    @cached_property
+    def spec(self) -> DecoderSpec | None:
+        """The description of its layers, if its family has a reader and its modules are plain."""
+        spec = read_spec(self.decoder, self.model)
+        if spec is None:
+            return None
+        names = module_names(self.model)
+        lm_head = self.model.get_output_embeddings()
+        for module in self.embedding, lm_head, *map(self.model.get_submodule, spec.matrices):
+            if type(module) not in (nn.Linear, nn.Embedding) and not isinstance(
+                module, StoredModule
+            ):
+                return None
+        tied = lm_head.weight is self.embedding.weight and lm_head.bias is None
+        return replace(
+            spec,
+            embedding=names[self.embedding],
+            lm_head=names[self.embedding if tied else lm_head],
+        )
+
+    def vector(self, name: str) -> Tensor:
+        """Returns the weight of a norm that `spec` names."""
+        weight: Tensor = self.model.get_submodule(name).weight.detach()
+        return weight
+
+    def packed(self, name: str) -> Matrix:
+        """Returns a matrix that `spec` names, packed for the C++ kernel. It is packed only once."""
+        if name not in self._packed:
+            module = self.model.get_submodule(name)
+            weight = module.matrix.read() if isinstance(module, StoredModule) else module.weight
+            self._packed[name] = Matrix(weight, getattr(module, "bias", None))
+        return self._packed[name]
+
+    @property
+    def in_one_piece(self) -> bool:
+        """Whether it is neither sharded nor spread over devices."""
+        return all(
+            type(weight) is nn.Parameter and weight.device == self.device
+            for weight in self.model.parameters()
+        )
 
     def made_from(self, source: "Target") -> Self:
         """For another form of the same model, which keeps what is known of where it came from."""
         self.revision = source.revision
         self.watch = source.watch
+        self.fallbacks = source.fallbacks
         return self
 
     def check_unchanged(self) -> None:
@@ -66,8 +116,12 @@ class Target:
             )
 
     @property
+    def generation_config(self) -> Any:
+        return self.model.generation_config
+
+    @property
     def eos_ids(self) -> frozenset[int]:
-        eos = self.model.generation_config.eos_token_id
+        eos = self.generation_config.eos_token_id
         return frozenset([] if eos is None else [eos] if isinstance(eos, int) else eos)
 
     @cached_property

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from drafthead.heads.kinds import build_head, new_head
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.kv_cache.layout import causal
 
 

@@ -7,7 +7,6 @@ import torch
 
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig
-from drafthead.targets.backends import llama
 from drafthead.targets.loading.pretrained import default_dtype
 from drafthead.targets.target import Target
 from drafthead.training.data.options import DataRecipe
@@ -25,15 +24,14 @@ def _filled(section: T, **defaults: Any) -> T:
 
 
 def _generation_batch_size(target: Target) -> int:
-    """A GPU computes over a hundred requests in about the time that it takes to read the weights.
+    """Chooses how many answers are written at once.
 
-    But a dense KV cache gives each request the longest one's slots, and only the Llama shape has
-    another.
+    A GPU computes over a hundred in about the time that it takes to read the weights. But the stock
+    forward copies each request's keys and values at the length of the longest.
     """
     if target.device.type == "cpu":
         return 32
-    paged = target.device.type == "cuda" and target.config.model_type in llama.FAMILIES
-    return 128 if paged else 64
+    return 128 if target.device.type == "cuda" and target.spec else 64
 
 
 def _bfloat16_pays(config: HeadConfig, device: torch.device) -> bool:

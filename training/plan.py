@@ -10,9 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from drafthead.heads.base import Head
-from drafthead.inference.cuda.setup import useful_slots
-from drafthead.targets.backends.hf import layer_windows
-from drafthead.targets.backends.llama import FAMILIES
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.sharding import sharded_layers, weight_bytes
@@ -93,16 +90,6 @@ def step_bytes(
     )
 
 
-def generation_slots(target: Target, batch: int, max_length: int, shards: int) -> float:
-    """The most that its KV cache holds. On a GPU with less memory to spare, requests wait."""
-    llama_shape = target.config.model_type in FAMILIES and not any(
-        layer_windows(target.config).values()
-    )
-    if target.device.type == "cuda" and llama_shape and shards == 1:
-        return useful_slots(batch, max_length)
-    return 1.25 * batch * max_length  # a dense one grows a quarter past what it needs
-
-
 def _steps(recipe: TrainRecipe, amount: Amount | None) -> int | None:
     assert recipe.batch_tokens
     limits = [recipe.max_steps] if recipe.max_steps else []
@@ -164,7 +151,9 @@ class Plan:
                 step_bytes(head, train, slots, anchors, length), 6 * weights
             ),
         }
-        slot = 2 * target.num_layers * shape.num_kv_heads * shape.head_dim * target.dtype.itemsize
+        kv_values = 2 * target.num_layers * shape.num_kv_heads * shape.head_dim  # a guess
+        if target.spec:
+            kv_values = target.spec.kv_values_per_token
         batch = 1 if data.server.url or data.answers == "data" else data.batch_size
 
         # A checkpoint and the head are each there twice while they are replaced.
@@ -180,7 +169,7 @@ class Plan:
         return cls(
             amount,
             memory,
-            slot * generation_slots(target, batch, data.max_length, shards),
+            kv_values * target.dtype.itemsize * batch * data.max_length,
             disk,
             cache,
             _steps(train, amount),

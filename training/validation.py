@@ -9,7 +9,7 @@ from torch import Tensor
 from drafthead.evaluation.replay import NODES, Answer, replay
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head, save_head
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.loading.pretrained import DTYPES
 from drafthead.training.checkpoint import RunState
 from drafthead.training.data.dataset import Corpus

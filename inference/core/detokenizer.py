@@ -6,6 +6,9 @@ from functools import cache
 
 from tokenizers.decoders import ByteLevel
 
+from drafthead.inference.request import Request
+from drafthead.targets.target import Target
+
 Decode = Callable[[Sequence[int]], str]  # leaves special tokens out
 # A token's text if that is the same after any whole character, and otherwise "".
 OwnText = Callable[[int], str]
@@ -14,7 +17,7 @@ _LONGEST_CHARACTER = 4  # bytes, and so tokens
 
 
 def own_texts(tokenizer: object, decode: Decode) -> OwnText | None:
-    """A byte-level decoder only joins its tokens' bytes, so most tokens are decoded just once."""
+    """Makes an `OwnText` for a byte-level decoder, which only joins its tokens' bytes."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not isinstance(backend.decoder, ByteLevel):
         return None
@@ -28,7 +31,7 @@ def own_texts(tokenizer: object, decode: Decode) -> OwnText | None:
 
 
 def _context(prompt: Sequence[int], decode: Decode, special: Mapping[int, str]) -> list[int]:
-    """The prompt's last whole character, as tokens.
+    """Returns the prompt's last whole character, as tokens.
 
     Some decoders drop the space that begins a text.
     """
@@ -40,7 +43,10 @@ def _context(prompt: Sequence[int], decode: Decode, special: Mapping[int, str]) 
 
 
 class Detokenizer:
-    """`special` has each special token's text: shown or not, it may be part of a stop string."""
+    """Decodes one answer, and ends it at a stop string.
+
+    `special` has each special token's text: shown or not, it may be part of a stop string.
+    """
 
     def __init__(
         self,
@@ -82,7 +88,7 @@ class Detokenizer:
         return final
 
     def _read(self, token: int | None, last: bool) -> str:
-        """The whole characters that a token adds."""
+        """Returns the whole characters that a token adds."""
         if token is not None and token not in self._special:
             if self._own_text and not self._unsettled and (fresh := self._own_text(token)):
                 self._window = [token]
@@ -114,7 +120,7 @@ class Detokenizer:
         return fresh
 
     def _release(self, last: bool) -> str:
-        """The held text before any stop string, or before what may still become one."""
+        """Gives out the held text before any stop string, or before what may still become one."""
         everything = list(range(len(self._held)))
         shown = [place for place in everything if self._held[place][1]]
         hits = []
@@ -131,3 +137,23 @@ class Detokenizer:
         released = "".join(character for character, is_shown in self._held[:end] if is_shown)
         del self._held[:end]
         return released
+
+
+def detokenizers(target: Target) -> Callable[[Request], Detokenizer]:
+    """Returns what makes each request's detokenizer. They share what is known of single tokens."""
+    added = getattr(target.tokenizer, "added_tokens_decoder", {})
+    special = {index: token.content for index, token in added.items() if not target.decode([index])}
+    own_text = own_texts(target.tokenizer, target.decode)
+    # Half of a detokenizer's calls are for a single token, and a GPU waits while they run.
+    decode_one = cache(lambda token: target.decode([token]))
+
+    def decode(tokens: Sequence[int]) -> str:
+        return decode_one(tokens[0]) if len(tokens) == 1 else target.decode(tokens)
+
+    def new(request: Request) -> Detokenizer:
+        params = request.params
+        return Detokenizer(
+            decode, special, request.prompt, params.stop, params.show_special_tokens, own_text
+        )
+
+    return new

@@ -1,7 +1,4 @@
-"""The engine without its conveniences: add requests, abort them, and step.
-
-For one thread at a time.
-"""
+"""The engine without its conveniences: add requests, abort them, and step."""
 
 from collections.abc import Generator, Iterable
 from dataclasses import replace
@@ -9,128 +6,167 @@ from typing import Any
 
 import torch
 
-from drafthead.inference.batch import EngineConfig, StepOutput
-from drafthead.inference.core.model_runner import Runner
+from drafthead.inference.arguments import fit_context
+from drafthead.inference.config import EngineConfig
+from drafthead.inference.core.block_pool import BlockPool
+from drafthead.inference.core.capacity import kv_cache_tokens
+from drafthead.inference.core.detokenizer import detokenizers
+from drafthead.inference.core.kv_cache_manager import KVCacheManager
+from drafthead.inference.core.model_runner import ModelRunner
 from drafthead.inference.core.scheduler import Scheduler
-from drafthead.inference.cuda.warm_up import warm_up
+from drafthead.inference.core.sequence import RequestGroup, Sequence
+from drafthead.inference.cuda.graphs import Graphs
+from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request
 from drafthead.inference.spec_decode.drafter import Drafter
-from drafthead.inference.spec_decode.head_drafter import HeadDrafter
+from drafthead.inference.spec_decode.planner import Planner
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.kv_cache.cache import blocks_for
 
 
 class EngineCore:
-    def __init__(self, backend: Backend, drafter: Drafter | None, config: EngineConfig) -> None:
-        """It shares the weights of `backend` and `drafter`, and has caches of its own."""
-        self._start(backend, drafter, config)
+    """Joins a scheduler, a KV cache manager and a model runner. One thread at a time may use it."""
 
-    def _start(self, backend: Backend, drafter: Drafter | None, config: EngineConfig) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        drafter: Drafter | None,
+        config: EngineConfig,
+        pool: BlockPool | None = None,
+    ) -> None:
         self.target = backend.target
-        self.backend = backend.fresh()
-        self.drafter = drafter.fresh() if drafter else None
-        if config.pool:
-            assert isinstance(backend, TreeBackend)
-            self.backend = backend.on_pages(config.pool)
-            if isinstance(self.drafter, HeadDrafter):
-                self.drafter.share_pages(self.backend.cache)
+        self.backend = backend
         self.config = config
         self.lossy = config.acceptance == "typical"
-        self.runner = Runner(self.backend, self.drafter, config)
-        self.scheduler = Scheduler(
-            self.target, config, backend.reread_at, self.lossy, self.runner.has_room
+        self._new_detokenizer = detokenizers(self.target)
+        self._start(drafter, pool)
+
+    def _start(self, drafter: Drafter | None, pool: BlockPool | None) -> None:
+        backend = self.backend
+        config = self.config
+        planner = Planner(config, drafter, self.target.device, backend.supports_trees)
+        lookahead = planner.num_lookahead_slots
+        if pool is None:
+            num_blocks = blocks_for(kv_cache_tokens(backend, drafter, config) + lookahead)
+            max_idle = config.max_idle_tokens and blocks_for(config.max_idle_tokens)
+            pool = BlockPool(num_blocks, max_idle)
+        self.drafter = drafter
+        self.kv_cache_manager = KVCacheManager(
+            pool, backend, drafter, lookahead, config.max_batch_size
         )
-        if config.pool:
-            warm_up(self.runner)
+        self.scheduler = Scheduler(backend, self.kv_cache_manager, config)
+        graphs = None
+        if config.capture and backend.capturable and (drafter is None or drafter.capturable):
+            graphs = Graphs(backend, drafter, config, self.kv_cache_manager, planner)
+        self.runner = ModelRunner(backend, drafter, config, planner, graphs)
+
+    def with_drafter(self, drafter: Drafter | None, **changes: Any) -> "EngineCore":
+        """Makes another core on the same weights and the same pool of blocks, for a comparison."""
+        config = replace(self.config, **changes)
+        return EngineCore(self.backend, drafter, config, self.kv_cache_manager.pool)
 
     def with_config(self, **changes: Any) -> "EngineCore":
-        return EngineCore(self.backend, self.drafter, replace(self.config, **changes))
+        return self.with_drafter(self.drafter, **changes)
 
     def without_drafter(self, lookup: bool = False) -> "EngineCore":
-        """Plain decoding, or prompt lookup alone."""
-        return EngineCore(self.backend, None, replace(self.config, lookup=lookup, rank_scores=None))
+        """Makes a core that decodes plainly, or with prompt lookup alone."""
+        return self.with_drafter(None, lookup=lookup, fixed_tree=False)
 
     def swap_drafter(self, drafter: Drafter) -> None:
-        """Takes a first head, or new weights and a new vocabulary for the one that it has.
-
-        No request may be unfinished.
-        """
-        assert not self.scheduler.unfinished
-        if self.drafter is None:  # plans, pages and graphs all change
+        """Takes a first head, or new weights for the one that it has, while no request runs."""
+        assert not self.scheduler.groups
+        if self.drafter is None:  # plans, buffers and graphs all change
             self.clear()
-            self._start(self.backend, drafter, self.config)
-            return
-        if self.runner.graphs or self.config.pool:  # they hold the old head's addresses
-            assert isinstance(self.drafter, HeadDrafter)
-            assert isinstance(drafter, HeadDrafter)
-            self.drafter.copy_weights(drafter)
+            self._start(drafter, self.kv_cache_manager.pool)
         else:
-            self.drafter = drafter.fresh()
-        self.runner.change_drafter(self.drafter)
+            self.drafter = self.runner.drafter = self.drafter.replaced_by(drafter)
+            self.kv_cache_manager.drafter_has_changed()
 
     @property
     def summary(self) -> str:
+        target = self.target
         sources = [self.drafter.name] if self.drafter else []
         if self.config.lookup:
             sources.append("prompt lookup")
         parts = [
             f"drafts from {' and '.join(sources)}" if sources else "no drafts",
             f"verifies {self.backend.summary}",
+            f"a KV cache of {self.kv_cache_manager.max_length:,} tokens",
         ]
-        if self.runner.room:
-            parts.append(f"a paged KV cache of {self.runner.room.max_length:,} tokens")
+        if target.device.type == "cpu":
+            parts.append(f"threads: {torch.get_num_threads()}")
         if self.runner.captured:
             parts.append("CUDA graphs")
+        if target.fallbacks.dropped:
+            parts.append(f"without {', '.join(dict.fromkeys(target.fallbacks.dropped))}")
         if self.lossy:
             parts.append("LOSSY typical acceptance")
-        return f"{self.target.name} in {self.target.precision} on {self.target.device}: {'; '.join(parts)}"
+        return f"{target.name} in {target.precision} on {target.device}: {'; '.join(parts)}"
 
-    def add(self, request: Request) -> None:
-        self.scheduler.add(request)
+    def fit(self, request: Request, label: str = "the prompt") -> Request:
+        """Cuts `max_new_tokens` to what the context and the KV cache leave, or refuses the prompt."""
+        return fit_context(self.target, request, label, self.kv_cache_manager.max_length)
 
-    def abort(self, id: int) -> None:
-        """The request gives no further output, and no `Completion`."""
-        self.scheduler.abort(id)
-        self.runner.free(id)
+    def group(self, requests: Iterable[Request], batch_size: int | None = None) -> RequestGroup:
+        """Readies the requests of one call for the scheduler. Any thread may do this."""
+        group = RequestGroup(batch_size)
+        for request in map(self.fit, requests):
+            detokenizer = self._new_detokenizer(request)
+            group.waiting.append(Sequence(request, group, self.target, detokenizer))
+        return group
 
-    def clear(self) -> None:
-        """Drops every request, and every cached prefix."""
-        self.scheduler.clear()
-        self.runner.clear()
+    def add(self, requests: Iterable[Request]) -> RequestGroup:
+        """Queues the requests of one call. Steps leave their outputs in the group that it returns."""
+        group = self.group(requests)
+        self.scheduler.add(group)
+        return group
+
+    def abort(self, group: RequestGroup) -> None:
+        """Ends a group's requests, which give no further output and no `Completion`."""
+        self.scheduler.abort(group)
+
+    def clear(self, error: BaseException | None = None) -> None:
+        """Ends every request, with an error if one is given, and forgets every cached prefix."""
+        for group in list(self.scheduler.groups):
+            group.error = error
+            self.abort(group)
+        self.kv_cache_manager.clear()
 
     @torch.inference_mode()
-    def step(self) -> list[StepOutput]:
-        """One target pass. It gives no output if there is nothing to do.
+    def step(self) -> bool:
+        """Runs one target pass, and returns whether there was one to run.
 
-        What fails for one request alone is its output's `error`. An error that is raised ends them
-        all.
+        What fails for one request alone is its output's `error`. An error that is raised ends all.
         """
         try:
             batch = self.scheduler.schedule()
             if batch is None:
-                return []
-            results = self.runner.run(batch)
-            outputs = self.scheduler.update(batch, results)
-            self.runner.commit(batch, [len(output.tokens) for output in outputs])
-            for output in outputs:
+                return False
+            outputs = self.runner.run(batch)
+            for sequence, output in zip(batch.sequences, outputs, strict=True):
+                sequence.append(output, self.lossy)
+            self.runner.commit(batch, outputs)
+            for sequence, output in zip(batch.sequences, outputs, strict=True):
+                sequence.group.outputs.append(output)
+                if not output.error:
+                    self.kv_cache_manager.share_full_blocks(sequence)
                 if output.is_last:
-                    self.runner.free(output.request_id)
-            return outputs
-        except BaseException:  # Ctrl-C included: the caches may be half written
-            self.clear()
+                    self.scheduler.finish(sequence)
+            return True
+        except BaseException as error:  # Ctrl-C included: the caches may be half written
+            self.clear(error)
             raise
 
     def run(self, requests: Iterable[Request]) -> Generator[StepOutput, None, None]:
-        """For a caller that has the core to itself. Leaving early aborts what is unfinished."""
+        """Yields the outputs that have tokens. Leaving early aborts what is unfinished."""
+        group = self.add(requests)
         try:
-            for request in requests:
-                self.add(request)
-            while outputs := self.step():
-                for output in outputs:
+            while self.step():
+                while group.outputs:
+                    output = group.outputs.popleft()
                     if output.error:
                         raise output.error
                     if output.tokens:
                         yield output
         finally:
-            for id in self.scheduler.unfinished:
-                self.abort(id)
+            self.abort(group)

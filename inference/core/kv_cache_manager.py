@@ -1,152 +1,167 @@
-"""Admission to the KV cache.
+"""The one owner of the KV cache: it admits requests, gives them blocks, and reuses prefixes.
 
-A request reserves its whole length, so it never runs out later.
+A prefix is a run of full blocks. Each has a hash that covers its own tokens and, through the hash
+of the block before, all earlier ones. The target never writes to a block that others can find.
 """
 
-import os
-import weakref
-from collections.abc import Collection
+import copy
+import hashlib
+import secrets
+from array import array
+from collections import OrderedDict
 
-import psutil
-import torch
-
-from drafthead.inference.request import Request
-from drafthead.inference.spec_decode.drafter import Drafter, ModelDrafter
-from drafthead.inference.spec_decode.head_drafter import HeadDrafter
-from drafthead.inference.state import PrefixCache, RequestState
+from drafthead.inference.core.block_pool import BlockPool
+from drafthead.inference.core.sequence import Sequence
+from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.kv_cache.dense import DenseKVCache
-from drafthead.targets.kv_cache.paged import PAGE, PagedKVCache, PagePool, pages_for
-from drafthead.utils.errors import DraftheadError
-
-POOL_VARIABLE = "DRAFTHEAD_KV_TOKENS"
-FEWEST_SLOTS = 256
-# Of the whole memory and not the free, so that a run's batches do not depend on other programs.
-_CPU_SHARE = 0.25
-# Cores that share a pool can evict each other's ended requests.
-_ROOMS: "weakref.WeakKeyDictionary[PagePool, weakref.WeakSet[Room]]" = weakref.WeakKeyDictionary()
+from drafthead.targets.kv_cache.cache import BLOCK_SIZE, KVCache, KVSequence, blocks_for
 
 
-def wanted_slots() -> int | None:
-    wanted = os.environ.get(POOL_VARIABLE)
-    if wanted and (not wanted.isdecimal() or int(wanted) < FEWEST_SLOTS):
-        raise DraftheadError(
-            f"{POOL_VARIABLE} must be a number from {FEWEST_SLOTS} up, not {wanted!r}."
-        )
-    return int(wanted) if wanted else None
+def _block_hash(parent: bytes, tokens: list[int], index: int) -> bytes:
+    """Hashes all that a block's contents depend on.
+
+    That includes the token after the block, since a head's slot reads the next token too. Any other
+    input at these positions, such as an image, belongs here as well.
+    """
+    start = index * BLOCK_SIZE
+    return hashlib.sha256(parent + array("q", tokens[start : start + BLOCK_SIZE + 1])).digest()
 
 
-@torch.inference_mode()
-def cpu_slots(backend: Backend) -> int | None:
-    """The limit of a dense cache on a CPU, where running out of memory ends the process."""
-    if backend.target.device.type != "cpu" or not isinstance(backend, TreeBackend):
-        return None
-    trial = backend.fresh()
-    trial.prefill(0, [0], 0, ())
-    slot_bytes = sum(cache.slot_bytes for cache in dense_caches(trial, None))
-    affordable = int(psutil.virtual_memory().total * _CPU_SHARE) // slot_bytes
-    return wanted_slots() or max(affordable, FEWEST_SLOTS)
+class KVCacheManager:
+    """Serves one engine's target and drafter. Engines may share a pool, but share no prefix."""
 
-
-def _whole_length(request: Request) -> int:
-    return len(request.prompt) + request.params.max_new_tokens
-
-
-class Room:
-    """Of a paged cache."""
-
-    def __init__(self, cache: PagedKVCache, prefixes: PrefixCache, num_scratch: int) -> None:
-        """`num_scratch` slots past a request's text hold any draft."""
-        self._cache = cache
-        self._pool = cache.pool
-        self._prefixes = prefixes
-        self._num_scratch = num_scratch
-        self._all_rooms = _ROOMS.setdefault(cache.pool, weakref.WeakSet())
-        self._all_rooms.add(self)
+    def __init__(
+        self,
+        pool: BlockPool,
+        backend: Backend,
+        drafter: Drafter | None,
+        num_lookahead_slots: int,
+        max_snapshots: int,
+    ) -> None:
+        self.pool = pool
+        self.target_cache = pool.cache_of(backend)
+        self.drafter_cache = pool.cache_of(drafter) if drafter else KVCache(pool.num_blocks)
+        self._recorded_cache = KVCache(pool.num_blocks)
+        self._backend = backend
+        self._drafter_taps = drafter.taps if drafter else None
+        self._num_lookahead_slots = num_lookahead_slots
+        self._max_snapshots = max_snapshots
+        self._scope = secrets.token_hex()
+        # A recurrent target's state at the end of some blocks, the most recently used last.
+        self._snapshots: OrderedDict[bytes, object] = OrderedDict()
+        self._outdated: set[bytes] = set()  # blocks whose drafter's slots an earlier head wrote
 
     @property
     def max_length(self) -> int:
-        """Of a prompt and its answer together."""
-        return self._pool.num_pages * PAGE - self._num_scratch
+        """The most tokens that one request can have, prompt and answer together."""
+        return self.pool.num_blocks * BLOCK_SIZE - self._num_lookahead_slots
 
-    @property
-    def num_pages_in_use(self) -> int:
-        """By running requests, of any core: all that are neither free nor kept for their prefix."""
-        ended = [
-            room._cache.pages(id) for room in self._all_rooms for id in room._prefixes.ended_ids
-        ]
-        return self._pool.num_pages - self._pool.num_free - self._pool.num_held_only_by(ended)
+    def _hashes(self, sequence: Sequence) -> list[bytes]:
+        """Returns the hashes of a text's full blocks, or none if its keys depend on its length."""
+        tokens = sequence.tokens
+        if len(tokens) > (self._backend.rope_threshold or len(tokens)):
+            return []
+        hashes = sequence.block_hashes
+        request = sequence.request
+        for index in range(len(hashes), (len(tokens) - 1) // BLOCK_SIZE):
+            scope = (self._scope, request.cache_salt, request.taps)
+            parent = hashes[-1] if hashes else hashlib.sha256(ascii(scope).encode()).digest()
+            hashes.append(_block_hash(parent, tokens, index))
+        return hashes
 
-    def _slots(self, request: Request) -> int:
-        return _whole_length(request) + self._num_scratch
+    def _num_current(self, sequence: Sequence, num_blocks: int) -> int:
+        """Counts how many of a text's first blocks the present drafter has written."""
+        hashes = sequence.block_hashes[:num_blocks]
+        return next((i for i, key in enumerate(hashes) if key in self._outdated), num_blocks)
 
-    def must_wait(self, request: Request) -> bool:
-        """As if it shared no page. One that can never fit does not wait: `check` refuses it."""
-        needed = pages_for(self._slots(request))
-        return self._pool.num_pages - self.num_pages_in_use < needed <= self._pool.num_pages
+    def _prefix(self, sequence: Sequence) -> list[int]:
+        """Finds the cached blocks that a text can start from."""
+        hashes = [] if sequence.scores_prompt else self._hashes(sequence)
+        blocks = self.pool.find(hashes)
+        # Otherwise, the drafter reads the outdated ones again from the recorded hidden states.
+        if sequence.request.taps != self._drafter_taps:
+            del blocks[self._num_current(sequence, len(blocks)) :]
+        while self._backend.recurrent and blocks and hashes[len(blocks) - 1] not in self._snapshots:
+            blocks.pop()
+        return blocks
 
-    def check(self, request: Request) -> None:
-        if _whole_length(request) > self.max_length:
-            raise DraftheadError(
-                f"a prompt of {len(request.prompt)} tokens with max_new_tokens="
-                f"{request.params.max_new_tokens} can never fit the KV cache, which holds "
-                f"{max(self.max_length, 0)} tokens. Ask for fewer, or raise {POOL_VARIABLE}."
-            )
+    def num_uncached_tokens(self, sequence: Sequence) -> int:
+        """Returns how many tokens of a waiting request its prefill would compute."""
+        return len(sequence.tokens) - len(self._prefix(sequence)) * BLOCK_SIZE
 
-    def reserve(self, state: RequestState) -> None:
-        """For a request that has just taken its prefix. Ended requests give way, oldest first."""
-        id = state.request.id
-        num_final = state.num_read - state.num_pending  # the head has yet to write the others
-        while not self._cache.unshare(id, num_final, state.num_read):
-            self._evict()
-        while not self._cache.reserve(id, self._slots(state.request)):
-            self._evict()
+    def would_repeat(self, sequence: Sequence, other: Sequence) -> bool:
+        """Returns whether a waiting request would compute a block that `other` is about to."""
+        index = len(self._prefix(sequence))
+        own = self._hashes(sequence)[index : index + 1]
+        return bool(own) and own == self._hashes(other)[index : index + 1]
 
-    def _evict(self) -> None:
-        room = next((room for room in self._all_rooms if room._prefixes.ended_ids), None)
-        if room is None:
-            raise DraftheadError(
-                "the KV cache is full of the requests of another engine that shares it."
-            )
-        room._prefixes.evict_oldest()
+    def allocate(self, sequence: Sequence, spare_blocks: int) -> bool:
+        """Gives a waiting request its cached prefix and blocks for the rest, if they are there."""
+        shared = self._prefix(sequence)
+        num_new = self._num_needed(sequence) - len(shared)
+        taken = self.pool.take(shared, num_new, spare_blocks)
+        if taken is None:
+            return False
+        blocks = array("i", taken)
+        length = len(shared) * BLOCK_SIZE
+        sequence.num_shared_blocks = self._num_current(sequence, len(shared))
+        num_drafter_read = sequence.num_shared_blocks * BLOCK_SIZE
+        sequence.target_kv = KVSequence(self.target_cache, blocks, length)
+        sequence.drafter_kv = KVSequence(self.drafter_cache, blocks, num_drafter_read)
+        sequence.recorded = KVSequence(self._recorded_cache, blocks)
+        if num_drafter_read < length:
+            sequence.defer(sequence.recorded.read(sequence.request.taps, num_drafter_read, length))
+        if self._backend.recurrent and shared:
+            key = sequence.block_hashes[len(shared) - 1]
+            self._snapshots.move_to_end(key)
+            sequence.target_kv.state = copy.deepcopy(self._snapshots[key])
+        if not sequence.num_generated:
+            sequence.num_cached_tokens = length
+        return True
 
+    def _num_needed(self, sequence: Sequence) -> int:
+        return blocks_for(len(sequence.tokens) + self._num_lookahead_slots)
 
-def dense_caches(backend: Backend, drafter: Drafter | None) -> list[DenseKVCache]:
-    owners = [backend, drafter.backend if isinstance(drafter, ModelDrafter) else drafter]
-    caches = [owner.cache for owner in owners if isinstance(owner, TreeBackend | HeadDrafter)]
-    return [cache for cache in caches if isinstance(cache, DenseKVCache)]
+    def grow(self, sequence: Sequence) -> bool:
+        """Gives a running request the blocks for its next step, if they are there."""
+        blocks = sequence.target_kv.blocks
+        num_new = self._num_needed(sequence) - len(blocks)
+        taken = self.pool.take((), num_new) if num_new else []
+        blocks.extend(taken or ())
+        return taken is not None
 
+    def snapshot_length(self, sequence: Sequence) -> int:
+        """Returns where a prefill is to pause, so that a recurrent state can be saved; or 0."""
+        return len(self._hashes(sequence)) * BLOCK_SIZE if self._backend.recurrent else 0
 
-class DenseRoom:
-    """Of a dense cache, whose rows are a power of two and all as long as the longest."""
+    def share_full_blocks(self, sequence: Sequence) -> None:
+        """Lets other requests find the blocks that both the target and the drafter have filled."""
+        length = sequence.target_kv.length
+        num_read = length if self._drafter_taps is None else min(length, sequence.drafter_kv.length)
+        if num_read // BLOCK_SIZE > sequence.num_shared_blocks:
+            hashes = self._hashes(sequence)[: num_read // BLOCK_SIZE]
+            for index in range(sequence.num_shared_blocks, len(hashes)):
+                self.pool.publish(sequence.target_kv.blocks[index], hashes[index])
+                self._outdated.discard(hashes[index])
+            sequence.num_shared_blocks = num_read // BLOCK_SIZE
+        if not sequence.is_prefilled and length == self.snapshot_length(sequence) > 0:
+            self._snapshots[sequence.block_hashes[-1]] = copy.deepcopy(sequence.target_kv.state)
+            if len(self._snapshots) > self._max_snapshots:
+                self._snapshots.popitem(last=False)
 
-    def __init__(self, num_slots: int, prefixes: PrefixCache) -> None:
-        self._num_slots = num_slots
-        self._prefixes = prefixes
-        # The buffers do not shrink by themselves, so they have the most of each that was needed.
-        self._rows = 0
-        self._length = 0
+    def free(self, sequence: Sequence) -> None:
+        """Takes back a request's blocks. The full ones stay cached until they are evicted."""
+        self.pool.release(sequence.target_kv.blocks)
+        del sequence.target_kv, sequence.drafter_kv, sequence.recorded
+        sequence.pending = []
+        sequence.is_prefilled = False
 
-    @staticmethod
-    def _shape(request: Request, running: Collection[RequestState]) -> tuple[int, int]:
-        requests = [request, *(state.request for state in running)]
-        return 1 << (len(requests) - 1).bit_length(), max(map(_whole_length, requests))
+    def drafter_has_changed(self) -> None:
+        """Marks what the drafter has cached as outdated. No request may be running."""
+        self._outdated = set(self.pool.hashes)
 
-    def must_wait(self, request: Request, running: Collection[RequestState]) -> bool:
-        rows, length = self._shape(request, running)
-        return rows * length > self._num_slots
-
-    def admit(
-        self, request: Request, running: Collection[RequestState], caches: list[DenseKVCache]
-    ) -> None:
-        """If need be, it gives up the rows and slots that earlier requests have left."""
-        rows, length = self._shape(request, running)
-        self._rows = max(self._rows, rows)
-        self._length = max(self._length, length)
-        if self._rows * self._length > self._num_slots:
-            self._prefixes.clear()
-            for cache in caches:
-                cache.trim()
-            self._rows = rows
-            self._length = length
+    def clear(self) -> None:
+        """Forgets every prefix. No request may be running."""
+        self.pool.evict_idle()
+        self._snapshots.clear()
+        self._outdated.clear()

@@ -1,168 +1,155 @@
-"""Decides what runs next: queues, admission, stops and aborts. It computes on no tensor."""
+"""Decides what runs next: queues, admission and preemption. It computes on no tensor."""
 
 import math
-from collections import deque
-from collections.abc import Callable
-from functools import cache
+from typing import NamedTuple
 
-from drafthead.inference.batch import Batch, EngineConfig, Phase, StepOutput, StepResult
-from drafthead.inference.core.detokenizer import Decode, Detokenizer, own_texts
-from drafthead.inference.core.sequence import Sequence
-from drafthead.inference.request import Request
-from drafthead.targets.target import Target
+from drafthead.inference.config import EngineConfig
+from drafthead.inference.core.kv_cache_manager import KVCacheManager
+from drafthead.inference.core.sequence import RequestGroup, Sequence
+from drafthead.inference.outputs import Phase
+from drafthead.targets.backends.base import PREFILL_CHUNK, Backend
+from drafthead.utils.errors import DraftheadError
 
-
-def _special_tokens(target: Target) -> dict[int, str]:
-    added = getattr(target.tokenizer, "added_tokens_decoder", {})
-    return {index: token.content for index, token in added.items() if not target.decode([index])}
+_BACKLOG = 1024  # unread outputs, from which on a group starts no further request
 
 
-def _remembering(decode: Decode) -> Decode:
-    """Half of a detokenizer's calls are for a single token, and a GPU waits while they run."""
-    decode_one = cache(lambda token: decode([token]))
-    return lambda tokens: decode_one(tokens[0]) if len(tokens) == 1 else decode(tokens)
+class Batch(NamedTuple):
+    """One target pass: a prefill of each sequence, or a decode step of each. It is never both."""
+
+    phase: Phase
+    sequences: list[Sequence]
+    ends: list[int]  # in a prefill, how far the pass reads each text
 
 
 class Scheduler:
-    """First come, first served.
+    """Prefills waiting requests as soon as they fit, and decodes the running ones in between.
 
-    A waiting request is prefilled as soon as the batch has room for it.
-
-    One prompt is prefilled at a time, and after each chunk's worth of tokens the others take a
-    step.
+    The group with the fewest running requests goes first. When places or blocks run out, the newest
+    request of the group with the most is preempted: it waits again, and later resumes from whatever
+    of its text is still cached.
     """
 
-    def __init__(
-        self,
-        target: Target,
-        config: EngineConfig,
-        reread_at: int | None,
-        lossy: bool,
-        has_room: Callable[[Request], bool],
-    ) -> None:
-        """A text is prefilled again when `reread_at` of its tokens are cached.
-
-        A request for which the KV cache has no room waits for running ones to end.
-        """
-        self._has_room = has_room
-        self.max_batch_size = config.max_batch_size
+    def __init__(self, backend: Backend, manager: KVCacheManager, config: EngineConfig) -> None:
+        self._backend = backend
+        self._manager = manager
+        self._max_batch_size = config.max_batch_size
         self._prefill_chunk = config.prefill_chunk or math.inf
         self._num_prefilled = 0  # tokens, since the last decode step
-        self._prefilling: Sequence | None = None  # the running request that has no token yet
-        self._decode = _remembering(target.decode)
-        self._own_text = own_texts(target.tokenizer, target.decode)
-        self._special = _special_tokens(target)
-        self._reread_at = reread_at
-        self._lossy = lossy
-        self._waiting: deque[Request] = deque()
-        self._running: dict[int, Sequence] = {}
-        # The order of the batch. Requests keep their places where they can, since a dense KV cache
-        # has to copy one that moves. An id that is no longer running marks a vacant place.
-        self._places: list[int] = []
+        self.groups: list[RequestGroup] = []  # those that are unfinished, oldest first
+        self.running: list[Sequence] = []  # oldest first
 
-    @property
-    def unfinished(self) -> list[int]:
-        return [*self._running, *(request.id for request in self._waiting)]
+    def add(self, group: RequestGroup) -> None:
+        if group.waiting:
+            self.groups.append(group)
 
-    def add(self, request: Request) -> None:
-        self._waiting.append(request)
+    def finish(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        if sequence.group.is_finished:
+            self.groups.remove(sequence.group)
 
-    def abort(self, id: int) -> None:
-        sequence = self._running.pop(id, None)
-        if sequence is None:
-            self._waiting = deque(request for request in self._waiting if request.id != id)
-        elif sequence is self._prefilling:
-            self._prefilling = None
+    def abort(self, group: RequestGroup) -> None:
+        for sequence in [one for one in self.running if one.group is group]:
+            self._stop(sequence)
+        group.waiting.clear()
+        if group in self.groups:
+            self.groups.remove(group)
 
-    def clear(self) -> None:
-        self._waiting.clear()
-        self._running.clear()
-        self._prefilling = None
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        sequence.group.num_running -= 1
+        self._manager.free(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        sequence.group.waiting.appendleft(sequence)
+
+    def _decoding(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.is_prefilled]
+
+    def _victim(self) -> Sequence | None:
+        """Picks the request to preempt."""
+        return max(reversed(self._decoding()), key=lambda one: one.group.num_running, default=None)
 
     def schedule(self) -> Batch | None:
-        vacant = [place for place, id in enumerate(self._places) if id not in self._running]
-        if (self._prefilling or self._waiting) and not self._decode_is_due():
-            if self._prefilling:
-                return Batch("prefill", (self._prefilling.request,))
-            if self._can_admit(self._waiting[0]):
-                return self._admit(self._waiting.popleft(), vacant)
+        """Returns the next pass. A decode step is due after each chunk's worth of prefill."""
+        if self._num_prefilled < self._prefill_chunk and (batch := self._schedule_prefill()):
+            return batch
         self._num_prefilled = 0
-        for place in reversed(vacant):
-            last = self._places.pop()
-            if place < len(self._places):
-                self._places[place] = last
-        sequences = [self._running[id] for id in self._places if self._running[id].output]
-        for sequence in sequences:
-            if sequence.num_cached == self._reread_at:
-                return Batch("prefill", (sequence.request,))
+        return self._schedule_decode() or self._schedule_prefill()
+
+    def _schedule_decode(self) -> Batch | None:
+        for sequence in self._decoding():
+            if sequence.is_prefilled and sequence.target_kv.length == self._backend.reread_at:
+                self._preempt(sequence)
+            while sequence.is_prefilled and not self._manager.grow(sequence):
+                self._preempt(self._victim() or sequence)
+        sequences = self._decoding()
+        return Batch("decode", sequences, []) if sequences else None
+
+    def _schedule_prefill(self) -> Batch | None:
+        """Takes one prompt's next chunk, and any whole short prompts that can share its pass."""
+        unfinished = [sequence for sequence in self.running if not sequence.is_prefilled]
+        first = unfinished[0] if unfinished else self._next_waiting()
+        if first is None or not (unfinished or self._admit(first)):
+            return None
+        batch = Batch("prefill", [first], [self._chunk_end(first)])
+        counts = [batch.ends[0] - first.target_kv.length]
+        while batch.ends[0] == len(first.tokens) and (sequence := self._next_waiting()):
+            count = self._manager.num_uncached_tokens(sequence)
+            if not (self._can_join(sequence, batch, [*counts, count]) and self._admit(sequence)):
+                break
+            batch.sequences.append(sequence)
+            batch.ends.append(len(sequence.tokens))
+            counts.append(count)
+        self._num_prefilled += sum(counts)
+        return batch
+
+    def _can_join(self, sequence: Sequence, batch: Batch, counts: list[int]) -> bool:
         return (
-            Batch("decode", tuple(sequence.request for sequence in sequences))
-            if sequences
-            else None
+            sum(counts) <= min(self._prefill_chunk, PREFILL_CHUNK)
+            and not (sequence.scores_prompt or batch.sequences[0].scores_prompt)
+            and self._backend.can_prefill_together(counts)
+            and not any(self._manager.would_repeat(sequence, other) for other in batch.sequences)
         )
 
-    def _can_admit(self, request: Request) -> bool:
-        if len(self._running) >= self.max_batch_size:
-            return False
-        return not self._running or self._has_room(request)
+    def _chunk_end(self, sequence: Sequence) -> int:
+        start = sequence.target_kv.length
+        length = len(sequence.tokens)
+        if length > (self._backend.rope_threshold or length):
+            # Keys then depend on how many tokens a pass knew of, so the passes must be those of
+            # `generate`: the prompt or the text that it reads again, and then each token alone.
+            first_pass = len(sequence.request.prompt)
+            if (reread_at := self._backend.reread_at) and first_pass <= reread_at:
+                first_pass = reread_at + 1
+            return max(first_pass, start + 1)
+        pause = self._manager.snapshot_length(sequence)
+        return int(min(start + self._prefill_chunk, pause if pause > start else length))
 
-    def _decode_is_due(self) -> bool:
-        decoding = any(sequence.output for sequence in self._running.values())
-        return decoding and self._num_prefilled >= self._prefill_chunk
-
-    def _admit(self, request: Request, vacant: list[int]) -> Batch:
-        params = request.params
-        detokenizer = Detokenizer(
-            self._decode,
-            self._special,
-            request.prompt,
-            params.stop,
-            params.show_special_tokens,
-            self._own_text,
-        )
-        self._prefilling = Sequence(request, detokenizer)
-        self._running[request.id] = self._prefilling
-        if request.id not in self._places:  # an id may be used again
-            if vacant:
-                self._places[vacant[0]] = request.id
-            else:
-                self._places.append(request.id)
-        return Batch("prefill", (request,))
-
-    def update(self, batch: Batch, results: list[StepResult]) -> list[StepOutput]:
-        """Appends each request's tokens, up to EOS, a stop string or its length limit."""
-        return [
-            self._update(self._running[request.id], batch.phase, result)
-            for request, result in zip(batch.requests, results, strict=True)
+    def _next_waiting(self) -> Sequence | None:
+        ready = [
+            group
+            for group in self.groups
+            if group.waiting
+            and group.num_running < (group.batch_size or math.inf)
+            and len(group.outputs) < _BACKLOG
         ]
+        return min(ready, key=lambda group: group.num_running).waiting[0] if ready else None
 
-    def _update(self, sequence: Sequence, phase: Phase, result: StepResult) -> StepOutput:
-        if sequence.output:
-            sequence.steps += 1
-        else:
-            sequence.num_reused += result.num_reused
-            self._num_prefilled += result.num_prefilled
-            if result.tokens or result.error:
-                self._prefilling = None
-        texts = sequence.append_until_stop(result.tokens)
-        count = len(texts)
-        logprobs = result.logprobs and result.logprobs[:count]
-        sequence.logprobs += logprobs or []
-        hidden_states = result.hidden_states
-        if hidden_states is not None and phase == "decode":
-            hidden_states = hidden_states[:count]
-        if sequence.finish_reason or result.error:
-            del self._running[sequence.request.id]
-        return StepOutput(
-            request_id=sequence.request.id,
-            phase=phase,
-            tokens=result.tokens[:count],
-            texts=texts,
-            num_drafted=min(count, result.num_drafted),
-            num_nodes=result.num_nodes,
-            logprobs=logprobs,
-            hidden_states=hidden_states,
-            completion=None if result.error else sequence.completion(self._lossy),
-            prompt_logprobs=result.prompt_logprobs,
-            error=result.error,
-        )
+    def _admit(self, sequence: Sequence) -> bool:
+        """Starts a waiting request, if need be in the place of a much larger group's."""
+        group = sequence.group
+        places = max(self._max_batch_size, *(one.batch_size or 0 for one in self.groups))
+        # With a spare block for each running request, the next step need not preempt this one.
+        while len(self.running) >= places or not self._manager.allocate(
+            sequence, len(self.running)
+        ):
+            if not self.running:
+                raise DraftheadError("the KV cache is full of another engine's requests.")
+            victim = self._victim()
+            if victim is None or victim.group.num_running < group.num_running + 2:
+                return False
+            self._preempt(victim)
+        group.waiting.popleft()
+        group.num_running += 1
+        self.running.append(sequence)
+        return True

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from drafthead.inference.batch import Capture
+from drafthead.inference.config import Capture
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def _no_waiting() -> Iterator[None]:
 
 
 def cuda_capture(device: torch.device) -> Capture:
-    """Its graphs share memory, so a result holds only until any of them is replayed."""
+    """Makes a `Capture`. Its graphs share memory, so a result holds until any is replayed."""
     stream = torch.cuda.Stream(device)
     first: list[torch.cuda.CUDAGraph] = []  # kept, since the shared pool ends with its last graph
 

@@ -27,18 +27,15 @@ def _mlp(module: GatedMLP, kernels: Kernels) -> Callable[..., Tensor]:
     return lambda x: module.down_proj(kernels.silu_mul(gate_up(x)))
 
 
-def use_kernels(head: nn.Module, kernels: Kernels) -> None:
-    """Subclasses are left alone, as they may compute something else."""
+def use_kernels(head: nn.Module, kernels: Kernels | None) -> None:
+    """Puts kernels in, or with None takes them out. Subclasses may differ, and are left alone."""
     for module in head.modules():
-        if type(module) is Norm:
+        if kernels is None:
+            if type(module) in (Norm, Rotary, GatedMLP):
+                vars(module).pop("forward", None)
+        elif type(module) is Norm:
             vars(module)["forward"] = _norm(module, kernels)
         elif type(module) is Rotary:
             vars(module)["forward"] = _rotary(module, kernels)
         elif type(module) is GatedMLP:
             vars(module)["forward"] = _mlp(module, kernels)
-
-
-def remove_kernels(head: nn.Module) -> None:
-    for module in head.modules():
-        if type(module) in (Norm, Rotary, GatedMLP):
-            vars(module).pop("forward", None)

@@ -8,17 +8,18 @@ import math
 import torch
 from torch import Tensor
 
-from drafthead.inference.batch import LOOKUP_LENGTH
+from drafthead.inference.core.sequence import Sequence
 from drafthead.inference.request import SamplingParams
 from drafthead.inference.sampling.sampler import Stages, sampling_numbers
-from drafthead.inference.state import RequestState
+from drafthead.inference.spec_decode.plan import LOOKUP_LENGTH
+from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.target import Target
 
 _ALIGNMENT = 16  # bytes
 
 
 class StepInputs:
-    """For a number of rows. Those past the requests are padding: greedy, with an empty text."""
+    """Holds a number of rows. Those past the requests are padding: greedy, with an empty text."""
 
     def __init__(self, target: Target, rows: int, table_width: int, stages: Stages) -> None:
         self._padding_numbers = list(sampling_numbers(SamplingParams(), target.vocab_size).values())
@@ -47,7 +48,7 @@ class StepInputs:
                 for name, (dtype, shape) in fields.items()
             }
 
-        self.host = {name: view.numpy() for name, view in views(self._host_bytes).items()}
+        self._host = {name: view.numpy() for name, view in views(self._host_bytes).items()}
         self.tensors = views(self._device_bytes)
         # These two are as wide as the vocabulary, and each request has its own on the device
         # already.
@@ -58,22 +59,26 @@ class StepInputs:
         if stages.penalties:
             self.tensors["counts"] = self._zeros.repeat(rows, 1, 1)
 
-    def send(self, states: list[RequestState], lookup_length: int) -> None:
-        """The page tables are the caller's to fill first.
+    def send(self, sequences: list[Sequence], lookup_length: int) -> None:
+        """Fills the first rows from the requests, and copies them to the device.
 
         The copy does not block. That is safe as each step ends in a read, before the next one
         writes.
         """
-        host = self.host
-        count = len(states)
+        host = self._host
+        count = len(sequences)
+        HostBatch([sequence.target_kv for sequence in sequences]).fill_tables(host["tables"])
         host["starts"][count:] = 0
-        host["starts"][:count, 0] = [len(state.tokens) - 1 for state in states]
-        host["roots"][:count] = [state.tokens[-1] for state in states]
+        host["starts"][:count, 0] = [len(sequence.tokens) - 1 for sequence in sequences]
+        host["roots"][:count] = [sequence.tokens[-1] for sequence in sequences]
         if lookup_length:
-            chains = [state.lookup().ngrams.continuation(lookup_length) for state in states]
+            chains = [
+                sequence.updated_lookup().ngrams.continuation(lookup_length)
+                for sequence in sequences
+            ]
             host["lookup_tokens"][:count, :lookup_length] = [chain.tokens for chain in chains]
             host["lookup_scores"][:count, :lookup_length] = [chain.scores for chain in chains]
-        samplings = [state.sampling for state in states]
+        samplings = [sequence.sampling for sequence in sequences]
         if self._stages.sampling or self._stages.penalties:
             host["keys"][:count] = [sampling.key for sampling in samplings]
             host["numbers"][:count] = [sampling.numbers for sampling in samplings]

@@ -26,7 +26,7 @@ class _Node(NamedTuple):
     mask: Mask | None = None  # for the token after it
 
 
-class Guide:
+class GrammarState:
     """Tracks one request's place in its grammar."""
 
     def __init__(self, params: SamplingParams, vocab_size: int) -> None:
@@ -138,7 +138,7 @@ class GuidedTree(NamedTuple):
 
 
 def guide_tree(
-    tree: Tree, guides: list[Guide | None], vocab_size: int, max_forced: int
+    tree: Tree, guides: list[GrammarState | None], vocab_size: int, max_forced: int
 ) -> GuidedTree:
     """Drops the drafts that a request's grammar forbids, and adds the tokens that it forces.
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from drafthead.inference.batch import TokenLogprobs
+from drafthead.inference.outputs import TokenLogprobs
 
 
 class Logprobs(NamedTuple):
@@ -14,13 +14,13 @@ class Logprobs(NamedTuple):
 
     @classmethod
     def of(cls, logits: Tensor, tokens: Tensor, k: int) -> "Logprobs":
-        """`logits` [batch, tokens, vocabulary] are those from which `tokens` were chosen."""
+        """Computes them from the logits [batch, tokens, vocabulary] that `tokens` were drawn from."""
         logprobs = logits.float().log_softmax(-1)
         top, top_ids = logprobs.topk(k)
         return cls(logprobs.gather(2, tokens[..., None])[..., 0], top_ids, top)
 
     def read(self, index: int, num_tokens: int, k: int) -> list[TokenLogprobs]:
-        """Those of one request of the batch."""
+        """Returns those of one request of the batch."""
         chosen = self.chosen.numpy(force=True)[index, :num_tokens].tolist()
         top_ids = self.top_ids.numpy(force=True)[index, :num_tokens, :k].tolist()
         top = self.top.numpy(force=True)[index, :num_tokens, :k].tolist()

@@ -9,7 +9,7 @@ from torch import Tensor
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling import noise
 from drafthead.inference.spec_decode.tree import Tree
-from drafthead.targets.kernels.triton import launch as gpu
+from drafthead.targets.kernels.triton import launch
 
 # A drafter's softmax says how likely the target is to sample a token, but a tree needs the
 # probability that it is the target's argmax (after noise), which is more peaked. Chosen on held-out
@@ -210,7 +210,7 @@ class Sampler:
         if not self.stages.sampling:
             return logits
         if self.fused:
-            return gpu.sample(logits, self.inputs["numbers"], self.inputs["keys"], None)
+            return launch.sample(logits, self.inputs["numbers"], self.inputs["keys"], None)
         temperature = self._columns["temperature"]
         # Shifted first, so that a tiny temperature cannot overflow.
         logits = (logits - logits.amax(-1, keepdim=True)) / temperature.masked_fill(
@@ -230,7 +230,7 @@ class Sampler:
         keys = self.inputs["keys"]
         tokens = torch.arange(self.vocab_size, device=self.device) if vocab is None else vocab
         if self.fused and isinstance(depths, int):
-            return gpu.gumbel(keys, stream, depths, tokens)
+            return launch.gumbel(keys, stream, depths, tokens)
         return noise.gumbel(keys[:, 0], stream, keys[:, 1:] + depths, tokens)
 
     def draw(
@@ -250,7 +250,7 @@ class Sampler:
         """The target's draw at each node, from its raw logits."""
         if self.fused and self.stages.sampling:
             logits = self._penalise(logits, tree)
-            return gpu.sample(logits, self.inputs["numbers"], self.inputs["keys"], tree.depths)
+            return launch.sample(logits, self.inputs["numbers"], self.inputs["keys"], tree.depths)
         return self.draw(self.process(logits, tree), tree.depths)
 
     def coins(self, depths: Tensor) -> Tensor:
@@ -260,8 +260,8 @@ class Sampler:
             keys[:, 0], noise.Stream.ACCEPT, keys[:, 1:] + depths, depths.new_zeros(1)
         )[..., 0]
 
-    def forecast(self, logits: Tensor, vocab: Tensor | None, depth: int) -> Tensor:
-        """From a drafter's logits, those of the probability that the target will draw each token.
+    def draft_logits(self, logits: Tensor, vocab: Tensor | None, depth: int) -> Tensor:
+        """Turns a drafter's logits into those of the chance that the target draws each token.
 
         It looks at the very noise that the target will use. That cannot bias the output, which
         under the match rule never depends on the draft.

@@ -56,7 +56,7 @@ class Guess(NamedTuple):
         return _odds(min(self.length, _LONGEST), self.choices)
 
     def probability(self, head_probability: float | None) -> float:
-        """Once the head has had its say.
+        """Returns the probability that it is right, given the head's for the same token.
 
         `head_probability` is None if it cannot draft the token.
         """
@@ -127,14 +127,14 @@ class NgramIndex:
         return Guess(next(reversed(continuations)), state, length, len(continuations))
 
     def guess(self) -> Guess | None:
-        """For the token after the text.
+        """Guesses the token after the text.
 
-        Of several continuations, the one that first came up last.
+        Of several continuations, it takes the one that first came up last.
         """
         return self._guess(self._whole, self.size)
 
     def after(self, before: Guess | None, token: int) -> Guess | None:
-        """The guess one token further, if `token` stands where `before` was guessed."""
+        """Guesses one token further, if `token` stands where `before` was guessed."""
         state = before.state if before else 0
         length = before.length if before else 0
         hops = 0
@@ -145,7 +145,7 @@ class NgramIndex:
         return self._guess(self._next[state].get(token, 0), length + 1)
 
     def continuation(self, length: int) -> Continuation:
-        """The next tokens, padded to `length`.
+        """Guesses the next tokens, padded to `length`.
 
         It is `guess` and then `after` for each, in one loop, since a GPU waits while this runs.
         """
@@ -173,7 +173,7 @@ class NgramIndex:
         return Continuation(tokens, scores)
 
     def num_guessed(self, tokens: list[int]) -> int:
-        """How many of the tokens that come next, from the first, lookup alone would have found."""
+        """Counts how many of the next tokens, from the first, lookup alone would have found."""
         guess = self.guess()
         for count, token in enumerate(tokens):
             if not guess or guess.token != token:

@@ -15,7 +15,7 @@ _TYPICAL_ALPHA = 0.3
 
 
 class Decisions(NamedTuple):
-    """Each [batch, nodes]."""
+    """What a rule says of each node. Both fields are [batch, nodes]."""
 
     accepted: Tensor  # whether a node is, given that its parent is
     next_token: Tensor  # the token that follows if the accepted path ends there
@@ -25,7 +25,7 @@ Rule = Callable[[Tree, Tensor, Sampler], Decisions]  # the tensor is the target'
 
 
 def match(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """The target draws as it would alone; a node is accepted if its parent drew its token."""
+    """Lets the target draw as it would alone, and accepts a node if its parent drew its token."""
     return _matching(tree, sampler.sample(logits, tree))
 
 
@@ -34,7 +34,7 @@ def _matching(tree: Tree, drawn: Tensor) -> Decisions:
 
 
 def ratio(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """For a chain drawn from q: accept with probability min(1, p / q), or draw from (p - q)+."""
+    """Accepts a chain drawn from q with probability min(1, p / q), or draws from (p - q)+."""
     if tree.proposal is None:
         return match(tree, logits, sampler)
     logits = sampler.process(logits, tree)
@@ -57,7 +57,7 @@ def ratio(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
 
 
 def typical(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """LOSSY: a sampled request also accepts a node that is likely enough for the entropy."""
+    """Also accepts a sampled request's node that is likely enough, which is LOSSY."""
     if not sampler.stages.sampling:
         return match(tree, logits, sampler)
     logits = sampler.process(logits, tree)
@@ -76,6 +76,11 @@ RULES: dict[str, Rule] = {"match": match, "ratio": ratio, "typical": typical}
 class Path(NamedTuple):
     nodes: list[int]  # from the root on
     tokens: list[int]  # the token emitted at each
+
+    def within(self, num_nodes: int) -> "Path":
+        """Returns its part among a tree's first nodes."""
+        nodes = [node for node in self.nodes if node < num_nodes]
+        return Path(nodes, self.tokens[: len(nodes)])
 
 
 class AcceptedPaths(NamedTuple):
@@ -127,7 +132,7 @@ def _longest_on_host(tree: Tree, decisions: Decisions) -> AcceptedPaths:
 
 
 def longest_paths(tree: Tree, decisions: Decisions, max_length: int | None = None) -> AcceptedPaths:
-    """`max_length` bounds the tree's paths, if known. It spares a device some padding."""
+    """Finds each row's longest accepted path. A known `max_length` spares a device padding."""
     if may_look(decisions.next_token):
         return _longest_on_host(tree, decisions)
     reached = ~(tree.mask[..., 1:] & ~decisions.accepted[:, None, 1:]).any(-1)

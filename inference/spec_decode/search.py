@@ -16,11 +16,12 @@ import numpy
 import torch
 from torch import Tensor
 
-from drafthead.inference.batch import DraftPlan
 from drafthead.inference.sampling.sampler import Sampler
-from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.drafter import Drafter, DraftLevel
 from drafthead.inference.spec_decode.ngram import Guess, NgramIndex, sigmoid
+from drafthead.inference.spec_decode.plan import DraftPlan
 from drafthead.inference.spec_decode.tree import Tree
+from drafthead.targets.kv_cache.batch import KVBatch
 
 
 class Trust:
@@ -41,7 +42,7 @@ class Trust:
         self._claimed = 0.0
 
     def record(self, probability: float, right: bool) -> None:
-        """Of the drafter's likeliest token at one place."""
+        """Notes whether the drafter's likeliest token at one place was right."""
         self._hits = self._hits * self._MEMORY + right
         self._claimed = self._claimed * self._MEMORY + max(probability, self._LEAST_CLAIM)
         self.value = min(
@@ -54,6 +55,10 @@ class Lookup(NamedTuple):
 
     ngrams: NgramIndex
     trust: Trust
+
+    @classmethod
+    def empty(cls) -> "Lookup":
+        return cls(NgramIndex(), Trust())
 
 
 @dataclass(slots=True)
@@ -74,7 +79,7 @@ class _Kept(NamedTuple):
 
 
 class _Candidates:
-    """Those of one request."""
+    """The nodes that may get into one request's tree."""
 
     def __init__(self, root: int, lookup: Lookup | None, plan: DraftPlan) -> None:
         self.plan = plan
@@ -87,9 +92,7 @@ class _Candidates:
     def _weakest(self) -> float:
         """The probability that a node must reach to get into the tree."""
         return (
-            self._best[0]
-            if len(self._best) == self.plan.nodes
-            else self.plan.prices.min_probability
+            self._best[0] if len(self._best) == self.plan.nodes else self.plan.costs.min_probability
         )
 
     def _add_child(self, parent: _Node, token: int, probability: float) -> None:
@@ -124,17 +127,17 @@ class _Candidates:
 
         Returns the places of their parents.
         """
-        prices = self.plan.prices
+        costs = self.plan.costs
         weakest = self._weakest
         options = []
         for place, parent in enumerate(self.level):
             for child in parent.children:
                 unguessed = 1 - sigmoid(child.guess.odds) if child.guess else 1
-                gain = prices.gain * child.probability * unguessed - weakest
+                gain = costs.gain * child.probability * unguessed - weakest
                 if gain > 0:
                     options.append((gain, place, child))
         chosen = sorted(options, key=lambda option: -option[0])[: self.plan.width]
-        if sum(gain for gain, _, _ in chosen) <= prices.level:
+        if sum(gain for gain, _, _ in chosen) <= costs.level:
             chosen = []
         for _, place, child in chosen:
             child.path = self.level[place].path
@@ -142,11 +145,11 @@ class _Candidates:
         return [place for _, place, _ in chosen]
 
     def likeliest(self) -> Iterator[_Kept]:
-        """Nodes, likeliest first. Lookup goes on where the drafter ends."""
+        """Yields nodes, likeliest first. Lookup goes on where the drafter ends."""
         order = count(1)
         waiting = [(-1.0, 0, 0, self.root)]
         for index in count():
-            if not waiting or -waiting[0][0] < self.plan.prices.min_probability:
+            if not waiting or -waiting[0][0] < self.plan.costs.min_probability:
                 return
             _, _, parent, node = heapq.heappop(waiting)
             yield _Kept(node.token, parent, node.probability)
@@ -166,7 +169,7 @@ class _Candidates:
 
 
 def _tensor(rows: list[list[int]] | list[list[list[bool]]]) -> Tensor:
-    """From lists, several times as fast as `torch.tensor`."""
+    """Makes a tensor of lists, several times as fast as `torch.tensor`."""
     return torch.from_numpy(numpy.array(rows))
 
 
@@ -180,12 +183,12 @@ def _ancestor_mask(nodes: list[_Kept]) -> list[list[bool]]:
 
 
 class TreeSearch:
-    """One step's search. `tree` is its result."""
+    """Searches for one step's trees when it is made. `tree` is the result."""
 
     def __init__(
         self,
         drafter: Drafter | None,
-        ids: list[int],
+        batch: KVBatch,
         roots: list[int],
         plan: DraftPlan,
         sampler: Sampler,
@@ -197,7 +200,7 @@ class TreeSearch:
         ]
         self.num_levels = 0  # that the drafter has run
         if drafter and plan.depth:
-            self._draft(drafter, drafter.begin(ids, torch.tensor(roots)), sampler)
+            self._draft(drafter, drafter.begin(batch, torch.tensor(roots)), sampler)
         rows = self._choose_nodes()
         # Drafts that should be accepted, for each request.
         self.expected = sum(node.probability for row in rows for node in row) / len(rows) - 1
@@ -212,12 +215,12 @@ class TreeSearch:
         for request, tokens in zip(self._requests, emitted, strict=True):
             request.observe(tokens)
 
-    def _draft(self, drafter: Drafter, logits: Tensor, sampler: Sampler) -> None:
+    def _draft(self, drafter: Drafter, drafted: DraftLevel, sampler: Sampler) -> None:
         max_levels = min(self._plan.depth, drafter.max_depth or self._plan.depth)
         num_extended = 0
         while True:
             self._branch(
-                sampler.forecast(logits, drafter.vocab, self.num_levels).softmax(-1),
+                sampler.draft_logits(drafted.logits, drafter.vocab, self.num_levels).softmax(-1),
                 drafter.vocab_ids,
             )
             self.num_levels += 1
@@ -241,10 +244,10 @@ class TreeSearch:
                     [[i in node.path for i in range(num_extended + width)] for node in level]
                 )
             num_extended += width
-            logits = drafter.extend(_tensor(tokens), _tensor(parents), _tensor(masks))
+            drafted = drafter.extend(drafted, _tensor(tokens), _tensor(parents), _tensor(masks))
 
     def _branch(self, probabilities: Tensor, vocab: list[int] | None) -> None:
-        """`probabilities` are [batch, width, draft vocabulary], for each request's level."""
+        """Gives each request's level its children, by probabilities [batch, width, vocabulary]."""
         top = probabilities.topk(min(self._plan.children, probabilities.shape[-1]))
         values = top.values.tolist()
         picks = top.indices.tolist()
@@ -263,19 +266,19 @@ class TreeSearch:
                 )
 
     def _choose_nodes(self) -> list[list[_Kept]]:
-        """All requests share one size: the plan's, or with prices the most profitable."""
-        prices = self._plan.prices.trees
+        """Cuts all requests' trees to one size: the plan's, or with costs the most profitable."""
+        costs = self._plan.costs.trees
         rows = [list(islice(request.likeliest(), self._plan.nodes)) for request in self._requests]
-        size = self._plan.nodes if prices is None else max(map(len, rows))
+        size = self._plan.nodes if costs is None else max(map(len, rows))
         for row in rows:
             row += [_Kept(0, index - 1, 0) for index in range(len(row), size)]
-        if prices is not None:
+        if costs is not None:
             by_rank = [
                 sum(node.probability for node in nodes) / len(rows)
                 for nodes in zip(*rows, strict=True)
             ]
             profits = [
-                tokens - price for tokens, price in zip(accumulate(by_rank), prices, strict=False)
+                tokens - price for tokens, price in zip(accumulate(by_rank), costs, strict=False)
             ]
             size = profits.index(max(profits)) + 1
         return [row[:size] for row in rows]

@@ -1,4 +1,4 @@
-"""The parts of a decode step that work on tensors alone, and so run eagerly or inside a graph."""
+"""Accepts a path of a verified tree. It works on tensors alone, eagerly or inside a graph."""
 
 import math
 from dataclasses import dataclass
@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.layers import select
-from drafthead.inference.batch import Builder, DraftPlan, EngineConfig
 from drafthead.inference.sampling.logprobs import Logprobs
 from drafthead.inference.sampling.sampler import Sampler
-from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.plan import Builder, DraftPlan
 from drafthead.inference.spec_decode.rejection import RULES, AcceptedPaths, Path, longest_paths
-from drafthead.inference.spec_decode.topk import LookupChains, sampled_chain, top_k_tree
 from drafthead.inference.spec_decode.tree import Tree
 from drafthead.targets.backends.base import TargetOutput
 
@@ -36,7 +34,7 @@ class Accepted(NamedTuple):
     num_nodes: int
 
     def read(self, with_logprobs: bool) -> tuple[list[Path], Logprobs | None]:
-        """The step's one read of the device."""
+        """Brings the paths and logprobs to the host, in the step's one read of the device."""
         if not with_logprobs:  # a graph may compute them regardless
             return self.paths.read(), None
         assert self.logprobs
@@ -47,28 +45,10 @@ class Accepted(NamedTuple):
 
 
 def _to_host(*tensors: Tensor) -> list[Tensor]:
-    """In one copy. Wider dtypes must come first, so that each tensor stays aligned."""
+    """Moves tensors in one copy. Wider dtypes must come first, so that each stays aligned."""
     joined = torch.cat([x.flatten().view(torch.uint8) for x in tensors]).cpu()
     parts = joined.split([x.nbytes for x in tensors])
     return [part.view(x.dtype).view(x.shape) for part, x in zip(parts, tensors, strict=True)]
-
-
-def draft(
-    drafter: Drafter | None,
-    ids: list[int],
-    roots: Tensor,
-    chains: LookupChains | None,
-    plan: DraftPlan,
-    sampler: Sampler,
-    config: EngineConfig,
-) -> Tree:
-    """With a builder of fixed shapes."""
-    if plan.nodes == 1:
-        return Tree.chain(roots[:, None])
-    if plan.builder is Builder.SAMPLED_CHAIN:
-        assert drafter
-        return sampled_chain(drafter, ids, roots, plan, sampler)
-    return top_k_tree(drafter, ids, roots, plan, sampler, chains, config.rank_scores)
 
 
 def accept(
@@ -76,12 +56,12 @@ def accept(
     output: TargetOutput,
     spec: StepSpec,
     sampler: Sampler,
-    config: EngineConfig,
+    rule: str,
     forbidden: Tensor | None = None,
 ) -> Accepted:
-    """`forbidden` is the mask of a `GuidedTree`, whose paths may be longer than the plan's."""
+    """Applies an acceptance rule. `forbidden` is a grammar's mask, whose tree may be deeper."""
     logits = output.logits if forbidden is None else output.logits.masked_fill(forbidden, -math.inf)
-    decisions = RULES[config.acceptance](tree, logits, sampler)
+    decisions = RULES[rule](tree, logits, sampler)
     unbounded = spec.plan.builder is Builder.SEARCH or forbidden is not None
     max_length = None if unbounded else spec.plan.longest_path
     paths = longest_paths(tree, decisions, max_length)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.layers import select
-from drafthead.inference.batch import DraftPlan
 from drafthead.inference.sampling.noise import Stream
 from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.plan import Builder, DraftPlan
 from drafthead.inference.spec_decode.tree import Tree, ancestor_mask
+from drafthead.targets.kv_cache.batch import KVBatch
 from drafthead.targets.kv_cache.layout import causal
 
 
@@ -22,7 +23,7 @@ class LookupChains(NamedTuple):
 
 
 class _Candidates(NamedTuple):
-    """Each [batch, count], parents before children.
+    """Nodes that may get into the tree, each field [batch, count], parents before children.
 
     A score is the log-probability of the whole path.
     """
@@ -34,11 +35,10 @@ class _Candidates(NamedTuple):
 
 def _draft(
     drafter: Drafter | None,
-    ids: list[int],
+    cached: KVBatch,
     roots: Tensor,
     plan: DraftPlan,
     sampler: Sampler,
-    rank_scores: Tensor | None,
 ) -> _Candidates:
     batch = len(roots)
     device = roots.device
@@ -52,11 +52,12 @@ def _draft(
     extended_scores = levels[0].scores
     num_candidates = 1
     mask = torch.zeros(batch, 1, 0, dtype=torch.bool, device=device)
-    logits = drafter.begin(ids, roots)
-    children = min(plan.children, logits.shape[-1])
+    drafted = drafter.begin(cached, roots)
+    children = min(plan.children, drafted.logits.shape[-1])
+    rank_scores = drafter.rank_scores if plan.builder is Builder.FIXED_TREE else None
     num_levels = min(plan.depth, drafter.max_depth or plan.depth)
     for depth in range(num_levels):
-        logprobs = sampler.forecast(logits, drafter.vocab, depth).log_softmax(-1)
+        logprobs = sampler.draft_logits(drafted.logits, drafter.vocab, depth).log_softmax(-1)
         gains, picks = logprobs.nan_to_num(-1e30, neginf=-1e30).topk(children)
         if rank_scores is not None:  # with the same scores at every step, the same shape wins
             ranks = torch.arange(children, device=device).clamp(max=rank_scores.shape[1] - 1)
@@ -75,7 +76,7 @@ def _draft(
         parents = best // children
         itself = torch.eye(best.shape[1], dtype=torch.bool, device=device).expand(batch, -1, -1)
         mask = torch.cat([select(mask, parents), itself], -1)
-        logits = drafter.extend(level.tokens.gather(1, best), parents, mask)
+        drafted = drafter.extend(drafted, level.tokens.gather(1, best), parents, mask)
     return _Candidates(
         tokens=torch.cat([level.tokens for level in levels], 1),
         parents=torch.cat([level.parents for level in levels], 1),
@@ -84,7 +85,7 @@ def _draft(
 
 
 def _with_lookup(drafted: _Candidates, max_depth: int, chains: LookupChains) -> _Candidates:
-    """Where the drafter has lookup's path too, that node gets the higher of the two scores."""
+    """Adds lookup's chain. A node that the drafter has too gets the higher of the two scores."""
     batch, count = drafted.tokens.shape
     length = chains.tokens.shape[1]
     places = torch.arange(count + length, device=chains.tokens.device)
@@ -106,15 +107,14 @@ def _with_lookup(drafted: _Candidates, max_depth: int, chains: LookupChains) -> 
 
 def top_k_tree(
     drafter: Drafter | None,
-    ids: list[int],
+    cached: KVBatch,
     roots: Tensor,
     plan: DraftPlan,
     sampler: Sampler,
     chains: LookupChains | None = None,
-    rank_scores: Tensor | None = None,
 ) -> Tree:
-    """EAGLE-2's tree: extend the likeliest nodes of each level, and keep the likeliest paths."""
-    candidates = _draft(drafter, ids, roots, plan, sampler, rank_scores)
+    """Builds EAGLE-2's tree: extends each level's likeliest nodes, and keeps the likeliest paths."""
+    candidates = _draft(drafter, cached, roots, plan, sampler)
     if chains is not None:
         candidates = _with_lookup(candidates, plan.depth, chains)
     # No child outscores its parent, and the stable sort settles ties for the parent: so these form
@@ -128,20 +128,20 @@ def top_k_tree(
 
 
 def sampled_chain(
-    drafter: Drafter, ids: list[int], roots: Tensor, plan: DraftPlan, sampler: Sampler
+    drafter: Drafter, cached: KVBatch, roots: Tensor, plan: DraftPlan, sampler: Sampler
 ) -> Tree:
-    """A chain drawn under each request's settings, with the distribution of each draw."""
+    """Draws a chain under each request's settings, and keeps the distribution of each draw."""
     tokens = roots[:, None]
     distributions = []
     columns = slice(None) if drafter.vocab is None else drafter.vocab
-    logits = drafter.begin(ids, roots)
+    drafted = drafter.begin(cached, roots)
     for depth in range(min(plan.depth, drafter.max_depth or plan.depth)):
         if depth:
             mask = causal(len(roots), depth, roots.device)[:, -1:]
-            logits = drafter.extend(tokens[:, -1:], torch.zeros_like(tokens[:, :1]), mask)
+            drafted = drafter.extend(drafted, tokens[:, -1:], torch.zeros_like(tokens[:, :1]), mask)
         # Finite everywhere, so that something can be drawn whatever the settings rule out.
         full = torch.full((len(roots), 1, sampler.vocab_size), -1e9, device=roots.device)
-        full[..., columns] = logits.float().nan_to_num(0, 1e9, -1e9)
+        full[..., columns] = drafted.logits.float().nan_to_num(0, 1e9, -1e9)
         processed = sampler.process(full)
         distributions.append(processed.softmax(-1))
         tokens = torch.cat([tokens, sampler.draw(processed, depth, Stream.DRAFT)], 1)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from drafthead.inference.batch import Prices
 from drafthead.inference.spec_decode.costs import CostModel, Floats, Work
+from drafthead.inference.spec_decode.plan import CostEstimates
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _DEPTHS = (1, 2, 3, 4, 6, 8)
@@ -23,12 +23,12 @@ _LONGEST_ROUTINE = 128  # steps of one size, after which another is timed
 
 
 def _reach(nodes: int | Floats) -> Floats:
-    """How τ - 1 grows: the draft of rank i is accepted 1 / i as often as the first."""
+    """Models how τ - 1 grows: the draft of rank i is accepted 1 / i as often as the first."""
     return np.where(nodes > 1, np.log(nodes - 0.5) + 0.5772, 0)
 
 
 class _Ratio:
-    """Of two sums over recent steps.
+    """The ratio of two sums over recent steps.
 
     Without evidence it drifts back to its prior: what failed is retried.
     """
@@ -55,11 +55,13 @@ class _Ratio:
 class Choice(NamedTuple):
     nodes: int
     depth: int  # levels of the drafter; with 0 it is paused
-    prices: Prices | None = None  # with them, a search may settle the size and the depth itself
+    costs: CostEstimates | None = (
+        None  # with them, a search may settle the size and the depth itself
+    )
 
 
 class Outcome(NamedTuple):
-    """Of a step. The counts are means over its requests."""
+    """What a step took and gave. The counts are means over its requests."""
 
     work: Work
     seconds: float
@@ -69,7 +71,7 @@ class Outcome(NamedTuple):
 
 
 def _shapes(drafts: bool, lookup: bool, max_depth: int | None, few: bool) -> list[tuple[int, int]]:
-    """Nodes and depth of each step that there is to choose from, plain decoding first."""
+    """Lists the nodes and depth of each step to choose from, plain decoding first."""
     trees = _FEW_TREES if few else product(SIZES[1:], (0, *_DEPTHS))
     shapes = {(1, 0)}
     for nodes, depth in trees:
@@ -80,6 +82,8 @@ def _shapes(drafts: bool, lookup: bool, max_depth: int | None, few: bool) -> lis
 
 
 class Tuner:
+    """Weighs the tokens that each shape of tree should give against what it should cost."""
+
     def __init__(
         self,
         costs: CostModel,
@@ -131,7 +135,7 @@ class Tuner:
         return self._choice
 
     def _probe(self, choice: Choice) -> Choice:
-        """The next size up or down, in turns.
+        """Tries the next size up or down, in turns.
 
         A paused drafter stays so if lookup can fill the tree.
         """
@@ -147,7 +151,7 @@ class Tuner:
         return Choice(nodes, depth)
 
     def _expected_tokens(self) -> Floats:
-        """For each request in a step, by shape."""
+        """Returns the tokens that a request can expect from a step of each shape."""
         reach = _reach(self._nodes)
         guessed = np.minimum(self._lookup.value * reach, self._nodes - 1)
         drafted = np.minimum(self._drafter.value * reach, self._nodes - 1)
@@ -179,14 +183,14 @@ class Tuner:
         one_level, two_levels = self._costs.cost(
             Work(batch, context, np.ones(2), np.array([1.0, 2.0]))
         )
-        prices = Prices(
+        estimates = CostEstimates(
             level=float(two_levels - one_level) * rate,
             min_probability=_MIN_PROBABILITY,
             trees=(trees * rate).tolist(),
             # A strong drafter is worth more levels.
-            gain=min(max(self._drafter.value, Prices.gain), 1),
+            gain=min(max(self._drafter.value, CostEstimates.gain), 1),
         )
-        return Choice(nodes, int(self._depths[self._chosen]), prices)
+        return Choice(nodes, int(self._depths[self._chosen]), estimates)
 
     def record(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)

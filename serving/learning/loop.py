@@ -10,7 +10,7 @@ from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.loading import stored_drafter
 from drafthead.inference.request import Request
 from drafthead.serving.learning.process import LearnerProcess
-from drafthead.serving.learning.recording import GeneralText, Recorder
+from drafthead.serving.learning.recording import GeneralText, Recording
 from drafthead.serving.metrics import LearningMetrics
 from drafthead.training.data.store import Example
 from drafthead.training.online.folder import OnlineFolder
@@ -25,10 +25,10 @@ _TRAINED_PER_GENERAL = 32
 
 
 class Learning:
-    """For the engine's thread alone. The learner runs only while that thread has nothing to do."""
+    """Runs on the engine's thread, and lets the learner run only while that has nothing to do."""
 
     def __init__(self, core: EngineCore, folder: OnlineFolder, head: str | None) -> None:
-        """`head` names the one that `core` has, and `folder` has been claimed."""
+        """Starts the learner in a claimed folder. `head` names the one that `core` has."""
         target = core.target
         vocab = core.drafter.vocab if core.drafter else None
         recipe, taps = folder.begin(target, head, None if vocab is None else len(vocab))
@@ -42,7 +42,7 @@ class Learning:
         self.learner = LearnerProcess(setup, self._on_report)
         self._is_ready = False
         self.metrics.up.set_function(lambda: self._is_ready and not self.learner.has_ended)
-        self.recorder = Recorder(taps, target.vocab_size, self._on_example)
+        self._taps = taps
         self._general = GeneralText(core.backend, taps, partial(self.learner.put, origin="general"))
 
     def _on_example(self, example: Example) -> None:
@@ -50,7 +50,7 @@ class Learning:
             self.metrics.recorded.inc()
 
     def _on_report(self, report: Report) -> None:
-        """On another thread."""
+        """Takes the learner's report, on another thread."""
         self._is_ready = True
         self._num_trained = report.num_anchors
         self.metrics.steps.set(report.num_steps)
@@ -62,10 +62,11 @@ class Learning:
         else:
             self.metrics.held_out_length.set(comparison.current)
 
-    def prepare(self, request: Request) -> Request:
-        """For a request that has just come, and now has the machine to itself."""
+    def record(self, request: Request) -> Recording:
+        """Pauses the learner for a request that has just come, and starts to record that."""
         self.learner.pause()
-        return self.recorder.prepare(request, self.learner.has_room)
+        on_example = self._on_example if self.learner.has_room else None
+        return Recording(request, self._taps, self._core.target.vocab_size, on_example)
 
     def use_idle_time(self) -> bool:
         """Does one short piece of work, or else lets the learner run and returns False."""

@@ -4,8 +4,10 @@ import random
 from collections.abc import Callable
 from dataclasses import replace
 
-from drafthead.inference.batch import EngineConfig, StepOutput
+from drafthead.inference.config import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
+from drafthead.inference.core.sequence import RequestGroup
+from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.backends.base import Backend
 from drafthead.training.data.generation.prompts import write_prompts
@@ -16,37 +18,37 @@ from drafthead.training.online.replay_buffer import cropped
 _TEACHER_TOP = 20  # as many logprobs as a client may ask for, and so as CUDA graphs have
 _GENERAL_ANSWER = 96  # tokens
 # A request that arrives waits for one such step.
-_GENERAL_CONFIG = EngineConfig(max_batch_size=8, prefill_chunk=16)
+_GENERAL_CONFIG = EngineConfig(max_batch_size=8, prefill_chunk=16, kv_cache_tokens=2048)
 
 
-class Recorder:
-    """Turns requests that finish into examples. Their owners see no difference."""
+class Recording:
+    """Turns one request into an example once it finishes. Its owner sees no difference."""
 
     def __init__(
-        self, taps: tuple[int, ...], vocab_size: int, on_example: Callable[[Example], object]
+        self,
+        request: Request,
+        taps: tuple[int, ...],
+        vocab_size: int,
+        on_example: Callable[[Example], object] | None,
     ) -> None:
-        self._taps = taps
-        self._top = min(_TEACHER_TOP, vocab_size)
-        self._on_example = on_example
-        self._unfinished: dict[int, tuple[Request, list[StepOutput]]] = {}
-
-    def prepare(self, request: Request, is_wanted: bool = True) -> Request:
-        """All get taps, since a prefix serves a recorded request only with its hidden states."""
-        if is_wanted and not request.params.prompt_logprobs:
-            self._unfinished[request.id] = request, []
-            request = replace(request, params=replace(request.params, logprobs=self._top))
-        return replace(request, taps=self._taps)
+        """Without `on_example` it only asks for taps, so that its prefix can serve a recorded one."""
+        self._asked = request
+        self._on_example = None if request.params.prompt_logprobs else on_example
+        self._outputs: list[StepOutput] = []
+        params = request.params
+        if self._on_example:
+            params = replace(params, logprobs=min(_TEACHER_TOP, vocab_size))
+        self.request = replace(request, params=params, taps=taps)  # for the engine to run
 
     def observe(self, output: StepOutput) -> StepOutput:
         """Returns the output as its request asked for it."""
-        if output.request_id not in self._unfinished:
+        if self._on_example is None:
             return replace(output, hidden_states=None)
-        request, outputs = self._unfinished[output.request_id]
-        outputs.append(output)
-        if output.is_last:
-            self.drop(request.id)
+        request = self._asked
+        self._outputs.append(output)
         if output.completion:
-            example = generated_example(request, outputs)
+            example = generated_example(request, self._outputs)
+            self._outputs = []
             if example.anchors:
                 self._on_example(cropped(example))
 
@@ -58,14 +60,11 @@ class Recorder:
             ]
         return replace(output, logprobs=logprobs, hidden_states=None)
 
-    def drop(self, id: int) -> None:
-        self._unfinished.pop(id, None)
-
 
 class GeneralText:
-    """The target's greedy answers to the openings that training starts its own prompts from.
+    """Has the target answer the openings that training starts its own prompts from.
 
-    It has caches of its own, so it can rest between any two steps, and evicts no client's prefix.
+    It has a KV cache of its own, so it can rest between any two steps, and evicts no client's prefix.
     """
 
     def __init__(
@@ -74,28 +73,37 @@ class GeneralText:
         self.num_tokens = 0  # written
         self._target = backend.target
         self._core = EngineCore(backend, None, _GENERAL_CONFIG)
-        self._recorder = Recorder(taps, self._target.vocab_size, on_example)
+        self._taps = taps
+        self._on_example = on_example
+        self._group = RequestGroup()
+        self._recordings: list[Recording] = []
         self._rng = random.Random()  # a restart writes other text
 
     @property
     def is_writing(self) -> bool:
-        return bool(self._core.scheduler.unfinished)
+        return not self._group.is_finished
 
     def _add_requests(self) -> None:
         target = self._target
-        half = target.context // 2
+        half = min(target.context, self._core.kv_cache_manager.max_length) // 2
         params = SamplingParams(min(_GENERAL_ANSWER, half), eos_ids=target.eos_ids)
         prompts = write_prompts(
             target, lambda starts: [[] for _ in starts], _GENERAL_CONFIG.max_batch_size, self._rng
         )
-        for id, prompt in enumerate(prompts):
-            self._core.add(self._recorder.prepare(Request(id, tuple(prompt[-half:]), params)))
+        requests = [Request(id, tuple(prompt[-half:]), params) for id, prompt in enumerate(prompts)]
+        self._recordings = [
+            Recording(request, self._taps, target.vocab_size, self._on_example)
+            for request in requests
+        ]
+        self._group = self._core.add(recording.request for recording in self._recordings)
 
     def step(self) -> None:
         if not self.is_writing:
             self._add_requests()
-        for output in self._core.step():
+        self._core.step()
+        while self._group.outputs:
+            output = self._group.outputs.popleft()
             if output.error:
                 raise output.error
             self.num_tokens += len(output.tokens)
-            self._recorder.observe(output)
+            self._recordings[output.request_id].observe(output)

@@ -1,4 +1,4 @@
-"""What every back end does: it runs the target over requests, and keeps their caches by id."""
+"""What every back end does: it prefills a text, verifies a draft, and commits the accepted part."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drafthead.targets.models.rotary import length_threshold
+from drafthead.targets.kernels.select import REFERENCE
+from drafthead.targets.kv_cache.batch import Counts, HostBatch, KVBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.target import Target
 
 Taps = Sequence[int]  # tap i is entry i of transformers' `hidden_states`
@@ -26,7 +28,7 @@ def join_taps(taps: Sequence[Tensor], tokens: Tensor) -> Tensor:
 
 
 def select_taps(hidden_states: Tensor, taps: Taps, wanted: Taps) -> Tensor:
-    """Some of the joined `taps`."""
+    """Picks some taps out of the hidden states of `taps`."""
     if wanted == taps:
         return hidden_states
     if not wanted:
@@ -36,56 +38,81 @@ def select_taps(hidden_states: Tensor, taps: Taps, wanted: Taps) -> Tensor:
 
 
 class Backend(ABC):
+    """Runs a target. It holds weights alone, so any number of engines may share it."""
+
     supports_trees: bool
+    # Whether it keeps a state that no block holds, so that a prefix is reused only from a snapshot.
+    recurrent = False
+    capturable = False  # whether a pass can run as a CUDA graph
+    kernels = REFERENCE  # for a head to use too
+    # The text length past which RoPE's frequencies, and so all keys, depend on that length.
+    rope_threshold: int | None = None
+    reread_at: int | None = None  # the cached length at which `generate` reads the whole text again
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.threshold = length_threshold(target.config)
-        # Phi-3's `generate` reads the whole text again when it crosses the LongRoPE threshold.
-        rereads = "prepare_inputs_for_generation" in vars(type(target.model))
-        marked = getattr(target.config, "original_max_position_embeddings", None)
-        self.reread_at = self.threshold if rereads and marked == self.threshold else None
 
     @property
     @abstractmethod
     def summary(self) -> str: ...
 
     @abstractmethod
-    def fresh(self) -> "Backend":
-        """One with the same weights and an empty cache."""
-
-    @abstractmethod
-    def reusable(self, id: int, num_shared: int, prompt_length: int) -> int:
-        """How many of a request's cached tokens can serve a prompt that shares `num_shared`."""
+    def bytes_per_token(self) -> int:
+        """Returns how much memory the cache of a text takes for each token."""
 
     @abstractmethod
     def prefill(
-        self, id: int, tokens: list[int], num_cached: int, taps: Taps, num_logits: int = 1
+        self, sequence: KVSequence, tokens: list[int], taps: Taps, num_logits: int = 1
     ) -> TargetOutput:
-        """Makes `tokens` a request's text, of which its cache already holds the first `num_cached`.
+        """Caches the part of a text that `sequence` lacks.
 
-        Returns the hidden states of the others, and the logits of the last `num_logits`.
+        Returns the hidden states of that part, and the logits of its last `num_logits` tokens.
         """
 
-    @abstractmethod
-    def verify(self, ids: list[int], tokens: Tensor, mask: Tensor, taps: Taps) -> TargetOutput:
-        """One forward pass over each request's draft; `mask` is that of `AttentionLayout`."""
+    def can_prefill_together(self, counts: Sequence[int]) -> bool:
+        """Returns whether one pass should prefill several texts, with this many new tokens each."""
+        return False
+
+    def prefill_padded(
+        self, batch: KVBatch, tokens: Tensor, counts: Counts, taps: Taps
+    ) -> TargetOutput:
+        """Runs rows of `counts` tokens, each padded with its last one, and commits nothing.
+
+        Only a back end that prefills texts together, or that can be captured, needs it.
+        """
+        raise NotImplementedError
+
+    def prefill_together(
+        self, batch: HostBatch, texts: Sequence[list[int]], taps: Taps
+    ) -> list[TargetOutput]:
+        """Does `prefill` for several texts in one pass, if `can_prefill_together` allows it."""
+        device = self.target.device
+        rows = [text[one.length :] for one, text in zip(batch.sequences, texts, strict=True)]
+        counts = [len(row) for row in rows]
+        width = max(counts)
+        tokens = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=device)
+        logits, states = self.prefill_padded(batch, tokens, counts, taps)
+        batch.advance(counts)
+        return [
+            TargetOutput(logits[row, None], states[row, None, :count])
+            for row, count in enumerate(counts)
+        ]
 
     @abstractmethod
-    def room(self, id: int) -> int:
-        """The longest path that `verify` gets right on top of a request's text."""
+    def verify(self, batch: KVBatch, tokens: Tensor, mask: Tensor, taps: Taps) -> TargetOutput:
+        """Runs one forward pass over each text's draft. `mask` is that of `AttentionLayout`."""
 
     @abstractmethod
-    def commit(self, ids: list[int], paths: list[list[int]]) -> None:
-        """Appends the listed nodes to each request's text, and drops the others."""
+    def max_path_length(self, sequence: KVSequence) -> int:
+        """Returns the length of the longest path that `verify` gets right on top of a text."""
 
     @abstractmethod
-    def transfer(self, source: int, id: int) -> None:
-        """Gives a new request the cache of one that has ended."""
+    def commit(self, batch: HostBatch, paths: list[list[int]]) -> None:
+        """Appends the listed nodes to each text, and drops the others."""
 
-    @abstractmethod
-    def copy(self, source: int, id: int, length: int) -> None:
-        """Gives a new request the first tokens of a running one, as `reusable` allows."""
-
-    @abstractmethod
-    def free(self, id: int) -> None: ...
+    @torch.inference_mode()
+    def hidden_states(self, texts: Sequence[list[int]], taps: Taps) -> list[Tensor]:
+        """Returns [tokens, taps * hidden] for each of some finished texts, as training reads them."""
+        return [
+            self.prefill(KVSequence.alone(len(text)), text, taps).hidden_states[0] for text in texts
+        ]

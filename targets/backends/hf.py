@@ -1,157 +1,56 @@
-"""Any family's own forward, with taps and packed weights lent to it for the length of one call."""
+"""Verifies trees with transformers' own forward, given a 4D mask, positions and our KV cache."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from drafthead.targets.backends.base import Taps, TargetOutput, join_taps
-from drafthead.targets.kernels.attention import tree_attention
-from drafthead.targets.kernels.cpu.linear import pack_layers
-from drafthead.targets.kv_cache.layout import AttentionLayout
-from drafthead.targets.models.rotary import at_lengths, length_threshold
-from drafthead.targets.target import Target, model_lock
-from drafthead.utils.errors import DraftheadError
+from drafthead.targets.backends.base import Taps, TargetOutput
+from drafthead.targets.backends.hf_attention import tree_attention
+from drafthead.targets.backends.hf_model import HFModel, overriding
+from drafthead.targets.backends.tree import TreeBackend, packs
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
+from drafthead.targets.kv_cache.layout import AttentionLayout, additive
+from drafthead.targets.models.rotary import at_lengths
+from drafthead.targets.models.windows import layer_types
+from drafthead.targets.target import model_lock
+
+MASKED_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_PACK = 2048  # tokens of finished texts that share a pass, whose mask is their number squared
 
 
-def in_one_piece(target: Target) -> bool:
-    """False for a target that is sharded, or spread over devices."""
-    return all(
-        type(weight) is nn.Parameter and weight.device == target.device
-        for weight in target.model.parameters()
-    )
-
-
-def layer_windows(config: Any) -> dict[str, dict[str, int]]:
-    """For each type of layer, the arguments of `additive_mask`. KeyError if no mask serves one."""
-    window = getattr(config, "sliding_window", None)
-    chunk = getattr(config, "attention_chunk_size", None)
-    uniform = "full_attention"
-    if window:
-        uniform = "sliding_attention"
-    elif chunk:
-        uniform = "chunked_attention"
-    masks: dict[str, Any] = {
-        "full_attention": {},
-        "sliding_attention": {"window": window},
-        "chunked_attention": {"chunk": chunk},
-    }
-    return {kind: masks[kind] for kind in getattr(config, "layer_types", None) or [uniform]}
-
-
-@contextmanager
-def _lent(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Overrides modules' `forward`, except where another library's hook has done so."""
-    free = [module for module in forwards if "forward" not in vars(module)]
-    try:
-        for module in free:
-            vars(module)["forward"] = forwards[module]
-        yield
-    finally:
-        for module in free:
-            vars(module).pop("forward", None)
-
-
-class HFModel:
-    """Calls the model and leaves it as it was, so its `generate` is an independent baseline."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.packed = pack_layers(target.model)
-        self.accepts = inspect.signature(target.model.forward).parameters
-        self._cache_name = next(
-            (n for n in ("cache", "cache_params") if n in self.accepts), "past_key_values"
-        )
-
-    def __call__(
-        self, tokens: Tensor, cache: Any, taps: Taps, num_logits: int, **inputs: Any
-    ) -> TargetOutput:
-        found: dict[int, Tensor] = {}
-        inputs[self._cache_name] = cache
-        # Gemma 4 leaves tokens without logits out of its last layers, and so out of the taps there.
-        skips_tokens = getattr(self.target.config, "num_kv_shared_layers", 0)
-        if "logits_to_keep" in self.accepts and not (taps and skips_tokens):
-            inputs["logits_to_keep"] = num_logits
-        with ExitStack() as stack:
-            stack.enter_context(model_lock(self.target.model))
-            stack.enter_context(_lent(self.packed))
-            for tap in taps:
-                stack.callback(self._hook(tap, found).remove)
-            output = self.target.model(input_ids=tokens, use_cache=True, return_dict=True, **inputs)
-        states = [self._checked(tap, found.get(tap), tokens) for tap in taps]
-        logits = output.logits[:, -num_logits:].to(tokens.device)
-        return TargetOutput(logits, join_taps(states, tokens))
-
-    def _checked(self, tap: int, state: Tensor | None, tokens: Tensor) -> Tensor:
-        """One hidden state for each token.
-
-        Some families pass several residual streams from layer to layer.
-        """
-        target = self.target
-        # Gemma 3n's, which attention reads.
-        active_stream = getattr(target.config, "altup_active_idx", None)
-        if state is not None and state.ndim == 4 and active_stream is not None:
-            state = state[active_stream]
-        if state is None:
-            raise DraftheadError(
-                f"{target.name} does not run layer {tap}, so a head cannot read its hidden state."
-            )
-        # The final state may be projected to the embedding's width, as in OPT.
-        width = state.shape[-1] if tap == target.num_layers else target.hidden_size
-        if state.shape == (*tokens.shape, width):
-            return state
-        raise DraftheadError(
-            f"hidden state {tap} of {target.name} has shape {list(state.shape)}, not {[*tokens.shape, width]}: "
-            "a head reads one residual stream. Try a kind that reads only the final state, such as eagle or medusa."
-        )
-
-    def _hook(self, tap: int, found: dict[int, Tensor]) -> RemovableHandle:
-        """Hooks, as the meaning of `output_hidden_states=[i]` differs between releases."""
-
-        def keep_input(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-            found[tap] = args[0] if args else kwargs["hidden_states"]
-
-        def keep_output(_: nn.Module, args: object, output: Tensor | tuple[Tensor, ...]) -> None:
-            found[tap] = output if isinstance(output, Tensor) else output[0]
-
-        decoder: nn.Module = self.target.decoder
-        if tap == self.target.num_layers:
-            return decoder.register_forward_hook(keep_output)
-        if tap == self.target.num_layers + 1:  # the last layer's output, before the final norm
-            return self.target.layers[-1].register_forward_hook(keep_output)
-        return self.target.layers[tap].register_forward_pre_hook(keep_input, with_kwargs=True)
-
-
-class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
-    """Shows one layer of a KV cache to transformers.
-
-    It has full length even under a sliding window.
-    """
+class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
+    """Shows one layer of the KV cache to transformers, at full length even under a window."""
 
     is_sliding = False
 
-    def __init__(self, layout: AttentionLayout, index: int, reported_length: int) -> None:
+    def __init__(
+        self, layout: AttentionLayout, index: int, num_slots: int, reported_length: int
+    ) -> None:
         super().__init__()
         self.layout = layout
         self.index = index
+        self.num_slots = num_slots
         self.reported_length = reported_length
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """The KV cache allocates on the first write."""
+        """Does nothing, since the KV cache allocates on the first write."""
+
+    def _extended(self, name: str, new: Tensor) -> Tensor:
+        buffer = self.layout.cache.buffer((self.index, name), new, new.shape[1])
+        self.layout.write(buffer, new.transpose(1, 2))
+        return self.layout.gather(buffer)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        keys = self.layout.store((self.index, "keys"), key_states)
-        values = self.layout.store((self.index, "values"), value_states)
-        return keys, values
+        return self._extended("keys", key_states), self._extended("values", value_states)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.layout.end, 0
+        return self.num_slots, 0
 
     def get_seq_length(self) -> int:
         return self.reported_length
@@ -160,23 +59,38 @@ class _SlotLayer(CacheLayerMixin):  # type: ignore[misc]
         return -1
 
 
-class HFForward:
-    """Verifies a tree with the stock forward, given a 4D mask, positions and our KV cache."""
+class HFBackend(TreeBackend):
+    """Runs any family whose layers all mix tokens by masked attention."""
 
-    def __init__(self, model: HFModel) -> None:
+    def __init__(self, model: HFModel, reported_length: int = 0) -> None:
+        super().__init__(model.target)
         self.model = model
-        self.target = model.target
         self.label = "stock forward" + (", packed weights" if model.packed else "")
+        self.rope_threshold = model.rope_threshold
+        self.reread_at = model.reread_at
+        self.capturable = self.rope_threshold is None and self.target.in_one_piece
         # Ragged rows have no one length, so a model must not depend on it. The probe changes it to
         # find out.
-        self.reported_length = 0
-        self._windows = layer_windows(self.target.config)
-        self._threshold = length_threshold(self.target.config)
+        self.reported_length = reported_length
+        self._layer_types = set(layer_types(self.target.config))
         self._rotaries = [
             module for module in self.target.decoder.modules() if hasattr(module, "rope_type")
         ]
 
-    def __call__(
+    def _mask(self, layout: AttentionLayout, seen: Tensor, layer_type: str) -> Tensor:
+        """Narrows what is seen to a window or a chunk, by position, which is not a node's slot."""
+        config = self.target.config
+        if layer_type != "full_attention":
+            queries = layout.positions[..., None]
+            keys = seen.cumsum(-1) - 1
+            if layer_type == "chunked_attention":
+                size = config.attention_chunk_size
+                seen = seen & (queries // size == keys // size)
+            elif config.sliding_window:
+                seen = seen & (queries - keys < config.sliding_window)
+        return additive(seen, self.target.dtype)
+
+    def forward(
         self,
         tokens: Tensor,
         layout: AttentionLayout,
@@ -185,33 +99,54 @@ class HFForward:
         prompt_length: int = 0,
     ) -> TargetOutput:
         target = self.target
-        config = self.target.decoder.config
-        masks = {
-            kind: layout.additive_mask(target.dtype, **window)
-            for kind, window in self._windows.items()
-        }
+        config = target.decoder.config
+        seen = layout.seen(layout.mask)
+        masks = {kind: self._mask(layout, seen, kind) for kind in self._layer_types}
+        mask = masks if len(masks) > 1 else next(iter(masks.values()))
         attention_blocks = range(max(target.num_layers, target.config.num_hidden_layers))
         cache = Cache(
-            layers=[_SlotLayer(layout, index, self.reported_length) for index in attention_blocks]
+            layers=[
+                _PagedLayer(layout, index, seen.shape[-1], self.reported_length)
+                for index in attention_blocks
+            ]
         )
         # Nodes past the end of the context are never emitted, but must not index past a table of
         # positions.
         positions = layout.positions.clamp(max=target.context - 1)
-        mask = masks if len(masks) > 1 else next(iter(masks.values()))
         with model_lock(target.model):
             rotaries: dict[nn.Module, Callable[..., Any]] = {}
-            if self._threshold:  # `generate` passes a prompt whole, and then each token alone
+            if self.rope_threshold:  # `generate` passes a prompt whole, and then each token alone
                 lengths = (positions + 1).clamp(min=prompt_length)
                 rotaries = {
-                    module: at_lengths(module.forward, lengths, self._threshold)
+                    module: at_lengths(module.forward, lengths, self.rope_threshold)
                     for module in self._rotaries
                 }
             attention = config._attn_implementation
             try:
                 config._attn_implementation = tree_attention(target.model, attention)
-                with _lent(rotaries):
+                with overriding(rotaries):
                     return self.model(
                         tokens, cache, taps, num_logits, attention_mask=mask, position_ids=positions
                     )
             finally:
                 config._attn_implementation = attention
+
+    @torch.inference_mode()
+    def hidden_states(self, texts: Sequence[list[int]], taps: Taps) -> list[Tensor]:
+        """Packs the texts into passes, as the trees of a forest.
+
+        That matters most to a sharded target, which gathers all of its weights for every pass.
+        """
+        states: list[Tensor] = []
+        for pack in packs(texts, _PACK):
+            lengths = [len(text) for text in pack]
+            if self.rope_threshold or lengths[0] > _PACK:
+                states += super().hidden_states(pack, taps)
+                continue
+            device = self.target.device
+            owners = torch.repeat_interleave(torch.tensor(lengths)).to(device)
+            batch = HostBatch([KVSequence.alone(len(owners))])
+            layout = AttentionLayout(batch, (owners[:, None] == owners).tril()[None])
+            tokens = torch.tensor([[token for text in pack for token in text]], device=device)
+            states += self.forward(tokens, layout, taps, 1).hidden_states[0].split(lengths)
+        return states

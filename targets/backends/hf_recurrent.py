@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from drafthead.targets.backends.base import Backend, Taps, TargetOutput
-from drafthead.targets.backends.hf import HFModel
+from drafthead.targets.backends.hf_model import HFModel
+from drafthead.targets.kv_cache.batch import HostBatch, KVBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 
 _RECORDING_COUNTS = (
     "recurrent_states_to_keep" in inspect.signature(DynamicCache.activate_past_recording).parameters
@@ -17,107 +19,102 @@ _RECORDING_COUNTS = (
 
 
 @dataclass
-class _Text:
+class _State:
+    """transformers' own cache of one text."""
+
     cache: DynamicCache
-    length: int = 0
     chain: Tensor | None = None  # verified, and not yet committed
     cache_before_chain: DynamicCache | None = None
 
 
-class ChainBackend(Backend):
-    """Request by request on transformers' own cache, which knows each family's recurrent state.
+class HFRecurrentBackend(Backend):
+    """Verifies chains, request by request, on the cache that knows each family's recurrent state.
 
     Rejected tokens are cropped off. Where that does not restore the state, `replay` goes back to a
     copy of the cache and passes the accepted tokens again.
     """
 
     supports_trees = False
+    recurrent = True
 
     def __init__(self, model: HFModel, replay: bool, reason: str) -> None:
         super().__init__(model.target)
         self.model = model
+        self.rope_threshold = model.rope_threshold
+        self.reread_at = model.reread_at
         self.replay = replay
         self.reason = reason
-        self._texts: dict[int, _Text] = {}
 
     @property
     def summary(self) -> str:
         cost = "; a rejection costs a second pass" if self.replay else ""
         return f"chains, as {self.reason}{cost}"
 
-    def fresh(self) -> "ChainBackend":
-        return ChainBackend(self.model, self.replay, self.reason)
+    @torch.inference_mode()
+    def bytes_per_token(self) -> int:
+        sequence = KVSequence.alone(1)
+        self.prefill(sequence, [0], ())
+        layers = sequence.state.cache.layers
+        tensors = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
-    def reusable(self, id: int, num_shared: int, prompt_length: int) -> int:
-        """Recurrent state is reused whole or not at all."""
-        length = self._texts[id].length
-        return length if num_shared >= length and not self.threshold else 0
-
-    def _allow_crop(self, text: _Text, num_tokens: int) -> None:
+    def _allow_crop(self, cache: DynamicCache, num_tokens: int) -> None:
         """Readies a cache to have this many tokens cropped off after its next pass."""
         if not self.replay:
             options = {"recurrent_states_to_keep": num_tokens} if _RECORDING_COUNTS else {}
-            text.cache.activate_past_recording(**options)
+            cache.activate_past_recording(**options)
 
-    def _forward(self, text: _Text, tokens: Tensor, taps: Taps, num_logits: int) -> TargetOutput:
+    def _forward(
+        self, sequence: KVSequence, tokens: Tensor, taps: Taps, num_logits: int
+    ) -> TargetOutput:
         inputs = {}
         if "position_ids" in self.model.accepts:
-            end = text.length + tokens.shape[1]
-            inputs["position_ids"] = torch.arange(text.length, end, device=tokens.device)[None]
-        return self.model(tokens, text.cache, taps, num_logits, **inputs)
+            end = sequence.length + tokens.shape[1]
+            inputs["position_ids"] = torch.arange(sequence.length, end, device=tokens.device)[None]
+        return self.model(tokens, sequence.state.cache, taps, num_logits, **inputs)
 
     def prefill(
-        self, id: int, tokens: list[int], num_cached: int, taps: Taps, num_logits: int = 1
+        self, sequence: KVSequence, tokens: list[int], taps: Taps, num_logits: int = 1
     ) -> TargetOutput:
-        if num_cached:
-            self._allow_crop(self._texts[id], 0)
+        if sequence.length:
+            self._allow_crop(sequence.state.cache, 0)
         else:
-            self._texts[id] = _Text(DynamicCache(config=self.target.model.config))
-        text = self._texts[id]
-        new_tokens = torch.tensor([tokens[num_cached:]], device=self.target.device)
-        output = self._forward(text, new_tokens, taps, num_logits)
-        if num_cached and not self.replay:
-            text.cache.crop(0)
-        text.length = len(tokens)
+            sequence.state = _State(DynamicCache(config=self.target.model.config))
+        new_tokens = torch.tensor([tokens[sequence.length :]], device=self.target.device)
+        output = self._forward(sequence, new_tokens, taps, num_logits)
+        if sequence.length and not self.replay:
+            sequence.state.cache.crop(0)
+        sequence.length = len(tokens)
         return output
 
-    def verify(self, ids: list[int], tokens: Tensor, mask: Tensor, taps: Taps) -> TargetOutput:
+    def verify(self, batch: KVBatch, tokens: Tensor, mask: Tensor, taps: Taps) -> TargetOutput:
         logits = []
         hidden_states = []
-        for id, draft in zip(ids, tokens.split(1), strict=True):
-            text = self._texts[id]
-            text.chain = draft[:, : self.room(id)]
-            length = text.chain.shape[1]
+        for sequence, draft in zip(batch.sequences, tokens.split(1), strict=True):
+            state = sequence.state
+            state.chain = draft[:, : self.max_path_length(sequence)]
+            length = state.chain.shape[1]
             if self.replay and length > 1:
-                text.cache_before_chain = copy.deepcopy(text.cache)
-            self._allow_crop(text, length)
-            output = self._forward(text, text.chain, taps, length)
+                state.cache_before_chain = copy.deepcopy(state.cache)
+            self._allow_crop(state.cache, length)
+            output = self._forward(sequence, state.chain, taps, length)
             padding = (0, 0, 0, tokens.shape[1] - length)
             logits.append(nn.functional.pad(output.logits, padding))
             hidden_states.append(nn.functional.pad(output.hidden_states, padding))
         return TargetOutput(torch.cat(logits), torch.cat(hidden_states))
 
-    def room(self, id: int) -> int:
+    def max_path_length(self, sequence: KVSequence) -> int:
         # Past a RoPE threshold, each token needs a pass of its own.
-        return max(1, (self.threshold or self.target.context) - self._texts[id].length)
+        return max(1, (self.rope_threshold or self.target.context) - sequence.length)
 
-    def commit(self, ids: list[int], paths: list[list[int]]) -> None:
-        for id, path in zip(ids, paths, strict=True):
-            text = self._texts[id]
-            assert text.chain is not None
-            num_rejected = text.chain.shape[1] - len(path)
+    def commit(self, batch: HostBatch, paths: list[list[int]]) -> None:
+        for sequence, path in zip(batch.sequences, paths, strict=True):
+            state = sequence.state
+            num_rejected = state.chain.shape[1] - len(path)
             if not self.replay:
-                text.cache.crop(-num_rejected)
+                state.cache.crop(-num_rejected)
             elif num_rejected:
-                text.cache = text.cache_before_chain
-                self._forward(text, text.chain[:, : len(path)], (), 1)
-            self._texts[id] = _Text(text.cache, text.length + len(path))
-
-    def transfer(self, source: int, id: int) -> None:
-        self._texts[id] = self._texts.pop(source)
-
-    def copy(self, source: int, id: int, length: int) -> None:
-        self._texts[id] = copy.deepcopy(self._texts[source])
-
-    def free(self, id: int) -> None:
-        self._texts.pop(id, None)
+                state.cache = state.cache_before_chain
+                self._forward(sequence, state.chain[:, : len(path)], (), 1)
+            sequence.state = _State(state.cache)
+            sequence.length += len(path)

@@ -1,22 +1,39 @@
-"""The back end for trees: a forward pass that takes a mask, on our own KV cache."""
+"""What the back ends for trees share: a forward pass that takes a mask, on the paged KV cache."""
 
-from typing import Protocol
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from drafthead.targets.backends.base import PREFILL_CHUNK, Backend, Taps, TargetOutput
-from drafthead.targets.kv_cache.dense import DenseKVCache
-from drafthead.targets.kv_cache.layout import AttentionLayout, causal
-from drafthead.targets.kv_cache.paged import PagedKVCache, PagePool
-from drafthead.targets.target import Target
+from drafthead.targets.kv_cache.batch import Counts, HostBatch, KVBatch
+from drafthead.targets.kv_cache.cache import KVSequence
+from drafthead.targets.kv_cache.layout import AttentionLayout, causal, padded_causal
+
+# The padding that is worth computing to save a pass, in tokens.
+_CPU_PADDING = 16
+_ACCELERATOR_PADDING = 128
 
 
-class Forward(Protocol):
-    @property
-    def label(self) -> str: ...
+def packs(texts: Sequence[list[int]], size: int) -> Iterator[list[list[int]]]:
+    """Groups texts in order, into at most `size` tokens. A longer text is a group of its own."""
+    pack: list[list[int]] = []
+    for text in texts:
+        if pack and sum(map(len, pack)) + len(text) > size:
+            yield pack
+            pack = []
+        pack.append(text)
+    if pack:
+        yield pack
 
-    def __call__(
+
+class TreeBackend(Backend):
+    supports_trees = True
+    label: str  # names the forward in a summary
+
+    @abstractmethod
+    def forward(
         self,
         tokens: Tensor,
         layout: AttentionLayout,
@@ -24,71 +41,57 @@ class Forward(Protocol):
         num_logits: int,
         prompt_length: int = 0,
     ) -> TargetOutput:
-        """Logits of the last `num_logits` tokens, and the hidden states of all."""
-
-
-class TreeBackend(Backend):
-    supports_trees = True
-
-    def __init__(self, target: Target, forward: Forward) -> None:
-        super().__init__(target)
-        self.forward = forward
-        self.prefill_forward = forward  # for one request's causal chunk
-        self.cache: DenseKVCache | PagedKVCache = DenseKVCache()
+        """Returns the logits of each row's last `num_logits` tokens, and all hidden states."""
 
     @property
     def summary(self) -> str:
-        return f"trees ({self.forward.label})"
+        return f"trees ({self.label})"
 
-    def fresh(self) -> "TreeBackend":
-        return TreeBackend(self.target, self.forward)
-
-    def on_pages(self, pool: PagePool) -> "TreeBackend":
-        """As `fresh`, with a paged KV cache. Only `GpuLlamaForward` can read one."""
-        twin = self.fresh()
-        twin.cache = PagedKVCache(pool, self.target.model)
-        return twin
-
-    def reusable(self, id: int, num_shared: int, prompt_length: int) -> int:
-        num_cached = self.cache.length(id)
-        if self.threshold and max(num_cached, prompt_length) > self.threshold:
-            return 0
-        return min(num_shared, num_cached)
+    @torch.inference_mode()
+    def bytes_per_token(self) -> int:
+        if spec := self.target.spec:
+            return spec.kv_values_per_token * self.target.dtype.itemsize
+        sequence = KVSequence.alone(1)
+        self.prefill(sequence, [0], ())
+        return sequence.cache.bytes_per_token
 
     def prefill(
-        self, id: int, tokens: list[int], num_cached: int, taps: Taps, num_logits: int = 1
+        self, sequence: KVSequence, tokens: list[int], taps: Taps, num_logits: int = 1
     ) -> TargetOutput:
         device = self.target.device
+        batch = HostBatch([sequence])
         first_with_logits = len(tokens) - num_logits
         outputs = []
-        self.cache.truncate(id, num_cached)
-        for chunk in torch.tensor([tokens[num_cached:]], device=device).split(PREFILL_CHUNK, 1):
-            layout = self.cache.layout([id], causal(1, chunk.shape[1], device))
-            end = self.cache.length(id) + layout.num_new
-            wanted = min(max(end - first_with_logits, 1), layout.num_new)
-            outputs.append(self.prefill_forward(chunk, layout, taps, wanted, len(tokens)))
-            self.cache.advance([id], [layout.num_new])
+        new_tokens = torch.tensor([tokens[sequence.length :]], device=device)
+        for chunk in new_tokens.split(PREFILL_CHUNK, 1):
+            count = chunk.shape[1]
+            layout = AttentionLayout(batch, causal(1, count, device))
+            wanted = min(max(sequence.length + count - first_with_logits, 1), count)
+            outputs.append(self.forward(chunk, layout, taps, wanted, len(tokens)))
+            sequence.length += count
         logits = torch.cat([output.logits for output in outputs], 1)
         hidden_states = torch.cat([output.hidden_states for output in outputs], 1)
         return TargetOutput(logits[:, -num_logits:], hidden_states)
 
-    def verify(self, ids: list[int], tokens: Tensor, mask: Tensor, taps: Taps) -> TargetOutput:
-        return self.forward(tokens, self.cache.layout(ids, mask), taps, tokens.shape[1])
+    def can_prefill_together(self, counts: Sequence[int]) -> bool:
+        allowed = _CPU_PADDING if self.target.device.type == "cpu" else _ACCELERATOR_PADDING
+        padding = len(counts) * max(counts) - sum(counts)
+        return not self.rope_threshold and padding <= allowed * (len(counts) - 1)
 
-    def room(self, id: int) -> int:
-        num_cached = self.cache.length(id)
-        if self.reread_at and num_cached < self.reread_at:
-            return self.reread_at - num_cached
-        return self.target.context - num_cached
+    def prefill_padded(
+        self, batch: KVBatch, tokens: Tensor, counts: Counts, taps: Taps
+    ) -> TargetOutput:
+        # The padding repeats a row's last token and sees what that sees, so it has its logits.
+        mask = padded_causal(torch.as_tensor(counts, device=tokens.device), tokens.shape[1])
+        return self.forward(tokens, AttentionLayout(batch, mask, counts), taps, 1)
 
-    def commit(self, ids: list[int], paths: list[list[int]]) -> None:
-        self.cache.commit(ids, paths)
+    def verify(self, batch: KVBatch, tokens: Tensor, mask: Tensor, taps: Taps) -> TargetOutput:
+        return self.forward(tokens, AttentionLayout(batch, mask), taps, tokens.shape[1])
 
-    def transfer(self, source: int, id: int) -> None:
-        self.cache.transfer(source, id)
+    def max_path_length(self, sequence: KVSequence) -> int:
+        if self.reread_at and sequence.length < self.reread_at:
+            return self.reread_at - sequence.length
+        return self.target.context - sequence.length
 
-    def copy(self, source: int, id: int, length: int) -> None:
-        self.cache.copy(source, id, length)
-
-    def free(self, id: int) -> None:
-        self.cache.free(id)
+    def commit(self, batch: HostBatch, paths: list[list[int]]) -> None:
+        batch.commit(paths)

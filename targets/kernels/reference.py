@@ -3,14 +3,19 @@
 A kernel is checked against these, and gives way to them.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from drafthead.targets.kernels.attention import attend
-from drafthead.targets.kv_cache.layout import additive, seen_slots
-from drafthead.targets.kv_cache.paged import PAGE
+from drafthead.targets.kernels.attention import attend, fold_mask
+from drafthead.targets.kv_cache.layout import AttentionLayout, additive
+
+# Takes queries [batch, queries, heads, head_dim], and a buffer of the cache with the key heads and
+# then the value heads. The result has the queries' shape.
+PagedAttention = Callable[[Tensor, Tensor], Tensor]
 
 
 class Rope(NamedTuple):
@@ -24,14 +29,17 @@ class Rope(NamedTuple):
 
 
 class CacheWrite(NamedTuple):
-    cache: Tensor  # [heads, the pool's slots, width]; it takes that many of the last heads
-    slots: Tensor  # [batch, tokens]
+    """Where `rope` stores keys and values: the cache takes as many of the last heads as it has."""
+
+    cache: Tensor  # [blocks, heads, BLOCK_SIZE, head_dim]
+    blocks: Tensor  # [batch, tokens]
+    offsets: Tensor
 
 
 def add_norm(
     x: Tensor, delta: Tensor | None, weight: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """The sum, and its RMS norm."""
+    """Returns the sum, and its RMS norm."""
     total = x if delta is None else x + delta
     normed = nn.functional.rms_norm(total.float(), total.shape[-1:], eps=epsilon)
     return total, normed.to(weight.dtype) * weight
@@ -43,7 +51,7 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 
 
 def rope(x: Tensor, positions: Tensor, settings: Rope, write: CacheWrite | None = None) -> Tensor:
-    """`x` is [batch, tokens, heads, width], and `positions` [batch, tokens]."""
+    """Rotates x [batch, tokens, heads, head_dim] by its positions [batch, tokens]."""
     num_rotated = x.shape[2] - settings.value_heads
     heads = x[:, :, :num_rotated]
     if settings.norm_weight is not None:
@@ -55,21 +63,24 @@ def rope(x: Tensor, positions: Tensor, settings: Rope, write: CacheWrite | None 
     rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
     out = torch.cat([rotated.to(x.dtype), x[:, :, num_rotated:]], 2)
     if write:
-        write.cache[:, write.slots] = out[:, :, -len(write.cache) :].permute(2, 0, 1, 3)
+        write.cache[write.blocks, :, write.offsets] = out[:, :, -write.cache.shape[1] :]
     return out
 
 
-def attend_pages(
-    query: Tensor, cache: Tensor, tables: Tensor, starts: Tensor, mask: Tensor, first: Tensor | None
-) -> Tensor:
-    """[batch, queries, heads, width], in and out. This version copies every page of `tables`.
+def paged_attention(layout: AttentionLayout, mask: Tensor, first: Tensor | None) -> PagedAttention:
+    """Plans attention for all layers in which a query sees its row of `mask`, from `first` on.
 
-    `cache` is [key heads and then value heads, the pool's slots, width]. The other arguments are
-    those of `seen_slots`.
+    This version copies the keys and values out of their blocks.
     """
-    slots = (tables[..., None] * PAGE + torch.arange(PAGE, device=tables.device)).flatten(1)
-    seen = seen_slots(starts, mask, first, slots.shape[1])
-    # Even a masked slot enters the product with the values, and an unused one may hold NaN.
-    gathered = cache[:, slots].masked_fill(~seen.any(1)[..., None], 0)
-    keys, values = gathered.transpose(0, 1).chunk(2, 1)
-    return attend(query.transpose(1, 2), keys, values, additive(seen, query.dtype))
+    seen = layout.seen(layout.within(mask, first), first)
+
+    @cache
+    def folded_mask(dtype: torch.dtype, groups: int) -> Tensor:
+        return fold_mask(additive(seen, dtype), groups)
+
+    def run(query: Tensor, buffer: Tensor) -> Tensor:
+        keys, values = layout.gather(buffer).chunk(2, 1)
+        mask = folded_mask(query.dtype, query.shape[2] // keys.shape[1])
+        return attend(query.transpose(1, 2), keys, values, mask)
+
+    return run

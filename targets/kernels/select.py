@@ -1,6 +1,5 @@
 """Chooses a GPU's kernels: each is used only if it agrees with torch on the user's own device."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -8,61 +7,54 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from drafthead.targets.kernels import reference as plain
-from drafthead.targets.kernels.reference import CacheWrite, Rope
-from drafthead.targets.kernels.triton import launch as gpu
-from drafthead.targets.kv_cache.layout import causal
-from drafthead.targets.kv_cache.paged import PAGE, PagedAttention
+from drafthead.targets.kernels import reference
+from drafthead.targets.kernels.reference import CacheWrite, PagedAttention, Rope
+from drafthead.targets.kernels.triton import launch
+from drafthead.targets.kv_cache.batch import StaticBatch
+from drafthead.targets.kv_cache.cache import BLOCK_SIZE, KVCache
+from drafthead.targets.kv_cache.layout import AttentionLayout, causal
 from drafthead.targets.target import Target
-from drafthead.utils.errors import first_line
 
-_PREFILL_TRIAL = 40  # tokens; enough for the largest block of queries
-_logger = logging.getLogger("drafthead")
+_TRITON_CAPABILITY = (8, 0)  # below it, Triton's attention is right but uses no tensor cores
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """What the torch forward runs between its matrix products. reference.py defines each."""
+
     add_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
     rope: Callable[[Tensor, Tensor, Rope, CacheWrite | None], Tensor]
     silu_mul: Callable[[Tensor], Tensor]
-    attend_pages: PagedAttention
+    paged_attention: Callable[[AttentionLayout, Tensor, Tensor | None], PagedAttention]
 
 
-PLAIN = Kernels(plain.add_norm, plain.rope, plain.silu_mul, plain.attend_pages)
-TRITON = Kernels(gpu.add_norm, gpu.rope, gpu.silu_mul, gpu.attend_pages)
+REFERENCE = Kernels(
+    reference.add_norm, reference.rope, reference.silu_mul, reference.paged_attention
+)
+TRITON = Kernels(launch.add_norm, launch.rope, launch.silu_mul, launch.paged_attention)
 
 
-def has_triton() -> bool:
-    return find_spec("triton") is not None
+def has_triton(device: torch.device) -> bool:
+    """Returns whether Triton is installed, and supports the device."""
+    too_old = (
+        device.type == "cuda" and torch.cuda.get_device_capability(device) < _TRITON_CAPABILITY
+    )
+    return find_spec("triton") is not None and not too_old
 
 
-def passes(name: str, error: Callable[[], float], allowed: float) -> bool:
-    """Whether `error` runs, and is small enough. If not, it logs what is dropped, and why."""
-    try:
-        measured = error()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as problem:  # Triton, the C compiler and the driver each have their own kinds
-        reason = f"{type(problem).__name__}: {first_line(problem)}"
-    else:
-        if measured <= allowed:
-            return True
-        reason = f"it differs from plain torch by {measured:.2%}"
-    _logger.warning("%s is not used, so decoding is slower (%s)", name, reason)
-    return False
+def exact_float32(device: torch.device) -> bool:
+    """Returns whether the device's float32 products keep all their bits, as TF32's do not."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("none", "ieee")
 
 
 class _Trials:
-    """Each method runs one kernel on random inputs of the target's widths, the same at
-    every call.
-    """
+    """Runs each kernel on random inputs of the target's widths, the same at every call."""
 
     def __init__(self, target: Target) -> None:
+        assert target.spec
         self._target = target
-        self._heads = target.config.num_attention_heads
-        self._kv_heads = target.config.num_key_value_heads
-        self._attention = target.decoder.layers[0].self_attn
-        self._width = self._attention.head_dim
+        self._attention = target.spec.layers[0].attention
 
     def _random(self, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
@@ -70,6 +62,10 @@ class _Trials:
 
     def _integers(self, values: list[list[int]]) -> Tensor:
         return torch.tensor(values, device=self._target.device)
+
+    def _cache(self, num_blocks: int) -> Tensor:
+        attention = self._attention
+        return self._random(num_blocks, 2 * attention.num_kv_heads, BLOCK_SIZE, attention.head_dim)
 
     def add_norm(self, kernels: Kernels) -> Tensor:
         hidden = self._target.hidden_size
@@ -82,64 +78,74 @@ class _Trials:
         return kernels.silu_mul(self._random(3, 2 * self._target.config.intermediate_size))
 
     def rope(self, kernels: Kernels) -> Tensor:
-        rotated_heads = self._heads + self._kv_heads
-        has_norm = hasattr(self._attention, "q_norm")
+        attention = self._attention
+        rotated_heads = attention.num_heads + attention.num_kv_heads
         settings = Rope(
-            frequencies=self._random(self._width // 2).float().abs() / 8,
+            frequencies=self._random(attention.head_dim // 2).float().abs() / 8,
             scale=1.1,
-            value_heads=self._kv_heads,
-            norm_weight=self._random(rotated_heads, self._width) if has_norm else None,
+            value_heads=attention.num_kv_heads,
+            norm_weight=self._random(rotated_heads, attention.head_dim)
+            if attention.q_norm
+            else None,
             epsilon=1e-5,
         )
-        x = self._random(1, 3, rotated_heads + self._kv_heads, self._width)
-        cache = self._random(2 * self._kv_heads, PAGE, self._width)
-        write = CacheWrite(cache, self._integers([[5, 0, PAGE - 1]]))
+        x = self._random(1, 3, rotated_heads + attention.num_kv_heads, attention.head_dim)
+        cache = self._cache(2)
+        blocks, offsets = self._integers([[1, 0, 1], [5, 0, BLOCK_SIZE - 1]])[:, None]
+        write = CacheWrite(cache, blocks, offsets)
         out = kernels.rope(x, self._integers([[0, 7, 3000]]), settings, write)
-        return torch.cat([out.flatten(0, 2), cache.flatten(0, 1)])
+        return torch.cat([out.flatten(0, 2), cache.flatten(0, 2)])
 
-    def attend_pages(self, kernels: Kernels) -> Tensor:
-        """Shuffled pages, a short and a long request, and a tree that lies across two pages.
+    def paged_attention(self, kernels: Kernels) -> Tensor:
+        """Attends on shuffled blocks, for a long and a short text, with and without a window.
 
-        Then a prefill, whose larger blocks a GPU may lack the shared memory for.
+        The kernel is compiled anew for 16, 32 and 64 lines of queries, so each is tried.
         """
-        cache = self._random(2 * self._kv_heads, 5 * PAGE, self._width)
-        tables = self._integers([[3, 1, 4], [2, 0, 0]]).int()
-        starts = self._integers([[2 * PAGE - 1], [2]])
+        attention = self._attention
+        cache = self._cache(17)
+        tables = self._integers([[3, 1, 4, 15, 9, 2, 6, 5, 8, 7, 13], [16, 11, 10, *[0] * 8]])
+        starts = self._integers([[8 * BLOCK_SIZE - 1], [2]])
+        batch = StaticBatch(KVCache(len(cache)), starts, tables.int())
         tree = self._integers([[1, 0, 0], [1, 1, 0], [1, 0, 1]]).bool().expand(2, -1, -1)
+        group = attention.num_heads // attention.num_kv_heads
         results = []
-        for mask in tree, causal(2, _PREFILL_TRIAL, tree.device):
-            query = self._random(2, mask.shape[1], self._heads, self._width)
-            results.append(kernels.attend_pages(query, cache, tables, starts, mask, None))
+        for mask in (
+            tree,
+            *(causal(2, max(lines // group, 1), tree.device) for lines in (16, 32, 40)),
+        ):
+            layout = AttentionLayout(batch, mask)
+            query = self._random(2, mask.shape[1], attention.num_heads, attention.head_dim)
+            for first in None, layout.positions - 20:
+                results.append(kernels.paged_attention(layout, mask, first)(query, cache))
         return torch.cat(results, 1)
 
 
 def _worst_error(got: Tensor, expected: Tensor) -> float:
-    """Over the vectors along the last axis, each relative to its length. NaN if any is."""
+    """Returns the largest error of a vector along the last axis, relative to its length."""
     difference = (got.float() - expected.float()).norm(dim=-1)
-    return float((difference / expected.float().norm(dim=-1)).max())
+    return float((difference / expected.float().norm(dim=-1)).max())  # NaN if any is
 
 
-def checked_kernels(target: Target) -> Kernels:
-    """For a target of the Llama shape."""
-    if not has_triton():
-        _logger.warning(
-            "Triton is not installed, so decoding is slower and the KV cache is not paged"
-        )
-        return PLAIN
+def choose_kernels(target: Target) -> Kernels:
+    """Returns the Triton kernels that pass their trials for a target, and torch's for the rest."""
+    if not has_triton(target.device):
+        target.fallbacks.drop("Triton", "it is not installed, or the GPU is older than Ampere")
+        return REFERENCE
     trials = _Trials(target)
     # torch's own products may be in TF32, and bfloat16 rounds by 0.4%.
-    exact = target.dtype == torch.float32 and torch.get_float32_matmul_precision() == "highest"
-    allowed = 1e-4 if exact else 0.02
+    allowed = 1e-4 if target.dtype == torch.float32 and exact_float32(target.device) else 0.02
 
-    def choose(name: str, trial: Callable[[Kernels], Tensor]) -> Kernels:
-        agrees = passes(
-            f"the Triton kernel {name}", lambda: _worst_error(trial(TRITON), trial(PLAIN)), allowed
+    def choose(trial: Callable[[Kernels], Tensor]) -> Kernels:
+        agrees = target.fallbacks.passes(
+            f"the Triton kernel {trial.__name__}",
+            lambda: _worst_error(trial(TRITON), trial(REFERENCE)),
+            allowed,
         )
-        return TRITON if agrees else PLAIN
+        return TRITON if agrees else REFERENCE
 
     return Kernels(
-        add_norm=choose("add_norm", trials.add_norm).add_norm,
-        rope=choose("rope", trials.rope).rope,
-        silu_mul=choose("silu_mul", trials.silu_mul).silu_mul,
-        attend_pages=choose("attend_pages", trials.attend_pages).attend_pages,
+        add_norm=choose(trials.add_norm).add_norm,
+        rope=choose(trials.rope).rope,
+        silu_mul=choose(trials.silu_mul).silu_mul,
+        paged_attention=choose(trials.paged_attention).paged_attention,
     )

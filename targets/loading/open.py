@@ -10,10 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedTokenizerBase
 
-from drafthead.targets.backends import cpp as llama_cpu
-from drafthead.targets.backends import llama
-from drafthead.targets.kernels.cpu import matrix as cpu
+from drafthead.targets.kernels.cpu.matrix import available
 from drafthead.targets.kernels.cpu.quantize import FORMATS, Format
+from drafthead.targets.kernels.cpu.stack import supports
 from drafthead.targets.loading.mapped import map_target
 from drafthead.targets.loading.pretrained import (
     is_gguf,
@@ -22,6 +21,7 @@ from drafthead.targets.loading.pretrained import (
     resolve_device,
     resolve_dtype,
 )
+from drafthead.targets.models.families import READERS
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError, suggestion
 from drafthead.utils.hub import Location, hub_problem
@@ -102,7 +102,7 @@ def _check_placement(dtype: str | torch.dtype | None, device: str | torch.device
         raise DraftheadError(
             f"a quantized target computes in float32, not {dtype}. Leave out dtype."
         )
-    if not cpu.available():
+    if not available():
         raise DraftheadError(
             "quantized weights run only in the CPU kernel, which is not available. "
             "It needs a C++ compiler, and DRAFTHEAD_NATIVE must not be 0."
@@ -110,7 +110,7 @@ def _check_placement(dtype: str | torch.dtype | None, device: str | torch.device
 
 
 def _kernel_takes(target: Target) -> bool:
-    return llama.fits(target) and llama_cpu.fits(target)
+    return bool(target.spec and target.in_one_piece and supports(target.spec))
 
 
 def _check_shape(target: Target) -> None:
@@ -118,8 +118,8 @@ def _check_shape(target: Target) -> None:
         family = target.model.config.model_type
         raise DraftheadError(
             f"cannot quantize {target.name} ({family}): the CPU kernel runs only "
-            f"{', '.join(llama.FAMILIES)} models with plain linear layers, SiLU, "
-            "no sliding window, and a RoPE that does not change with the length."
+            f"{', '.join(READERS)} models with plain linear layers, SiLU "
+            "and a RoPE that does not change with the length."
         )
 
 
@@ -137,7 +137,7 @@ def _stored_dtype(source: str | os.PathLike[str]) -> torch.dtype:
         # An adapter is merged in float32.
         if config is None or _optional_file(location, "adapter_config.json"):
             return torch.float32
-        if json.loads(config.read_bytes())["model_type"] not in llama.FAMILIES:
+        if json.loads(config.read_bytes())["model_type"] not in READERS:
             return torch.float32
         dtypes = set()
         for path in _safetensors_files(location):
@@ -191,7 +191,7 @@ def _open_gguf(
     target = read_gguf(path, name, tokenizer)
     if format not in (None, target.quantization):
         raise DraftheadError(f"{source} is already in {target.quantization}, not {format}.")
-    if not llama_cpu.fits(target):
+    if not _kernel_takes(target):
         raise DraftheadError(
             f"cannot load {source}: the CPU kernel does not run layers of its sizes."
         )

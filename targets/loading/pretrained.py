@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from drafthead.targets.loading import checkpoint
@@ -93,7 +94,7 @@ def load_outline(
     """
     with _loading(source) as files:
         config = checkpoint.load_config(files.model, trust_remote_code)
-        with torch.device("meta"):
+        with init_empty_weights(include_buffers=False):  # RoPE's frequencies are buffers
             model = checkpoint.model_class(config).from_config(
                 config, dtype=dtype, trust_remote_code=trust_remote_code
             )

@@ -1,20 +1,21 @@
-"""Rotary position embeddings: frequencies for heads, and exactness where they depend on the
-sequence's length.
-"""
+"""Rotary position embeddings: their frequencies, also where those depend on a text's length."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 
 def frequencies(head_dim: int, context: int, parameters: dict[str, Any]) -> tuple[Tensor, float]:
-    """Inverse frequencies [head_dim / 2] and the factor on cos and sin, for a config's
-    `rope_parameters`.
-    """
+    """Returns the inverse frequencies [head_dim / 2], and the factor on cosines and sines."""
+    if parameters.keys() == {"rope_type", "rope_theta"} and parameters["rope_type"] == "default":
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        return 1.0 / parameters["rope_theta"] ** exponents, 1.0
+    # Only scaled RoPE is worth the seconds that these imports take.
+    from transformers import LlamaConfig
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
     config = LlamaConfig(
         head_dim=head_dim, max_position_embeddings=context, rope_parameters=dict(parameters)
     )
@@ -23,7 +24,7 @@ def frequencies(head_dim: int, context: int, parameters: dict[str, Any]) -> tupl
 
 
 def rope_settings(config: Any) -> list[dict[str, Any]]:
-    """A config's `rope_parameters`: none, one, or one for each type of layer."""
+    """Lists a config's `rope_parameters`: none, one, or one for each type of layer."""
     parameters = getattr(config, "rope_parameters", None) or {}
     return (
         [parameters]
@@ -33,7 +34,7 @@ def rope_settings(config: Any) -> list[dict[str, Any]]:
 
 
 def length_threshold(config: Any) -> int | None:
-    """The sequence length past which the frequencies change (dynamic RoPE and LongRoPE)."""
+    """Returns the text length past which the frequencies change (dynamic RoPE and LongRoPE)."""
     for settings in rope_settings(config):
         if settings.get("rope_type") == "longrope":
             return int(settings["original_max_position_embeddings"])
@@ -43,8 +44,7 @@ def length_threshold(config: Any) -> int | None:
 
 
 def at_lengths(rotary: Callable[..., Any], lengths: Tensor, threshold: int) -> Callable[..., Any]:
-    """Wraps a stock rotary forward, so that each token gets the frequencies of its own entry in
-    `lengths`.
+    """Wraps a stock rotary forward, so that each token gets the frequencies of its own length.
 
     The stock module reads one length for a whole pass off its largest position, and remembers the
     largest so far.

@@ -1,23 +1,40 @@
-"""Attention windows that a config sets and the model's own code does not apply as it says."""
+"""Reads the attention windows of a config, and checks that the model's code applies them."""
 
 import inspect
 import sys
 import warnings
+from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
 
 from drafthead.utils.errors import DraftheadError
 
 _LEAST_CONTEXT = 256
 
 
-def usable_context(decoder: nn.Module, config: PreTrainedConfig, context: int, name: str) -> int:
-    """transformers cuts its KV cache by the config, but masks by the model's code.
+def layer_types(config: Any) -> list[str]:
+    """Returns the type of each layer, in transformers' words."""
+    uniform = "full_attention"
+    if getattr(config, "sliding_window", None):
+        uniform = "sliding_attention"
+    elif getattr(config, "attention_chunk_size", None):
+        uniform = "chunked_attention"
+    return list(getattr(config, "layer_types", None) or [uniform] * config.num_hidden_layers)
 
-    Where the two disagree, as for a Llama with a leftover `sliding_window`, a token past the window
-    depends on whether it was in the prompt. Within the window there is one right result, so the
-    context ends there.
+
+def layer_windows(config: Any) -> list[int | None]:
+    """Returns each layer's sliding window, if it has one."""
+    return [
+        config.sliding_window if kind == "sliding_attention" else None
+        for kind in layer_types(config)
+    ]
+
+
+def usable_context(decoder: nn.Module, config: Any, context: int, name: str) -> int:
+    """Returns the context, cut to any window on which the config and the model's code disagree.
+
+    transformers cuts its KV cache by the config, but masks by the model's code. So for a Llama with
+    a leftover `sliding_window`, a token past the window depends on whether it was in the prompt.
     """
     for key, layer_type in (
         ("sliding_window", "sliding_attention"),
@@ -43,13 +60,13 @@ def usable_context(decoder: nn.Module, config: PreTrainedConfig, context: int, n
     return context
 
 
-def _agree(decoder: nn.Module, config: PreTrainedConfig, key: str, layer_type: str) -> bool:
-    """A short probe cannot reach a window, so the model's source is searched for the keys."""
+def _agree(decoder: nn.Module, config: Any, key: str, layer_type: str) -> bool:
+    """Searches the model's source for the keys, since a short probe cannot reach a window."""
     try:
         source = inspect.getsource(sys.modules[decoder.forward.__module__])
     except (OSError, TypeError, KeyError):
         return True
-    layer_types = getattr(config, "layer_types", None) or [layer_type]
+    kinds = getattr(config, "layer_types", None) or [layer_type]
     if key not in source and layer_type not in source:
-        return layer_type not in layer_types
-    return "layer_type" in source or "full_attention" not in layer_types
+        return layer_type not in kinds
+    return "layer_type" in source or "full_attention" not in kinds

@@ -13,7 +13,7 @@ from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.heads.kinds import build_head
 from drafthead.heads.registry import BUILT_IN, REGISTERED
 from drafthead.inference import Engine
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.kv_cache.layout import causal
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.collate import collate

@@ -24,7 +24,7 @@ from drafthead.inference.sampling.grammar import response_grammar
 from drafthead.inference.sampling.grammar_state import Guide
 from drafthead.inference.sampling.json_schema import Refusal, build_grammar
 from drafthead.inference.spec_decode import rejection as acceptance
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.loading.pretrained import load_target
 
 TOKENIZER = tiny.byte_tokenizer()

@@ -13,7 +13,7 @@ from drafthead.inference.batch import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.cuda.graphs import bucket
 from drafthead.inference.spec_decode import planner
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.tuner import Choice
 from drafthead.targets.backends.hf import HFForward, HFModel
 from drafthead.targets.backends.torch import GpuLlamaForward

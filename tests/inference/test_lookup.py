@@ -13,7 +13,7 @@ from drafthead import DraftheadError
 from drafthead.inference import Engine
 from drafthead.inference.batch import Builder, DraftPlan, Prices
 from drafthead.inference.sampling.sampler import SHARPNESS, Sampler
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.ngram import NgramIndex, sigmoid
 from drafthead.inference.spec_decode.search import Lookup, TreeSearch, Trust
 from drafthead.inference.spec_decode.topk import LookupChains, top_k_tree

@@ -10,7 +10,7 @@ import tiny
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.loading.pretrained import load_target
 
 PROMPT = tuple(tiny.random_prompts(1, longest=40)[0][:22])

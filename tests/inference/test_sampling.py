@@ -19,7 +19,7 @@ from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling import noise
 from drafthead.inference.sampling.sampler import Sampler, SamplingState
 from drafthead.inference.spec_decode import rejection as acceptance
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.tree import Tree
 from drafthead.targets.loading.pretrained import load_target
 

@@ -8,7 +8,7 @@ import tiny
 from drafthead.inference.batch import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.backends.torch import GpuLlamaForward
 from drafthead.targets.backends.tree import TreeBackend

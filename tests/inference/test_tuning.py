@@ -15,7 +15,7 @@ from drafthead.inference import Engine
 from drafthead.inference.core import model_runner as runner
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.spec_decode.costs import CostModel, Work
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.tuner import Choice, Outcome, Tuner
 from drafthead.targets.loading.pretrained import load_target
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tiny
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.kernels.cpu import build, linear
 from drafthead.targets.kernels.cpu import matrix as cpu

@@ -17,7 +17,7 @@ from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training import trainer, validation
 from drafthead.training.data.collate import collate

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.embedding import TokenTables
-from drafthead.targets.backends.reading import send
 from drafthead.training.data.store import Example
+from drafthead.utils.device import send
 
 _LONGEST_STRETCH = 8192  # positions
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.reading import read_states
 from drafthead.training.data.store import Example, Shard, Store
 from drafthead.training.recipe import Recipe
 
@@ -51,8 +50,8 @@ class Corpus:
         return self._shards[shard].read(index - self._firsts[shard], with_states)
 
     def _computed(self, examples: Sequence[Example]) -> list[Example]:
-        states = read_states(
-            self.backend.fresh(), [example.tokens[:-1].tolist() for example in examples], self.taps
+        states = self.backend.hidden_states(
+            [example.tokens[:-1].tolist() for example in examples], self.taps
         )
         # Rounded as stored ones are. The copy also leaves inference mode behind.
         return [

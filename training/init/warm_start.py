@@ -14,7 +14,6 @@ from drafthead.heads.base import Head
 from drafthead.heads.config import TargetRecord
 from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.kinds import build_head
-from drafthead.targets.backends.reading import read_states
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.loading.open import open_outline, open_target
 from drafthead.targets.loading.pretrained import default_dtype
@@ -136,7 +135,7 @@ class Donor:
             assert example.states is not None
             # Any further tokens are beyond the donor's target.
             tokens = example.tokens[:-1][: old_target.context].clamp(max=old_target.vocab_size - 1)
-            (old_states,) = read_states(backend, [tokens.tolist()], self.head.config.taps)
+            (old_states,) = backend.hidden_states([tokens.tolist()], self.head.config.taps)
             states = example.states[: len(tokens)].to(old_states.device)
             yield head.normed_taps(states), self.head.fuse(old_states)
             num_wanted -= len(tokens)

@@ -13,7 +13,7 @@ import torch
 from drafthead.evaluation.replay import Answer, replay, tau
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference.spec_decode.drafter import Drafter
-from drafthead.inference.spec_decode.head_drafter import head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.target import Target
 from drafthead.training.data.dataset import token_mass
 from drafthead.training.data.store import Example

@@ -20,7 +20,7 @@ class Matrix(Structure):
 class Layer(Structure):
     _fields_ = (
         *_fields(Matrix, "q k v out gate up down"),
-        *_fields(c_void_p, "mlp_norm attention_norm beside_norm q_norm k_norm"),
+        *_fields(c_void_p, "mlp_norm attention_norm embeds_norm q_norm k_norm"),
         *_fields(c_int64, "norm_before_residual window causal"),
     )
 
@@ -29,15 +29,16 @@ class Stack(Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
         *_fields(c_void_p, "final_norm frequencies"),
-        *_fields(c_int64, "layer_count hidden heads kv_heads width"),
+        *_fields(c_int64, "num_layers hidden heads kv_heads head_dim"),
         *_fields(c_double, "epsilon rotary_scale"),
     )
 
 
 class Pass(Structure):
     _fields_ = (
-        *_fields(c_void_p, "cache starts mask positions x beside taps states output"),
-        *_fields(c_int64, "slots rows fresh scratch tap_count kept is_context"),
+        *_fields(c_void_p, "cache tables starts counts mask positions x input_embeds"),
+        *_fields(c_void_p, "taps states output"),
+        *_fields(c_int64, "table_width rows num_new scratch num_taps num_outputs is_context"),
     )
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from drafthead.targets.kernels.cpu.matrix import Matrix, available, storage_dtype, survives_float16
 
@@ -33,7 +32,9 @@ def _onednn_float32(weight: Tensor, bias: Tensor | None) -> Linear:
 
 @cache
 def _works(packer: Packer) -> bool:
-    """Our kernel needs a compiler, and torch's two operators are neither a stable API nor built for
+    """Tries a packer.
+
+    Our kernel needs a compiler, and torch's two operators are neither a stable API nor built for
     every processor.
     """
     if packer is Matrix:
@@ -54,7 +55,7 @@ def can_pack(weight: Tensor) -> bool:
 
 
 def pack(weight: Tensor, bias: Tensor | None = None) -> Linear:
-    """The fastest function that computes `x @ weight.T + bias` to float32 accuracy."""
+    """Returns the fastest function that computes `x @ weight.T + bias` to float32 accuracy."""
     weight = weight.detach().contiguous()
     bias = None if bias is None else bias.detach()
     if can_pack(weight):
@@ -68,7 +69,7 @@ def pack(weight: Tensor, bias: Tensor | None = None) -> Linear:
 
 
 def packed_bytes(weight: Tensor) -> int:
-    """The size of the copy that `pack` makes."""
+    """Returns the size of the copy that `pack` makes."""
     if not can_pack(weight):
         return 0
     if _works(Matrix):
@@ -76,23 +77,32 @@ def packed_bytes(weight: Tensor) -> int:
     return weight.numel() * (2 if _works(_fbgemm_float16) and survives_float16(weight) else 4)
 
 
+def _is_transposed(layer: nn.Module) -> bool:
+    """Recognises GPT-2's linear layer, by name so that a head need not import transformers."""
+    return (type(layer).__module__, type(layer).__name__) == (
+        "transformers.pytorch_utils",
+        "Conv1D",
+    )
+
+
 def _linear_layers(model: nn.Module) -> list[Any]:
     return [
         layer
         for layer in model.modules()
-        if type(layer) in (nn.Linear, Conv1D) and can_pack(layer.get_parameter("weight"))
+        if (type(layer) is nn.Linear or _is_transposed(layer))
+        and can_pack(layer.get_parameter("weight"))
     ]
 
 
 def memory(model: nn.Module) -> int:
-    """Bytes of a model's tensors, and of the packed copies of its linear layers."""
+    """Counts the bytes of a model's tensors, and of the packed copies of its linear layers."""
     packed = sum(packed_bytes(layer.weight) for layer in _linear_layers(model))
     return packed + sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
 def pack_layers(model: nn.Module) -> dict[nn.Module, Linear]:
-    """A packed `forward` for each plain linear layer of `model`, which is left as it is."""
+    """Makes a packed `forward` for each plain linear layer of `model`, which is left as it is."""
     return {
-        layer: pack(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+        layer: pack(layer.weight.T if _is_transposed(layer) else layer.weight, layer.bias)
         for layer in _linear_layers(model)
     }

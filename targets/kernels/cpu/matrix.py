@@ -1,4 +1,4 @@
-"""The Python side of cpu.cpp: packed matrices. cpu_stack.py builds layers of them.
+"""The Python side of cpu.cpp: packed matrices. stack.py builds layers of them.
 
 The kernel trusts the addresses that it is given, so every shape and type is checked here.
 """
@@ -13,8 +13,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from drafthead.targets.kernels.cpu import bindings as abi
-from drafthead.targets.kernels.cpu import huge_pages
+from drafthead.targets.kernels.cpu import bindings, huge_pages
 from drafthead.targets.kernels.cpu.build import library
 from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Quantized
 
@@ -98,7 +97,7 @@ class Matrix:
         self._data = huge_pages.zeros(panels * self.inputs * _BLOCK_BYTES[self.format])
         storage = list(_BLOCK_BYTES).index(self.format)
         addresses = (self._data.data_ptr(), address(self._bias))
-        self.struct = abi.Matrix(*addresses, self.outputs, self.inputs, storage)
+        self.struct = bindings.Matrix(*addresses, self.outputs, self.inputs, storage)
         self._kernel.pack(self.struct, values.data_ptr(), address(scales), torch.get_num_threads())
 
     @property

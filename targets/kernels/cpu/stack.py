@@ -1,230 +1,186 @@
-"""Stacks of Llama-shaped layers, each run by one call of cpu.cpp.
+"""Runs the layers of a `DecoderSpec` in one call of the C++ kernel.
 
 The kernel trusts the addresses that it is given, so every shape and type is checked here.
 """
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from drafthead.targets.kernels.cpu import bindings as abi
-from drafthead.targets.kernels.cpu import matrix as cpu
-from drafthead.targets.kernels.cpu.matrix import Matrix, address, built_kernel, check_tensor
-from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE
+from drafthead.targets.kernels.cpu import bindings
+from drafthead.targets.kernels.cpu.matrix import (
+    Matrix,
+    address,
+    available,
+    built_kernel,
+    check_tensor,
+)
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import BLOCK_SIZE
 from drafthead.targets.kv_cache.layout import AttentionLayout
+from drafthead.targets.models.spec import DecoderSpec, LayerSpec
 
 
-class Geometry(NamedTuple):
-    heads: int
-    kv_heads: int
-    epsilon: float
-    frequencies: Tensor  # of RoPE, [width / 2]
-    rotary_scale: float
-
-    @classmethod
-    def from_decoder(cls, decoder: Any) -> Self:
-        """From a transformers model of the Llama shape, without its lm_head."""
-        config = decoder.config
-        return cls(
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            epsilon=config.rms_norm_eps,
-            frequencies=decoder.rotary_emb.inv_freq,
-            rotary_scale=decoder.rotary_emb.attention_scaling,
-        )
-
-    @property
-    def width(self) -> int:
-        return 2 * len(self.frequencies)
-
-
-def takes(geometry: Geometry, head_dim: int) -> bool:
-    """Whether a `Stack` can have such heads. RoPE must turn every channel."""
-    return head_dim == geometry.width and head_dim % 4 == 0 and cpu.available()
-
-
-def _norm_weight(module: torch.nn.Module, name: str) -> Tensor | None:
-    return getattr(getattr(module, name, None), "weight", None)
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A pre-norm decoder layer. Matrices that share an input are all quantized, or none is."""
-
-    attention_norm: Tensor | None
-    q: Matrix
-    k: Matrix
-    v: Matrix
-    out: Matrix
-    mlp_norm: Tensor
-    gate: Matrix
-    up: Matrix
-    down: Matrix
-    q_norm: Tensor | None = None
-    k_norm: Tensor | None = None
-    beside_norm: Tensor | None = None  # with it, attention reads a second input before the state
-    norm_before_residual: bool = False  # whether attention is added to the normed state
-    window: int | None = None  # the positions that a token sees, with its own
-    causal: bool = False  # whether later slots are hidden, whatever the mask says
-
-    @classmethod
-    def from_module(cls, layer: Any, pack: Callable[[Any], Matrix]) -> Self:
-        """From a module whose parts have Llama's names. `pack` is given each linear layer."""
-        attention = layer.self_attn
-        return cls(
-            attention_norm=_norm_weight(layer, "input_layernorm"),
-            q=pack(attention.q_proj),
-            k=pack(attention.k_proj),
-            v=pack(attention.v_proj),
-            out=pack(attention.o_proj),
-            mlp_norm=layer.post_attention_layernorm.weight,
-            gate=pack(layer.mlp.gate_proj),
-            up=pack(layer.mlp.up_proj),
-            down=pack(layer.mlp.down_proj),
-            q_norm=_norm_weight(attention, "q_norm"),
-            k_norm=_norm_weight(attention, "k_norm"),
-        )
-
-    @property
-    def matrices(self) -> tuple[Matrix, ...]:
-        return self.q, self.k, self.v, self.out, self.gate, self.up, self.down
+def supports(spec: DecoderSpec) -> bool:
+    """Returns whether the kernel is available, and runs such layers."""
+    attentions = [layer.attention for layer in spec.layers]
+    shapes = {(one.num_heads, one.num_kv_heads, one.head_dim, one.rope) for one in attentions}
+    first = attentions[0]
+    is_regular = first.head_dim % 4 == 0 and first.num_heads % first.num_kv_heads == 0
+    return len(shapes) == 1 and is_regular and available()
 
 
 class Stack:
-    """Layers and their final norm, as one call of the kernel."""
+    """Holds packed layers and their final norm. `matrix` and `vector` fetch a weight by its name."""
 
-    def __init__(self, layers: Sequence[Layer], geometry: Geometry, norm: Tensor | None) -> None:
-        self._kernel = built_kernel()
-        self._layers = list(layers)
-        self._geometry = geometry
-        self._hidden = layers[0].out.outputs
-        self._vectors: list[Tensor] = []  # the structs only point at these
-        self._reads_beside = any(layer.beside_norm is not None for layer in layers)
-        self._planes = 2 * len(layers) * geometry.kv_heads
-        self._slot = torch.empty(geometry.width, dtype=torch.float32)
-        if geometry.width % 4 or geometry.heads % geometry.kv_heads:
+    def __init__(
+        self, spec: DecoderSpec, matrix: Callable[[str], Matrix], vector: Callable[[str], Tensor]
+    ) -> None:
+        if not supports(spec):
             raise RuntimeError("the CPU kernel does not take heads of this shape")
-        self._struct = abi.Stack(
-            layers=(abi.Layer * len(layers))(*map(self._layer_struct, layers)),
-            final_norm=self._hold(norm, self._hidden),
-            frequencies=self._hold(geometry.frequencies, geometry.width // 2),
-            layer_count=len(layers),
-            hidden=self._hidden,
-            heads=geometry.heads,
-            kv_heads=geometry.kv_heads,
-            width=geometry.width,
-            epsilon=geometry.epsilon,
-            rotary_scale=geometry.rotary_scale,
+        self._kernel = built_kernel()
+        self.spec = spec
+        # The structs only point at these.
+        self._matrices: list[Matrix] = []
+        self._vectors: list[Tensor] = []
+        attention = spec.layers[0].attention
+        self._reads_embeds = any(layer.embeds_norm for layer in spec.layers)
+        self._slot = torch.empty(attention.head_dim, dtype=torch.float32)
+        self._num_planes = spec.kv_values_per_token // attention.head_dim
+
+        def norm(name: str | None, size: int) -> int | None:
+            return None if name is None else self._hold(vector(name), size)
+
+        layers = [self._layer(layer, matrix, norm) for layer in spec.layers]
+        self._struct = bindings.Stack(
+            layers=(bindings.Layer * len(layers))(*layers),
+            final_norm=norm(spec.final_norm, spec.hidden_size),
+            frequencies=self._hold(
+                torch.tensor(attention.rope.frequencies, dtype=torch.float32),
+                attention.head_dim // 2,
+            ),
+            num_layers=len(layers),
+            hidden=spec.hidden_size,
+            heads=attention.num_heads,
+            kv_heads=attention.num_kv_heads,
+            head_dim=attention.head_dim,
+            epsilon=spec.norm_epsilon,
+            rotary_scale=attention.rope.scale,
         )
 
-    def _hold(self, vector: Tensor | None, size: int) -> int | None:
-        if vector is None:
-            return None
+    def _hold(self, vector: Tensor, size: int) -> int:
         self._vectors.append(vector.detach().to(torch.float32, copy=True))
         check_tensor(self._vectors[-1], (size,))
         return self._vectors[-1].data_ptr()
 
-    def _layer_struct(self, layer: Layer) -> abi.Layer:
-        hidden = self._hidden
-        width = self._geometry.width
-        inputs = hidden if layer.beside_norm is None else 2 * hidden
-        queries = self._geometry.heads * width
-        keys = self._geometry.kv_heads * width
-        inner = layer.down.inputs
+    def _layer(
+        self,
+        layer: LayerSpec,
+        matrix: Callable[[str], Matrix],
+        norm: Callable[[str | None, int], int | None],
+    ) -> bindings.Layer:
+        matrices = [matrix(name) for name in layer.matrices]
+        self._matrices += matrices
+        attention = layer.attention
+        hidden = self.spec.hidden_size
+        inputs = 2 * hidden if layer.embeds_norm else hidden
+        queries = attention.num_heads * attention.head_dim
+        keys = attention.num_kv_heads * attention.head_dim
+        inner = matrices[-1].inputs
         attention_shapes = [(queries, inputs), (keys, inputs), (keys, inputs), (hidden, queries)]
         mlp_shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
-        shapes = [(matrix.outputs, matrix.inputs) for matrix in layer.matrices]
+        shapes = [(one.outputs, one.inputs) for one in matrices]
         if shapes != attention_shapes + mlp_shapes:
-            raise RuntimeError(f"matrices of the shapes {shapes} are no layer of the Llama shape")
-        for sharing in (layer.q, layer.k, layer.v), (layer.gate, layer.up):
-            if len({matrix.quantized for matrix in sharing}) > 1:
+            raise RuntimeError(f"matrices of the shapes {shapes} do not fit the layer's spec")
+        for sharing in matrices[:3], matrices[4:6]:
+            if len({one.quantized for one in sharing}) > 1:
                 raise RuntimeError("matrices that share an input must all be quantized, or none")
-        return abi.Layer(
-            *(matrix.struct for matrix in layer.matrices),
-            mlp_norm=self._hold(layer.mlp_norm, hidden),
-            attention_norm=self._hold(layer.attention_norm, hidden),
-            beside_norm=self._hold(layer.beside_norm, hidden),
-            q_norm=self._hold(layer.q_norm, width),
-            k_norm=self._hold(layer.k_norm, width),
+        return bindings.Layer(
+            *(one.struct for one in matrices),
+            mlp_norm=norm(layer.mlp_norm, hidden),
+            attention_norm=norm(layer.attention_norm, hidden),
+            embeds_norm=norm(layer.embeds_norm, hidden),
+            q_norm=norm(attention.q_norm, attention.head_dim),
+            k_norm=norm(attention.k_norm, attention.head_dim),
             norm_before_residual=layer.norm_before_residual,
-            window=layer.window or 0,
-            causal=layer.causal,
+            window=attention.window or 0,
+            causal=attention.causal,
         )
 
     @property
     def nbytes(self) -> int:
-        return sum(matrix.nbytes for layer in self._layers for matrix in layer.matrices)
+        return sum(matrix.nbytes for matrix in self._matrices)
 
     def __call__(
         self,
         x: Tensor,
         layout: AttentionLayout,
         taps: Sequence[int] = (),
-        keep: int | None = None,
-        beside: Tensor | None = None,
+        num_outputs: int | None = None,
+        input_embeds: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Takes x [batch, new, hidden] through the layers, in place.
+        """Takes x [batch, new, hidden] through the layers.
 
-        Returns each row's last `keep` tokens after the final norm (all by default), and the taps
-        of all tokens. For the others, the last layer may stop once their keys and values are
-        cached. Without `positions`, a token's position is the number of other tokens that it sees.
+        Returns each row's last `num_outputs` real tokens after the final norm (all by default), and
+        the taps of every real token. Without `positions`, a token's position is the number of other
+        tokens that it sees.
         """
         batch, new, hidden = x.shape
-        keep = new if keep is None else min(keep, new)
-        needs_all = max(taps, default=0) >= len(self._layers) or (batch > 1 and keep > 0)
-        output = x.new_empty((batch, new if needs_all else keep, hidden))
+        output = x.new_empty((batch, new if num_outputs is None else num_outputs, hidden))
         states = x.new_empty((batch, new, len(taps) * hidden))
         tap_array = array("q", taps)
-        if taps and not 0 <= min(taps) <= max(taps) <= len(self._layers) + 1:
-            raise RuntimeError(f"the taps {taps} do not fit {len(self._layers)} layers")
+        if taps and not 0 <= min(taps) <= max(taps) <= len(self.spec.layers) + 1:
+            raise RuntimeError(f"the taps {taps} do not fit {len(self.spec.layers)} layers")
         if positions is not None:
             check_tensor(positions, (batch, new), torch.int64)
-        work = abi.Pass(
+        if self._reads_embeds:
+            if input_embeds is None:
+                raise RuntimeError("these layers read the embedding too")
+            check_tensor(input_embeds, x.shape)
+        work = bindings.Pass(
             positions=address(positions),
+            input_embeds=address(input_embeds),
             taps=tap_array.buffer_info()[0],
-            tap_count=len(taps),
+            num_taps=len(taps),
             states=states.data_ptr(),
             output=output.data_ptr(),
-            kept=output.shape[1],
+            num_outputs=output.shape[1],
         )
-        self._forward(work, x, beside, layout)
-        return (output if output.shape[1] == keep else output[:, new - keep :]), states
+        self._forward(work, x, layout)
+        return output, states
 
     def cache_context(self, x: Tensor, layout: AttentionLayout) -> None:
         """Caches every layer's keys and values of x itself, with no norm before them."""
-        self._forward(abi.Pass(is_context=True), x, None, layout)
+        self._forward(bindings.Pass(is_context=True), x, layout)
 
-    def _forward(
-        self, work: abi.Pass, x: Tensor, beside: Tensor | None, layout: AttentionLayout
-    ) -> None:
+    def _forward(self, work: bindings.Pass, x: Tensor, layout: AttentionLayout) -> None:
         mask = layout.mask.contiguous()
-        batch, new, scratch = mask.shape
-        lengths = layout.lengths
-        if len(lengths) != batch or new > scratch or mask.dtype != torch.bool:
-            raise RuntimeError("the kernel needs each row's length on the host, and a mask for it")
-        check_tensor(x, (batch, new, self._hidden))
-        if self._reads_beside:
-            if beside is None:
-                raise RuntimeError("these layers read a second input")
-            check_tensor(beside, x.shape)
+        rows, new, scratch = mask.shape
+        batch = layout.batch
+        counts = array("q", layout.counts)
+        if not isinstance(batch, HostBatch) or not len(batch.sequences) == len(counts) == rows:
+            raise RuntimeError("the kernel needs each row's length on the host")
+        is_padded_right = max(work.num_outputs, 1) <= min(counts) <= max(counts) <= new
+        if not is_padded_right or new > scratch or mask.dtype != torch.bool:
+            raise RuntimeError("the mask, the counts and the outputs do not fit the new tokens")
+        check_tensor(x, (rows, new, self.spec.hidden_size))
         # One buffer for all layers' keys and values, so that a commit is one copy.
-        cache = layout.buffer("all", self._slot, self._planes)
-        slots = cache.shape[2]
-        check_tensor(cache, (batch, self._planes, slots - slots % BLOCK_SIZE, len(self._slot)))
-        starts = array("q", lengths)
+        cache = layout.cache.buffer("all", self._slot, self._num_planes)
+        check_tensor(cache, (len(cache), self._num_planes, BLOCK_SIZE, len(self._slot)))
+        tables = batch.tables(scratch)
+        starts = array("q", [sequence.length for sequence in batch.sequences])
         work.cache = cache.data_ptr()
+        work.tables = tables.ctypes.data
+        work.table_width = tables.shape[1]
         work.starts = starts.buffer_info()[0]
+        work.counts = counts.buffer_info()[0]
         work.mask = mask.data_ptr()
         work.x = x.data_ptr()
-        work.beside = address(beside)
-        work.slots = slots
-        work.rows = batch
-        work.fresh = new
+        work.rows = rows
+        work.num_new = new
         work.scratch = scratch
         if not self._kernel.forward(self._struct, work, torch.get_num_threads()):
             raise MemoryError("the CPU kernel cannot allocate its workspace")

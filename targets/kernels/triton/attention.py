@@ -1,6 +1,6 @@
-"""Triton kernels for tree attention over a paged KV cache. gpu.py launches them.
+"""Triton kernels for tree attention over a paged KV cache. launch.py launches them.
 
-A request's pages are split over several programs, whose partial results `combine` joins. Lengths
+A request's slots are split over several programs, whose partial results `combine` joins. Lengths
 are read on the device, so one captured launch serves contexts of every length. Offsets into the
 cache are int64, as a pool has more than 2^31 elements.
 """
@@ -14,7 +14,6 @@ _UNSEEN = tl.constexpr(-1e30)  # finite, so that a split which sees nothing give
 @triton.jit(
     do_not_specialize=[
         "num_queries",
-        "num_scratch",
         "table_stride",
         "mask_row_stride",
         "mask_query_stride",
@@ -25,24 +24,25 @@ def attend_split(
     cache: tl.tensor,
     tables: tl.tensor,
     starts: tl.tensor,
+    ends: tl.tensor,
     mask: tl.tensor,
     first: tl.tensor,
     partial: tl.tensor,
     log_sums: tl.tensor,
     scale: float,
     num_queries: int,
-    num_scratch: int,
     query_row_stride: int,
     query_token_stride: int,
     query_head_stride: int,
-    cache_head_stride: int,
+    cache_block_stride: int,
     table_stride: int,
     mask_row_stride: int,
     mask_query_stride: int,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
-    PAGE: tl.constexpr,
+    CACHE_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ) -> None:
@@ -64,27 +64,28 @@ def attend_split(
     if first is not None:
         first_seen = tl.load(first + row * num_queries + tokens, real, 0)[:, None]
     start = tl.load(starts + row).to(tl.int32)
-    end = start + num_scratch
-    num_pages = (end + PAGE - 1) // PAGE
-    pages_per_split = (num_pages + num_splits - 1) // num_splits
-    first_page = split * pages_per_split
-    end_page = tl.minimum(first_page + pages_per_split, num_pages)
+    end = tl.load(ends + row).to(tl.int32)
+    num_tiles = (end + TILE - 1) // TILE
+    tiles_per_split = (num_tiles + num_splits - 1) // num_splits
+    first_tile = split * tiles_per_split
+    end_tile = tl.minimum(first_tile + tiles_per_split, num_tiles)
 
     highest = tl.full([BLOCK_LINES], _UNSEEN, tl.float32)
     total = tl.full([BLOCK_LINES], 0, tl.float32)
     mixed = tl.full([BLOCK_LINES, BLOCK_WIDTH], 0, tl.float32)
-    within_page = tl.arange(0, PAGE)
-    for index in range(first_page, end_page):
-        page = tl.load(tables + row * table_stride + index).to(tl.int64)
-        slots = index * PAGE + within_page
-        # A slot past the end holds what an earlier request left there, which may be NaN.
-        written = (slots < end)[:, None] & in_width
-        places = cache + (page * PAGE + within_page)[:, None] * WIDTH + channels
-        keys = tl.load(places + kv_head * cache_head_stride, written, 0.0)
-        values = tl.load(places + (KV_HEADS + kv_head) * cache_head_stride, written, 0.0)
+    for tile in range(first_tile, end_tile):
+        slots = tile * TILE + tl.arange(0, TILE)
+        # A slot past the end holds what another request left there, which may be NaN.
+        written = slots < end
+        blocks = tl.load(tables + row * table_stride + slots // CACHE_BLOCK, written, 0)
+        offsets = blocks.to(tl.int64) * cache_block_stride + slots % CACHE_BLOCK * WIDTH
+        places = cache + offsets[:, None] + channels
+        inside = written[:, None] & in_width
+        keys = tl.load(places + kv_head * CACHE_BLOCK * WIDTH, inside, 0.0)
+        values = tl.load(places + (KV_HEADS + kv_head) * CACHE_BLOCK * WIDTH, inside, 0.0)
 
         nodes = (slots - start)[None, :]
-        in_scratch = (nodes >= 0) & (nodes < num_scratch)
+        in_scratch = (nodes >= 0) & written[None, :]
         on_path = tl.load(mask_lines + nodes, real[:, None] & in_scratch, 0) != 0
         committed = nodes < 0
         if first is not None:

@@ -1,20 +1,23 @@
-"""Launches the Triton kernels. plain.py says what each computes, in torch.
+"""Launches the Triton kernels. reference.py says what each computes, in torch.
 
 Triton is imported at the first launch. Block sizes follow from shapes alone, since autotuning
 cannot run while a CUDA graph is captured.
 """
 
+from functools import partial
 from importlib import import_module
 
 import torch
 from torch import Tensor
 
-from drafthead.targets.kernels.reference import CacheWrite, Rope
-from drafthead.targets.kv_cache.paged import PAGE
+from drafthead.targets.kernels.reference import CacheWrite, PagedAttention, Rope
+from drafthead.targets.kv_cache.cache import BLOCK_SIZE
+from drafthead.targets.kv_cache.layout import AttentionLayout
 
 _WANTED_PROGRAMS = 1024  # several for each multiprocessor, so that one long request is spread out
 _MOST_SPLITS = 16
-_FEWEST_PAGES_PER_SPLIT = 2
+_TILE = 64  # slots that attention reads at a time
+_FEWEST_TILES_PER_SPLIT = 2
 _LEAST_DOT_SIZE = 16
 # The leading bits of a float32 that a value of each dtype can set, in whole passes of the search.
 _SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}
@@ -83,13 +86,15 @@ def rope(x: Tensor, positions: Tensor, settings: Rope, write: CacheWrite | None 
         norm_weight=settings.norm_weight,
         out=out,
         cache=write.cache if write else None,
-        slots=write.slots.contiguous() if write else None,
+        blocks=write.blocks.contiguous() if write else None,
+        block_offsets=write.offsets.contiguous() if write else None,
         scale=float(settings.scale),
         epsilon=float(settings.epsilon),
-        cache_head_stride=write.cache.stride(0) if write else 0,
+        cache_block_stride=write.cache.stride(0) if write else 0,
         HEADS=heads,
         ROTATED_HEADS=heads - settings.value_heads,
-        CACHED_HEADS=len(write.cache) if write else 0,
+        CACHED_HEADS=write.cache.shape[1] if write else 0,
+        CACHE_BLOCK=BLOCK_SIZE,
         HALF=width // 2,
         BLOCK_HEADS=_power_of_two(heads),
         BLOCK_HALF=_power_of_two(width // 2),
@@ -98,11 +103,16 @@ def rope(x: Tensor, positions: Tensor, settings: Rope, write: CacheWrite | None 
     return out
 
 
-def attend_pages(
-    query: Tensor, cache: Tensor, tables: Tensor, starts: Tensor, mask: Tensor, first: Tensor | None
+def paged_attention(layout: AttentionLayout, mask: Tensor, first: Tensor | None) -> PagedAttention:
+    return partial(_attend, layout, layout.within(mask, first), first)
+
+
+def _attend(
+    layout: AttentionLayout, mask: Tensor, first: Tensor | None, query: Tensor, cache: Tensor
 ) -> Tensor:
+    tables = layout.tables
     batch, queries, heads, width = query.shape
-    kv_heads = len(cache) // 2
+    kv_heads = cache.shape[1] // 2
     query = query if query.stride(-1) == 1 else query.contiguous()
     mask = mask if mask.stride(-1) == 1 else mask.contiguous()
     lines = queries * heads // kv_heads
@@ -111,11 +121,11 @@ def attend_pages(
     line_blocks = _blocks(lines, block_lines)
     splits = min(
         _blocks(_WANTED_PROGRAMS, line_blocks * batch * kv_heads),
-        _blocks(tables.shape[1], _FEWEST_PAGES_PER_SPLIT),
+        _blocks(tables.shape[1] * BLOCK_SIZE, _FEWEST_TILES_PER_SPLIT * _TILE),
         _MOST_SPLITS,
     )
     num_lines = batch * queries * heads
-    partial = query.new_empty(num_lines, splits, width, dtype=torch.float32)
+    partial_outputs = query.new_empty(num_lines, splits, width, dtype=torch.float32)
     log_sums = query.new_empty(num_lines, splits, dtype=torch.float32)
     launch(
         "attention.attend_split",
@@ -123,25 +133,26 @@ def attend_pages(
         query=query,
         cache=cache,
         tables=tables,
-        starts=starts.contiguous(),
+        starts=layout.starts.contiguous(),
+        ends=layout.ends.contiguous(),
         mask=mask.view(torch.uint8),
         first=None if first is None else first.contiguous(),
-        partial=partial,
+        partial=partial_outputs,
         log_sums=log_sums,
         scale=width**-0.5,
         num_queries=queries,
-        num_scratch=mask.shape[2],
         query_row_stride=query.stride(0),
         query_token_stride=query.stride(1),
         query_head_stride=query.stride(2),
-        cache_head_stride=cache.stride(0),
+        cache_block_stride=cache.stride(0),
         table_stride=tables.stride(0),
         mask_row_stride=mask.stride(0),
         mask_query_stride=mask.stride(1),
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
         WIDTH=width,
-        PAGE=PAGE,
+        CACHE_BLOCK=BLOCK_SIZE,
+        TILE=_TILE,
         BLOCK_LINES=block_lines,
         BLOCK_WIDTH=block_width,
         num_warps=4,
@@ -151,7 +162,7 @@ def attend_pages(
     launch(
         "attention.combine",
         (_blocks(num_lines, 16),),
-        partial=partial,
+        partial=partial_outputs,
         log_sums=log_sums,
         out=out,
         num_lines=num_lines,

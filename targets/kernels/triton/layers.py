@@ -56,13 +56,15 @@ def rope(
     norm_weight: tl.tensor,
     out: tl.tensor,
     cache: tl.tensor,
-    slots: tl.tensor,
+    blocks: tl.tensor,
+    block_offsets: tl.tensor,
     scale: float,
     epsilon: float,
-    cache_head_stride: int,
+    cache_block_stride: int,
     HEADS: tl.constexpr,
     ROTATED_HEADS: tl.constexpr,
     CACHED_HEADS: tl.constexpr,
+    CACHE_BLOCK: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -97,7 +99,8 @@ def rope(
     if cache is not None:
         cache_heads = (heads - (HEADS - CACHED_HEADS)).to(tl.int64)
         cached = inside & (cache_heads >= 0)
-        slot = tl.load(slots + token)
-        places = cache + cache_heads * cache_head_stride + slot * 2 * HALF + channels
+        block = cache + tl.load(blocks + token) * cache_block_stride
+        slots = cache_heads * CACHE_BLOCK + tl.load(block_offsets + token)
+        places = block + slots * 2 * HALF + channels
         tl.store(places, new_first, cached)
         tl.store(places + HALF, new_second, cached)

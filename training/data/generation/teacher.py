@@ -7,30 +7,34 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from drafthead.inference.batch import EngineConfig, StepOutput
+from drafthead.inference.config import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
-from drafthead.inference.core.kv_cache_manager import cpu_slots
-from drafthead.inference.cuda.capture import cuda_capture
 from drafthead.inference.cuda.setup import prepare
+from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.reading import read_pieces
+from drafthead.targets.backends.base import Backend, Taps, TargetOutput
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.training.data.generation.turns import Text, fit_prompt
 from drafthead.training.data.store import Example
 
 TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tokens
+_PIECE = 512  # tokens whose logits are held at once
 
 
-def _engine_config(backend: Backend, batch_size: int, max_length: int) -> EngineConfig:
-    config = EngineConfig(max_batch_size=batch_size, copy_prefixes=True)
-    device = backend.target.device
-    if device.type != "cuda":
-        return replace(config, dense_slots=cpu_slots(backend))
-    return prepare(backend, None, replace(config, capture=cuda_capture(device)), max_length)
+@torch.inference_mode()
+def read_pieces(
+    backend: Backend, tokens: list[int], start: int, taps: Taps
+) -> Iterator[TargetOutput]:
+    """Yields in pieces the states of all tokens but the last, and the logits for `tokens[start:]`."""
+    sequence = KVSequence.alone(len(tokens))
+    for first in range(start - 1, len(tokens) - 1, _PIECE):
+        end = min(first + _PIECE, len(tokens) - 1)
+        yield backend.prefill(sequence, tokens[:end], taps, num_logits=end - first)
 
 
 def _example(text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Tensor]) -> Example:
@@ -79,7 +83,6 @@ class Teacher:
         self.on_tokens: Callable[[int], object] = lambda count: None
         self.counts: Counter[str] = Counter()  # what was dropped or cut, by reason
         self._top = min(TEACHER_TOP, self.target.vocab_size)
-        self._captured_core: EngineCore | None = None
 
     def fit(self, prompt: list[int], limit: int) -> list[int]:
         """The end of a prompt that would leave no room for `limit` tokens."""
@@ -96,20 +99,17 @@ class Teacher:
         params = replace(params, seed=rng.getrandbits(62), eos_ids=self.target.eos_ids)
         return Request(id, tuple(self.fit(prompt, params.max_new_tokens)), params, taps)
 
+    @cached_property
     def _core(self) -> EngineCore:
-        """Without drafts: a tuned tree depends on timing, and so would the last bits of
-        the data.
-        """
-        if self._captured_core:
-            return self._captured_core
-        config = _engine_config(self.backend, self.batch_size, self.max_length)
-        core = EngineCore(self.backend, None, config)
-        if core.config.capture:  # its graphs and its pool of pages serve every round
-            self._captured_core = core
-        return core
+        """An engine that does not draft, since a tuned tree would make the data depend on timing."""
+        # Prompts share little but their beginnings, so there is no use in keeping many.
+        config = EngineConfig(max_batch_size=self.batch_size, max_idle_tokens=self.max_length)
+        if self.target.device.type == "cuda":
+            config = prepare(self.backend, None, config, self.max_length)
+        return EngineCore(self.backend, None, config)
 
     def _generate(self, requests: list[Request], deadline: float) -> Iterator[StepOutput]:
-        core = self._core()
+        core = self._core
         try:
             for output in core.run(requests):
                 yield output
@@ -149,8 +149,7 @@ class Teacher:
         requests = [
             self._request(id, prompt, params, rng, self.taps) for id, prompt in enumerate(prompts)
         ]
-        # Attention costs every request of a batch as much as the longest. With the longest first,
-        # a dense KV cache is allocated once and not copied again and again.
+        # Where a pass pads its requests to the longest, those of like length should run together.
         by_length = sorted(requests, key=lambda request: -len(request.prompt))
         unfinished: dict[int, list[StepOutput]] = defaultdict(list)
         examples = {}
@@ -166,12 +165,11 @@ class Teacher:
 
     def read(self, texts: Sequence[Text], deadline: float) -> list[Example]:
         """Texts as they stand, with the target's view of each supervised token."""
-        backend = self.backend.fresh()
         examples = []
         for text in texts:
             tops = []
             states = []
-            for piece in read_pieces(backend, text.tokens, text.start, self.taps):
+            for piece in read_pieces(self.backend, text.tokens, text.start, self.taps):
                 tops += [
                     part.float().log_softmax(-1).topk(self._top)
                     for part in piece.logits[0].split(128)

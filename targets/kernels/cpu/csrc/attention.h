@@ -1,14 +1,15 @@
-// Attention over a dense KV cache, for trees and for plain runs of tokens.
+// Attention over a paged KV cache, for trees and for plain runs of tokens.
 //
-// A token's result has the same bits whichever slots its ancestors lie in. A score depends on its
-// key alone. The softmax subtracts the maximum of all scores, and adds up its denominator by
-// position. Values are added in the order of their slots, which is that of their positions, and
-// a hidden slot adds exactly zero.
+// A token's result has the same bits whichever slots and pages its ancestors lie in. A score
+// depends on its key alone. The softmax subtracts the maximum of all scores, and adds up its
+// denominator by position. Values are added in the order of their slots, which is that of their
+// positions, and a hidden slot adds exactly zero.
 #pragma once
 
 #include "products.h"
 
 constexpr Int MAX_QUERIES = 72;  // that share one read of a head's keys and values
+constexpr Int PAGE = BLOCK / 2;   // slots in a block of the KV cache, as BLOCK_SIZE in cache.py
 
 // What one token sees.
 struct View {
@@ -43,17 +44,17 @@ struct Query {
     float* result;
 };
 
-// [BLOCK, width] -> [width, BLOCK], which makes 32 keys a panel of weights. It prefetches half as
-// many bytes as it reads.
-static void transpose_keys(const float* keys, Int width, float* panel, const float* ahead) {
-    for (Int slot = 0; slot < BLOCK; slot += LANES)
-        for (Int i = 0; i < width; i += 4) {
+// Turns a page of keys [PAGE, head_dim] into half of a panel of weights [head_dim, BLOCK]. It
+// prefetches half as many bytes as it reads.
+static void transpose_keys(const float* keys, Int head_dim, float* panel, const float* ahead) {
+    for (Int slot = 0; slot < PAGE; slot += LANES)
+        for (Int i = 0; i < head_dim; i += 4) {
             prefetch(ahead);
             if (LANES == 16) prefetch(ahead + LANES);
             ahead += 2 * LANES;
             Floats rows[4];
             UNROLL for (int r = 0; r < 4; r++)
-                rows[r] = load_quads(keys + (slot + r) * width + i, 4 * width);
+                rows[r] = load_quads(keys + (slot + r) * head_dim + i, 4 * head_dim);
             Floats even_low = zip_low(rows[0], rows[2]);
             Floats odd_low = zip_low(rows[1], rows[3]);
             Floats even_high = zip_high(rows[0], rows[2]);
@@ -106,16 +107,27 @@ static float softmax(float* scores, Int stride, Int blocks, const View& view) {
     return block_sum<float>(totals);
 }
 
-// Queries that share keys and values [slots, width]. The cache holds whole blocks of slots. While a
-// block is multiplied, the next one is prefetched.
-struct SharedHead {
-    const float* keys;
+// Where one KV head of one request lies in the cache.
+struct PagedHead {
+    const float* keys;  // [PAGE, head_dim], in block 0
     const float* values;
-    Int width;
+    const int32_t* table;  // the block of each page
+    Int block_stride;      // in floats
+};
+
+// Queries that share a KV head. While some slots are multiplied, the next ones are prefetched.
+struct SharedHead {
+    PagedHead paged;
+    Int head_dim;
     Int count;  // of queries
     Int end;    // no query sees a slot from this one on
 
-    Int padded_width() const { return divide_up(width, BLOCK) * BLOCK; }
+    // Past the end, the last page stands in. Its scores there are never used.
+    const float* page(const float* plane, Int slot) const {
+        return plane + paged.table[smaller(slot, end - 1) / PAGE] * paged.block_stride;
+    }
+
+    Int padded_dim() const { return divide_up(head_dim, BLOCK) * BLOCK; }
 
     // Where a query's channel or slot lies in [blocks, count, BLOCK], as a product reads it.
     Int place(Int query, Int index) const {
@@ -123,38 +135,41 @@ struct SharedHead {
     }
 
     void score(const float* queries, float* panel, float* scores) const {
-        Int half_block = BLOCK / 2 * width;
         for (Int first = 0; first < end; first += BLOCK) {
-            const float* next = first + BLOCK < end ? keys + (first + BLOCK) * width : values;
-            transpose_keys(keys + first * width, width, panel, next);
+            bool is_last = first + BLOCK >= end;
+            const float* next_plane = is_last ? paged.values : paged.keys;
+            Int next = is_last ? 0 : first + BLOCK;
+            for (Int half = 0; half < BLOCK; half += PAGE)
+                transpose_keys(page(paged.keys, first + half), head_dim, panel + half,
+                               page(next_plane, next) + half / 2 * head_dim);
             for (Int strip = 0; strip < BLOCK; strip += STRIP)
                 multiply_strip<FLOAT32>({
                     .weights = (const char*)(panel + strip),
                     .weight_stride = BLOCK * FLOAT_BYTES,
                     .x = queries,
                     .tokens = count,
-                    .inputs = width,
+                    .inputs = head_dim,
                     .sums = scores + place(0, first + strip),
                     .accumulate = false,
-                    .ahead = (const char*)(next + half_block + strip / 2 * width),
-                    .ahead_bytes = STRIP / 2 * width * FLOAT_BYTES,
+                    .ahead = (const char*)(page(next_plane, next + PAGE) + strip / 2 * head_dim),
+                    .ahead_bytes = STRIP / 2 * head_dim * FLOAT_BYTES,
                 });
         }
     }
 
     void mix(const float* weights, float* panel, float* mixed) const {
-        Int stride = padded_width();
-        for (Int first = 0; first < end; first += BLOCK) {
-            Int slots = smaller(BLOCK, end - first);
-            Int next_slots = smaller(BLOCK, end - first - slots);
-            const float* block = values + first * width;
-            if (stride != width) {
+        Int stride = padded_dim();
+        for (Int first = 0; first < end; first += PAGE) {
+            Int slots = smaller(PAGE, end - first);
+            Int next_slots = larger(0, smaller(PAGE, end - first - BLOCK));
+            const float* block = page(paged.values, first);
+            if (stride != head_dim) {
                 memset(panel, 0, slots * stride * FLOAT_BYTES);
                 for (Int slot = 0; slot < slots; slot++)
-                    memcpy(panel + slot * stride, block + slot * width, width * FLOAT_BYTES);
+                    memcpy(panel + slot * stride, block + slot * head_dim, head_dim * FLOAT_BYTES);
                 block = panel;
             }
-            for (Int strip = 0; strip < width; strip += STRIP)
+            for (Int strip = 0; strip < head_dim; strip += STRIP)
                 multiply_strip<FLOAT32>({
                     .weights = (const char*)(block + strip),
                     .weight_stride = stride * FLOAT_BYTES,
@@ -163,7 +178,7 @@ struct SharedHead {
                     .inputs = slots,
                     .sums = mixed + place(0, strip),
                     .accumulate = first > 0,
-                    .ahead = (const char*)(values + (first + BLOCK) * width + strip * next_slots),
+                    .ahead = (const char*)(page(paged.values, first + BLOCK) + strip * next_slots),
                     .ahead_bytes = STRIP * next_slots * FLOAT_BYTES,
                 });
         }
@@ -171,13 +186,13 @@ struct SharedHead {
 };
 
 // The floats that `attend` needs, for queries that see `slots` slots.
-static Int attention_room(Int width, Int slots) {
-    Int channels = divide_up(width, BLOCK) * BLOCK;
+static Int attention_workspace(Int head_dim, Int slots) {
+    Int channels = divide_up(head_dim, BLOCK) * BLOCK;
     return (2 * MAX_QUERIES + BLOCK) * channels + MAX_QUERIES * divide_up(slots, BLOCK) * BLOCK;
 }
 
-static void attend(const Query* queries, Int count, const float* keys, const float* values,
-                   Int width, float* room) {
+static void attend(const Query* queries, Int count, PagedHead paged, Int head_dim,
+                   float* workspace) {
     Int first = INT64_MAX;
     Int end = 1;
     for (Int q = 0; q < count; q++) {
@@ -185,16 +200,17 @@ static void attend(const Query* queries, Int count, const float* keys, const flo
         end = larger(end, queries[q].view.end);
     }
     Int skipped = first / BLOCK * BLOCK;  // slots that lie before every query's window
-    SharedHead head{keys + skipped * width, values + skipped * width, width, count, end - skipped};
-    float* scaled = room;
-    float* mixed = scaled + count * head.padded_width();
-    float* panel = mixed + count * head.padded_width();
-    float* scores = panel + BLOCK * head.padded_width();
+    paged.table += skipped / PAGE;
+    SharedHead head{paged, head_dim, count, end - skipped};
+    float* scaled = workspace;
+    float* mixed = scaled + count * head.padded_dim();
+    float* panel = mixed + count * head.padded_dim();
+    float* scores = panel + BLOCK * head.padded_dim();
 
-    float scale = 1 / __builtin_sqrtf(width);
+    float scale = 1 / __builtin_sqrtf(head_dim);
     for (Int q = 0; q < count; q++)
-        for (Int i = 0; i < width; i += BLOCK)
-            scale_block(queries[q].vector + i, scale, width - i, scaled + head.place(q, i));
+        for (Int i = 0; i < head_dim; i += BLOCK)
+            scale_block(queries[q].vector + i, scale, head_dim - i, scaled + head.place(q, i));
     head.score(scaled, panel, scores);
     float totals[MAX_QUERIES];
     for (Int q = 0; q < count; q++)
@@ -202,6 +218,7 @@ static void attend(const Query* queries, Int count, const float* keys, const flo
                             queries[q].view.without_first(skipped));
     head.mix(scores, panel, mixed);
     for (Int q = 0; q < count; q++)
-        for (Int i = 0; i < width; i += BLOCK)
-            scale_block(mixed + head.place(q, i), 1 / totals[q], width - i, queries[q].result + i);
+        for (Int i = 0; i < head_dim; i += BLOCK)
+            scale_block(mixed + head.place(q, i), 1 / totals[q], head_dim - i,
+                        queries[q].result + i);
 }

@@ -1,4 +1,4 @@
-// The CPU kernel's entry points, which cpu.py calls. Those that return a bool give false if memory
+// The CPU kernel's entry points, which bindings.py declares. Those that return a bool give false if memory
 // ran out. The headers, from the bottom up: vectors, blocks, threads, matrix, products, attention,
 // layers.
 

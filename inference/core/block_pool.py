@@ -1,0 +1,92 @@
+"""Hands out the blocks of the KV cache, and finds full ones again by their hashes."""
+
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+from drafthead.targets.kv_cache.cache import NULL_BLOCK, KVCache
+
+
+class BlockPool:
+    """Counts the texts that hold each block. A block that none holds is free, or idle.
+
+    An idle block keeps its contents and its hash until it is evicted, least recently used first.
+    Free blocks are reused before untouched ones, so on a CPU the memory follows the tokens held.
+    """
+
+    def __init__(self, num_blocks: int, max_idle: int | None = None) -> None:
+        self.num_blocks = num_blocks
+        self._max_idle = num_blocks if max_idle is None else max_idle
+        self._untouched = iter(range(NULL_BLOCK + 1, num_blocks + 1))
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._references: Counter[int] = Counter()
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
+        self._caches: weakref.WeakKeyDictionary[object, KVCache] = weakref.WeakKeyDictionary()
+
+    def cache_of(self, model: object) -> KVCache:
+        """Returns the memory in which a back end or a drafter keeps these blocks."""
+        return self._caches.setdefault(model, KVCache(self.num_blocks))
+
+    @property
+    def num_held(self) -> int:
+        return len(self._references)
+
+    @property
+    def hashes(self) -> Iterable[bytes]:
+        return self._by_hash.keys()
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """Returns the blocks of the longest run of hashes, from the first, that are all cached."""
+        blocks = []
+        for key in hashes:
+            if key not in self._by_hash:
+                break
+            blocks.append(self._by_hash[key])
+        return blocks
+
+    def take(self, shared: Sequence[int], num_new: int, spare: int = 0) -> list[int] | None:
+        """Holds some found blocks and `num_new` more, unless fewer than `spare` would be left."""
+        num_revived = sum(block in self._idle for block in shared)
+        if self.num_held + num_revived + num_new + spare > self.num_blocks:
+            return None
+        for block in shared:
+            self._idle.pop(block, None)
+        blocks = [*shared, *(self._new_block() for _ in range(num_new))]
+        self._references.update(blocks)
+        return blocks
+
+    def _new_block(self) -> int:
+        return self._free.pop() if self._free else next(self._untouched, None) or self._evict()
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._by_hash[self._hashes.pop(block)]
+        return block
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Lets others find a full block, in place of any earlier one with the same hash."""
+        earlier = self._by_hash.get(key, block)
+        self._hashes.pop(earlier, None)
+        if earlier in self._idle:
+            del self._idle[earlier]
+            self._free.append(earlier)
+        self._by_hash[key] = block
+        self._hashes[block] = key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """Lets go of a text's blocks. Its last ones will be evicted first."""
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if not self._references[block]:
+                del self._references[block]
+                if block in self._hashes:
+                    self._idle[block] = None
+                else:
+                    self._free.append(block)
+        self.evict_idle(keep=self._max_idle)
+
+    def evict_idle(self, keep: int = 0) -> None:
+        while len(self._idle) > keep:
+            self._free.append(self._evict())

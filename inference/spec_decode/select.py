@@ -1,0 +1,65 @@
+"""Chooses where a head runs: in the CPU kernel if it drafts there as its own `forward` does."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from drafthead.heads.base import Head
+from drafthead.inference.spec_decode.cpp_heads import cpp_step_for
+from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.head_drafter import drafter_for
+from drafthead.inference.spec_decode.torch_heads import torch_drafter
+from drafthead.targets.backends.select import logit_error
+from drafthead.targets.kernels.cpu.matrix import available
+from drafthead.targets.kernels.cpu.quantize import Format
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
+from drafthead.targets.target import Target
+from drafthead.utils.fallbacks import failure_of
+
+# The `logit_error` against the head's own forward that rounding explains.
+_EXACT_TOLERANCE = 1e-4
+_QUANTIZED_TOLERANCE = 0.1
+
+
+@torch.inference_mode()
+def sample_draft(drafter: Drafter, target: Target) -> Tensor:
+    """Returns the logits of two levels of a draft, behind a random prompt."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(target.vocab_size, (8,), generator=generator).to(target.device)
+    states = torch.randn(1, 5, len(drafter.taps) * target.hidden_size, generator=generator)
+    sequence = KVSequence.alone(len(tokens) + (drafter.max_depth or 0))
+    drafter.prefill(sequence, tokens[:6].tolist(), states.to(target.device, target.dtype))
+    levels = [drafter.begin(HostBatch([sequence]), tokens[5:6])]
+    if drafter.max_depth != 1:
+        siblings = torch.eye(2, dtype=torch.bool, device=target.device)[None]
+        levels.append(drafter.extend(levels[0], tokens[None, 6:], tokens.new_zeros(1, 2), siblings))
+    return torch.cat([level.logits for level in levels], 1)
+
+
+@torch.no_grad()
+def head_drafter(head: Head, target: Target, quantized: bool = False) -> Drafter:
+    """Makes the fastest drafter for a bound head.
+
+    With `quantized` its weights in the kernel are int8, unless that moves its logits far.
+    """
+    reference = torch_drafter(head, target)
+    is_float32_on_cpu = target.device.type == "cpu" and target.dtype == torch.float32
+    step = cpp_step_for(head) if is_float32_on_cpu and available() else None
+    if step is None:
+        return reference
+    expected = sample_draft(reference, target)
+
+    @cache
+    def drafter(format: Format | None) -> Drafter:
+        return drafter_for(head, step(head, target, format))
+
+    def error(format: Format | None) -> float:
+        return logit_error(sample_draft(drafter(format), target), expected)
+
+    name = "the CPU kernel for the head"
+    if not target.fallbacks.passes(name, lambda: error(None), _EXACT_TOLERANCE):
+        return reference
+    is_close = quantized and not failure_of(lambda: error("int8"), _QUANTIZED_TOLERANCE)
+    return drafter("int8" if is_close else None)
