@@ -9,8 +9,8 @@ import torch
 
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference.sampling.sampler import SHARPNESS
-from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.ngram import NgramIndex, log_odds, sigmoid
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.store import Shard

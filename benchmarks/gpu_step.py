@@ -18,7 +18,7 @@ from gpu_bench import (
 from gpu_machine import bandwidth
 
 from drafthead.targets.kv_cache.paged import pages_for
-from drafthead.targets.loading.pretrained import resolve_dtype
+from drafthead.utils.device import resolve_dtype
 
 STEPS = 20
 COLUMNS = [

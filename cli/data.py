@@ -92,8 +92,8 @@ def run(arguments: Namespace) -> None:
         )
 
     from drafthead.targets.loading.open import open_outline
-    from drafthead.targets.loading.pretrained import default_dtype, resolve_device
     from drafthead.training.data.preview import preview
+    from drafthead.utils.device import default_dtype, resolve_device
 
     device = resolve_device("cpu")  # only the tokenizer is used
     meta_target = open_outline(target, default_dtype(device), device, arguments.trust_remote_code)

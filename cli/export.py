@@ -63,8 +63,9 @@ def run(arguments: Namespace) -> None:
     from drafthead.heads.formats.export.write import earlier_files, export
     from drafthead.heads.formats.layouts.llama_cpp import library
     from drafthead.heads.names import NATIVE
-    from drafthead.targets.loading.pretrained import DTYPES, load_target
+    from drafthead.targets.loading.pretrained import load_target
     from drafthead.targets.loading.stored_files import stored_dtype
+    from drafthead.utils.device import DTYPES
 
     # What can fail at once does so before a model is loaded.
     out = Path(arguments.out)

@@ -31,7 +31,7 @@ class TokenTables(Protocol):
 
 def stored_embedding(target: TokenTables, tokens: Tensor) -> Tensor:
     """The rows as the checkpoint has them. That is what serving engines hand a head."""
-    if target.quantization:  # only the Llama shape is quantized, and its module just looks rows up
+    if target.spec:  # its module just looks rows up
         return target.embed(tokens.to(target.device))
     weight = target.embedding.get_parameter("weight")
     return weight.detach()[tokens.to(weight.device)]

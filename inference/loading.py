@@ -20,8 +20,7 @@ from drafthead.inference.spec_decode.model_drafter import model_drafter
 from drafthead.inference.spec_decode.rejection import RULES
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.base import PREFILL_CHUNK
-from drafthead.targets.backends.select import choose_backend
-from drafthead.targets.loading.open import open_target
+from drafthead.targets.backends.load import load_backend
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError, suggestion
 from drafthead.utils.limits import limit_threads
@@ -85,9 +84,10 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
     limit_threads()
     stored = None if head in (None, LOOKUP, NATIVE) else load_head(head)
     source = stored.target_name if stored and target is None else target
-    model = open_target(
+    backend = load_backend(
         source, args.dtype, args.device, args.tokenizer, args.trust_remote_code, args.quantize
     )
+    model = backend.target
     if head == NATIVE:
         stored = native_head(model, model.vocab_size)
     rank_scores = _rank_scores(stored).to(model.device) if args.fixed_tree else None
@@ -96,7 +96,7 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
         drafter = stored_drafter(stored, model)
         drafter.rank_scores = rank_scores
     elif args.draft_model is not None:
-        small = open_target(
+        small = load_backend(
             args.draft_model, model.dtype, model.device, trust_remote_code=args.trust_remote_code
         )
         drafter = model_drafter(small, model)
@@ -109,7 +109,6 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
         prefill_chunk=PREFILL_CHUNK,
         kv_cache_tokens=args.kv_cache_tokens,
     )
-    backend = choose_backend(model)
     if model.device.type == "cuda":
         config = prepare(backend, drafter, config)
     core = EngineCore(backend, drafter, config)

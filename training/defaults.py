@@ -7,10 +7,10 @@ import torch
 
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig
-from drafthead.targets.loading.pretrained import default_dtype
 from drafthead.targets.target import Target
 from drafthead.training.data.options import DataRecipe
 from drafthead.training.recipe import Recipe, TrainRecipe
+from drafthead.utils.device import default_dtype
 
 T = TypeVar("T", DataRecipe, TrainRecipe)
 _EPOCHS = 3  # how often generated data is meant to be seen

@@ -22,7 +22,7 @@ from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.open import open_outline, open_target
-from drafthead.targets.loading.pretrained import is_gguf, load_target, resolve_device, resolve_dtype
+from drafthead.targets.loading.pretrained import is_gguf, load_target
 from drafthead.targets.loading.sharding import ShardedTarget, held_bytes, lockstep, too_large
 from drafthead.targets.target import Target
 from drafthead.training import processes
@@ -44,6 +44,7 @@ from drafthead.training.run_folder import RunFolder
 from drafthead.training.trainer import Trainer
 from drafthead.training.verdict import next_command, verdict
 from drafthead.utils.console import json_line, printable
+from drafthead.utils.device import resolve_device, resolve_dtype
 from drafthead.utils.errors import DraftheadError
 
 

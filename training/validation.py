@@ -10,7 +10,6 @@ from drafthead.evaluation.replay import NODES, Answer, replay
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference.spec_decode.select import head_drafter
-from drafthead.targets.loading.pretrained import DTYPES
 from drafthead.training.checkpoint import RunState
 from drafthead.training.data.dataset import Corpus
 from drafthead.training.data.store import Example
@@ -19,6 +18,7 @@ from drafthead.training.recipe import Recipe
 from drafthead.training.run_folder import RunFolder
 from drafthead.training.statistics import acceptance_by_rank, chain_tau, true_token_ranks
 from drafthead.training.step import Diverged
+from drafthead.utils.device import DTYPES
 
 
 def _version(package: str) -> str:

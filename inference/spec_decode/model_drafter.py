@@ -7,7 +7,6 @@ from torch import Tensor
 
 from drafthead.inference.spec_decode.drafter import Drafter, DraftLevel
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.kv_cache.batch import KVBatch
 from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.kv_cache.layout import causal
@@ -52,8 +51,9 @@ class ModelDrafter(Drafter):
             sequence.state = logits[row, counts[row] - 1]
 
 
-def model_drafter(small: Target, target: Target) -> ModelDrafter:
+def model_drafter(backend: Backend, target: Target) -> ModelDrafter:
     """Checks that a model can draft for the target, and makes its drafter."""
+    small = backend.target
     if small.tokenizer is not None and target.tokenizer is not None:
         ours = small.tokenizer.get_vocab()
         theirs = target.tokenizer.get_vocab()
@@ -62,7 +62,6 @@ def model_drafter(small: Target, target: Target) -> ModelDrafter:
             raise DraftheadError(
                 f"{small.name} cannot draft for {target.name}: their tokenizers differ."
             )
-    backend = choose_backend(small)
     if not backend.supports_trees:
         raise DraftheadError(
             f"{small.name} cannot draft: it allows only {backend.summary}. Train a head instead."

@@ -1,6 +1,8 @@
 """Weight matrices as a checkpoint stores them, and modules that compute with them in float32."""
 
+import copy
 from abc import ABC, abstractmethod
+from typing import Self
 
 from torch import Tensor, nn
 
@@ -20,6 +22,13 @@ _WEIGHTS_AT_ONCE = 1 << 19
 
 
 class StoredMatrix(ABC):
+    """A matrix whose `data` may be a view of its file."""
+
+    error = (
+        0.0  # how far a stored weight may be from the original's, relative to its block's largest
+    )
+    widened_from: str | None = None  # the file's type, if the kernel lacks that and takes int8
+
     def __init__(self, data: Tensor, inputs: int, format: Format | None) -> None:
         self.data = nn.Parameter(data.detach(), requires_grad=False)
         self.outputs = len(data)
@@ -28,21 +37,27 @@ class StoredMatrix(ABC):
 
     @property
     def nbytes(self) -> int:
-        """Of the kernel's copy."""
+        """The size of the kernel's copy."""
         if self.format is None:
             return self.data.nbytes
         return self.outputs * self.inputs // BLOCK_SIZE * BLOCK_BYTES[self.format]
 
+    def in_memory(self) -> Self:
+        """Returns a copy that no longer reads its file."""
+        twin = copy.copy(self)
+        twin.data = nn.Parameter(self.data.clone(), requires_grad=False)
+        return twin
+
     @abstractmethod
     def original(self, rows: Rows) -> Tensor:
-        """In float32, before any quantization of ours."""
+        """Returns some rows in float32, before any quantization of ours."""
 
     @abstractmethod
     def read(self, rows: Rows = ALL_ROWS) -> Tensor | Quantized:
-        """What the target computes with."""
+        """Returns some rows as the target computes with them."""
 
     def dequantized(self, rows: Rows = ALL_ROWS) -> Tensor:
-        """`read`, in float32."""
+        """Returns what `read` does, in float32."""
         weight = self.read(rows)
         return weight.dequantize() if isinstance(weight, Quantized) else weight.float()
 

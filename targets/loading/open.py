@@ -5,24 +5,23 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedTokenizerBase
 
+from drafthead.targets.kernels.cpu.linear import packable_layers
 from drafthead.targets.kernels.cpu.matrix import available
 from drafthead.targets.kernels.cpu.quantize import FORMATS, Format
 from drafthead.targets.kernels.cpu.stack import supports
+from drafthead.targets.loading.checkpoint import load_tokenizer
 from drafthead.targets.loading.mapped import map_target
-from drafthead.targets.loading.pretrained import (
-    is_gguf,
-    load_outline,
-    load_target,
-    resolve_device,
-    resolve_dtype,
-)
+from drafthead.targets.loading.pretrained import is_gguf, load_outline, load_target
+from drafthead.targets.loading.watch import FileWatch
 from drafthead.targets.models.families import READERS
 from drafthead.targets.target import Target
+from drafthead.utils.device import resolve_device, resolve_dtype
 from drafthead.utils.errors import DraftheadError, suggestion
 from drafthead.utils.hub import Location, hub_problem
 
@@ -34,14 +33,13 @@ def open_target(
     source: Source,
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     quantize: str | None = None,
 ) -> Target:
-    """As `load_target`, and also takes a GGUF file.
-
-    Quantizing never falls back to other weights.
-    """
+    """Loads a target as `load_target` does, and also from a GGUF file or with quantized weights."""
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _named_tokenizer(tokenizer, trust_remote_code)
     format = _format(quantize)
     if format or is_gguf(source):
         _check_placement(dtype, device)
@@ -53,22 +51,35 @@ def open_target(
         if not format:
             return target
         _check_placement(dtype, target.device)
-        return _mapped(target, format)
+        return _mapped(target, format, FileWatch())
     if is_gguf(source):
         return _open_gguf(source, tokenizer, format)
 
     place = resolve_device("cpu" if format else device)
     if place.type != "cpu" or resolve_dtype(dtype, place) != torch.float32:
-        return load_target(source, dtype, place, tokenizer, trust_remote_code)
+        return _in_memory(load_target(source, dtype, place, tokenizer, trust_remote_code))
     if format:  # refused before the weights are read
         open_outline(str(source), torch.float32, place, trust_remote_code, format)
     # In the dtype of the files, transformers maps the tensors and copies none.
-    target = load_target(source, _stored_dtype(source), place, tokenizer, trust_remote_code)
-    if target.dtype == torch.float32 and not format:
-        return target
-    if format or _kernel_takes(target):
-        return _mapped(target, format)
-    return load_target(source, torch.float32, place, target.tokenizer, trust_remote_code)
+    paths, stored_dtype = _stored_form(source)
+    files = FileWatch(paths)
+    target = load_target(source, stored_dtype, place, tokenizer, trust_remote_code)
+    if format or (paths and _kernel_takes(target)):
+        return _mapped(target, format, files)
+    if target.dtype != torch.float32:
+        target = load_target(source, torch.float32, place, target.tokenizer, trust_remote_code)
+    return _in_memory(target)
+
+
+def _in_memory(target: Target) -> Target:
+    """Copies the weights that decoding reads, since on a CPU they may be views of their files."""
+    if target.device.type == "cpu":
+        packed = {layer.weight for layer in packable_layers(target.model)}
+        for weight in target.model.parameters():
+            is_copied_anyway = weight in packed and weight is not target.output_weight
+            if type(weight) is torch.nn.Parameter and not is_copied_anyway:
+                weight.data = weight.data.clone()
+    return target
 
 
 def open_outline(
@@ -78,15 +89,22 @@ def open_outline(
     trust_remote_code: bool = False,
     quantize: str | None = None,
 ) -> Target:
-    """As `load_outline`, with the refusals of `open_target`."""
+    """Does `load_outline`, with the refusals of `open_target`."""
     if is_gguf(source):
         return open_target(source, dtype, device, quantize=quantize)
     outline = load_outline(source, dtype, device, trust_remote_code)
     format = _format(quantize)
     if format:
         _check_placement(dtype, device)
-        return _mapped(outline, format)
+        return _mapped(outline, format, FileWatch())
     return outline
+
+
+def _named_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool) -> Any:
+    tokenizer = load_tokenizer([Location.parse(name).pinned()], trust_remote_code)
+    if tokenizer is None:
+        raise DraftheadError(f"there is no tokenizer at {name}. Give a model's folder or hub id.")
+    return tokenizer
 
 
 def _format(quantize: str | None) -> Format | None:
@@ -123,35 +141,34 @@ def _check_shape(target: Target) -> None:
         )
 
 
-def _mapped(target: Target, format: Format | None) -> Target:
+def _mapped(target: Target, format: Format | None, files: FileWatch) -> Target:
     _check_shape(target)
-    return map_target(target, format)
+    return map_target(target, format, files)
 
 
-def _stored_dtype(source: str | os.PathLike[str]) -> torch.dtype:
-    """The half precision of all of a checkpoint's tensors if the kernel may run it, or float32."""
+def _stored_form(source: str | os.PathLike[str]) -> tuple[list[Path], torch.dtype]:
+    """Returns a checkpoint's files if the kernel may run it as it is, and the dtype to load it in."""
     # `load_target` meets the same faults, and explains them.
     with suppress(OSError, ValueError, KeyError, TypeError, SafetensorError):
         location = Location.parse(source).pinned()
         config = location.file("config.json")
         # An adapter is merged in float32.
-        if config is None or _optional_file(location, "adapter_config.json"):
-            return torch.float32
-        if json.loads(config.read_bytes())["model_type"] not in READERS:
-            return torch.float32
-        dtypes = set()
-        for path in _safetensors_files(location):
-            with safe_open(path, "pt") as file:
-                # Old checkpoints store RoPE's frequencies, which transformers computes anew.
-                names = [name for name in file.keys() if not name.endswith("inv_freq")]  # noqa: SIM118
-                dtypes |= {file.get_slice(name).get_dtype() for name in names}
-        if len(dtypes) == 1:
-            return _HALF_DTYPES.get(dtypes.pop(), torch.float32)
-    return torch.float32
+        is_whole = config and not _optional_file(location, "adapter_config.json")
+        if config and is_whole and json.loads(config.read_bytes())["model_type"] in READERS:
+            paths = _safetensors_files(location)
+            dtypes = set()
+            for path in paths:
+                with safe_open(path, "pt") as file:
+                    # Old checkpoints store RoPE's frequencies, which transformers computes anew.
+                    names = [name for name in file.keys() if not name.endswith("inv_freq")]  # noqa: SIM118
+                    dtypes |= {file.get_slice(name).get_dtype() for name in names}
+            half = _HALF_DTYPES.get(dtypes.pop()) if len(dtypes) == 1 else None
+            return paths, half or torch.float32
+    return [], torch.float32
 
 
 def _optional_file(location: Location, name: str) -> Path | None:
-    """Offline or behind a mirror, a file that does not exist looks like one out of reach."""
+    """Returns a file or None. Behind a mirror, a missing file looks like one out of reach."""
     with suppress(OSError):
         return location.file(name)
     return None

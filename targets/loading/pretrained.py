@@ -11,43 +11,14 @@ import torch
 from accelerate import init_empty_weights
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from drafthead.targets.hf_target import HFTarget
 from drafthead.targets.loading import checkpoint
 from drafthead.targets.loading.adapters import Adapter, unwrapped
 from drafthead.targets.loading.watch import ModelWatch
 from drafthead.targets.target import Target
-from drafthead.utils.errors import DraftheadError, first_line, suggestion
+from drafthead.utils.device import resolve_device, resolve_dtype
+from drafthead.utils.errors import DraftheadError
 from drafthead.utils.hub import Location, hub_problem
-
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def resolve_device(device: str | torch.device | None) -> torch.device:
-    if device is None:
-        return torch.device(
-            "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
-        )
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise DraftheadError(f"cannot use the device {device}: {first_line(error)}") from error
-
-
-def default_dtype(device: torch.device) -> torch.dtype:
-    # A plan may be for a GPU that this machine does not have.
-    if device.type == "cuda" and (
-        not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False)
-    ):
-        return torch.bfloat16
-    return torch.float32 if device.type == "cpu" else torch.float16
-
-
-def resolve_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    if dtype is None:
-        return default_dtype(device)
-    name = str(dtype).removeprefix("torch.")
-    if name not in DTYPES:
-        raise DraftheadError(f"unknown dtype {name}. {suggestion(name, DTYPES)}")
-    return DTYPES[name]
 
 
 def is_gguf(source: object) -> bool:
@@ -80,7 +51,7 @@ def load_target(
             model = files.adapter.merged_into(model)
         if tokenizer is None:
             tokenizer = files.tokenizer(trust_remote_code)
-    target = Target(model.to(place).eval().requires_grad_(False), tokenizer, files.name)
+    target = HFTarget(model.to(place).eval().requires_grad_(False), tokenizer, files.name)
     target.revision = files.location.revision
     return target
 
@@ -114,7 +85,7 @@ def load_outline(
     for module in model.modules():
         for key, weight in list(module.named_parameters(recurse=False)):
             setattr(module, key, zeros[weight])
-    target = Target(model, tokenizer, files.name)
+    target = HFTarget(model, tokenizer, files.name)
     target.device = device
     target.revision = files.location.revision
     return target
@@ -182,6 +153,6 @@ def _adopt(model: Any, dtype: Any, device: Any, tokenizer: Any, trust_remote_cod
                 location, revision=getattr(model.config, "_commit_hash", None)
             ).pinned()
         tokenizer = checkpoint.load_tokenizer([location], trust_remote_code)
-    target = Target(model.eval(), tokenizer, name or type(model).__name__)
+    target = HFTarget(model.eval(), tokenizer, name or type(model).__name__)
     target.watch = ModelWatch(model)
     return target

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from drafthead.targets.hf_target import HFTarget
 from drafthead.targets.target import Target
 
 
@@ -32,7 +33,7 @@ def _gathered(kind: type[nn.Module]) -> type[nn.Module]:
     return type(f"Gathered{kind.__name__}", (kind,), {})
 
 
-class ShardedTarget(Target):
+class ShardedTarget(HFTarget):
     def __init__(
         self, whole: Target, device: torch.device, processes: int, patience: timedelta
     ) -> None:

@@ -6,8 +6,8 @@ import torch
 from huggingface_hub import snapshot_download
 
 from drafthead.targets.loading.checkpoint import load_config
-from drafthead.targets.loading.pretrained import DTYPES
 from drafthead.targets.target import Target
+from drafthead.utils.device import DTYPES
 from drafthead.utils.hub import Location
 
 

@@ -1,9 +1,15 @@
-"""Notices when a model that the caller still holds is changed."""
+"""Notices when a model that the caller still holds, or a file that is mapped, is changed."""
 
+import os
+import weakref
 from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+
+from drafthead.utils.errors import DraftheadError
 
 _SAMPLES = 61  # of each weight
 _ADAPTER_SWITCHES = (
@@ -15,9 +21,9 @@ _ADAPTER_SWITCHES = (
 
 
 class ModelWatch:
-    """torch counts a tensor's changes in place, but not those made through `.data`.
+    """Compares a model with what it was.
 
-    Samples show those.
+    torch counts a tensor's changes in place, but not those made through `.data`. Samples show those.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -51,7 +57,7 @@ class ModelWatch:
         return [children, switches, [_version(weight) for weight in self._weights()]]
 
     def _samples(self) -> list[Tensor]:
-        """As bytes, in which a NaN equals itself."""
+        """Returns them as bytes, in which a NaN equals itself."""
         return [torch.cat(views).view(torch.uint8) for views in self._views]
 
     def changed(self) -> bool:
@@ -64,3 +70,22 @@ def _version(weight: Tensor | None) -> tuple[int, int] | None:
     if weight is None:
         return None
     return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+
+
+class FileWatch:
+    """Notices when a mapped file is written over. One that is renamed or deleted stays as it was."""
+
+    def __init__(self, paths: Iterable[Path] = ()) -> None:
+        self.paths = list(paths)
+        self._descriptors = [os.open(path, os.O_RDONLY) for path in self.paths]
+        for descriptor in self._descriptors:
+            weakref.finalize(self, os.close, descriptor)
+        self._before = self._stamps()
+
+    def _stamps(self) -> list[tuple[int, int]]:
+        return [(stat.st_size, stat.st_mtime_ns) for stat in map(os.fstat, self._descriptors)]
+
+    def check(self) -> None:
+        for path, before, now in zip(self.paths, self._before, self._stamps(), strict=True):
+            if now != before:
+                raise DraftheadError(f"{path} has changed since it was loaded. Load it again.")

@@ -13,9 +13,9 @@ from drafthead import DraftheadError
 from drafthead.inference import Engine
 from drafthead.inference.batch import Builder, DraftPlan, Prices
 from drafthead.inference.sampling.sampler import SHARPNESS, Sampler
-from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.ngram import NgramIndex, sigmoid
 from drafthead.inference.spec_decode.search import Lookup, TreeSearch, Trust
+from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.topk import LookupChains, top_k_tree
 from drafthead.inference.spec_decode.tree import ancestor_mask
 from drafthead.targets.kv_cache.layout import causal

@@ -16,9 +16,9 @@ from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.kinds import build_head
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.loading.open import open_outline, open_target
-from drafthead.targets.loading.pretrained import default_dtype
 from drafthead.targets.target import Target
 from drafthead.training.data.dataset import Corpus
+from drafthead.utils.device import default_dtype
 from drafthead.utils.errors import DraftheadError
 
 _ROWS_AT_ONCE = 4096

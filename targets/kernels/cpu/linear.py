@@ -85,7 +85,7 @@ def _is_transposed(layer: nn.Module) -> bool:
     )
 
 
-def _linear_layers(model: nn.Module) -> list[Any]:
+def packable_layers(model: nn.Module) -> list[Any]:
     return [
         layer
         for layer in model.modules()
@@ -96,7 +96,7 @@ def _linear_layers(model: nn.Module) -> list[Any]:
 
 def memory(model: nn.Module) -> int:
     """Counts the bytes of a model's tensors, and of the packed copies of its linear layers."""
-    packed = sum(packed_bytes(layer.weight) for layer in _linear_layers(model))
+    packed = sum(packed_bytes(layer.weight) for layer in packable_layers(model))
     return packed + sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
@@ -104,5 +104,5 @@ def pack_layers(model: nn.Module) -> dict[nn.Module, Linear]:
     """Makes a packed `forward` for each plain linear layer of `model`, which is left as it is."""
     return {
         layer: pack(layer.weight.T if _is_transposed(layer) else layer.weight, layer.bias)
-        for layer in _linear_layers(model)
+        for layer in packable_layers(model)
     }

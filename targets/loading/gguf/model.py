@@ -9,46 +9,20 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE
 from drafthead.targets.loading.gguf.config import generation_config, model_config, weight_format
 from drafthead.targets.loading.gguf.header import read_header
 from drafthead.targets.loading.gguf.tensors import ROPE_DIVISORS, GgufMatrix, read_weights
 from drafthead.targets.loading.gguf.tokenizer import build_tokenizer
 from drafthead.targets.loading.mapped import MappedTarget
-from drafthead.targets.loading.matrices import StoredEmbedding, StoredLinear, StoredModule
-from drafthead.targets.target import WeightSample
+from drafthead.targets.loading.matrices import StoredEmbedding, StoredLinear
+from drafthead.targets.loading.watch import FileWatch
 from drafthead.utils.errors import DraftheadError
 
-# Of a block's largest weight, how far quantizing can move another (1% is for the scale).
-_QUANTIZATION_ERROR = {"int8": 1 / 127, "int4": 1.01 / 8}
 
-
-class GgufTarget(MappedTarget):
-    """A target whose original weights are known only as the file has quantized them."""
-
-    @property
-    def precision(self) -> str:
-        matrices = [matrix for matrix in self.matrices if isinstance(matrix, GgufMatrix)]
-        converted = {matrix.type.name for matrix in matrices if matrix.converted}
-        if not converted:
-            return super().precision
-        return f"{super().precision} (with its {' and '.join(sorted(converted))} tensors as int8)"
-
-    def sample_weights(self) -> WeightSample:
-        modules = [
-            module for module in self.layers[-1].modules() if isinstance(module, StoredModule)
-        ]
-        rows = [self.output_rows(torch.tensor([self.vocab_size // 2]))]
-        rows += [module.matrix.original(slice(1)) for module in modules[:3]]
-        blocks = torch.cat([row[:, :BLOCK_SIZE] for row in rows])
-        assert self.quantization
-        error = float(blocks.abs().max()) * _QUANTIZATION_ERROR[self.quantization]
-        return WeightSample(blocks[:, :4].flatten().tolist(), error)
-
-
-def read_gguf(path: Path, name: str, tokenizer: PreTrainedTokenizerBase | None) -> GgufTarget:
+def read_gguf(path: Path, name: str, tokenizer: PreTrainedTokenizerBase | None) -> MappedTarget:
     """Returns the file's target, whose matrices stay mapped. `tokenizer` replaces the file's."""
     try:
+        files = FileWatch([path])
         header = read_header(path)
         format = weight_format(header)
         config = model_config(header)
@@ -58,7 +32,7 @@ def read_gguf(path: Path, name: str, tokenizer: PreTrainedTokenizerBase | None) 
             tokenizer = build_tokenizer(header)
     except (ValueError, StrictDataclassError) as error:
         raise DraftheadError(f"cannot load {name}: {error}") from error
-    return GgufTarget(model, tokenizer, name, format)
+    return MappedTarget.of(model, tokenizer, name, format, files)
 
 
 def _build_model(

@@ -19,6 +19,7 @@ _FORMATS: dict[gguf.GGMLQuantizationType, Format] = {
     gguf.GGMLQuantizationType.Q8_0: "int8",
     gguf.GGMLQuantizationType.Q4_0: "int4",
 }
+_QUANTIZATION_ERROR = {"int8": 1 / 127, "int4": 1.01 / 8}  # 1% is for the scale
 _SCALE_BYTES = 2
 _ROWS_AT_ONCE = 64
 
@@ -31,7 +32,8 @@ class GgufMatrix(StoredMatrix):
         # Files keep a few matrices in a type of higher precision, which the kernel does not have.
         format = _FORMATS.get(self.type, "int8")
         super().__init__(torch.from_numpy(tensor.data), tensor.shape[1], format)
-        self.converted = self.type not in _FORMATS
+        self.widened_from = None if self.type in _FORMATS else self.type.name
+        self.error = _QUANTIZATION_ERROR[format]
         self._order = order
 
     def _bytes(self, rows: Rows) -> Tensor:
@@ -39,7 +41,7 @@ class GgufMatrix(StoredMatrix):
         return self.data.index_select(0, ids if self._order is None else self._order[ids])
 
     def original(self, rows: Rows) -> Tensor:
-        if self.converted:
+        if self.widened_from:
             return torch.from_numpy(dequantize(self._bytes(rows).numpy(), self.type))
         return self._unpack(rows).dequantize()
 
@@ -50,7 +52,7 @@ class GgufMatrix(StoredMatrix):
         scales = torch.empty(len(ids), self.inputs // BLOCK_SIZE, dtype=torch.float16)
         for start in range(0, len(ids), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
-            some = self._convert(ids[part]) if self.converted else self._unpack(ids[part])
+            some = self._convert(ids[part]) if self.widened_from else self._unpack(ids[part])
             values[part] = some.values
             scales[part] = some.scales
         return Quantized(self.format, values, scales)
