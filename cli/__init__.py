@@ -3,13 +3,15 @@
 Each subcommand imports what it needs only when it runs, so that --help is quick.
 """
 
+import re
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
 from drafthead.cli import audit, bench, data, export, generate, serve
 from drafthead.training import command as train
-from drafthead.utils.console import run_command
+from drafthead.utils.console import printable, run_command
+from drafthead.utils.errors import suggestion
 
 _COMMANDS = {
     "train": train,
@@ -35,5 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or words[0] not in _COMMANDS:
         parser.parse_args(words[:1])  # prints help or the error, and exits
     # Only a subcommand's own parser lets key=value pairs and flags come in any order.
-    arguments = choices.choices[words[0]].parse_intermixed_args(words[1:])
+    command = choices.choices[words[0]]
+    arguments, unknown = command.parse_known_intermixed_args(words[1:])
+    if unknown:
+        flags = re.findall(r"--[a-z-]+", command.format_usage())
+        mistyped = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        hint = f". {suggestion(mistyped[0], flags)}" if mistyped else ""
+        command.exit(2, f"error: unrecognized arguments: {printable(' '.join(unknown))}{hint}\n")
     return run_command(lambda: _COMMANDS[words[0]].run(arguments))

@@ -2,7 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine_core
+from drafthead.cli.options import (
+    Workload,
+    add_engine_options,
+    add_prompt_options,
+    announce_loading,
+    load_engine_core,
+)
 from drafthead.utils.console import printable
 
 HELP = "check that drafting changes nothing, on your own model, head, dtype and device"
@@ -17,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    announce_loading(arguments)
     from drafthead.evaluation.audit import audit
     from drafthead.inference.arguments import check_number
 

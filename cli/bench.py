@@ -3,7 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine_core
+from drafthead.cli.options import (
+    Workload,
+    add_engine_options,
+    add_prompt_options,
+    announce_loading,
+    load_engine_core,
+)
 from drafthead.utils.console import printable
 from drafthead.utils.errors import DraftheadError
 
@@ -51,6 +57,8 @@ def _check_outputs(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    _check_outputs(arguments)
+    announce_loading(arguments)
     from drafthead.evaluation.contenders import core_contender
     from drafthead.evaluation.page import bench_page
     from drafthead.evaluation.report import bench_report
@@ -61,7 +69,6 @@ def run(arguments: Namespace) -> None:
     from drafthead.inference.loading import stored_drafter
     from drafthead.utils.files import replacing, write_json
 
-    _check_outputs(arguments)
     for size in arguments.batch_sizes:
         check_number("--batch-sizes", size, 1, MAX_BATCH_SIZE, whole=True)
     workload = Workload(arguments)

@@ -7,7 +7,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from drafthead.cli.options import add_engine_options, load_engine_core
+from drafthead.cli.options import add_engine_options, announce_loading, load_engine_core
 from drafthead.utils.console import coloured, note, printable
 from drafthead.utils.errors import DraftheadError
 
@@ -104,6 +104,7 @@ def _chat(
 
 
 def run(arguments: Namespace) -> None:
+    announce_loading(arguments)
     from drafthead.inference import Engine
 
     core = load_engine_core(arguments)

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
+from drafthead.heads.names import LOOKUP, SHIPPED, check_head_name
 from drafthead.utils.console import note
 from drafthead.utils.errors import DraftheadError
 
@@ -28,7 +29,8 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
     add(
         "--dtype",
-        help="float32, bfloat16 or float16 (default: float32 on a CPU, half precision elsewhere)",
+        choices=["float32", "bfloat16", "float16"],
+        help="default: float32 on a CPU, half precision elsewhere",
     )
     add(
         "--quantize",
@@ -82,9 +84,17 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
 
 
 def head_name(arguments: Namespace) -> str | None:
-    from drafthead.heads.names import SHIPPED
-
     return arguments.head or (None if arguments.target or arguments.draft_model else SHIPPED)
+
+
+def announce_loading(arguments: Namespace) -> None:
+    """Refuses a mistyped head, and says what is about to load. It comes before any heavy import."""
+    names = [head_name(arguments), *getattr(arguments, "against_heads", ())]
+    for name in filter(None, names):
+        check_head_name(name)
+    head = names[0] and f"the head {names[0]}"
+    parts = [arguments.target, arguments.draft_model, None if names[0] == LOOKUP else head]
+    note(f"loading {' and '.join(filter(None, parts)) or head}")
 
 
 def load_engine_core(arguments: Namespace) -> EngineCore:
@@ -153,9 +163,7 @@ class Workload:
         self.every = arguments.every
 
     def _tasks(self) -> list[str]:
-        """Of each row. Names that differ only in case or spacing are one, spelt as it
-        first came.
-        """
+        """Returns each row's task. Names that differ only in case or spacing count as the first."""
         names = [" ".join((row.task or "").split()) or "all" for row in self.rows]
         spellings = {name.casefold(): name for name in reversed(names)} | {"all": "all"}
         if spellings.keys() >= set(self._MT_BENCH):
@@ -165,7 +173,7 @@ class Workload:
     def requests(
         self, target: Target, max_new_tokens: int, temperature: float = 0, seed: int = 0
     ) -> tuple[list[str], list[Request]]:
-        """With the task of each."""
+        """Returns each prompt's task, and its request."""
         from drafthead.evaluation.prompts import builtin_prompts
         from drafthead.inference.arguments import fit_context, sampling_params
         from drafthead.inference.request import Request

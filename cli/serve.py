@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drafthead.cli.options import add_engine_options, head_name, load_engine_core
+from drafthead.cli.options import add_engine_options, announce_loading, head_name, load_engine_core
 from drafthead.utils.console import note
 from drafthead.utils.errors import DraftheadError
 
@@ -48,14 +48,17 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _load(arguments: Namespace) -> EngineCore:
+    from drafthead.inference.cuda.setup import warm_up
+
     core = load_engine_core(arguments)
     if core.target.tokenizer is None:
         raise DraftheadError(f"{core.target.name} has no tokenizer, and a server answers in text.")
+    warm_up(core)
     return core
 
 
 def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, Learning]:
-    from drafthead.inference.loading import LOOKUP
+    from drafthead.heads.names import LOOKUP
     from drafthead.serving.learning.loop import Learning
     from drafthead.training.online.folder import OnlineFolder, is_trained
 
@@ -86,6 +89,7 @@ def run(arguments: Namespace) -> None:
         raise DraftheadError(
             f"--max-new-tokens must be at least 1, not {arguments.max_new_tokens}."
         )
+    announce_loading(arguments)
     # Before the model loads, so that a port in use is found at once.
     with _listen(arguments.host, arguments.port) as listener, ExitStack() as stack:
         from drafthead.serving.app import make_server

@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from drafthead.targets.models.spec import DecoderSpec
+
 _COLUMNS = 32
 _SAMPLED_ROWS = 16
 _ROUNDING = 0.02  # of half precision
@@ -21,8 +23,10 @@ class TokenTables(Protocol):
     hidden_size: int
     vocab_size: int
     context: int
-    quantization: str | None
-    embedding: nn.Module
+    spec: DecoderSpec | None
+
+    @property
+    def embedding(self) -> nn.Module: ...
 
     def embed(self, tokens: Tensor) -> Tensor: ...
 

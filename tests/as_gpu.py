@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 import tiny
-from drafthead.inference.spec_decode.head_drafter import forward_drafter
-from drafthead.targets.backends.torch import GpuLlamaForward
-from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.kernels.cpu import linear
+from drafthead.inference.spec_decode import select
+from drafthead.inference.spec_decode.torch_heads import torch_drafter
+from drafthead.targets.backends.torch import TorchBackend
+from drafthead.targets.kernels.cpu import linear, stack
 from drafthead.targets.kernels.cpu import matrix as cpu
 from drafthead.targets.kernels.select import has_triton
 from drafthead.targets.kernels.triton import launch as gpu
@@ -22,7 +22,8 @@ from drafthead.targets.loading.pretrained import load_target
 aten = torch.ops.aten
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 interpreted = pytest.mark.skipif(
-    torch.cuda.is_available() or not has_triton(), reason="needs Triton's interpreter"
+    torch.cuda.is_available() or not has_triton(torch.device("cpu")),
+    reason="needs Triton's interpreter",
 )
 HEADS = {
     "eagle3": {},
@@ -75,7 +76,8 @@ class Recording(TorchDispatchMode):
 
 def no_cpu_shortcuts(monkeypatch):
     monkeypatch.setattr(linear, "_works", lambda packer: False)
-    monkeypatch.setattr(cpu, "available", lambda: False)
+    for module in cpu, stack, select:
+        monkeypatch.setattr(module, "available", lambda: False)
     for module in "sampling.sampler", "spec_decode.rejection":
         monkeypatch.setattr(f"drafthead.inference.{module}.may_look", lambda x: False)
 
@@ -83,8 +85,8 @@ def no_cpu_shortcuts(monkeypatch):
 def parts(model, kind, kernels):
     """A back end, and a drafter with a random head of that kind."""
     target = load_target(model)
-    backend = TreeBackend(target, GpuLlamaForward(target, kernels))
+    backend = TorchBackend(target, kernels)
     if kind is None:
         return backend, None
     head = tiny.random_head(model, kind, 6, **HEADS[kind]).freeze(model.dtype)
-    return backend, forward_drafter(head, target)
+    return backend, torch_drafter(head, target)

@@ -8,6 +8,8 @@ import torch
 
 from drafthead.heads.kinds import build_head, new_head
 from drafthead.inference.spec_decode.select import head_drafter
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.kv_cache.layout import causal
 
 
@@ -15,6 +17,7 @@ class Chains:
     @torch.no_grad()
     def __init__(self, head, target, text):
         self.head, self.text, self.drafter, self.read = head, text, head_drafter(head, target), 0
+        self.cached = KVSequence.alone(len(text) + 32)
         outputs = []
         with target.layers[-1].register_forward_hook(
             lambda _, inputs, output: outputs.append(output)
@@ -28,14 +31,16 @@ class Chains:
     @torch.no_grad()
     def at(self, root, depth):
         """The ids drafted behind `text[root]`, and their logits. Roots must ascend."""
-        self.drafter.prefill(0, self.text[: root + 1], self.states[:, self.read : root])
+        self.drafter.prefill(self.cached, self.text[: root + 1], self.states[:, self.read : root])
         self.read = root
-        logits = [self.drafter.begin([0], torch.tensor([self.text[root]]))[0, 0]]
+        drafted = self.drafter.begin(HostBatch([self.cached]), torch.tensor([self.text[root]]))
+        logits = [drafted.logits[0, 0]]
         for level in range(1, depth):
             token = self.head.vocab[logits[-1].argmax()].view(1, 1)
-            logits.append(
-                self.drafter.extend(token, token * 0, causal(1, level, token.device)[:, -1:])[0, 0]
+            drafted = self.drafter.extend(
+                drafted, token, token * 0, causal(1, level, token.device)[:, -1:]
             )
+            logits.append(drafted.logits[0, 0])
         return self.head.vocab[torch.stack(logits).argmax(-1)].tolist(), torch.stack(logits)
 
 

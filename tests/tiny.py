@@ -11,7 +11,9 @@ from drafthead.heads.kinds import new_head
 from drafthead.inference import Engine
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.loading import load_core
-from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.drafter import Drafter, DraftLevel
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.loading.pretrained import load_target
 
 COMMON = {
@@ -253,51 +255,54 @@ class Scripted(Drafter):
 
     def __init__(self, texts, vocab_size, ranks=(0,), sureness=1):
         self.texts, self.size, self.ranks, self.sureness = texts, vocab_size, ranks, sureness
-        self.clear()
 
-    def clear(self):
-        self.known = {}
-
-    def _logits(self, width):
-        logits = torch.zeros(len(self.ids), width, self.size)
-        for row, id in enumerate(self.ids):
-            known = self.known[id]
+    def _level(self, batch, width, depth):
+        logits = torch.zeros(len(batch.sequences), width, self.size)
+        for row, sequence in enumerate(batch.sequences):
+            known = sequence.state
             text = next((text for text in self.texts if text[: len(known)] == known), [])
-            position = len(known) + self.depth
-            true, rank = (
-                text[position] if position < len(text) else 0,
-                self.ranks[position % len(self.ranks)],
-            )
+            position = len(known) + depth
+            true = text[position] if position < len(text) else 0
+            rank = self.ranks[position % len(self.ranks)]
             logits[row, :, true] = {0: 20, 1: 19.9, None: -20}[rank]
             logits[row, :, (true + 1) % self.size] = 0 if rank == 0 else 20
-        return logits * self.sureness
+        return DraftLevel(logits * self.sureness, batch, depth=depth)
 
-    def prefill(self, id, tokens, hidden_states):
-        self.known[id] = list(tokens)
+    def prefill(self, sequence, tokens, hidden_states):
+        sequence.state, sequence.length = list(tokens), len(tokens) - 1
 
-    def begin(self, ids, roots):
-        self.ids, self.depth = ids, 0
-        return self._logits(1)
+    def begin(self, batch, roots):
+        return self._level(batch, 1, 0)
 
-    def extend(self, tokens, parents, mask):
-        self.depth += 1
-        return self._logits(tokens.shape[1])
+    def extend(self, level, tokens, parents, mask):
+        return self._level(level.batch, tokens.shape[1], level.depth + 1)
 
-    def commit(self, ids, tokens, hidden_states, counts):
-        for row, id in enumerate(ids):
-            self.known[id] = self.known[id] + tokens[row, : counts[row]].tolist()
+    def extend_cache(self, batch, tokens, hidden_states, counts):
+        for row, sequence in enumerate(batch.sequences):
+            sequence.state = sequence.state + tokens[row, : counts[row]].tolist()
 
-    def transfer(self, source, id):
-        self.free(source)
 
-    def copy(self, source, id, length):
-        pass
+def prefill(backend, tokens, taps=(), spare=64):
+    """The output for a text, and the batch that holds it in a cache of its own."""
+    sequence = KVSequence.alone(len(tokens) + spare)
+    return backend.prefill(sequence, tokens, taps), HostBatch([sequence])
 
-    def free(self, id):
-        self.known.pop(id, None)
 
-    def memory(self):
-        return 0
+def step(core):
+    """The outputs of one step."""
+    groups = list(core.scheduler.groups)
+    core.step()
+    return [group.outputs.popleft() for group in groups for _ in range(len(group.outputs))]
+
+
+def finish(core):
+    """The last output of each unfinished request, by its id."""
+    outputs = [output for outputs in iter(lambda: step(core), []) for output in outputs]
+    return {output.request_id: output for output in outputs if output.is_last}
+
+
+def is_idle(core):
+    return not core.scheduler.groups and not core.kv_cache_manager.pool.num_held
 
 
 def core_with(model, drafter, nodes=6, lookup=False, **options):

@@ -16,6 +16,7 @@ from drafthead.heads.base import Head
 from drafthead.heads.layers import select
 from drafthead.inference.spec_decode.drafter import Drafter, DraftLevel
 from drafthead.targets.backends.base import PREFILL_CHUNK
+from drafthead.targets.kernels.cpu.linear import can_pack
 from drafthead.targets.kernels.select import Kernels
 from drafthead.targets.kv_cache.batch import HostBatch, KVBatch
 from drafthead.targets.kv_cache.cache import KVSequence
@@ -99,10 +100,10 @@ class HeadDrafter(Drafter, Generic[S]):
 
     @torch.inference_mode()
     def replaced_by(self, other: Drafter) -> Drafter:
-        """Copies the weights in place on an accelerator, where graphs hold their addresses."""
+        """Copies the weights in place unless they are packed, since graphs hold their addresses."""
         assert isinstance(other, HeadDrafter)
         head = self.step.head
-        if head is None or head.output_rows.is_cpu:
+        if head is None or can_pack(head.output_rows):
             return other
         head.load_state_dict(other.step.head.state_dict())
         head.output_rows.copy_(other.step.head.output_rows)

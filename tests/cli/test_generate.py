@@ -1,5 +1,7 @@
 import io
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -76,3 +78,21 @@ def test_bad_input_gets_a_short_message(cli, toy_model, words, message):
     status, text, remarks = cli(*(toy_model if word == "TOY" else word for word in words))
     assert (status, text) == (1, "")
     assert message in remarks and len(remarks[remarks.index("error: ") :].splitlines()) <= 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["generate", "hi", "--temprature", "1"], "Did you mean --temperature?"),
+        (["generate", "hi", "--head", "smolm2-135m"], "Did you mean smollm2-135m?"),
+        (["serve", "--head", "lokup"], "Did you mean lookup?"),
+        (["bench", "--against-heads", "./none"], "there is no head ./none"),
+        (["audit", "--dtype", "half"], "invalid choice"),
+    ],
+)
+def test_a_typo_is_refused_before_torch_is_imported(words, message):
+    code = (
+        "import sys; sys.modules['torch'] = None; from drafthead.cli import main; sys.exit(main())"
+    )
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
+    assert done.returncode in (1, 2) and message in done.stderr

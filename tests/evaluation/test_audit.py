@@ -8,7 +8,7 @@ import torch
 import tiny
 from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.spec_decode import rejection as acceptance
-from drafthead.targets.kv_cache.dense import DenseKVCache
+from drafthead.targets.kv_cache.batch import HostBatch
 
 
 @pytest.fixture
@@ -31,14 +31,14 @@ def test_a_sound_engine_passes(audit, words):
 
 
 def test_a_cache_that_commits_the_wrong_nodes(audit, monkeypatch):
-    commit = DenseKVCache.commit
+    commit = HostBatch.commit
 
-    def wrong(self, ids, paths):
+    def wrong(self, paths):
         # The probe's short path, as by a fault that shows only later.
-        spared = self.length(ids[0]) == 4
-        commit(self, ids, [path if spared else list(range(len(path))) for path in paths])
+        spared = self.sequences[0].length == 4
+        commit(self, [path if spared else list(range(len(path))) for path in paths])
 
-    monkeypatch.setattr(DenseKVCache, "commit", wrong)
+    monkeypatch.setattr(HostBatch, "commit", wrong)
     assert "node logits" in audit()[0]
 
 

@@ -199,7 +199,7 @@ def test_the_page_shows_every_part_and_keeps_text_as_text(cli, tmp_path):
         (1, 3, 1),
         (3, 3, 1),
     ]
-    assert list(result["step_phases"]) == ["draft", "score", "accept", "commit"]
+    assert list(result["step_phases"]) == ["draft", "verify", "accept", "commit"]
     assert not re.search("<script|src=|href=|url\\(|@import", page) and "&lt;script&gt;" in page
     assert page.count("<mark>&lt;</mark>") == 12
     assert all(

@@ -18,8 +18,8 @@ from drafthead import DraftheadError
 from drafthead.heads.checkpoint import StoredHead, load_head, save_head
 from drafthead.heads.formats.engines.launch import command
 from drafthead.heads.formats.export.write import export
+from drafthead.targets.hf_target import HFTarget
 from drafthead.targets.loading.pretrained import load_target
-from drafthead.targets.target import Target
 from drafthead.utils.hub import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore:vLLM dropped Medusa")
@@ -190,6 +190,6 @@ def test_vllm_drafts_a_whole_chain_from_a_glm_module(monkeypatch):
     ],
 )
 def test_a_target_on_the_hub_is_named_as_the_engine_takes_it(name, engine, starts):
-    target = Target(tiny.make_model(), None, name)
+    target = HFTarget(tiny.make_model(), None, name)
     lines = command(engine, noisy_head(target, "eagle3"), target, Location("me/head")).splitlines()
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts

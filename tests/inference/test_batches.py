@@ -13,8 +13,6 @@ from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.spec_decode import rejection as acceptance
 from drafthead.inference.spec_decode.tree import Tree, ancestor_mask
-from drafthead.targets.kv_cache.dense import DenseKVCache
-from drafthead.targets.kv_cache.layout import causal
 
 
 @pytest.fixture
@@ -40,29 +38,11 @@ def test_ragged_batches_equal_solo_runs_in_any_order(core, engine):
     assert engine.generate(prompts[::-1], 20, eos_token_id=eos, batch_size=3) == solo[::-1]
 
 
-def test_thousands_of_prompts_use_the_rows_of_one_batch():
+def test_thousands_of_short_prompts_reuse_the_blocks_of_one_batch():
     core = load_core(None, tiny.make_model(num_hidden_layers=1))
     assert len(Engine(core).generate(tiny.random_prompts(2000), 2, batch_size=8)) == 2000
-    assert [buffer.shape[0] for buffer in core.backend.cache.buffers.values()] == [8]
-
-
-def test_a_chat_reads_only_its_new_turn_also_among_other_chats(chat_model, monkeypatch):
-    core, read = load_core(None, chat_model, device="cpu", draft_model=chat_model), []
-    engine, prefill, ascii_only = (
-        Engine(core),
-        core.backend.prefill,
-        dict.fromkeys(range(94, 257), -100.0),
-    )
-    monkeypatch.setattr(
-        core.backend, "prefill", lambda *a: read.append(len(a[1]) - a[2]) or prefill(*a)
-    )
-    messages = [{"role": "user", "content": "a rather long first question"}]
-    _, first, _ = engine.generate(["another", messages, "a third"], 20, logit_bias=ascii_only)
-    messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "ok"}]
-    reused = tiny.ids(engine.generate([messages], 20))
-    assert read[3] == 1 + len(engine.tokenizer.encode("<end>u:ok<end>a:"))
-    core.clear()
-    assert tiny.ids(engine.generate([messages], 20)) == reused
+    (buffer,) = core.kv_cache_manager.target_cache.buffers.values()
+    assert not buffer[1 + 8 * 2 : 1000].any()
 
 
 def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(core, engine, monkeypatch):
@@ -70,7 +50,7 @@ def test_ctrl_c_in_the_middle_of_a_step_leaves_the_engine_usable(core, engine, m
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(core.backend, "commit", mock.Mock(side_effect=KeyboardInterrupt))
         engine.generate([[1, 2]], 20)
-    assert len(core.backend.cache) == 0
+    assert tiny.is_idle(core)
     assert tiny.ids(engine.generate([text[:12]], 10)) == [text[12:]]
 
 
@@ -79,9 +59,11 @@ def test_each_request_gets_its_own_taps_whatever_the_drafter_reads(core):
     # The later ones reuse a prefix, with and without its states.
     taps = [(0, 4), (), (2,), (2,), (0, 4)]
     requests = [
-        Request(id, (1, 2, 3, 4, 5, id), SamplingParams(9 + id), own) for id, own in enumerate(taps)
+        Request(id, (*range(1, 7),) * 3 + (id,), SamplingParams(9 + id), own)
+        for id, own in enumerate(taps)
     ]
     outputs = list(core.with_config(max_batch_size=3).run(requests))
+    assert [one.completion.cached_tokens for one in outputs if one.completion].count(16) == 2
     assert any(output.num_drafted for output in outputs)
     for request in requests:
         own = [output for output in outputs if output.request_id == request.id]
@@ -94,31 +76,6 @@ def test_each_request_gets_its_own_taps_whatever_the_drafter_reads(core):
         torch.testing.assert_close(
             torch.cat([output.hidden_states for output in own]), expected, atol=1e-4, rtol=1e-4
         )
-
-
-@given(
-    st.lists(st.tuples(st.permutations(range(5)), st.integers(1, 5), st.booleans()), max_size=12)
-)
-def test_the_dense_cache_keeps_each_requests_text_in_any_order(steps):
-    cache, texts = DenseKVCache(), {}
-    for number, (order, size, frees) in enumerate(steps):
-        ids = list(order[:size])
-        for id in set(ids) - texts.keys():
-            cache.truncate(id, 0)
-            texts[id] = []
-        nodes = torch.tensor([[10 * number + id, -1, 100 + id] for id in ids])
-        stored = cache.layout(ids, causal(size, 3, nodes.device)).store(
-            "keys", nodes[:, None, :, None]
-        )
-        assert [stored[row, 0, : len(texts[id]), 0].tolist() for row, id in enumerate(ids)] == [
-            texts[id] for id in ids
-        ]
-        cache.commit(ids, [[0, 2]] * size)
-        for id in ids:
-            texts[id] += [10 * number + id, 100 + id]
-        if frees:
-            cache.free(ids[0])
-            del texts[ids[0]]
 
 
 def test_decoding_far_past_the_training_length(toy_model, tmp_path, cli):

@@ -5,7 +5,7 @@ import torch
 import tiny
 from as_gpu import needs_cuda
 from drafthead.inference import Engine
-from drafthead.inference.batch import EngineConfig
+from drafthead.inference.config import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.cuda.capture import cuda_capture
 from drafthead.targets.backends.select import choose_backend

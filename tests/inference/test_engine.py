@@ -23,7 +23,9 @@ def core(toy_head):
 def batches(core):
     """The size of each decode step's batch so far."""
     sizes, verify = [], core.backend.verify
-    core.backend.verify = lambda ids, *rest: sizes.append(len(ids)) or verify(ids, *rest)
+    core.backend.verify = lambda batch, *rest: (
+        sizes.append(len(batch.sequences)) or verify(batch, *rest)
+    )
     return sizes
 
 
@@ -42,7 +44,7 @@ def test_threads_share_the_batch_and_get_what_they_would_alone(core, batches):
         outputs = list(pool.map(lambda call: tiny.ids(engine.generate(**call)), calls, timeout=120))
     assert outputs == [tiny.ids(plain.generate(**call)) for call in calls]
     assert max(batches) > 2
-    assert not core.scheduler.unfinished and not core.runner.states
+    assert tiny.is_idle(core)
 
 
 def test_open_streams_share_the_batch_and_wait_for_their_reader(core, batches):
@@ -71,7 +73,7 @@ def test_a_stream_that_is_let_go_frees_its_requests(core, way):
     engine = Engine(core)
     held = [engine.stream(tiny.random_prompts(40, 12), 30)]
     next(chunk for chunk in held[0] if chunk.index == 2)
-    assert len(core.scheduler.unfinished) == 16
+    assert len(core.scheduler.running) == 16
     if way == "closed":
         held[0].close()
     elif way == "dropped":
@@ -82,7 +84,7 @@ def test_a_stream_that_is_let_go_frees_its_requests(core, way):
         verify = core.backend.verify
         core.backend.verify = lambda *arguments: (gc.collect(), verify(*arguments))[1]
         assert tiny.ids(engine.generate([[1]], 3)) == [tiny.reference(core.target.model, [1], 3)]
-    assert not core.scheduler.unfinished and not core.runner.states
+    assert tiny.is_idle(core)
 
 
 def test_a_failed_step_fails_the_calls_that_shared_it_and_no_later_one(core, monkeypatch):
@@ -122,7 +124,7 @@ def test_a_padded_batch_is_read_without_its_padding(chat_model, side, kind):
 
 
 def test_likely_slips_are_named(chat_model):
-    with pytest.warns(UserWarning, match="gets the template again"):
+    with pytest.warns(UserWarning, match="they are ordinary text"):
         Engine.from_pretrained(None, chat_model, device="cpu").generate("u:Hi<end>a:", 1)
     with pytest.raises(DraftheadError, match="A model goes in target="):
         Engine.from_pretrained(tiny.make_model())
@@ -154,5 +156,5 @@ def test_the_chat_templates_arguments_reach_it():
 def test_an_unknown_keyword_is_named_with_a_suggestion(core, toy_model):
     with pytest.raises(DraftheadError, match=r"keyword max_tokens\. Did you mean max_new_tokens"):
         Engine(core).generate([[1]], max_tokens=3)
-    with pytest.raises(TypeError, match=r"keyword tree_node\. Did you mean tree_nodes"):
+    with pytest.raises(DraftheadError, match=r"keyword tree_node\. Did you mean tree_nodes"):
         Engine.from_pretrained(None, toy_model, tree_node=3)

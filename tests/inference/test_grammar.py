@@ -21,7 +21,7 @@ from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.grammar import response_grammar
-from drafthead.inference.sampling.grammar_state import Guide
+from drafthead.inference.sampling.grammar_state import GrammarState
 from drafthead.inference.sampling.json_schema import Refusal, build_grammar
 from drafthead.inference.spec_decode import rejection as acceptance
 from drafthead.inference.spec_decode.select import head_drafter
@@ -144,12 +144,12 @@ def test_a_grammar_changes_nothing_for_its_neighbours_even_when_it_fails():
     # As in "sizes".
     stuck = replace(guided, logit_bias={TOKENIZER.convert_tokens_to_ids("z"): -math.inf})
     for id, params in enumerate([SamplingParams(40), guided, stuck]):
-        core.add(Request(id, (1, 2, 3), params))
-    last = {output.request_id: output for _ in range(60) for output in core.step()}
+        core.add([Request(id, (1, 2, 3), params)])
+    last = tiny.finish(core)
     assert last[0].completion.token_ids == tiny.reference(model, [1, 2, 3], 40, eos_token_id=None)
     assert last[1].completion.token_ids == masked_reference(core, [1, 2, 3])
     assert last[2].completion is None and "schema cannot be followed" in str(last[2].error)
-    assert not core.runner.states
+    assert tiny.is_idle(core)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_a_long_constant_is_worked_through_once():
     target = make_core(make_model()).target
     text = json.dumps("ab " * 1000)
     grammar = response_grammar(target, EOS, under({"const": json.loads(text)}))
-    guide = Guide(SamplingParams(eos_ids=EOS, grammar=grammar), 260)
+    guide = GrammarState(SamplingParams(eos_ids=EOS, grammar=grammar), 260)
     matcher = guide._matcher = mock.Mock(wraps=guide._matcher)
     tokens = []
     for _ in range(10):

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 import tiny
-from drafthead.inference.spec_decode.cpu_drafter import CpuHeadDrafter
-from drafthead.inference.spec_decode.head_drafter import HeadDrafter, forward_drafter, head_drafter
+from drafthead.inference.spec_decode.cpp_heads import CppStep
+from drafthead.inference.spec_decode.select import head_drafter
+from drafthead.inference.spec_decode.torch_heads import torch_drafter
 from drafthead.targets.backends.select import logit_error
 from drafthead.targets.kernels.cpu import build
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.loading.pretrained import load_target
 
 pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
@@ -70,31 +73,35 @@ def all_logits(drafter, target):
     def states(*shape):
         return torch.randn(*shape, len(drafter.taps) * target.hidden_size, generator=generator)
 
+    cached = dict(zip((7, 3, 5), KVSequence.several([96] * 3), strict=True))
     for id, length in (7, 75), (3, 2), (5, 9):
-        drafter.prefill(id, tokens(length).tolist(), states(1, length - 1))
+        drafter.prefill(cached[id], tokens(length).tolist(), states(1, length - 1))
     first_level = torch.eye(3, dtype=torch.bool)
     second_level = torch.tensor([[0, 0, 1, 1, 0], [1, 0, 0, 0, 1]]).bool()
     logits = []
     for ids, counts in ([7, 3, 5], [1, 3, 2]), ([5, 7], [4, 1]), ([3], [2]), ([3], [1]):
         batch = len(ids)
-        logits.append(drafter.begin(ids, tokens(batch)))
+        rows = HostBatch([cached[id] for id in ids])
+        drafted = drafter.begin(rows, tokens(batch))
+        logits.append(drafted.logits)
         for parents, mask in ([0, 0, 0], first_level), ([2, 0], second_level):
             level = tokens(batch, len(parents))
-            logits.append(
-                drafter.extend(level, torch.tensor([parents] * batch), mask.expand(batch, -1, -1))
+            drafted = drafter.extend(
+                drafted, level, torch.tensor([parents] * batch), mask.expand(batch, -1, -1)
             )
-        drafter.commit(ids, tokens(batch, 4), states(batch, 4), counts)
+            logits.append(drafted.logits)
+        drafter.commit(rows, tokens(batch, 4), states(batch, 4), counts)
     return torch.cat([part.flatten(0, 1) for part in logits])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_kernel_drafts_as_the_forward_does_and_nearly_so_in_int8(variant):
     head, target = frozen_head(*VARIANTS[variant])
-    expected = all_logits(forward_drafter(head, target), target)
+    expected = all_logits(torch_drafter(head, target), target)
     exact = head_drafter(head, target)
     small = head_drafter(head, target, quantized=True)
-    assert isinstance(exact, CpuHeadDrafter)
-    assert small.memory() < exact.memory()
+    assert isinstance(exact.step, CppStep)
+    assert small.nbytes < exact.nbytes
     torch.testing.assert_close(all_logits(exact, target), expected, atol=2e-4, rtol=1e-4)
     assert 1e-4 < logit_error(all_logits(small, target), expected) < 0.1
 
@@ -103,12 +110,12 @@ def test_a_head_that_the_kernel_would_change_keeps_its_forward_and_says_why(capl
     head, target = frozen_head("llama", "eagle3", {})
     head.layers[0].mlp.register_forward_hook(lambda _, args, out: out * 2)
     with caplog.at_level(logging.INFO, "drafthead"):
-        assert isinstance(head_drafter(head, target, quantized=True), HeadDrafter)
-    assert "its logits there differ" in caplog.text
+        assert head_drafter(head, target, quantized=True).step.head is head
+    assert "the CPU kernel for the head is not used" in caplog.text
 
 
 @pytest.mark.parametrize(
     "variant", [("llama", "mtp", {"modules": 2}), ("mixtral", "mtp", {}), ("llama", "dflash2", {})]
 )
 def test_layers_of_other_shapes_keep_their_forward(variant):
-    assert isinstance(head_drafter(*frozen_head(*variant)), HeadDrafter)
+    assert not isinstance(head_drafter(*frozen_head(*variant)).step, CppStep)

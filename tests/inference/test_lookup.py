@@ -11,13 +11,15 @@ from hypothesis import strategies as st
 import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
-from drafthead.inference.batch import Builder, DraftPlan, Prices
 from drafthead.inference.sampling.sampler import SHARPNESS, Sampler
 from drafthead.inference.spec_decode.ngram import NgramIndex, sigmoid
+from drafthead.inference.spec_decode.plan import Builder, CostEstimates, DraftPlan
 from drafthead.inference.spec_decode.search import Lookup, TreeSearch, Trust
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.topk import LookupChains, top_k_tree
 from drafthead.inference.spec_decode.tree import ancestor_mask
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.kv_cache.layout import causal
 from drafthead.targets.loading.pretrained import load_target
 
@@ -86,15 +88,16 @@ def test_a_long_match_outbids_a_doubtful_drafter_and_a_short_one_does_not(way):
     def tree(text, truth, ranks, sureness=1):
         drafter = tiny.Scripted([text + truth], 48, ranks, sureness)
         plan = DraftPlan.of(Builder.SEARCH, 5, branching=True, lookup=True)
-        drafter.prefill(0, text, None)
+        batch = HostBatch([KVSequence.alone(0)])
+        drafter.prefill(batch.sequences[0], text, None)
         if way == "search":
             return paths(
                 TreeSearch(
-                    drafter, [0], text[-1:], plan, SAMPLER, [Lookup(indexed(text), Trust())]
+                    drafter, batch, text[-1:], plan, SAMPLER, [Lookup(indexed(text), Trust())]
                 ).tree
             )[0]
         chains = LookupChains(*(torch.tensor([part]) for part in indexed(text).continuation(4)))
-        return paths(top_k_tree(drafter, [0], torch.tensor(text[-1:]), plan, SAMPLER, chains))[0]
+        return paths(top_k_tree(drafter, batch, torch.tensor(text[-1:]), plan, SAMPLER, chains))[0]
 
     copying = [*range(20), *range(12)]
     assert (11, 12, 13, 14) in tree(copying, [30] * 4, (1,), sureness=0.1)
@@ -102,13 +105,13 @@ def test_a_long_match_outbids_a_doubtful_drafter_and_a_short_one_does_not(way):
     assert (1, 30, 31, 32, 33) in tree([1, 2, 1, 3, 1, 4, 1], [30, 31, 32, 33], (0,))
 
 
-def likeliest_paths(drafter, id, root, count):
+def likeliest_paths(drafter, sequence, root, count):
     """Of all paths of up to three drafts, each scored as a chain of its own."""
     scores = {(root,): 0.0}
     for picks in itertools.product(range(len(drafter.vocab)), repeat=2):
-        logits, path = drafter.begin([id], torch.tensor([root])), (root,)
+        level, path = drafter.begin(HostBatch([sequence]), torch.tensor([root])), (root,)
         for depth in range(3):
-            logprobs = (logits[0, 0] / SHARPNESS).log_softmax(0).tolist()
+            logprobs = (level.logits[0, 0] / SHARPNESS).log_softmax(0).tolist()
             scores |= {
                 (*path, t): scores[path] + x
                 for t, x in zip(drafter.vocab_ids, logprobs, strict=True)
@@ -116,8 +119,8 @@ def likeliest_paths(drafter, id, root, count):
             if depth < 2:
                 path += (drafter.vocab_ids[picks[depth]],)
                 token = torch.tensor([path[-1:]])
-                logits = drafter.extend(
-                    token, token * 0, causal(1, depth + 1, token.device)[:, -1:]
+                level = drafter.extend(
+                    level, token, token * 0, causal(1, depth + 1, token.device)[:, -1:]
                 )
     return set(sorted(scores, key=scores.get, reverse=True)[:count])
 
@@ -126,21 +129,23 @@ def likeliest_paths(drafter, id, root, count):
 @pytest.mark.parametrize("nodes", [2, 5, 12])
 @torch.no_grad()
 def test_both_builders_give_the_likeliest_tree_of_all(kind, nodes):
-    model, prompts, ids, roots = tiny.make_model(), [[1, 2, 3], [4, 5, 6, 7, 8]], [0, 1], [3, 8]
+    model, prompts, roots = tiny.make_model(), [[1, 2, 3], [4, 5, 6, 7, 8]], [3, 8]
+    cached = KVSequence.several([64, 64])
+    batch = HostBatch(cached)
     head = tiny.random_head(model, kind, vocab=4)
     head.output_rows *= 2  # sure enough for deep paths
     drafter = head_drafter(head.freeze(torch.float32), load_target(model))
     for id, prompt in enumerate(prompts):
-        drafter.prefill(id, prompt, torch.randn(1, len(prompt) - 1, 32 * len(drafter.taps)))
-    expected = [likeliest_paths(drafter, id, root, nodes) for id, root in enumerate(roots)]
+        drafter.prefill(cached[id], prompt, torch.randn(1, len(prompt) - 1, 32 * len(drafter.taps)))
+    expected = [likeliest_paths(drafter, cached[id], root, nodes) for id, root in enumerate(roots)]
     # Wide enough to extend every node, and at no price.
     plan = DraftPlan(
-        Builder.SEARCH, nodes, depth=3, children=4, width=16, prices=Prices(level=0, gain=1)
+        Builder.SEARCH, nodes, depth=3, children=4, width=16, costs=CostEstimates(level=0, gain=1)
     )
-    searched = TreeSearch(drafter, ids, roots, plan, SAMPLER).tree
+    searched = TreeSearch(drafter, batch, roots, plan, SAMPLER).tree
     assert (
         paths(searched)
-        == paths(top_k_tree(drafter, ids, torch.tensor(roots), plan, SAMPLER))
+        == paths(top_k_tree(drafter, batch, torch.tensor(roots), plan, SAMPLER))
         == expected
     )
     assert torch.equal(searched.mask, ancestor_mask(searched.parents))
@@ -169,7 +174,8 @@ def test_lookup_drafts_what_a_useless_head_cannot(family, sureness):
 def test_lookup_alone_needs_only_a_target(toy_model, cli, rule):
     engine = Engine.from_pretrained("lookup", toy_model, tree_nodes=4, acceptance=rule)
     (done,), (plain,) = (
-        e.generate([1], 40, 0.2, seed=0) for e in (engine, Engine.from_pretrained(None, toy_model))
+        e.generate([1], 40, temperature=0.2, seed=0)
+        for e in (engine, Engine.from_pretrained(None, toy_model))
     )
     assert (done.token_ids, done.steps < plain.steps) == (plain.token_ids, True)
     assert (

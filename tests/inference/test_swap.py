@@ -5,20 +5,17 @@ import torch
 
 import as_gpu
 import tiny
-from drafthead.inference.batch import EngineConfig
+from drafthead.inference.config import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.select import choose_backend
-from drafthead.targets.backends.torch import GpuLlamaForward
-from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.kernels.select import PLAIN
-from drafthead.targets.kv_cache.paged import PagePool
+from drafthead.targets.backends.torch import TorchBackend
 from drafthead.targets.loading.pretrained import load_target
 
 
 @pytest.mark.parametrize("has_head", [False, True])
-@pytest.mark.parametrize("path", ["cpu", "graphs", "paged graphs"])
+@pytest.mark.parametrize("path", ["cpu", "graphs"])
 def test_a_swapped_head_drafts_as_a_loaded_one(path, has_head, monkeypatch):
     model = tiny.make_model(vocab_size=8, max_position_embeddings=128)
     target = load_target(model)
@@ -26,7 +23,7 @@ def test_a_swapped_head_drafts_as_a_loaded_one(path, has_head, monkeypatch):
         backend = choose_backend(target)
     else:
         as_gpu.no_cpu_shortcuts(monkeypatch)
-        backend = TreeBackend(target, GpuLlamaForward(target, PLAIN))
+        backend = TorchBackend(target)
 
     def drafter(is_new):
         head = tiny.random_head(model, vocab=6)
@@ -39,12 +36,11 @@ def test_a_swapped_head_drafts_as_a_loaded_one(path, has_head, monkeypatch):
 
     def core_with(drafter):
         capture = None if path == "cpu" else as_gpu.Recording
-        pool = PagePool(8, target.device, PLAIN.attend_pages) if "paged" in path else None
-        config = EngineConfig(5, True, max_batch_size=1, capture=capture, pool=pool)
+        config = EngineConfig(5, True, max_batch_size=1, capture=capture, kv_cache_tokens=256)
         return EngineCore(backend, drafter, config)
 
     new = drafter(is_new=True)
-    request = Request(0, (1, 2, 3, 4, 5, 6, 7, 0), SamplingParams(40, temperature=1), new.taps)
+    request = Request(0, (1, 2, 3, 4, 5, 6, 7, 0) * 5, SamplingParams(40, temperature=1), new.taps)
     core = core_with(drafter(is_new=False) if has_head else None)
     before = [output.tokens for output in core.run([request])]
     graphs = core.runner.graphs
@@ -56,4 +52,4 @@ def test_a_swapped_head_drafts_as_a_loaded_one(path, has_head, monkeypatch):
     assert after[-1].completion.token_ids == [token for tokens in before for token in tokens]
     assert core.runner.captured == (path != "cpu")
     if has_head:
-        assert after[-1].completion.cached_tokens == 7 and core.runner.graphs is graphs
+        assert after[-1].completion.cached_tokens == 32 and core.runner.graphs is graphs

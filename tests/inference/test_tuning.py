@@ -17,6 +17,8 @@ from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.spec_decode.costs import CostModel, Work
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.tuner import Choice, Outcome, Tuner
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.loading.pretrained import load_target
 
 MODEL = tiny.make_model(max_position_embeddings=1024, num_hidden_layers=1, initializer_range=1.0)
@@ -151,22 +153,19 @@ def paused_core(model):
 def test_a_head_that_was_paused_drafts_as_one_that_never_was():
     core = paused_core(tiny.make_model())
     params = SamplingParams(9, eos_ids=frozenset([3, 7, 11, 20]))
-    # Meanwhile requests end, and their beginnings are reused.
     outputs = core.run([Request(id, (1, 2, 3, 4, 5, id), params) for id in range(40)])
     next(output for output in outputs if output.request_id == 39)
-    states, fresh = core.runner.states, core.drafter.fresh()
-    assert len(states) > 8 and all(state.pending for state in states.values())
-    for id, state in states.items():
-        state.catch_up(core.drafter)
-        fresh.prefill(
-            id,
-            state.tokens,
-            core.backend.fresh().prefill(0, state.tokens[:-1], 0, fresh.taps).hidden_states,
-        )
-    ids, roots = list(states), torch.tensor([state.tokens[-1] for state in states.values()])
-    torch.testing.assert_close(
-        core.drafter.begin(ids, roots), fresh.begin(ids, roots), atol=1e-4, rtol=0
-    )
+    running, drafter = core.scheduler.running, core.drafter
+    assert len(running) > 8 and sum(bool(sequence.pending) for sequence in running) > 8
+    fresh = KVSequence.several([32] * len(running))
+    for sequence, alone in zip(running, fresh, strict=True):
+        sequence.flush_pending(drafter)
+        output, _ = tiny.prefill(core.backend, sequence.tokens[:-1], drafter.taps)
+        drafter.prefill(alone, sequence.tokens, output.hidden_states)
+    roots = torch.tensor([sequence.tokens[-1] for sequence in running])
+    resumed = [sequence.drafter_kv for sequence in running]
+    logits = [drafter.begin(HostBatch(cached), roots).logits for cached in (resumed, fresh)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
 
 
 def test_a_paused_head_holds_a_bounded_copy_of_each_requests_own_states(monkeypatch):
@@ -175,6 +174,6 @@ def test_a_paused_head_holds_a_bounded_copy_of_each_requests_own_states(monkeypa
     for _ in core.run([Request(id, (id,), SamplingParams(100)) for id in range(8)]):
         held += [
             sum(x.untyped_storage().nbytes() for x in state.pending)
-            for state in core.runner.states.values()
+            for state in core.scheduler.running
         ]
     assert max(held) == 15 * 3 * 32 * 4  # tokens, taps, hidden size, bytes

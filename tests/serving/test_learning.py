@@ -17,7 +17,7 @@ from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.serving.learning import process as learner
-from drafthead.serving.learning.recording import GeneralText, Recorder
+from drafthead.serving.learning.recording import GeneralText, Recording
 from drafthead.training.online.learner import Comparison
 from drafthead.utils.errors import DraftheadError
 
@@ -123,20 +123,19 @@ def test_examples_hold_the_targets_states_and_distribution_behind_a_reused_prefi
     model = AutoModelForCausalLM.from_pretrained(chat_model)
     core = load_core("lookup", chat_model, device="cpu", tree_nodes=4).with_config(prefill_chunk=4)
     examples = []
-    recorder = Recorder((1, 3), 257, examples.append)
-    prefix = (5, 6, 7) * 4
-    for last, is_wanted in (8, False), (9, True):
-        request = recorder.prepare(Request(0, (*prefix, last), SamplingParams(10)), is_wanted)
-        outputs = [recorder.observe(output) for output in core.run([request])]
-    assert outputs[-1].completion.cached_tokens == 11
+    prefix = (5, 6, 7) * 6
+    for last, keep in (8, None), (9, examples.append):
+        recording = Recording(Request(0, (*prefix, last), SamplingParams(10)), (1, 3), 257, keep)
+        outputs = [recording.observe(output) for output in core.run([recording.request])]
+    assert outputs[-1].completion.cached_tokens == 16
     assert all(output.logprobs is None and output.hidden_states is None for output in outputs)
 
     (example,) = examples
-    assert example.tokens[13:].tolist() == tiny.reference(model, [*prefix, 9], 10)
+    assert example.tokens[19:].tolist() == tiny.reference(model, [*prefix, 9], 10)
     expected = model(example.tokens[None, :-1], output_hidden_states=True)
     states = torch.cat([expected.hidden_states[tap][0] for tap in (1, 3)], -1)
     torch.testing.assert_close(example.states.float(), states, rtol=0.01, atol=1e-3)
-    logprobs = expected.logits[0, 12:].log_softmax(-1).topk(20).values
+    logprobs = expected.logits[0, 18:].log_softmax(-1).topk(20).values
     torch.testing.assert_close(example.top_log_probs.float(), logprobs, rtol=0.01, atol=1e-3)
 
 

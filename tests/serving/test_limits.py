@@ -12,6 +12,7 @@ from unittest import mock
 import openai
 import pytest
 
+import tiny
 from drafthead.cli import serve as command
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.serving import app
@@ -136,9 +137,7 @@ def test_a_closed_connection_aborts_its_request(served, stream):
             connection.request("POST", TEXT, body, {"Authorization": f"Bearer {served.key}"})
             assert waiting.wait(30)
         served.wait_until(lambda: served.metric(aborted) == num_aborted + 1)
-    served.wait_until(
-        lambda: not served.core.scheduler.unfinished and not served.core.runner.states
-    )
+    served.wait_until(lambda: tiny.is_idle(served.core))
     assert served.metric("generated_tokens_total") <= num_tokens + 1
     assert served.metric("choices_in_hand") == 0
 

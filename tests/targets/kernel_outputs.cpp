@@ -53,9 +53,12 @@ static void run(const Stack& stack, float* cache, Int start, Int tokens, bool tr
     pass.mask = mask;
     pass.x = random_floats(tokens * HIDDEN);
     pass.output = output.data();
-    pass.slots = SLOTS;
+    int32_t table[SLOTS / PAGE] = {3, 0, 7, 1, 6, 2, 5, 4};
+    pass.tables = table;
+    pass.table_width = SLOTS / PAGE;
+    pass.counts = &tokens;
     pass.rows = 1;
-    pass.fresh = pass.scratch = pass.kept = tokens;
+    pass.num_new = pass.scratch = pass.num_outputs = tokens;
     forward(&stack, &pass, 1);
     fwrite(output.data(), sizeof(float), output.size(), stdout);
 }

@@ -16,7 +16,6 @@ import hub
 import tiny
 from drafthead import DraftheadError
 from drafthead.inference import Engine
-from drafthead.targets.backends.reading import read_states
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_outline, load_target
@@ -229,7 +228,7 @@ def test_two_threads_read_their_own_states_from_one_model():
         backend = choose_backend(load_target(model))
         for _ in range(40):
             torch.testing.assert_close(
-                read_states(backend, [texts[index]], (1,))[0], expected[index], atol=1e-4, rtol=0
+                backend.hidden_states([texts[index]], (1,))[0], expected[index], atol=1e-4, rtol=0
             )
 
     with ThreadPoolExecutor(2) as pool:
@@ -271,7 +270,7 @@ def test_of_several_residual_streams_the_active_one_is_read():
     sizes |= {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.0] * 4}
     model = other_family("gemma3n_text", **tiny.WINDOW, **sizes)
     streams = model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states[1]
-    (states,) = read_states(choose_backend(load_target(model)), [PROMPT], (1,))
+    (states,) = choose_backend(load_target(model)).hidden_states([PROMPT], (1,))
     torch.testing.assert_close(
         states, streams[model.config.altup_active_idx, 0], atol=1e-4, rtol=1e-4
     )
@@ -286,7 +285,7 @@ def test_a_hidden_state_of_an_unknown_shape_is_refused():
     forward = layers[1].forward
     layers[1].forward = lambda streams, **inputs: forward(streams[:, :, 0], **inputs)
     with pytest.raises(DraftheadError, match=r"hidden state 1 .* has shape \[1, 4, 2, 32\]"):
-        read_states(choose_backend(load_target(model)), [PROMPT], (1,))
+        choose_backend(load_target(model)).hidden_states([PROMPT], (1,))
 
 
 def test_layers_with_two_attention_blocks_are_counted_as_modules():

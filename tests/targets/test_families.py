@@ -53,8 +53,8 @@ def test_each_node_equals_a_fresh_forward_of_its_path(family):
     backend, prompt, taps = choose_backend(load_target(model)), list(range(3, 12)), (0, 1, 3, 4)
     parents = [0, 0, 0, 1, 2, 2, 4, 6] if backend.supports_trees else [0, 0, 1, 2]
     tree = Tree(torch.arange(20, 20 + len(parents))[None], torch.tensor([parents]))
-    backend.prefill(0, prompt, 0, ())
-    logits, states = backend.verify([0], tree.tokens, tree.mask, taps)
+    _, batch = tiny.prefill(backend, prompt)
+    logits, states = backend.verify(batch, tree.tokens, tree.mask, taps)
     for node in range(len(parents)):
         path = [node]
         while path[0]:

@@ -17,13 +17,13 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference import Engine
-from drafthead.targets.backends.reading import read_pieces
 from drafthead.targets.backends.select import choose_backend, logit_error
 from drafthead.targets.chat.template import Template
 from drafthead.targets.kernels.cpu.build import library
 from drafthead.targets.loading.gguf.header import read_header
 from drafthead.targets.loading.open import open_target
 from drafthead.targets.loading.pretrained import load_target
+from drafthead.training.data.generation.teacher import read_pieces
 from gguf_files import sentencepiece, vocabulary, write_gguf
 
 pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")

@@ -10,6 +10,8 @@ from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.kernels.cpu import build, linear
 from drafthead.targets.kernels.cpu import matrix as cpu
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.loading.pretrained import load_target
 
 pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
@@ -55,11 +57,11 @@ def test_long_ragged_rows_equal_plain_forwards(family, heads, kv_heads, threads,
         [torch.randint(48, (n,)).tolist() for n in (530, 4, 131)],
     )
     assert "native" in backend.summary
-    for row, text in enumerate(texts):
-        backend.prefill(row, text[:-3], 0, ())
+    batch = HostBatch(KVSequence.several([len(text) for text in texts]))
+    backend.prefill_together(batch, [text[:-3] for text in texts], ())
     chain = torch.ones(3, 3, 3, dtype=torch.bool).tril()
     logits, states = backend.verify(
-        [0, 1, 2], torch.tensor([text[-3:] for text in texts]), chain, (1, 2)
+        batch, torch.tensor([text[-3:] for text in texts]), chain, (1, 2)
     )
     for row, text in enumerate(texts):
         fresh = model(torch.tensor([text]), output_hidden_states=True)
@@ -105,9 +107,7 @@ def test_without_a_compiler_that_works_torch_does_the_work(
     engine = tiny.engine_with(
         model, head_drafter(tiny.random_head(model).freeze(torch.float32), load_target(model))
     )
-    assert "packed weights" in engine.summary and ("Llama forward" in engine.summary) == (
-        family != "gpt2"
-    )
+    assert ("torch forward" in engine.summary) == (family != "gpt2")
     assert tiny.ids(engine.generate([[1, 2, 3], [4]], 20)) == [
         tiny.reference(model, p, 20) for p in ([1, 2, 3], [4])
     ]

@@ -1,17 +1,19 @@
 """Every build of the kernel that this processor can run, against float64 and against itself."""
 
 import itertools
-from dataclasses import replace
+from array import array
 
 import pytest
 import torch
 
 from drafthead.targets.kernels.cpu import build
 from drafthead.targets.kernels.cpu import matrix as cpu
-from drafthead.targets.kernels.cpu import stack as cpu_stack
 from drafthead.targets.kernels.cpu.quantize import Quantized, quantize
-from drafthead.targets.kv_cache.dense import DenseKVCache
-from drafthead.targets.kv_cache.layout import causal
+from drafthead.targets.kernels.cpu.stack import Stack
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVCache, KVSequence
+from drafthead.targets.kv_cache.layout import AttentionLayout, causal
+from drafthead.targets.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, RopeSpec
 
 pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
 
@@ -114,72 +116,73 @@ def test_float16_extremes_are_widened_exactly():
 
 
 def random_stack(format, heads, kv_heads, width, hidden):
+    """Two layers. The second has norms of queries and keys, and a window."""
+    weights = {}
+
+    def named(weight):
+        weights[str(len(weights))] = weight
+        return str(len(weights) - 1)
+
     def matrix(outputs, inputs):
-        return cpu.Matrix(random_weight(outputs, inputs, format))
+        return named(cpu.Matrix(random_weight(outputs, inputs, format)))
 
-    def layer():
-        return cpu_stack.Layer(
-            attention_norm=torch.rand(hidden) + 0.5,
-            q=matrix(heads * width, hidden),
-            k=matrix(kv_heads * width, hidden),
-            v=matrix(kv_heads * width, hidden),
-            out=matrix(hidden, heads * width),
-            mlp_norm=torch.rand(hidden) + 0.5,
-            gate=matrix(3 * hidden, hidden),
-            up=matrix(3 * hidden, hidden),
-            down=matrix(hidden, 3 * hidden),
-        )
+    def norm(size):
+        return named(torch.rand(size) + 0.5)
 
-    layers = [layer(), replace(layer(), q_norm=torch.rand(width) + 2, k_norm=torch.rand(width) + 1)]
-    geometry = cpu_stack.Geometry(
-        heads, kv_heads, 1e-5, 100 ** -torch.linspace(0, 1, width // 2), 1.1
-    )
-    norm = torch.rand(hidden) + 0.5
-    return cpu_stack.Stack(layers, geometry, norm), layers, geometry, norm
+    def layer(**more):
+        qkv = [matrix(count * width, hidden) for count in (heads, kv_heads, kv_heads)]
+        out = matrix(hidden, heads * width)
+        attention = AttentionSpec(heads, kv_heads, width, rope, *qkv, out, **more)
+        gate, up = matrix(3 * hidden, hidden), matrix(3 * hidden, hidden)
+        mlp = MlpSpec(gate, up, matrix(hidden, 3 * hidden))
+        return LayerSpec(norm(hidden), attention, norm(hidden), mlp)
+
+    rope = RopeSpec(tuple((100 ** -torch.linspace(0, 1, width // 2)).tolist()), 1.1)
+    layers = layer(), layer(q_norm=norm(width), k_norm=norm(width), window=70)
+    spec = DecoderSpec(hidden, 1e-5, layers, norm(hidden))
+    return Stack(spec, weights.get, weights.get), weights
 
 
-def reference(layers, geometry, final_norm, x):
+def reference(spec, weights, x):
     """A causal forward of x [tokens, hidden] in float64."""
+    head_dim, rope = spec.layers[0].attention.head_dim, spec.layers[0].attention.rope
 
-    def linear(matrix, x):
-        return x @ matrix.rows(torch.arange(matrix.outputs)).double().T
+    def linear(name, x):
+        return x @ weights[name].rows(torch.arange(weights[name].outputs)).double().T
 
-    def norm(x, weight):
-        if weight is None:
+    def norm(x, name):
+        if name is None:
             return x
-        return x * (x.square().mean(-1, keepdim=True) + geometry.epsilon).rsqrt() * weight
+        return x * (x.square().mean(-1, keepdim=True) + spec.norm_epsilon).rsqrt() * weights[name]
 
     def split(x):
-        return x.view(len(x), -1, geometry.width).transpose(0, 1)
+        return x.view(len(x), -1, head_dim).transpose(0, 1)
 
     def rotate(x):
-        angles = (torch.arange(x.shape[1])[:, None] * geometry.frequencies).double()
-        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles) * geometry.rotary_scale
+        angles = (torch.arange(x.shape[1])[:, None] * torch.tensor(rope.frequencies)).double()
+        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles) * rope.scale
         return torch.cat([turned.real, turned.imag], -1)
 
     x = x.double()
-    for layer in layers:
+    distances = torch.arange(len(x))[:, None] - torch.arange(len(x))
+    for layer in spec.layers:
+        attention, mlp = layer.attention, layer.mlp
         normed = norm(x, layer.attention_norm)
-        q = rotate(norm(split(linear(layer.q, normed)), layer.q_norm))
-        k = rotate(norm(split(linear(layer.k, normed)), layer.k_norm))
-        v = split(linear(layer.v, normed))
-        mixed = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=True, enable_gqa=True
-        )
-        x = x + linear(layer.out, mixed.transpose(0, 1).flatten(1))
+        q = rotate(norm(split(linear(attention.q, normed)), attention.q_norm))
+        k = rotate(norm(split(linear(attention.k, normed)), attention.k_norm))
+        v = split(linear(attention.v, normed))
+        seen = (distances >= 0) & (distances < (attention.window or len(x)))
+        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+        x = x + linear(attention.out, mixed.transpose(0, 1).flatten(1))
         normed = norm(x, layer.mlp_norm)
-        x = x + linear(
-            layer.down,
-            torch.nn.functional.silu(linear(layer.gate, normed)) * linear(layer.up, normed),
-        )
-    return norm(x, final_norm)
+        gated = torch.nn.functional.silu(linear(mlp.gate, normed)) * linear(mlp.up, normed)
+        x = x + linear(mlp.down, gated)
+    return norm(x, spec.final_norm)
 
 
-def prefill(stack, cache, id, x, keep=None):
-    cache.truncate(id, 0)
-    output, _ = stack(x[None].clone(), cache.layout([id], causal(1, len(x), CPU)), keep=keep)
-    cache.truncate(id, len(x))
-    return output[0]
+def alone(stack, x, num_outputs=None):
+    layout = AttentionLayout(HostBatch([KVSequence.alone(len(x))]), causal(1, len(x), CPU))
+    return stack(x[None], layout, (), num_outputs)[0][0]
 
 
 @pytest.mark.parametrize(
@@ -193,10 +196,10 @@ def prefill(stack, cache, id, x, keep=None):
     ],
 )
 def test_a_forward_equals_float64(format, heads, kv_heads, width, hidden, tolerance):
-    stack, *parts = random_stack(format, heads, kv_heads, width, hidden)
+    stack, weights = random_stack(format, heads, kv_heads, width, hidden)
     x = torch.randn(150, hidden)
-    expected = reference(*parts, x)
-    errors = (prefill(stack, DenseKVCache(), 0, x) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    expected = reference(stack.spec, weights, x)
+    errors = (alone(stack, x) - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.mean() < tolerance
     assert errors.max() < 4 * tolerance
 
@@ -204,20 +207,25 @@ def test_a_forward_equals_float64(format, heads, kv_heads, width, hidden, tolera
 @pytest.mark.parametrize(
     ("format", "heads", "kv_heads", "width"), [("bfloat16", 3, 1, 64), ("int8", 4, 4, 8)]
 )
-def test_a_token_has_the_same_bits_as_a_tree_node_a_plain_step_or_part_of_a_prefill(
-    format, heads, kv_heads, width
-):
+def test_a_tokens_bits_depend_on_no_tree_batch_block_or_thread(format, heads, kv_heads, width):
     stack, *_ = random_stack(format, heads, kv_heads, width, 32)
     texts = [torch.randn(length, 32) for length in (131, 35, 7)]
     depth = 6
     torch.set_num_threads(1)
-    expected = torch.stack([prefill(stack, DenseKVCache(), 0, text)[-depth:] for text in texts])
-    assert torch.equal(prefill(stack, DenseKVCache(), 0, texts[0], keep=2), expected[0, -2:])
+    expected = torch.stack([alone(stack, text)[-depth:] for text in texts])
+    assert torch.equal(alone(stack, texts[0], 2), expected[0, -2:])
 
     torch.set_num_threads(3)
-    cache = DenseKVCache()
-    for id, text in enumerate(texts):
-        prefill(stack, cache, id, text[:-depth], keep=0)
+    # Shuffled blocks, in which another request has left NaN, and one padded pass for all texts.
+    cache = KVCache(36)
+    cache.buffer("all", torch.empty(width), 4 * kv_heads).fill_(torch.nan)
+    tables = (torch.randperm(36) + 1).view(3, -1).tolist()
+    batch = HostBatch([KVSequence(cache, array("i", table)) for table in tables])
+    counts = [len(text) - depth for text in texts]
+    x = torch.nn.utils.rnn.pad_sequence([text[:-depth] for text in texts], True, torch.nan)
+    last, _ = stack(x, AttentionLayout(batch, causal(3, max(counts), CPU), counts), (), 1)
+    assert torch.equal(last[:, 0], torch.stack([alone(stack, text)[-depth - 1] for text in texts]))
+    batch.advance(counts)
     # Each text's last tokens are one path among the nodes of a random tree.
     size = 45
     nodes = torch.randn(len(texts), size, 32)
@@ -228,15 +236,14 @@ def test_a_token_has_the_same_bits_as_a_tree_node_a_plain_step_or_part_of_a_pref
         for node in range(1, size):
             parent = path[path.index(node) - 1] if node in path else int(torch.randint(node, ()))
             mask[row, node] |= mask[row, parent]
-    ids = list(range(len(texts)))
-    output, _ = stack(nodes, cache.layout(ids, mask))
+    output, _ = stack(nodes, AttentionLayout(batch, mask))
     for row, path in enumerate(paths):
         assert torch.equal(output[row, path], expected[row])
 
     torch.set_num_threads(2)
-    cache.commit(ids, [path[:3] for path in paths])
+    batch.commit([path[:3] for path in paths])
     for step in range(3, depth):
         x = torch.stack([text[step - depth] for text in texts])[:, None]
-        output, _ = stack(x, cache.layout(ids, causal(len(texts), 1, CPU)))
+        output, _ = stack(x, AttentionLayout(batch, causal(len(texts), 1, CPU)))
         assert torch.equal(output[:, 0], expected[:, step])
-        cache.advance(ids, [1] * len(texts))
+        batch.advance([1] * len(texts))

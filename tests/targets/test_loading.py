@@ -58,12 +58,10 @@ def test_padded_vocabularies(target_size, draft_size):
         assert len(engine.generate(["w1 w2"], 40, temperature=1)[0].token_ids) == 40
 
 
-def test_a_long_prompt_is_read_in_chunks_and_the_cache_grows_with_need():
+def test_a_long_prompt_is_read_in_chunks():
     model = tiny.make_model("mistral", max_position_embeddings=131072, sliding_window=600)
     core = load_core(None, model)
     engine = Engine(core)
-    engine.generate([[1, 2, 3]], 4)
-    assert all(buffer.shape[2] <= 256 for buffer in core.backend.cache.buffers.values())
     prompt = [token % 47 for token in range(1100)]
     assert tiny.ids(engine.generate([prompt], 8)) == [tiny.reference(model, prompt, 8)]
 

@@ -16,10 +16,10 @@ from transformers import AutoModelForCausalLM
 import tiny
 from drafthead import DraftheadError
 from drafthead.heads.config import TargetRecord
-from drafthead.targets.backends import cpp as llama_cpu
-from drafthead.targets.backends.reading import read_pieces
+from drafthead.targets.backends import cpp
 from drafthead.targets.backends.select import choose_backend, logit_error
 from drafthead.targets.kernels.cpu.build import library
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.loading import open as loading
 from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.open import open_target
@@ -49,8 +49,7 @@ def dequantized(model, format):
 def kernel_logits(target):
     backend = choose_backend(target)
     assert "kernel" in backend.summary
-    (piece,) = read_pieces(backend, [*TEXT, 0], 1, ())
-    return piece.logits[0]
+    return backend.prefill(KVSequence.alone(len(TEXT)), TEXT, (), len(TEXT)).logits[0]
 
 
 def logits(model):
@@ -135,7 +134,7 @@ def test_a_quantized_target_reads_quantized_embeddings():
     model = tiny.make_model("llama", **SIZES)
     backend = choose_backend(open_target(model, quantize="int8"))
     expected = dequantized(model, "int8").get_input_embeddings()(torch.tensor([TEXT]))
-    assert torch.equal(backend.prefill(0, TEXT, 0, (0,)).hidden_states, expected)
+    assert torch.equal(tiny.prefill(backend, TEXT, (0,))[0].hidden_states, expected)
 
 
 def test_a_model_that_the_caller_passes_is_quantized_without_being_changed():
@@ -153,15 +152,13 @@ def test_a_wrong_kernel_is_an_error_if_quantized_and_is_otherwise_replaced_aloud
     tmp_path, monkeypatch, caplog
 ):
     name = tiny.save(tiny.make_model(**SIZES).bfloat16(), tmp_path)
-    geometry = llama_cpu.cpu_stack.Geometry.from_decoder
-
-    def without_rope(target):
-        return geometry(target)._replace(frequencies=torch.zeros(8))
-
-    monkeypatch.setattr(llama_cpu.cpu_stack.Geometry, "from_decoder", without_rope)
-    with pytest.raises(
-        DraftheadError, match=r"the CPU kernel cannot run .* in int8 \(its logits differ"
-    ):
+    stack = cpp.Stack
+    monkeypatch.setattr(
+        cpp,
+        "Stack",
+        lambda spec, *weights: stack(replace(spec, layers=spec.layers[::-1]), *weights),
+    )
+    with pytest.raises(DraftheadError, match=r"the CPU kernel cannot run .* in int8 \(it differs"):
         choose_backend(open_target(name, quantize="int8"))
     with caplog.at_level(logging.WARNING, "drafthead"):
         backend = choose_backend(open_target(name, device="cpu"))
@@ -177,7 +174,7 @@ def test_a_wrong_kernel_is_an_error_if_quantized_and_is_otherwise_replaced_aloud
         ("llama", {"quantize": "int8", "device": "cuda"}, "only on a CPU"),
         ("llama", {"quantize": "int8", "dtype": "bfloat16"}, "computes in float32"),
         ("llama", {"quantize": "int4"}, "down_proj has 48 inputs"),
-        ("mistral", {"quantize": "int8"}, "no sliding window"),
+        ("dynamic_rope", {"quantize": "int8"}, "RoPE that does not change"),
         ("gpt2", {"quantize": "int8"}, r"\(gpt2\): the CPU kernel runs only"),
     ],
 )
@@ -190,6 +187,6 @@ def test_what_cannot_be_quantized_is_refused_before_its_weights_are_read(
 
 
 def test_quantizing_without_the_kernel_is_an_error(monkeypatch):
-    monkeypatch.setattr(loading.cpu, "available", lambda: False)
+    monkeypatch.setattr(loading, "available", lambda: False)
     with pytest.raises(DraftheadError, match="needs a C"):
         open_target(tiny.make_model(**SIZES), quantize="int8")

@@ -103,7 +103,7 @@ def together(folder, deep, *words):
             for w in weights
         )
         report["held"] = held / sum(w.numel() * w.element_size() for w in weights)
-        report["copies"] = len(self.corpus.backend.forward.model.packed)
+        report["copies"] = len(self.corpus.backend.model.packed)
 
     def counted(self, part, sampled_softmax):
         tokens = sum(example.anchors for example in part.examples)

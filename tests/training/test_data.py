@@ -14,7 +14,7 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
-from drafthead.targets.backends import reading
+from drafthead.targets.backends import hf
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_target
@@ -39,7 +39,7 @@ def written(out, pattern="round-*"):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
 def test_examples_hold_the_targets_own_states_and_probabilities(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_PIECE", 6)
+    monkeypatch.setattr("drafthead.training.data.generation.teacher._PIECE", 6)
     model = tiny.make_model(family)
     teacher = Teacher(choose_backend(load_target(model)), (1, 4), batch_size=2, max_length=40)
     # A shared beginning, which is reused.
@@ -73,10 +73,10 @@ def test_examples_hold_the_targets_own_states_and_probabilities(family, tmp_path
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "lfm2"])
 def test_states_of_packed_texts_equal_those_of_each_alone(family, monkeypatch):
-    monkeypatch.setattr(reading, "_PACK", 20)
+    monkeypatch.setattr(hf, "_PACK", 20)
     model, texts = tiny.make_model(family), [*tiny.random_prompts(6), list(range(30)), [5]]
     for text, states in zip(
-        texts, reading.read_states(choose_backend(load_target(model)), texts, (1, 4)), strict=True
+        texts, choose_backend(load_target(model)).hidden_states(texts, (1, 4)), strict=True
     ):
         alone = model(torch.tensor([text]), output_hidden_states=True).hidden_states
         torch.testing.assert_close(

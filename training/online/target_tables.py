@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.heads.embedding import stored_embedding
+from drafthead.targets.models.spec import DecoderSpec
 from drafthead.targets.target import Target
 
 _ROWS_AT_ONCE = 512
@@ -18,7 +19,7 @@ class TargetTables:
 
     device = torch.device("cpu")
     dtype = torch.float32
-    quantization: str | None = None
+    spec: DecoderSpec | None = None
 
     def __init__(self, source: Target) -> None:
         self.name = source.name
