@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -15,38 +16,47 @@ from pathlib import Path
 
 import torch
 
-from drafthead.targets.kernels.cpu import bindings as abi
+from drafthead.targets.kernels.cpu import bindings
 from drafthead.utils.errors import first_line
 
 SOURCE = Path(__file__).parent / "csrc" / "cpu.cpp"
 # Without contraction, a result does not depend on how the compiler unrolls or inlines its loop.
 FLAGS = ("-std=gnu++17", "-O3", "-ffp-contract=off", "-fno-math-errno")
+# The other flags in /proc/cpuinfo change with the release of Linux.
+_X86_EXTENSION = re.compile("s?sse|avx|amx|apx|fma|f16c|bmi|abm|adx|popcnt|movbe|gfni|vaes|vpclmul")
 
 _log = logging.getLogger("drafthead")
 
 
 def cache_folder() -> Path:
-    """For what is built on this machine. Anything in it can be deleted."""
+    """Returns the folder for what is built on this machine. Anything in it can be deleted."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("DRAFTHEAD_CACHE") or Path(home) / "drafthead")
 
 
 @cache
 def processor() -> str:
-    """Tells processors apart, since a home folder may be shared by the unlike machines of a
-    cluster.
+    """Returns the processor's model and instruction sets.
+
+    A home folder may be shared by the unlike machines of a cluster.
     """
-    listing = Path("/proc/cpuinfo")
-    lines = listing.read_text().partition("\n\n")[0].splitlines() if listing.exists() else []
-    keys = ("model", "cpu family", "flags", "Features", "CPU part")
-    traits = [line for line in lines if line.startswith(keys)]
-    return " ".join([platform.machine(), *traits])
+    listing = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    words = [platform.system(), platform.machine()]
+    for line in listing.partition("\n\n")[0].splitlines():
+        if line.startswith("flags"):
+            words += filter(_X86_EXTENSION.match, line.split())
+        elif line.startswith(("model", "cpu family", "Features", "CPU part")):
+            words.append(line)
+    return " ".join(words)
+
+
+def _command() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
 
 
 def compiler() -> list[str] | None:
-    """The command of the C++ compiler, if there is one."""
-    command = shlex.split(os.environ.get("CXX") or "c++")
-    return command if os.name == "posix" and shutil.which(command[0]) else None
+    """Returns the command of the C++ compiler, if there is one."""
+    return _command() if os.name == "posix" and shutil.which(_command()[0]) else None
 
 
 def _run(command: list[str]) -> str:
@@ -57,31 +67,52 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _build(command: list[str], folder: Path) -> Path:
-    """The library's name holds a digest of all that went into it, and one of its own bytes.
+def _prefix(command: list[str]) -> str:
+    """Returns the start of the library's name: a digest of its sources, flags and processor.
 
-    The second is checked first, because loading a truncated library kills the process.
+    The compiler is no part of it, so an image that was built with one runs without.
     """
-    native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
-    flags = [*FLAGS, native, "-shared", "-fPIC"]
     sources = [path.read_bytes() for path in (SOURCE, *sorted(SOURCE.parent.glob("*.h")))]
-    version = _run([*command, "--version"])
-    recipe = (sources, command, version, flags, platform.platform(), processor())
-    prefix = f"kernel-{_digest(repr(recipe).encode())}"
-    for path in folder.glob(f"{prefix}-*.so"):
-        if path.name == f"{prefix}-{_digest(path.read_bytes())}.so":
-            return path
-        path.unlink(missing_ok=True)
+    options = [word for word in command if word.startswith("-")]
+    return f"kernel-{_digest(repr((sources, options, FLAGS, processor())).encode())}"
+
+
+def _cached(command: list[str], folder: Path) -> Path | None:
+    """Returns the library if it is built and whole, since loading a cut one kills the process.
+
+    Its name ends in a digest of its own bytes.
+    """
+    paths = folder.glob(f"{_prefix(command)}-*.so")
+    return next((path for path in paths if path.stem.endswith(_digest(path.read_bytes()))), None)
+
+
+def _native_flag(command: list[str]) -> str:
+    """Returns the flag for this processor's instructions.
+
+    On an ARM core that it does not know, GCC's `-mcpu=native` leaves out the dot products.
+    """
+    if platform.machine() not in ("aarch64", "arm64"):
+        return "-march=native"
+    macros = _run([*command, "-mcpu=native", "-dM", "-E", "-x", "c++", os.devnull])
+    overlooked = "asimddp" in processor().split() and "__ARM_FEATURE_DOTPROD" not in macros
+    return "-march=armv8.2-a+dotprod" if overlooked else "-mcpu=native"
+
+
+def _build(command: list[str], folder: Path) -> Path:
+    """Returns the library in `folder`, and runs the compiler only if there is none."""
+    if path := _cached(command, folder):
+        return path
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = Path(scratch) / "kernel.so"
+        flags = [*FLAGS, _native_flag(command), "-shared", "-fPIC"]
         _run([*command, *flags, str(SOURCE), "-o", str(built)])
-        return built.replace(folder / f"{prefix}-{_digest(built.read_bytes())}.so")
+        return built.replace(folder / f"{_prefix(command)}-{_digest(built.read_bytes())}.so")
 
 
 def _load(path: Path) -> ctypes.CDLL:
     kernel = ctypes.CDLL(str(path))
-    abi.declare(kernel)
+    bindings.declare(kernel)
     # A library's symbols include those of its dependencies. GNU's, LLVM's and Intel's OpenMP all
     # have these three.
     torch_library = ctypes.CDLL(torch._C.__file__)
@@ -97,12 +128,13 @@ def _load(path: Path) -> ctypes.CDLL:
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """None where it cannot be built or is not wanted. torch's own operators then do the work."""
-    command = compiler()
-    if os.environ.get("DRAFTHEAD_NATIVE") == "0" or command is None:
-        _log.info("the CPU kernel is off: it needs Linux or macOS, and a C++ compiler")
-        return None
+    """Returns the kernel, or None where it cannot be built or is not wanted."""
+    command = _command()
     try:
+        wanted = os.environ.get("DRAFTHEAD_NATIVE") != "0"
+        if not (wanted and (compiler() or _cached(command, cache_folder()))):
+            _log.info("the CPU kernel is off: it needs Linux or macOS, and a C++ compiler")
+            return None
         try:
             return _load(_build(command, cache_folder()))
         except OSError:  # the cache is read-only, or its files may not be executed
