@@ -1,4 +1,4 @@
-"""A model and its tokenizer from their files. What transformers would load wrongly is refused."""
+"""Loads a model and its tokenizer, and refuses what transformers would load wrongly."""
 
 import json
 import logging
@@ -31,6 +31,18 @@ LOAD_ERRORS = (OSError, ValueError, KeyError, RuntimeError, ImportError, Safeten
 _QUANTIZATION_TENSOR = re.compile(
     r"weight_\w*scale|scale_\w*weight|scale_inv|^w?_?scales?$|zero|absmax|^SCB$"
 )
+# Tensors that the text model's forward does without, by a part of their name.
+_SIDE_TENSOR = re.compile(
+    r"""
+    (^|[._])(mtp|nextn|medusa|draft|eagle)[._]  # modules that draft
+    | vision|visual|image|audio|speech|talker|multi_modal|mm_projector|connector|cross_?att
+    | ^(v_head|value_head|reward_head|score|classifier|multiple_choice_head)\.  # other tasks' heads
+    | \.(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|_extra_state)$  # computed anew
+    | \.(attn|attention)\.bias$  # a causal mask, in old checkpoints
+    | \.(input|q|k|v|kv)_scale$  # of activations and the KV cache
+    """,
+    re.VERBOSE,
+)
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
@@ -41,7 +53,7 @@ _TOKENIZER_FILES = (
 
 
 def hub_options(location: Location) -> dict[str, str | None]:
-    """For `from_pretrained`, beside `location.repository`."""
+    """Returns the keywords that `from_pretrained` takes beside `location.repository`."""
     return {"revision": location.revision, "subfolder": location.subfolder}
 
 
@@ -56,7 +68,7 @@ class _AsWarnings(logging.Handler):
 
 @contextmanager
 def warnings_shown() -> Iterator[None]:
-    """Commands silence transformers' log, but what it says while loading may bear on the result."""
+    """Turns what transformers logs into warnings, where a command has silenced its log."""
     logger = logging.getLogger("transformers")
     if logger.isEnabledFor(logging.WARNING):
         yield
@@ -130,8 +142,9 @@ def load_model(location: Location, dtype: torch.dtype, trust_remote_code: bool) 
 
 
 def _check_report(location: Location, model: PreTrainedModel, report: dict[str, Any]) -> None:
-    """transformers skips the tensors that it has no place for, and fills those that it lacks with
-    random numbers.
+    """Refuses a checkpoint whose tensors are not those of its model.
+
+    transformers skips a tensor that it has no place for, and fills one that it lacks at random.
     """
     unused = sorted(report["unexpected_keys"])
     modules = {name for name, _ in model.named_modules()}
@@ -152,19 +165,32 @@ def _check_report(location: Location, model: PreTrainedModel, report: dict[str, 
         raise DraftheadError(
             f"{location} does not fit its config: {key} has shape {list(stored)}, not {list(wanted)}."
         )
-    if unused:
-        warnings.warn(
-            f"{location} holds tensors that a {type(model).__name__} does not use ({len(unused)}, "
-            f"such as {unused[0]}). If they are part of the text model, its config is wrong and "
-            "so is its output.",
-            stacklevel=1,
+    mtp_layers = _mtp_layers(model, unused)
+    stray = [key for key in unused if not (_SIDE_TENSOR.search(key) or key.startswith(mtp_layers))]
+    if stray:
+        raise DraftheadError(
+            f"{location} does not fit its config: a {type(model).__name__} would leave out "
+            f"{len(stray)} of its tensors, such as {stray[0]}.\n"
+            "Mend config.json, or remove those tensors if they are no part of the text model."
         )
+
+
+def _mtp_layers(model: PreTrainedModel, unused: list[str]) -> tuple[str, ...]:
+    """Returns the prefixes of MTP modules that are stored as layers behind the decoder's last."""
+    config = model.config.get_text_config(decoder=True)
+    declared = getattr(config, "num_nextn_predict_layers", None) or 0
+    return tuple(
+        found[0]
+        for key in unused
+        if (found := re.match(r".*?\blayers\.(\d+)\.", key))
+        and (".eh_proj." in key or 0 <= int(found[1]) - config.num_hidden_layers < declared)
+    )
 
 
 def load_tokenizer(
     locations: list[Location], trust_remote_code: bool
 ) -> PreTrainedTokenizerBase | None:
-    """The first that loads, from a repository's root if its subfolder has none.
+    """Returns the first tokenizer that loads, from a repository's root if its subfolder has none.
 
     Without one, token ids still work.
     """
@@ -195,7 +221,7 @@ def _optional_file(location: Location, name: str) -> Path | None:
 
 
 def _has_tokenizer(location: Location) -> bool:
-    """Without its files, transformers would make an empty one."""
+    """Says whether a tokenizer's files exist. Without them, transformers makes an empty one."""
     if location.local:
         folder = Path(location.repository)
         return any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
@@ -203,9 +229,7 @@ def _has_tokenizer(location: Location) -> bool:
 
 
 def _template_beside(locations: list[Location]) -> str | None:
-    """Multimodal models may keep theirs with the processor, and an adapter may leave it to its
-    base.
-    """
+    """Returns a chat template that is kept with a processor, or with an adapter's base model."""
     for location in locations:
         if path := _optional_file(location, "chat_template.jinja"):
             return path.read_text(encoding="utf-8")

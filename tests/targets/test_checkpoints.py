@@ -61,6 +61,11 @@ def ours(source):
         ({"quantization_config": {"quant_method": "unheard-of"}}, {}, "quantized with unheard-of"),
         ({}, {f"{UP}.weight_scale": torch.ones(1)}, "up_proj.weight_scale would be ignored"),
         ({}, {f"{UP}.weight_scale_inv": torch.ones(1)}, "weight_scale_inv would be ignored"),
+        ({}, {f"{UP}.bias": torch.ones(48)}, "leave out 1 of its tensors, such as .*up_proj.bias"),
+        ({}, {"lm_head.bias": torch.ones(48)}, "such as lm_head.bias"),
+        ({}, {"model.layers.0.self_attn.q_norm.weight": torch.ones(8)}, "such as .*q_norm"),
+        ({"num_hidden_layers": 3}, {}, "leave out 9 of its tensors, such as model.layers.3"),
+        ({"num_hidden_layers": 2, "num_nextn_predict_layers": 1}, {}, "such as model.layers.3"),
         ({}, {f"{UP}.scales": torch.ones(1)}, "scales would be ignored"),
         (
             {},
@@ -85,9 +90,20 @@ def test_a_missing_quantization_library_is_named(tmp_path, monkeypatch):
         load_target(saved(tmp_path, {"quantization_config": {"quant_method": "awq"}}))
 
 
-def test_unused_tensors_are_named_in_a_warning(tmp_path):
-    with pytest.warns(match=r"does not use \(1, such as .*up_proj.bias"):
-        load_target(saved(tmp_path, tensors={f"{UP}.bias": torch.ones(48)}))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("config", "names"),
+    [
+        ({}, ["mtp.fc.weight", "model.mtp_layers.0.input_proj.weight", "medusa_head.0.1.weight"]),
+        ({}, ["model.layers.4.eh_proj.weight", "model.layers.4.mlp.up_proj.weight"]),
+        ({"num_nextn_predict_layers": 1}, ["model.layers.4.mlp.up_proj.weight"]),
+        ({}, ["model.vision_tower.patch.weight", "visual.merger.bias", "v_head.summary.weight"]),
+        ({}, [f"{UP}.input_scale", "model.layers.0.self_attn.rotary_emb.cos_cached"]),
+    ],
+)
+def test_weights_beside_the_text_model_are_left_out(config, names, tmp_path):
+    saved(tmp_path, config, {name: torch.ones(1) for name in names})
+    assert ours(tmp_path) == stock(tiny.make_model())
 
 
 def test_what_a_silenced_transformers_says_while_loading_is_shown(tmp_path, caplog):
