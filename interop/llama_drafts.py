@@ -34,6 +34,7 @@ CASES: dict[str, dict[str, Any]] = {
     "dflash, causal, window": {"kind": "dflash", "sliding_window": 16, "causal_layers": "all"},
     "dspark": {"kind": "dspark"},
     "dspark, root drafts nothing": {"kind": "dspark", "sample_from_anchor": False},
+    "dspark, confidence from the state": {"kind": "dspark", "confidence": "state"},
     "dflash2": {"kind": "dflash2", "vocab": 49152},
 }
 CONTROLLED = ("eagle3", "dflash", "dspark", "dflash2")

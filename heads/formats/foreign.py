@@ -88,7 +88,7 @@ def _kind(config: dict[str, Any]) -> str | None:
         return "dflash2"
     if "DSpark" in architecture:
         return "dspark"
-    if "DFlash" in architecture or "dflash_config" in config:
+    if "DFlash" in architecture or config.keys() & {"dflash_config", "dspark_config"}:
         return "dspark" if dspark.is_dspark(config) else "dflash"
     if "Eagle3" in architecture or config.keys() >= {"draft_vocab_size", "hidden_size"}:
         return "eagle3"

@@ -161,6 +161,17 @@ def test_each_engine_gets_the_same_drafts_or_is_refused_with_the_alternatives(
             assert not out.exists()
 
 
+def test_llama_cpp_s_confidence_has_zeros_for_the_markov_row_that_ours_does_not_read(
+    target, tmp_path
+):
+    head = noisy_head(target, "dspark", markov_rank=4, confidence="state")
+    export(StoredHead("", head, {}), target, "llama.cpp", tmp_path, torch.float32)
+    tensors = {x.name: x.data for x in gguf.GGUFReader(tmp_path / "head.gguf").tensors}
+    assert tensors["conf_proj.weight"].tolist() == [
+        [*head.confidence.weight[0].tolist(), 0, 0, 0, 0]
+    ]
+
+
 def test_a_refusal_names_the_key_that_mends_it(target):
     with pytest.raises(
         DraftheadError, match=r"normed state for its next step; train with head.norm_output=false"

@@ -144,6 +144,30 @@ def tensor(name, value=None):
     )
 
 
+def with_gemma_norms(config, tensors):
+    config["use_gemma_norm"] = True
+    tensors.update({name: x - 1 for name, x in tensors.items() if "norm" in name})
+
+
+def with_dspark_config(config, tensors):
+    keys = "mask_token_id", "markov_rank", "markov_head_type"
+    config["dspark_config"] = {key: config.pop(key) for key in keys}
+    config["mask_token_id"] = config["dspark_config"]["mask_token_id"] - 1
+
+
+def with_prefixed_keys(config, tensors):
+    config["dspark_noise_token_id"] = config.pop("mask_token_id")
+    config["dspark_target_layer_ids"] = config.pop("target_layer_ids")
+
+
+@pytest.mark.parametrize("change", [with_gemma_norms, with_dspark_config, with_prefixed_keys])
+def test_sglang_s_other_spellings_give_the_same_head(change, tmp_path):
+    expected = publish(tmp_path, "DeepSpec's DSpark", change)
+    chains = Chains(load_head(tmp_path).bind(TARGET), TARGET, TEXT)
+    logits = chains.at(len(TEXT) - 1, len(expected))[1]
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
+
+
 class Hostile:
     def __reduce__(self):
         return os.getcwd, ()
@@ -205,6 +229,9 @@ class Hostile:
         ("Medusa", tensor("2.0.linear.bias"), "2.0.linear.bias is missing"),
         ("DFlash", setting(layer_types=["sliding_attention"] * 2), "no sliding_window"),
         ("DFlash with a sliding layer", setting(sliding_window=3), "whole block of 4"),
+        ("DFlash", setting(rope_scaling={"rope_dim": 4}), "rope_dim to 4"),
+        ("DFlash", setting(rope_dim=4), "rope_dim to 4"),
+        ("DeepSpec's DSpark", setting(dspark_config={"markov_head_type": "rnn"}), "rnn Markov"),
         ("DFlash", setting(attention_sink_bias=True), "attention sinks"),
         ("DeepSpec's DSpark", setting(markov_head_type="gated"), "gated Markov head"),
         ("DeepSpec's DSpark", setting(architectures=["Gemma4DSparkModel"]), "Gemma4DSparkModel"),

@@ -1,7 +1,6 @@
-"""What a reader of a published export gets: its card, its commands, and nothing about
-this machine.
-"""
+"""A published export has a card and commands, and tells nothing about this machine."""
 
+import copy
 import json
 import shlex
 from pathlib import Path
@@ -67,9 +66,7 @@ def test_the_card_gives_tau_for_the_chain_that_its_commands_draft(target, tmp_pa
     )
     card = card_of(target, measured, tmp_path, "dflash", block_size=6)
     assert '"num_speculative_tokens": 5' in card and "2.25" in card and "1.88" not in card
-    # 1 + 0.8 + 0.8 * 0.5 + 0.8 * 0.5 * 0.5
-    card = card_of(target, {"acceptance_by_rank": [[0.8, 0.1], [0.5, 0.2]]}, tmp_path)
-    assert "about 2.4 (estimated" in card
+    assert "without a record of its τ" in card_of(target, {"chain_tau": {"1": 1.5}}, tmp_path)
 
 
 def test_the_card_lists_every_stage_of_training_in_order(target, tmp_path):
@@ -136,7 +133,9 @@ def test_no_file_holds_a_local_path(family, kind, engine, tmp_path, monkeypatch)
 
 def test_the_commands_for_an_adapter_serve_the_merged_model(target, tmp_path, cli, monkeypatch):
     config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(target.name), config).eval()
+    base = tiny.save(copy.deepcopy(target.model).bfloat16(), tmp_path / "base", target.tokenizer)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype="float32")
+    tuned = get_peft_model(model, config).eval()
     tuned.save_pretrained(tmp_path / "shop-lora")
     save_head(noisy_head(load_target(tmp_path / "shop-lora"), "eagle3"), tmp_path / "head", {})
     monkeypatch.chdir(tmp_path)

@@ -81,11 +81,15 @@ class _Script:
         )
 
     def _merged(self, adapter: Location) -> Location:
-        """The head has learned the states of the merged model, and every engine can serve that."""
+        """Adds the step that merges the adapter, and returns the merged model's folder.
+
+        The merge is in float32, like ours: half precision would round much of an adapter away.
+        """
         merged = name_in_configs(self.target)
         code = (
             "from peft import AutoPeftModelForCausalLM; from transformers import AutoTokenizer; "
-            f"AutoPeftModelForCausalLM.from_pretrained({json.dumps(self._loadable(adapter))})"
+            f"AutoPeftModelForCausalLM.from_pretrained({json.dumps(self._loadable(adapter))}"
+            ', dtype="float32")'
             f".merge_and_unload().save_pretrained({json.dumps(merged)})"
         )
         if self.target.tokenizer is not None:

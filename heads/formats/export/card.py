@@ -60,40 +60,14 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def _estimated_chain_tau(by_rank: object, length: int) -> float | None:
-    """From how often the first choice is right at each depth.
-
-    Later depths repeat the last one known.
-    """
-    if not isinstance(by_rank, list) or not by_rank:
-        return None
-    if not all(isinstance(ranks, list) and ranks and _is_number(ranks[0]) for ranks in by_rank):
-        return None
-    tau = 1.0
-    survival = 1.0
-    for depth in range(length):
-        survival *= by_rank[min(depth, len(by_rank) - 1)][0]
-        tau += survival
-    return tau
-
-
-def _chain_tau(provenance: dict[str, Any], length: int) -> str | None:
-    """The held-out τ of a chain of `length` drafted tokens, with a word on how it is known."""
-    measured = provenance.get("chain_tau")
-    if isinstance(measured, dict) and _is_number(measured.get(str(length))):
-        return f"{measured[str(length)]:.2f}"
-    estimate = _estimated_chain_tau(provenance.get("acceptance_by_rank"), length)
-    if estimate is None:
-        return None
-    return f"about {estimate:.1f} (estimated from the acceptance rate at each depth, and probably high)"
-
-
 def _acceptance(provenance: dict[str, Any], length: int, caveats: list[str]) -> list[str]:
     count = provenance.get("held_out_prompts")
     held_out = f"{count} held-out prompts" if _is_number(count) else "held-out prompts"
     figures = {}
-    if chain := _chain_tau(provenance, length):
-        figures[f"a chain of {length}, as the commands above draft it, on {held_out}"] = chain
+    chains = provenance.get("chain_tau")
+    if isinstance(chains, dict) and _is_number(chains.get(str(length))):
+        chain = f"a chain of {length}, as the commands above draft it"
+        figures[f"{chain}, on {held_out}"] = f"{chains[str(length)]:.2f}"
     if _is_number(provenance.get("held_out_tau")):
         figures[f"drafthead's tree of 8 nodes, on {held_out}"] = f"{provenance['held_out_tau']:.2f}"
     reference = provenance.get("reference")

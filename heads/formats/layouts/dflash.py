@@ -4,7 +4,7 @@ DSpark and DFlash 2 add to this layout.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from drafthead.heads.formats.layouts.published import (
     Tables,
     body,
     check_sizes,
+    flat_config,
     is_copy,
     our_taps,
     output_matrices,
@@ -42,11 +43,6 @@ from drafthead.utils.schema import bounded
 
 
 @dataclass(frozen=True)
-class _Outer:
-    dflash_config: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class _Keys:
     mask_token_id: int = bounded(low=0)
     target_layer_ids: tuple[int, ...] = ()  # the layers whose outputs are read
@@ -56,16 +52,11 @@ class _Keys:
     is_causal: bool | None = None
     causal: bool | None = None
     use_swa: bool = False
+    use_gemma_norm: bool = False  # each norm then stores its weight less one
     swa_window_size: int | None = bounded(None, low=2)
     input_embedding_scale: float = bounded(1.0, low=1e-6)
     output_multiplier: float = bounded(1.0, low=1e-6)
     final_logit_softcapping: float = bounded(0.0, low=0)
-
-
-def settings(config: dict[str, Any]) -> dict[str, Any]:
-    """A key may stand at the top level or inside `dflash_config`."""
-    inner = pick(_Outer, config).dflash_config
-    return config | {key: value for key, value in inner.items() if value is not None}
 
 
 def _default_layer_ids(target_layers: int, head_layers: int) -> tuple[int, ...]:
@@ -112,7 +103,7 @@ def read_body(
     own_options: dict[str, Any],
     rename: Callable[[str], str] = str,
 ) -> Head:
-    values = settings(published.config)
+    values = flat_config(published.config)
     require(
         values, use_aux_hidden_state=True, attention_value_scale=1, logit_scale=1, hidden_act="silu"
     )
@@ -138,7 +129,11 @@ def read_body(
         **_mask_options(values, keys, llama.num_hidden_layers),
         **own_options,
     }
-    weights = Weights(published.tensors, published.spell)
+    tensors = dict(published.tensors)
+    for name, x in tensors.items():
+        if keys.use_gemma_norm and name.endswith("norm.weight") and x.is_floating_point():
+            tensors[name] = x.float() + 1
+    weights = Weights(tensors, published.spell)
     layer = replace(llama.shape_of(weights), qk_norm=False)  # the kind has these norms anyway
     embedding = weights.get(EMBEDDING)
     tables = Tables.take(weights, target, llama.hidden_size, keys.draft_vocab_size)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 from drafthead.heads.base import Head
 from drafthead.heads.formats.layouts import dflash
-from drafthead.heads.formats.layouts.published import Published, pick, require
+from drafthead.heads.formats.layouts.published import Published, flat_config, pick, require
 from drafthead.targets.target import Target
 from drafthead.utils.schema import bounded
 
@@ -23,7 +23,7 @@ OWN_KEYS = tuple(asdict(_Keys()))
 
 
 def read(published: Published, target: Target) -> Head:
-    values = dflash.settings(published.config)
+    values = flat_config(published.config)
     require(values, sample_from_anchor=False)
 
     def their_name(name: str) -> str:

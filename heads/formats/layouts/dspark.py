@@ -6,7 +6,7 @@ from typing import Any
 from drafthead.heads.base import Head
 from drafthead.heads.dspark import DSpark
 from drafthead.heads.formats.layouts import dflash
-from drafthead.heads.formats.layouts.published import Published, pick, require
+from drafthead.heads.formats.layouts.published import Published, flat_config, pick, require
 from drafthead.heads.weights import Weights
 from drafthead.targets.target import Target
 from drafthead.utils.schema import bounded
@@ -32,7 +32,7 @@ def _their_name(name: str) -> str:
 
 def is_dspark(config: dict[str, Any]) -> bool:
     """A DFlash head whose root's slot drafts too is DSpark at rank 0."""
-    values = dflash.settings(config)
+    values = flat_config(config)
     return bool(
         values.get("markov_rank")
         or values.get("sample_from_anchor")
@@ -41,7 +41,7 @@ def is_dspark(config: dict[str, Any]) -> bool:
 
 
 def read(published: Published, target: Target) -> Head:
-    values = dflash.settings(published.config)
+    values = flat_config(published.config)
     require(values, output_multiplier=1)
     keys = pick(_Keys, values)
     weights = Weights(published.tensors, published.spell)

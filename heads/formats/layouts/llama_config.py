@@ -30,6 +30,7 @@ class LlamaKeys:
     max_position_embeddings: int = bounded(2048)
     rms_norm_eps: float = bounded(1e-6, low=0)
     rope_theta: float = bounded(10000.0)
+    rope_dim: int | None = bounded(None)
     rope_scaling: dict[str, Any] = field(default_factory=dict)
     rope_parameters: dict[str, Any] = field(default_factory=dict)
 
@@ -46,6 +47,7 @@ class LlamaKeys:
         older = rope.pop("type", "default")
         rope["rope_type"] = rope.get("rope_type") or older
         require(rope, partial_rotary_factor=1)
+        require({"rope_dim": rope.pop("rope_dim", self.rope_dim)}, rope_dim=width)
         if rope.pop("mrope_section", None):  # which is plain RoPE on text
             rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         if rope["rope_type"] == "yarn":

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.heads.formats.layouts import dflash, dflash2
-from drafthead.heads.formats.layouts.published import Published, require
+from drafthead.heads.formats.layouts import dflash2
+from drafthead.heads.formats.layouts.published import Published, flat_config, require
 from drafthead.targets.kernels.cpu.matrix import survives_float16
 from drafthead.targets.models.rotary import frequencies
 from drafthead.targets.target import Target
@@ -165,7 +165,7 @@ def write_gguf(
     published: Published, kind: str, target: Target, path: Path, dtype: torch.dtype | None
 ) -> None:
     architecture = "eagle3" if kind == "eagle3" else "dflash"
-    config = dflash.settings(published.config)
+    config = flat_config(published.config)
     writer = library().GGUFWriter(path, architecture)
     tensors = {_their_name(name): x.cpu() for name, x in published.tensors.items() if name != "t2d"}
     width = config["head_dim"]
@@ -186,6 +186,10 @@ def write_gguf(
         tensors[_DIVISORS] = plain / scaled
     if "d2t" in tensors:  # ids here, and not offsets
         tensors["d2t"] = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
+    if (confidence := tensors.get("conf_proj.weight")) is not None:
+        # llama.cpp's confidence always reads the Markov row, behind the state.
+        missing = config["hidden_size"] + config["markov_rank"] - confidence.shape[1]
+        tensors["conf_proj.weight"] = torch.nn.functional.pad(confidence, (0, missing))
     if kind == "eagle3":
         _regroup(tensors, (2, width // 2))
     else:

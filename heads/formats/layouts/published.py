@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +19,10 @@ T = TypeVar("T")
 EMBEDDING = "embed_tokens.weight"
 OUTPUT = "lm_head.weight"
 BLOCK_KINDS = ("dflash", "dspark", "dflash2")  # those on DFlash's body
+# SGLang also reads these keys at the top level, behind "dspark_".
+_DSPARK_KEYS = {"mask_token_id": "noise_token_id"} | {
+    key: key for key in ("block_size", "markov_rank", "markov_head_type", "target_layer_ids")
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Published:
     spell: Callable[[str], str] = str  # from a layout's name for a tensor to the key in `tensors`
 
 
+@dataclass(frozen=True)
+class _Nested:
+    dflash_config: dict[str, Any] = field(default_factory=dict)
+    dspark_config: dict[str, Any] = field(default_factory=dict)
+
+
 def pick(cls: type[T], values: Mapping[str, Any]) -> T:
     """The keys that a dataclass names, checked.
 
@@ -35,6 +45,15 @@ def pick(cls: type[T], values: Mapping[str, Any]) -> T:
     """
     names = (entry.name for entry in fields(cls))  # type: ignore[arg-type]
     return build(cls, {name: values[name] for name in names if values.get(name) is not None})
+
+
+def flat_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a config with DFlash's and DSpark's nested and prefixed keys at the top level."""
+    nested = pick(_Nested, config)
+    prefixed = {ours: config.get(f"dspark_{theirs}") for ours, theirs in _DSPARK_KEYS.items()}
+    for inner in nested.dflash_config, nested.dspark_config, prefixed:
+        config = config | {key: value for key, value in inner.items() if value is not None}
+    return config
 
 
 def require(values: Mapping[str, Any], **only: object) -> None:

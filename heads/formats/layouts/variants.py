@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from drafthead.heads.formats.layouts.published import flat_config
 from drafthead.utils.errors import DraftheadError
 
 # Architectures whose forward pass has been compared with ours.
@@ -20,8 +21,7 @@ def _architectures(config: dict[str, Any]) -> list[str]:
 
 def _variant(config: dict[str, Any]) -> str | None:
     architecture = " ".join(_architectures(config))
-    inner = config.get("dflash_config")
-    values = config | inner if isinstance(inner, dict) else config
+    values = flat_config(config)
     if "Gemma4" in architecture:
         return f"{architecture}, a head on Gemma 4's own layers"
     if str(values.get("model_type")).startswith("deepseek_v4"):
