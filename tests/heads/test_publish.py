@@ -1,6 +1,5 @@
 """A published export has a card and commands, and tells nothing about this machine."""
 
-import copy
 import json
 import shlex
 from pathlib import Path
@@ -131,9 +130,17 @@ def test_no_file_holds_a_local_path(family, kind, engine, tmp_path, monkeypatch)
             load_head(secret / "out").target_name  # noqa: B018
 
 
-def test_the_commands_for_an_adapter_serve_the_merged_model(target, tmp_path, cli, monkeypatch):
-    config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    base = tiny.save(copy.deepcopy(target.model).bfloat16(), tmp_path / "base", target.tokenizer)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("tied", "module"),
+    [(False, "q_proj"), (True, "q_proj"), (True, "lm_head"), (True, "embed_tokens")],
+)
+def test_the_commands_for_an_adapter_serve_the_merged_model(
+    tied, module, tmp_path, cli, monkeypatch
+):
+    config = LoraConfig(target_modules=[module, "v_proj"], init_lora_weights=False)
+    original = tiny.make_model(num_hidden_layers=8, tie_word_embeddings=tied).bfloat16()
+    base = tiny.save(original, tmp_path / "base", tiny.word_tokenizer(48))
     model = AutoModelForCausalLM.from_pretrained(base, dtype="float32")
     tuned = get_peft_model(model, config).eval()
     tuned.save_pretrained(tmp_path / "shop-lora")
@@ -147,7 +154,7 @@ def test_the_commands_for_an_adapter_serve_the_merged_model(target, tmp_path, cl
     ids = torch.tensor([[7, 3, 9]])
     served = AutoModelForCausalLM.from_pretrained(vllm[2])(ids).logits
     torch.testing.assert_close(served, tuned(ids).logits, atol=1e-3, rtol=1e-3)
-    assert not torch.allclose(served, target.model(ids).logits, atol=0.1)
+    assert not torch.allclose(served, original(ids).logits.float(), atol=0.5)
     assert AutoTokenizer.from_pretrained(vllm[2])("w5 w6")["input_ids"] == [5, 6]
     assert str(tmp_path.parent) not in Path("out/README.md").read_text()
 

@@ -86,20 +86,31 @@ class _Script:
         The merge is in float32, like ours: half precision would round much of an adapter away.
         """
         merged = name_in_configs(self.target)
-        code = (
-            "from peft import AutoPeftModelForCausalLM; from transformers import AutoTokenizer; "
-            f"AutoPeftModelForCausalLM.from_pretrained({json.dumps(self._loadable(adapter))}"
-            ', dtype="float32")'
-            f".merge_and_unload().save_pretrained({json.dumps(merged)})"
-        )
+        source = json.dumps(self._loadable(adapter))
+        code = [
+            "import peft, torch, transformers",
+            f'model = peft.AutoPeftModelForCausalLM.from_pretrained({source}, dtype="float32")',
+        ]
+        if self.target.output_weight is not self.target.embedding.weight:
+            # If the base model ties the two, a merge into one would change both.
+            code += [
+                "output = model.get_output_embeddings()",
+                'output = getattr(output, "base_layer", output)',
+                "output.weight = torch.nn.Parameter(output.weight.clone())",
+                "model.config.tie_word_embeddings = False",
+            ]
+        code.append(f"model.merge_and_unload().save_pretrained({json.dumps(merged)})")
         if self.target.tokenizer is not None:
             # It is the adapter's own, or else that of the base model.
-            source = self._located(self.target.tokenizer.name_or_path)
-            tokenizer = self._loadable(
-                adapter if source.repository == adapter.repository else source
+            own = self._located(self.target.tokenizer.name_or_path)
+            source = json.dumps(
+                self._loadable(adapter if own.repository == adapter.repository else own)
             )
-            code += f"; AutoTokenizer.from_pretrained({json.dumps(tokenizer)}).save_pretrained({json.dumps(merged)})"
-        self.steps.append(shlex.join(["python", "-c", code]))
+            code.append(
+                f"transformers.AutoTokenizer.from_pretrained({source})"
+                f".save_pretrained({json.dumps(merged)})"
+            )
+        self.steps.append(shlex.join(["python", "-c", "; ".join(code)]))
         return Location(merged, local=True)
 
     def model(self) -> Location:
