@@ -1,4 +1,4 @@
-"""`drafthead export`."""
+"""`drafthead export` writes a head in the layout of a serving engine."""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The files of a head, in a folder or on the hub.
+"""Reads the files of a head, from a folder or the hub.
 
 Only what is asked for is downloaded, and no code is ever run.
 """
@@ -106,7 +106,7 @@ class Source:
         return path
 
     def optional(self, name: str) -> Path | None:
-        """With the hub out of reach, a file that is not in the cache counts as absent."""
+        """Returns a file if there is one. With the hub out of reach, only the cache counts."""
         try:
             return self.find(name)
         except DraftheadError as error:
@@ -132,7 +132,7 @@ class Source:
         return sorted(path.name for path in paths if path.parent == folder)
 
     def tensor_names(self) -> list[str]:
-        """As far as they can be known without downloading or unpickling weights."""
+        """Returns the names that are known without downloading or unpickling weights."""
         for index in INDEX, _PICKLED_INDEX:
             if path := self.optional(index):
                 return list(_weight_map(path))

@@ -42,7 +42,7 @@ ROOTS = range(2, len(TEXT))
 
 @torch.no_grad()
 def agreeing(head: Head, target: Target, folder: Path) -> int:
-    """The roots at which both the drafted ids and their distributions are ours."""
+    """Counts the roots at which both the drafted ids and their distributions are ours."""
     selects = head.config.kind == "dflash2"
     model = (DFlash2DraftModel if selects else DFlashDraftModel).from_pretrained(folder)
     states = target.model(torch.tensor([TEXT]), output_hidden_states=True).hidden_states

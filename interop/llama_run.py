@@ -24,7 +24,7 @@ def run_llama(
     prompt: list[int],
     options: str,
 ) -> Run:
-    """Greedy, with the chains of the head's launch command."""
+    """Generates greedily, with the chains of the head's launch command."""
     drafting = f"--spec-type draft-{method(head)} --spec-draft-n-max {draft_tokens(head)}"
     command = [program, "-m", model, "-md", str(export / "head.gguf")]
     command += f"{drafting} {options} --temp 0 -c 1024 -v --offline --no-escape".split()

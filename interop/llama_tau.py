@@ -23,7 +23,7 @@ TOKENS = 96
 
 
 def our_roots(head: Head, target: Target, prompt: list[int], answer: list[int]) -> list[int]:
-    """As llama.cpp goes: its first draft follows the prompt's last token."""
+    """Returns the roots of our rounds. As in llama.cpp, the first is the prompt's last token."""
     text = prompt + answer
     roots = [len(prompt) - 1]
     chains = Chains(head, target, text)
@@ -38,9 +38,7 @@ def our_roots(head: Head, target: Target, prompt: list[int], answer: list[int]) 
 
 
 def tau(answers: list[list[int]], depth: int) -> float:
-    """From each answer's roots, over the rounds that the limit on its length cannot have
-    cut short.
-    """
+    """Returns τ from each answer's roots, over the rounds that its limit cannot have cut short."""
     whole = [[root for root in roots if root - roots[0] < TOKENS - depth] for roots in answers]
     return sum(roots[-1] - roots[0] for roots in whole) / sum(len(roots) - 1 for roots in whole)
 

@@ -58,7 +58,7 @@ def write_tasks(folder: Path) -> None:
 
 
 def evaluate(folder: Path, model: str, *options: str) -> tuple[dict[str, float], list[Any]]:
-    """The scores, and the response to each of lm-eval's requests."""
+    """Returns the scores, and the response to each of lm-eval's requests."""
     out = folder / model
     command = [sys.argv[1], "--model", model, *options, "--tasks", ",".join(TASKS)]
     command += ["--include_path", str(folder), "--output_path", str(out), "--log_samples"]
@@ -79,7 +79,7 @@ def evaluate(folder: Path, model: str, *options: str) -> tuple[dict[str, float],
 
 
 def agree(ours: Any, theirs: Any) -> bool:
-    """Texts, or a log-likelihood with whether it is the greedy answer."""
+    """Says whether two responses agree: texts, or a log-likelihood and whether it is greedy."""
     if isinstance(ours, str):
         return bool(ours == theirs)
     is_close = math.isclose(float(ours[0]), float(theirs[0]), abs_tol=TOLERANCE)

@@ -1,4 +1,4 @@
-"""What every check shares: an engine's rounds of drafting, held against ours on the same text."""
+"""Holds an engine's rounds of drafting against ours on the same text."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -44,15 +44,19 @@ def with_taps_moved(head: Head) -> Head:
 
 
 def exported(head: Head, target: Target, engine: str, out: Path) -> Path:
-    """In float32: an engine rounds its activations to the type of the weights, which would flip
-    near-ties.
+    """Exports the head in float32.
+
+    An engine rounds its activations to the type of the weights, which would flip near-ties.
     """
     export(StoredHead(out.name, head, {}), target, engine, out, target.dtype)
     return out
 
 
 def verdict(name: str, run: Run, agreeing: int, control: int | None = None) -> bool:
-    """`control` counts the rounds that agree when the two sides' taps lie one layer apart."""
+    """Prints and returns whether a check passed.
+
+    `control` counts the rounds that agree when the two sides' taps lie one layer apart.
+    """
     rounds = len(run.drafts)
     passed = rounds >= 8 and agreeing == rounds and (control is None or control < rounds)
     moved = "" if control is None else f"; with the taps moved, {control}"

@@ -1,6 +1,4 @@
-"""Runs in speculators' environment: makes heads with it, loads all heads with it, and records their
-logits.
-"""
+"""Makes and loads heads in speculators' own environment, and records their logits."""
 
 import json
 import sys
@@ -44,9 +42,7 @@ def make(work: Path, name: str) -> None:
 
 
 def load(folder: Path) -> tuple[Any, list[str]]:
-    """speculators' own `from_pretrained` cannot return the report of transformers', so that is
-    called as well.
-    """
+    """Loads a head with speculators, and again with transformers for its report on the tensors."""
     config = SpeculatorModel.config_class.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
     model = SpeculatorModel.from_pretrained(folder, config=config)
@@ -62,7 +58,7 @@ def load(folder: Path) -> tuple[Any, list[str]]:
 def walk(
     model: Any, hidden: torch.Tensor, logits: torch.Tensor, previous: torch.Tensor
 ) -> torch.Tensor:
-    """A block's scores from left to right, each given the token that was picked before it."""
+    """Returns a block's scores from left to right, each given the token picked before it."""
     rows = []
     for state, row in zip(hidden, logits, strict=True):
         if model.config.speculators_model_type == "dspark":
@@ -79,8 +75,9 @@ def walk(
 
 
 def draft(model: Any, target: Any, text: list[int]) -> torch.Tensor:
-    """[depth, draft vocabulary] for the greedy chain behind `text[ROOT]`, from the forward that it
-    trains with.
+    """Returns scores [depth, draft vocabulary] for the greedy chain behind `text[ROOT]`.
+
+    They come from the forward that speculators trains with.
     """
     states = target(torch.tensor([text]), output_hidden_states=True).hidden_states
     ids = torch.tensor([text])

@@ -45,9 +45,7 @@ tiny.FAMILIES["glm4_moe"] = ("glm4_moe", True, {"head_dim": 32, "n_routed_expert
 
 
 def share_key_norms(head: Head) -> None:
-    """The CPU build of vLLM 0.32 norms every DFlash layer's context keys with the first layer's
-    weights.
-    """
+    """Gives every DFlash layer the first one's key norm, as vLLM 0.32's CPU build applies it."""
     norms = [x for name, x in head.state_dict().items() if name.endswith("k_norm.weight")]
     for weight in norms[1:]:
         weight.copy_(norms[0])

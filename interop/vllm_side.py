@@ -1,6 +1,4 @@
-"""Runs in vLLM's environment: serves each export as its launch command would, and records the
-drafts.
-"""
+"""Serves each export in vLLM's environment as its launch command would, and records drafts."""
 
 import json
 import multiprocessing

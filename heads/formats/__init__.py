@@ -1,6 +1,6 @@
-"""Other projects' layouts.
+"""Reads and writes heads in other projects' layouts.
 
-Each kind's file holds both directions; docs/export.md describes them.
+Each kind's file in `layouts` holds both directions.
 """
 
 from drafthead.heads.formats.engines.support import ENGINES, check_engine

@@ -1,6 +1,4 @@
-"""Import: recognises a head in another project's layout, and builds ours from it once the target is
-known.
-"""
+"""Recognises a head in another project's layout, and builds ours from it."""
 
 import re
 from dataclasses import dataclass, replace
@@ -46,7 +44,7 @@ LAYOUTS: dict[str, ModuleType] = {
     "dflash2": dflash2,
 }
 _PREFIX = re.compile(r"^(model|medusa_heads?)\.")
-# From the config, or the target's.
+# Tensors that follow from the config, or are copies of the target's.
 _DERIVED = re.compile(r"rotary_emb\.inv_freq$|^verifier_(norm|lm_head)\.")
 
 
@@ -61,6 +59,8 @@ class _Keys:
 
 @dataclass(frozen=True)
 class ForeignHead:
+    """A head that has been read, and can be built once its target is loaded."""
+
     kind: str
     published: Published
     origin: Origin
@@ -138,7 +138,7 @@ def from_gguf(path: Path, origin: Origin) -> ForeignHead:
 
 
 def _from_model(source: Source, config: dict[str, Any], origin: Origin) -> ForeignHead:
-    """An MTP module, which is all that is read of the model that holds it."""
+    """Reads the MTP module out of a model's checkpoint, and nothing else of the model."""
     stored = mtp.stored_family(config)
     assert stored
     family, prefix = stored

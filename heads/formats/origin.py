@@ -1,4 +1,4 @@
-"""drafthead.json: what our exports record beside the engine's files.
+"""Reads and writes drafthead.json, which an export holds beside the engine's files.
 
 It never holds a local path.
 """
@@ -21,19 +21,19 @@ _VERSION = 1
 
 
 def is_local(name: str) -> bool:
-    """Whether a text is a path, of this machine or another. Prompts such as /no_think are none."""
+    """Says whether a text is a path on any machine. A prompt such as /no_think is not."""
     path = PureWindowsPath(name)  # which takes both kinds of separator
     rooted = bool(path.root) and len(path.parts) > 2
     return rooted or name.startswith(("./", "../", "~/")) or os.path.exists(name)
 
 
 def public_name(name: str) -> str:
-    """A hub id as it is, and a file or folder without the place where it lies."""
+    """Returns a hub id as it is, and a path's last part."""
     return PureWindowsPath(name).name if is_local(name) else name
 
 
 def without_paths(value: Any) -> Any:
-    """For any value of JSON."""
+    """Returns a JSON value with every path cut to its last part."""
     if isinstance(value, dict):
         return {key: without_paths(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -81,7 +81,7 @@ class Origin:
 
     @property
     def target_name(self) -> str | None:
-        """The name that loads the target. A folder is known only on the machine that exported."""
+        """Returns the name that loads the target. Only the exporting machine knows a folder's."""
         if self.target_key is None:
             return self.target.name if self.target else None
         try:

@@ -1,1 +1,1 @@
-"""What each serving engine can run, and how to launch it."""
+"""Knows what each serving engine can run, and how to launch it."""

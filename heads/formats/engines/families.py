@@ -1,8 +1,7 @@
-"""The targets whose hidden states each engine can hand to a head.
+"""Lists the targets whose hidden states each engine can hand to a head.
 
-With any other, it stops at start.
-
-The names are transformers' model types. docs/export.md gives the releases that they were read from.
+With any other, the engine stops at its start. The names are transformers' model types.
+docs/export.md gives the releases that they were read from.
 """
 
 from drafthead.heads.formats.layouts.published import BLOCK_KINDS
@@ -69,7 +68,7 @@ _TAPPED = {
 
 
 def tap_objection(engine: str, kind: str, target: Target) -> str | None:
-    """Why the engine cannot feed this kind of head from the target."""
+    """Returns why the engine cannot feed this kind of head from the target, or None if it can."""
     # An export for speculators is served by vLLM.
     server = "vllm" if engine == "speculators" else engine
     known = _TAPPED.get((server, "dflash" if kind in BLOCK_KINDS else kind))
@@ -86,7 +85,7 @@ def _on_deepseek_code(target: Target) -> bool:
 
 
 def taps_from_sglang(ids: tuple[int, ...], target: Target) -> tuple[int, ...]:
-    """The taps that SGLang reads for the layer ids in an EAGLE-3 head's `eagle_config`.
+    """Returns the taps that SGLang reads for the layer ids in an EAGLE-3 head's `eagle_config`.
 
     The ids name the layers whose outputs are read, but for two cases, in which they name inputs.
     """
@@ -98,9 +97,7 @@ def taps_from_sglang(ids: tuple[int, ...], target: Target) -> tuple[int, ...]:
 
 
 def sglang_ids(taps: tuple[int, ...], target: Target) -> tuple[int, ...]:
-    """The way back. On DeepSeek's code no ids select a first tap of 1, so those do not
-    read back.
-    """
+    """Returns SGLang's layer ids for taps. On DeepSeek's code, none select a first tap of 1."""
     if _on_deepseek_code(target) and taps[0] != 2:
         return taps
     return tuple(tap - 1 for tap in taps)

@@ -1,4 +1,4 @@
-"""The commands that serve an export, for each engine, with the steps that must come first."""
+"""Writes the commands that serve an export in each engine, and the steps that come first."""
 
 import json
 import shlex
@@ -17,12 +17,12 @@ from drafthead.utils.hub import Location
 
 
 def draft_tokens(head: Head) -> int:
-    """The length of the chain that the launch commands ask for."""
+    """Returns the length of the chain that the launch commands ask for."""
     return head.max_depth or 3
 
 
 def method(head: Head) -> str:
-    """Engines run DFlash 2 as DFlash, and tell the two apart by the architecture."""
+    """Returns the engines' name for the head's kind. They run DFlash 2 as DFlash."""
     return "dflash" if head.config.kind == "dflash2" else head.config.kind
 
 
@@ -35,7 +35,7 @@ def _location(name: str) -> Location:
 
 
 def name_in_configs(target: Target) -> str:
-    """For a config that has to name the target. A folder is looked for where the engine is run."""
+    """Returns the target's name in an export's config. A folder's is relative to the engine."""
     location = _location(target.name)
     if is_adapter(target):
         return f"{_short_name(location)}-merged"
@@ -46,9 +46,7 @@ def name_in_configs(target: Target) -> str:
 
 @dataclass
 class _Script:
-    """Names the target and the head as an engine takes them, and notes the steps that
-    this needs.
-    """
+    """Names the target and the head as an engine takes them, and collects the steps for that."""
 
     target: Target
     head: Location
@@ -62,6 +60,7 @@ class _Script:
         return location
 
     def folder(self, location: Location) -> str:
+        """Returns a local folder with the location's files, and adds any step to download it."""
         if location.local:
             return location.repository
         words = ["hf", "download", location.repository]
@@ -73,7 +72,7 @@ class _Script:
         return str(PurePath(_short_name(location), location.subfolder))
 
     def _loadable(self, location: Location) -> str:
-        """A name that `from_pretrained` takes with no other argument."""
+        """Returns a name that `from_pretrained` takes with no other argument."""
         return (
             self.folder(location)
             if location.subfolder or location.revision
@@ -114,7 +113,7 @@ class _Script:
         return Location(merged, local=True)
 
     def model(self) -> Location:
-        """A folder, or a whole repository."""
+        """Returns the model to serve, as a folder or a whole repository."""
         location = self._located(self.target.name)
         if is_adapter(self.target):
             return self._merged(location)
@@ -126,7 +125,7 @@ class _Script:
         return self._loadable(self.model())
 
     def model_words(self) -> list[str]:
-        """For vLLM and SGLang."""
+        """Returns the arguments that name the model to vLLM and SGLang."""
         model = self.model()
         return (
             [model.repository, "--revision", model.revision]
@@ -136,12 +135,12 @@ class _Script:
 
 
 def _holds_model(head: Head, target: Target) -> bool:
-    """Whether the export is a copy of the target with the head in it."""
+    """Says whether the export is a copy of the target with the head in it."""
     return head.config.kind == "mtp" and family_of(target) is not MIMO
 
 
 def vllm_options(head: Head, target: Target, folder: str) -> dict[str, Any]:
-    """Arguments of `vllm serve`, by their names in Python."""
+    """Returns the arguments of `vllm serve`, by their names in Python."""
     kind = head.config.kind
     drafting: dict[str, Any] = {
         "method": method(head),
@@ -243,7 +242,7 @@ _COMMANDS = {
 
 
 def command(engine: str, head: Head, target: Target, export: Location, public: bool = False) -> str:
-    """One step to a line. The last starts the engine."""
+    """Returns a shell script with one step to a line, the last of which starts the engine."""
     script = _Script(target, export, public)
     last = _COMMANDS[engine](head, script)
     return "\n".join([*dict.fromkeys(script.steps), last])

@@ -1,4 +1,4 @@
-"""Heads that engines know only in another form, which computes the same function."""
+"""Converts heads that engines know only in another form, which computes the same function."""
 
 from dataclasses import replace
 
@@ -14,9 +14,10 @@ _ROWS_AT_ONCE = 4096
 
 
 def served_config(config: HeadConfig) -> HeadConfig:
-    """Projected tables become the head's own.
+    """Returns the config in the form that engines know.
 
-    A dflash head with a bias from the previous token is what engines call DSpark.
+    Projected tables become the head's own, and DFlash with a bias from the previous token becomes
+    DSpark.
     """
     if width := config.projected_width:
         return replace(config, projected_width=0, own_embedding=width, own_outputs=1)
@@ -30,7 +31,7 @@ def served_config(config: HeadConfig) -> HeadConfig:
 
 @torch.no_grad()
 def served_head(head: Head, target: Target) -> Head:
-    """In the form of `served_config`. Both heads are bound."""
+    """Returns a bound head in the form of `served_config`."""
     config = served_config(head.config)
     if config is head.config:
         return head

@@ -1,4 +1,4 @@
-"""What each engine can run. They load much else without a word, and then merely draft badly."""
+"""Says which heads each engine can run. Engines load many others in silence, and draft badly."""
 
 import warnings
 from dataclasses import replace
@@ -66,7 +66,7 @@ ENGINES = tuple(_HONOURED)
 def _obstacle(
     config: HeadConfig, engine: str, target: Target, any_family: bool = False
 ) -> str | None:
-    """What no option of the head can mend."""
+    """Returns why the engine cannot run the head, if no option of the head can mend that."""
     if (config.kind, engine) == ("mtp", "llama.cpp"):
         return (
             "its MTP graphs attend to one slot more than the head was trained with. For Qwen3.5, Qwen3-Next and "
@@ -90,8 +90,9 @@ def runs(config: HeadConfig, engine: str, target: Target) -> bool:
 
 
 def adapted(config: HeadConfig, engine: str, target: Target) -> HeadConfig:
-    """The nearest head with the same weights: it drafts from all tokens, or treats position 0 as
-    the engine does.
+    """Returns the config with the same weights that is nearest to what the engine runs.
+
+    It drafts from all tokens, or treats position 0 as the engine does.
     """
     ignored = (
         []

@@ -1,4 +1,4 @@
-"""What sets a head apart from the plainest of its kind.
+"""Lists what sets a head apart from the plainest of its kind.
 
 An engine has to know each such trait to draft as we do.
 """
@@ -23,17 +23,17 @@ class Trait(NamedTuple):
 
 
 def default_taps(num_layers: int) -> tuple[int, ...]:
-    """What every engine takes for EAGLE-3 when a config is silent."""
+    """Returns the taps that every engine takes for EAGLE-3 when a config is silent."""
     return 2, num_layers // 2, num_layers - 3
 
 
 def options_of(config: HeadConfig) -> Any:
-    """With defaults for the options that a stored head predates."""
+    """Returns the head's options, with defaults for those that a stored head predates."""
     return build(options_class(config.kind), config.options, "head.")
 
 
 def embedding_scale(config: HeadConfig, target: Target) -> float | None:
-    """The factor on the stored rows that the head reads. None if it reads something else."""
+    """Returns the factor on the stored rows that the head reads, or None if it reads others."""
     if stated := getattr(options_of(config), "embedding_scale", None):
         return float(stated)
     return 1.0 if config.own_embedding else embedding_multiplier(target)

@@ -1,4 +1,4 @@
-"""The model card of an export."""
+"""Writes the model card of an export."""
 
 import re
 from textwrap import indent
@@ -40,7 +40,7 @@ def has_seen_traffic(provenance: dict[str, Any]) -> bool:
 
 
 def license_id(text: str) -> str:
-    """As the hub spells it."""
+    """Returns a licence's identifier as the hub spells it."""
     spelled = "-".join(text.lower().split())
     if not re.fullmatch(r"[a-z0-9][a-z0-9._+-]{0,63}", spelled):
         raise DraftheadError(
@@ -50,7 +50,7 @@ def license_id(text: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    """As an indented code block, which nothing in it can close."""
+    """Returns the value as an indented code block, which nothing in it can close."""
     if not isinstance(value, str):
         value = yaml.safe_dump(value, sort_keys=False, default_flow_style=False, allow_unicode=True)
     return indent(printable(value.rstrip()), "    ", lambda line: True)
@@ -88,7 +88,7 @@ def _acceptance(provenance: dict[str, Any], length: int, caveats: list[str]) -> 
 
 
 def _stage(provenance: dict[str, Any]) -> dict[str, Any]:
-    """What one run, or one published head, put into the head."""
+    """Returns what one run, or one published head, put into the head."""
     keys = (
         "name",
         "source",
@@ -166,8 +166,9 @@ def model_card(
     caveats: list[str],
     hosted: bool,
 ) -> str:
-    """`caveats` are sentences on the recorded τ. `hosted` says that the commands name
-    a repository.
+    """Returns the text of README.md.
+
+    `caveats` are sentences on the recorded τ. `hosted` says that the commands name a repository.
     """
     config = head.config
     provenance = without_paths(provenance)

@@ -1,4 +1,4 @@
-"""Whether two heads are the same function."""
+"""Checks that two heads compute the same function."""
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ _SLOTS = 12
 
 @torch.no_grad()
 def _logits(head: Head, target: Target) -> Tensor:
-    """[predictions, draft vocabulary] on random input, with positions far enough apart to tell RoPE
-    settings apart.
+    """Returns logits [predictions, draft vocabulary] for a fixed random input.
+
+    Its positions lie far enough apart to tell RoPE settings apart.
     """
     generator = torch.Generator().manual_seed(0)
     taps = torch.randn(
@@ -39,18 +40,19 @@ def _logits(head: Head, target: Target) -> Tensor:
     return head.logits(torch.cat([first, head(embedded, first, positions + 1, mix, None, 1)], 1))[0]
 
 
-def _outline(head: Head) -> tuple[object, ...]:
-    """What the logits of one short text cannot show."""
+def _structure(head: Head) -> tuple[object, ...]:
+    """Returns the settings that the logits of one short text cannot show."""
     layers = range(getattr(head.options, "num_layers", 1))
     masks = [(head.layer_window(layer), head.layer_is_causal(layer)) for layer in layers]
     return head.config.kind, head.config.taps, head.max_depth, head.vocab.tolist(), masks
 
 
 def check_same(source: Head, copy: Head, target: Target, rounded: bool) -> None:
-    """Both are bound. Rounding may send a token to another expert, so then the typical prediction
-    is the judge.
+    """Raises unless two bound heads give the same logits.
+
+    Rounding may send a token to another expert, so with `rounded` the median error is the judge.
     """
-    if _outline(source) != _outline(copy):
+    if _structure(source) != _structure(copy):
         raise DraftheadError("its kind, taps, depth, vocabulary or masks differ from the source's.")
     expected = _logits(source, target)
     got = _logits(copy, target)

@@ -21,18 +21,13 @@ def check_repository(repository: str) -> None:
 
 
 def push(folder: Path, repository: str, private: bool) -> str:
-    """Only the export's own files go up, whatever else the folder holds.
-
-    Returns the repository's address.
-    """
+    """Uploads the export's own files and no others, and returns the repository's address."""
     files = [*Origin.read(folder / ORIGIN).files, ORIGIN]
     api = huggingface_hub.HfApi()
     try:
         address = api.create_repo(repository, private=private or None, exist_ok=True)
         api.upload_folder(repo_id=address.repo_id, folder_path=folder, allow_patterns=files)
-    except (
-        Exception
-    ) as error:  # the hub's client raises its own errors, and those of its HTTP library
+    except Exception as error:  # the hub's client raises its own errors, and its HTTP library's
         raise DraftheadError(
             f"the export is complete in {folder}, but the upload to {repository} failed: {hub_problem(error)}\n"
             "Check the name, and that `hf auth login` has a token that may write."

@@ -1,6 +1,4 @@
-"""A copy of the target's checkpoint with an MTP module in it, since that is where engines look for
-one.
-"""
+"""Copies the target's checkpoint with an MTP module in it, where engines look for one."""
 
 import shutil
 from pathlib import Path
@@ -39,7 +37,7 @@ def _copy_small_files(source: Path, folder: Path) -> None:
 
 
 def write_whole_model(published: Published, prefix: str, target: Target, folder: Path) -> None:
-    """A module that the target has already, under `prefix`, is left out."""
+    """Writes the copy, leaving out a module that the target already has under `prefix`."""
     source = checkpoint_folder(target)
     if not (source / CONFIG).is_file() or not any(
         (source / name).is_file() for name in (INDEX, WEIGHTS)

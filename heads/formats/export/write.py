@@ -1,4 +1,4 @@
-"""Export: check, write, read back, and only then put the files in place."""
+"""Exports a head: checks it, writes it, reads it back, and only then puts the files in place."""
 
 import shutil
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ _SHARED = {
 
 
 def earlier_files(out: Path) -> tuple[str, ...]:
-    """An export may replace an earlier one, and nothing else."""
+    """Returns the files of an earlier export in `out`, and refuses any other non-empty folder."""
     if (out / ORIGIN).is_file():
         return tuple(name for name in Origin.read(out / ORIGIN).files if Path(name).name == name)
     if out.exists() and (
@@ -59,9 +59,7 @@ def earlier_files(out: Path) -> tuple[str, ...]:
 
 @contextmanager
 def _staging(out: Path) -> Iterator[Path]:
-    """Yields a scratch folder, whose files take the place of an earlier export's if the block
-    succeeds.
-    """
+    """Yields a scratch folder, whose files replace an earlier export's if the block succeeds."""
     earlier = earlier_files(out)
     existed = out.exists()
     out.mkdir(parents=True, exist_ok=True)
@@ -75,8 +73,7 @@ def _staging(out: Path) -> Iterator[Path]:
             raise DraftheadError(
                 f"{out / taken[0]} is not from the earlier export. Move it, or choose another --out."
             )
-        # The config goes first and comes last, so that no engine ever finds a mix of the two
-        # exports.
+        # The config goes first and comes last, so that no engine finds a mix of two exports.
         for name in sorted(earlier, key=lambda name: name != CONFIG):
             (out / name).unlink(missing_ok=True)
         for name in sorted(names, key=lambda name: (name == CONFIG, name != ORIGIN)):
@@ -88,10 +85,7 @@ def _staging(out: Path) -> Iterator[Path]:
 
 
 def _cast(x: Tensor, dtype: torch.dtype | None, target: Target) -> Tensor:
-    """Unless a type is asked for, to the narrowest that holds the tensor exactly.
-
-    Engines cast as they load.
-    """
+    """Casts to `dtype`, or else to the narrowest type that holds the tensor exactly."""
     if not x.is_floating_point():
         return x
     halves = sorted([torch.float16, torch.bfloat16], key=lambda half: half != target.dtype)
@@ -168,9 +162,9 @@ def export(
     repository: str | None = None,
     any_family: bool = False,
 ) -> dict[str, str]:
-    """Returns the launch commands of each engine that the folder serves.
+    """Writes the head to `out`, and returns the launch commands of each engine that it serves.
 
-    The card's name `repository`, if given.
+    The card's commands name `repository`, if it is given.
     """
     source = served_head(stored.bind(target), target)
     head = _adapt(source, engine, target) if adapt else source

@@ -1,1 +1,1 @@
-"""How other projects store each kind of head."""
+"""Converts each kind of head from and to the way that other projects store it."""

@@ -1,4 +1,4 @@
-"""DFlash as its authors, vLLM, SGLang and SpecForge store it.
+"""Reads and writes DFlash as its authors, vLLM, SGLang and SpecForge store it.
 
 DSpark and DFlash 2 add to this layout.
 """
@@ -60,9 +60,7 @@ class _Keys:
 
 
 def _default_layer_ids(target_layers: int, head_layers: int) -> tuple[int, ...]:
-    """The authors' choice: as many as the head has layers, spread evenly from layer 1 to the third
-    last.
-    """
+    """Returns the authors' default: one for each head layer, from layer 1 to the third last."""
     if head_layers == 1:
         return (target_layers // 2,)
     return tuple(
@@ -71,7 +69,10 @@ def _default_layer_ids(target_layers: int, head_layers: int) -> tuple[int, ...]:
 
 
 def _mask_options(values: dict[str, Any], keys: _Keys, num_layers: int) -> dict[str, Any]:
-    """As vLLM reads them. Layers listed as sliding are causal unless the config says otherwise."""
+    """Returns the options for windows and causal blocks, as vLLM reads the config.
+
+    Layers listed as sliding are causal unless the config says otherwise.
+    """
     listed = "sliding_attention" in (values.get("layer_types") or ())
     if keys.swa_window_size:
         values = values | {"sliding_window": keys.swa_window_size}
@@ -85,8 +86,9 @@ def _mask_options(values: dict[str, Any], keys: _Keys, num_layers: int) -> dict[
 
 
 def _own_embedding(in_file: Tensor | None, target: Target) -> Tensor | None:
-    """These heads read the stored rows of an embedding, whatever the target's module does
-    to them.
+    """Returns the embedding that the head must keep, or None if the target's will do.
+
+    These heads read an embedding's stored rows, whatever the target's module does to them.
     """
     every = torch.arange(target.vocab_size)
     if in_file is not None and not is_copy(
@@ -103,6 +105,7 @@ def read_body(
     own_options: dict[str, Any],
     rename: Callable[[str], str] = str,
 ) -> Head:
+    """Builds a head of any kind that has DFlash's layers."""
     values = flat_config(published.config)
     require(
         values, use_aux_hidden_state=True, attention_value_scale=1, logit_scale=1, hidden_act="silu"
@@ -152,9 +155,7 @@ def read(published: Published, target: Target) -> Head:
 
 
 def _causal_keys(head: Head) -> dict[str, Any]:
-    """Where the layers differ, it is the sliding ones that are causal, and that is what silence
-    means.
-    """
+    """Returns `is_causal` if all layers agree. Without it, the sliding layers are causal."""
     causal = {head.options.is_causal(layer) for layer in range(head.options.num_layers)}
     return {"is_causal": causal.pop()} if len(causal) == 1 else {}
 

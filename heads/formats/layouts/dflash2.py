@@ -1,4 +1,4 @@
-"""DFlash 2 as its authors and the engines store it. Our tensors have their names."""
+"""Reads and writes DFlash 2 as its authors and the engines store it."""
 
 from dataclasses import asdict, dataclass, replace
 
@@ -11,7 +11,7 @@ from drafthead.utils.schema import bounded
 
 @dataclass(frozen=True)
 class _Keys:
-    """Our options have these names too."""
+    """DFlash 2's own config keys, which are also the names of our options."""
 
     conv_kernel_size: int = bounded(2)
     conv_group_size: int = bounded(16)

@@ -1,4 +1,4 @@
-"""DSpark as DeepSpec, SpecForge and the engines store it. Exports use DeepSpec's layout."""
+"""Reads DSpark as DeepSpec, SpecForge and the engines store it, and writes DeepSpec's layout."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,7 +31,10 @@ def _their_name(name: str) -> str:
 
 
 def is_dspark(config: dict[str, Any]) -> bool:
-    """A DFlash head whose root's slot drafts too is DSpark at rank 0."""
+    """Says whether a DFlash config is really DSpark's.
+
+    A DFlash head whose root's slot drafts too is DSpark at rank 0.
+    """
     values = flat_config(config)
     return bool(
         values.get("markov_rank")

@@ -1,4 +1,4 @@
-"""EAGLE-1 as vLLM, SGLang and the EAGLE repository store it."""
+"""Reads and writes EAGLE-1 as vLLM, SGLang and the EAGLE repository store it."""
 
 import torch
 

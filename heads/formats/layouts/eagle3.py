@@ -1,4 +1,4 @@
-"""EAGLE-3 as vLLM, SGLang, SpecForge and the EAGLE repository store it."""
+"""Reads and writes EAGLE-3 as vLLM, SGLang, SpecForge and the EAGLE repository store it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -70,9 +70,9 @@ def _their_name(name: str, joined: bool) -> str:
 
 
 def _later_norm(weights: Weights, index: int, width: int) -> torch.Tensor:
-    """In later layers, vLLM applies `input_layernorm` and SGLang `hidden_norm`.
+    """Returns the input norm of a layer after the first.
 
-    The other one is left at ones.
+    vLLM applies `input_layernorm` there and SGLang `hidden_norm`. The other is left at ones.
     """
     names = [f"layers.{index}.{norm}.weight" for norm in ("input_layernorm", "hidden_norm")]
     found = [
@@ -109,8 +109,9 @@ def _weights(published: Published) -> Weights:
 
 
 def _num_layers(published: Published, stated: int) -> int:
-    """The EAGLE repository builds one `midlayer`, and some of its configs state the
-    target's depth.
+    """Returns the head's depth.
+
+    The EAGLE repository builds one `midlayer`, even where its config states the target's depth.
     """
     prefixes = {name.partition(".")[0] for name in published.tensors}
     return 1 if "midlayer" in prefixes and "layers" not in prefixes else stated

@@ -1,11 +1,12 @@
-"""A head's layers as a Hugging Face Llama config, in the spellings of transformers 4 and 5."""
+"""Reads and writes a head's layers as a Llama config, as transformers 4 and 5 spell it."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from drafthead.heads.base import Head
 from drafthead.heads.config import LayerShape
-from drafthead.heads.formats.layouts.published import pick, require, warn
+from drafthead.heads.formats.layouts.published import pick, require
 from drafthead.heads.weights import Weights
 from drafthead.targets.models.rotary import frequencies
 from drafthead.targets.target import Target
@@ -18,7 +19,7 @@ _FULL = "full_attention"
 
 @dataclass(frozen=True)
 class LlamaKeys:
-    """With transformers' defaults."""
+    """The keys of a Llama config, with transformers' defaults."""
 
     hidden_size: int = bounded()
     intermediate_size: int = bounded()
@@ -38,34 +39,31 @@ class LlamaKeys:
         heads = self.num_attention_heads
         context = self.max_position_embeddings
         kv_heads = self.num_key_value_heads or heads
-        width = self.head_dim or self.hidden_size // heads
-        if heads % kv_heads or width % 2 or not width:
+        head_dim = self.head_dim or self.hidden_size // heads
+        if heads % kv_heads or head_dim % 2 or not head_dim:
             raise DraftheadError(
-                f"{heads} query heads and {kv_heads} key heads of width {width} do not make a layer."
+                f"{heads} query heads and {kv_heads} key heads of width {head_dim} do not make a layer."
             )
         rope = {"rope_theta": self.rope_theta} | self.rope_parameters | self.rope_scaling
         older = rope.pop("type", "default")
         rope["rope_type"] = rope.get("rope_type") or older
         require(rope, partial_rotary_factor=1)
-        require({"rope_dim": rope.pop("rope_dim", self.rope_dim)}, rope_dim=width)
+        require({"rope_dim": rope.pop("rope_dim", self.rope_dim)}, rope_dim=head_dim)
         if rope.pop("mrope_section", None):  # which is plain RoPE on text
             rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         if rope["rope_type"] == "yarn":
             rope.setdefault("original_max_position_embeddings", context)
         try:
-            frequencies(width, context, rope)
+            frequencies(head_dim, context, rope)
         except Exception as error:  # configs are checked by several libraries
             raise DraftheadError(
                 f"cannot use its RoPE settings {rope}: {first_line(error)}"
             ) from error
         epsilon = self.rms_norm_eps
-        return LayerShape(heads, kv_heads, width, self.intermediate_size, context, epsilon, rope)
+        return LayerShape(heads, kv_heads, head_dim, self.intermediate_size, context, epsilon, rope)
 
     def shape_of(self, weights: Weights) -> LayerShape:
-        """With the biases and norms that the first layer has.
-
-        Configs do not state them reliably.
-        """
+        """Returns the shape with the first layer's biases and norms, which configs misstate."""
         return replace(
             self.shape(),
             qkv_bias="layers.0.self_attn.q_proj.bias" in weights,
@@ -95,7 +93,7 @@ def read_llama(config: dict[str, Any]) -> LlamaKeys:
 
 
 def read_windows(config: dict[str, Any], num_layers: int) -> dict[str, Any]:
-    """The head's options for its sliding window. There are none if no layer has one."""
+    """Returns the head's options for its sliding window, which are none if no layer has one."""
     keys = pick(_WindowKeys, config)
     types = keys.layer_types
     if not types and keys.use_sliding_window:
@@ -105,8 +103,9 @@ def read_windows(config: dict[str, Any], num_layers: int) -> dict[str, Any]:
     if _SLIDING not in types:
         return {}
     if len(types) != num_layers:
-        warn(
-            f"layer_types is not for the head's {num_layers} layers, so it is taken for the target's, and ignored."
+        warnings.warn(
+            f"layer_types is not for the head's {num_layers} layers, so it is taken for the target's, and ignored.",
+            stacklevel=2,
         )
         return {}
     if unknown := set(types) - {_SLIDING, _FULL}:
@@ -131,15 +130,16 @@ def write_windows(head: Head, num_layers: int) -> dict[str, Any]:
     }
 
 
-def write_llama(shape: LayerShape, width: int, layers: int, target: Target) -> dict[str, Any]:
-    """Nothing is copied from the target's config: `tie_word_embeddings`, for one, would spoil a
-    head in SGLang.
+def write_llama(shape: LayerShape, hidden_size: int, layers: int, target: Target) -> dict[str, Any]:
+    """Returns the Llama config of a head's layers.
+
+    Nothing is copied from the target's: `tie_word_embeddings` would spoil a head in SGLang.
     """
     scaling = {key: value for key, value in shape.rope_parameters.items() if key != "rope_theta"}
     dtype = str(target.dtype).removeprefix("torch.")
     return {
         "model_type": "qwen3" if shape.qk_norm else "llama",
-        "hidden_size": width,
+        "hidden_size": hidden_size,
         "intermediate_size": shape.intermediate_size,
         "num_hidden_layers": layers,
         "num_attention_heads": shape.num_heads,

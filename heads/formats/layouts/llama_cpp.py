@@ -1,6 +1,4 @@
-"""EAGLE-3, DFlash, DSpark and DFlash 2 as llama.cpp's GGUF, converted from and to the kinds' own
-layouts.
-"""
+"""Reads and writes EAGLE-3, DFlash, DSpark and DFlash 2 as llama.cpp's GGUF files."""
 
 import json
 import re
@@ -79,6 +77,7 @@ _MASK = "tokenizer.ggml.mask_token_id"
 
 
 def library() -> Any:
+    """Returns the gguf package, which is an optional dependency."""
     try:
         import gguf
     except ImportError as error:
@@ -99,16 +98,16 @@ def _their_name(name: str) -> str:
 
 
 def _regroup(tensors: dict[str, Tensor], groups: tuple[int, int]) -> None:
-    """llama.cpp's EAGLE-3 rotates neighbouring rows, and ours rows that are half a head apart."""
+    """Reorders q and k rows: llama.cpp's EAGLE-3 rotates neighbours, ours half a head apart."""
     for name in "blk.0.attn_q.weight", "blk.0.attn_k.weight":
         if name in tensors and len(tensors[name]) % (groups[0] * groups[1]) == 0:
             tensors[name] = tensors[name].unflatten(0, (-1, *groups)).transpose(1, 2).flatten(0, 2)
 
 
 def _add_tokenizer(writer: Any, target: Target) -> None:
-    """llama.cpp takes the vocabulary's size from it, and prints drafts with it.
+    """Writes the vocabulary, from which llama.cpp takes its size and prints drafts.
 
-    Text goes through the target's own.
+    Prompts go through the target's own tokenizer.
     """
     tokenizer = target.tokenizer
     types = library().TokenType
@@ -168,20 +167,20 @@ def write_gguf(
     config = flat_config(published.config)
     writer = library().GGUFWriter(path, architecture)
     tensors = {_their_name(name): x.cpu() for name, x in published.tensors.items() if name != "t2d"}
-    width = config["head_dim"]
+    head_dim = config["head_dim"]
     rope = config["rope_parameters"]
     context = config["max_position_embeddings"]
     keys = {theirs: config[ours] for ours, theirs in _KEYS.items() if ours in config}
     keys |= {
-        "attention.value_length": width,
-        "rope.dimension_count": width,
+        "attention.value_length": head_dim,
+        "rope.dimension_count": head_dim,
         "rope.freq_base": float(rope["rope_theta"]),
     }
     # Every scaling comes down to a divisor for each frequency, and one factor.
     if rope["rope_type"] != "default":
-        scaled, keys["rope.scaling.attn_factor"] = frequencies(width, context, rope)
+        scaled, keys["rope.scaling.attn_factor"] = frequencies(head_dim, context, rope)
         plain, _ = frequencies(
-            width, context, {"rope_type": "default", "rope_theta": rope["rope_theta"]}
+            head_dim, context, {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         )
         tensors[_DIVISORS] = plain / scaled
     if "d2t" in tensors:  # ids here, and not offsets
@@ -191,7 +190,7 @@ def write_gguf(
         missing = config["hidden_size"] + config["markov_rank"] - confidence.shape[1]
         tensors["conf_proj.weight"] = torch.nn.functional.pad(confidence, (0, missing))
     if kind == "eagle3":
-        _regroup(tensors, (2, width // 2))
+        _regroup(tensors, (2, head_dim // 2))
     else:
         keys["target_layers"] = [i + 1 for i in config["target_layer_ids"]]
         writer.add_uint32(_MASK, config["mask_token_id"])
@@ -199,7 +198,7 @@ def write_gguf(
             keys[_PATTERN] = [layer == "sliding_attention" for layer in config["layer_types"]]
         if "mrope_section" in (getattr(target.config, "rope_parameters", None) or {}):
             # Such a target hands over four positions a token.
-            keys["rope.dimension_sections"] = [width // 2, 0, 0, 0]
+            keys["rope.dimension_sections"] = [head_dim // 2, 0, 0, 0]
     adders = {
         bool: writer.add_bool,
         int: writer.add_uint32,

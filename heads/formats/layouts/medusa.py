@@ -1,4 +1,4 @@
-"""Medusa as its own repository and vLLM store it."""
+"""Reads and writes Medusa as its own repository and vLLM store it."""
 
 import re
 from dataclasses import dataclass
@@ -58,10 +58,8 @@ def read(published: Published, target: Target) -> Head:
     names = [_output_name(h, layers, original) for h in range(heads)]
     if keys.original_lm_head:
         names = [OUTPUT] if OUTPUT in weights else names[:1]
-    elif (
-        not any(name in weights for name in names) and original
-    ):  # its later trainer shares the target's
-        names = []
+    elif original and not any(name in weights for name in names):
+        names = []  # the authors' later trainer shares the target's lm_head
     ids = torch.arange(target.vocab_size)
     if (token_map := weights.get("token_map")) is not None:
         ids = weights.take("token_map", [token_map.numel()], floating=False).long()
@@ -76,14 +74,16 @@ def read(published: Published, target: Target) -> Head:
         "medusa", TargetRecord.of(target), LayerShape.like(target), (target.num_layers,), 1, options
     )
     head = build_head(tables.describe(config))
-    biases = {name: x for name, x in head.state_dict().items() if name.endswith(".bias")}  # zeros
+    zero_biases = {name: x for name, x in head.state_dict().items() if name.endswith(".bias")}
     unbiased = (
         not original
         and not published.config.get("medusa_fc_bias")
         and "blocks.0.layers.0.bias" not in weights
     )
     return weights.fill(
-        head, tables.state | (biases if unbiased else {}), lambda name: _their_name(name, original)
+        head,
+        tables.state | (zero_biases if unbiased else {}),
+        lambda name: _their_name(name, original),
     )
 
 

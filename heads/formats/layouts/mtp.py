@@ -1,4 +1,4 @@
-"""An MTP module under its family's names."""
+"""Reads and writes an MTP module under its family's names."""
 
 import math
 from typing import Any
@@ -25,11 +25,14 @@ _ZEROED = "mtp_zero_first_embedding"
 _SCALES = "_scale_inv"  # follows the name of a tensor in block FP8
 
 
-def stored_family(config: dict[str, Any]) -> tuple[Family, str] | None:
-    """The layout in which a model with this config would hold a module, and its prefix."""
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
     text = config.get("text_config") or config
-    if not isinstance(text, dict):
-        return None
+    return text if isinstance(text, dict) else {}
+
+
+def stored_family(config: dict[str, Any]) -> tuple[Family, str] | None:
+    """Returns the layout in which a model with this config would hold a module, and its prefix."""
+    text = _text_config(config)
     family = (
         MIMO
         if config.get("architectures") == ["MiMoForCausalLM"]
@@ -39,15 +42,12 @@ def stored_family(config: dict[str, Any]) -> tuple[Family, str] | None:
 
 
 def declares_module(config: dict[str, Any]) -> bool:
-    text = config.get("text_config") or config
     count_keys = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers"
-    return isinstance(text, dict) and any(text.get(key) for key in count_keys)
+    return any(_text_config(config).get(key) for key in count_keys)
 
 
 def check_quantization(config: dict[str, Any]) -> list[int] | None:
-    """The rows and columns of a block for a model in block FP8, and None for one that is not
-    quantized.
-    """
+    """Returns the rows and columns of an FP8 block, or None if the model is not quantized."""
     settings = config.get("quantization_config")
     if not settings:
         return None
@@ -68,7 +68,7 @@ def check_quantization(config: dict[str, Any]) -> list[int] | None:
 
 
 def _dequantized(tensors: dict[str, Tensor], block: list[int]) -> dict[str, Tensor]:
-    """Each block of a matrix has one factor. The last in a row or a column may be cut short."""
+    """Multiplies each block of a matrix by its scale. The last in a row or column may be short."""
     result = dict(tensors)
     for name, values in tensors.items():
         if name + _SCALES not in tensors or values.ndim < 2:
@@ -91,9 +91,9 @@ def _their_name(name: str, family: Family, target: Target) -> str:
 
 
 def _their_names(name: str, tensor: Tensor, family: Family, target: Target) -> list[str]:
-    """transformers holds all experts in one tensor, with gate and up joined.
+    """Returns the names of the matrices that a file holds for one of our tensors.
 
-    Most files hold each matrix apart.
+    transformers stacks all experts in one tensor, with gate and up joined.
     """
     name = _their_name(name, family, target)
     if ".experts." not in name:
@@ -104,7 +104,7 @@ def _their_names(name: str, tensor: Tensor, family: Family, target: Target) -> l
 
 
 def _convert(state: dict[str, Tensor], family: Family, direction: int) -> dict[str, Tensor]:
-    """1 from a file's conventions to ours, and -1 back."""
+    """Converts from a file's conventions to ours if `direction` is 1, and back if it is -1."""
     state = state | {
         name: state[name].float() + direction * family.norm_offset for name in _PARTS[:2]
     }
@@ -130,7 +130,7 @@ def _mimo_head(config: dict[str, Any], target: Target) -> Head:
 
 
 def read(published: Published, target: Target) -> Head:
-    text = published.config.get("text_config") or published.config
+    text = _text_config(published.config)
     found = stored_family(published.config)
     assert found
     family = found[0]
@@ -164,7 +164,7 @@ def read(published: Published, target: Target) -> Head:
 
 
 def write(head: Head, target: Target, engine: str) -> Published:
-    """For a family of its own, the config holds only what is to change in the target's."""
+    """Returns the module with a MiMo config, or else with the changes to the target's config."""
     family = family_of(target)
     tensors = dict[str, Tensor]()
     for name, x in _convert(body(head), family, -1).items():

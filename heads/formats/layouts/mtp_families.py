@@ -1,6 +1,4 @@
-"""MTP has no layout of its own: each family of models names and stores its module in its
-own way.
-"""
+"""Describes how each family of models names and stores its MTP module."""
 
 from dataclasses import dataclass
 
@@ -58,7 +56,7 @@ def zeroes_first_embedding(engine: str, target: Target) -> bool:
 
 
 def family_objection(config: HeadConfig, engine: str, target: Target) -> str | None:
-    """Why the engine has no place for this MTP module."""
+    """Returns why the engine has no place for this MTP module, or None if it has one."""
     name = target.config.model_type
     block = config.block
     family = family_of(target)

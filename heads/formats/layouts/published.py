@@ -1,6 +1,5 @@
-"""A head as other projects store it, and the parts that their layouts share."""
+"""Holds what the layouts of published heads share."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
@@ -27,6 +26,8 @@ _DSPARK_KEYS = {"mask_token_id": "noise_token_id"} | {
 
 @dataclass(frozen=True)
 class Published:
+    """A head's config and tensors, as another project stores them."""
+
     config: dict[str, Any]  # config.json
     tensors: dict[str, Tensor]
     spell: Callable[[str], str] = str  # from a layout's name for a tensor to the key in `tensors`
@@ -39,7 +40,7 @@ class _Nested:
 
 
 def pick(cls: type[T], values: Mapping[str, Any]) -> T:
-    """The keys that a dataclass names, checked.
+    """Builds a dataclass from the keys that it names.
 
     A foreign config has many more, and null means absent there.
     """
@@ -66,7 +67,7 @@ def require(values: Mapping[str, Any], **only: object) -> None:
 
 
 def check_sizes(target: Target, **stated: int | None) -> None:
-    """By `Target`'s names for them."""
+    """Refuses a head that states other sizes than these attributes of the target."""
     for name, size in stated.items():
         if size not in (None, getattr(target, name)):
             raise DraftheadError(
@@ -76,9 +77,9 @@ def check_sizes(target: Target, **stated: int | None) -> None:
 
 
 def our_taps(inputs: tuple[int, ...], target: Target) -> tuple[int, ...]:
-    """From the engines' numbers.
+    """Converts the engines' layer numbers to taps.
 
-    Behind the last layer they take the state before the final norm.
+    Behind the last layer, engines take the state before the final norm.
     """
     depth = target.num_layers
     if max(inputs) > depth:
@@ -90,11 +91,12 @@ def our_taps(inputs: tuple[int, ...], target: Target) -> tuple[int, ...]:
 
 
 def their_taps(config: HeadConfig) -> tuple[int, ...]:
+    """Converts a head's taps to the engines' layer numbers."""
     return tuple(min(tap, config.target.num_layers) for tap in config.taps)
 
 
 def is_copy(rows: Tensor, original: Callable[[Tensor], Tensor], ids: Tensor) -> bool:
-    """Whether `rows` are `original(ids)`, up to a cast to half precision."""
+    """Says whether `rows` are `original(ids)`, up to a cast to half precision."""
     for part, some in zip(rows.split(4096), ids.split(4096), strict=True):
         theirs = original(some).float().cpu()
         if part.shape != theirs.shape or not torch.allclose(
@@ -141,26 +143,26 @@ class Tables:
         return cls(vocab, outputs, embedding, order)
 
     @classmethod
-    def take(cls, weights: Weights, target: Target, width: int, size: int | None) -> "Tables":
-        """From a layout with `d2t`."""
+    def take(cls, weights: Weights, target: Target, hidden_size: int, size: int | None) -> "Tables":
+        """Takes the tables out of a layout that maps its vocabulary with `d2t`."""
         size = size or target.vocab_size
         ids = torch.arange(size)
-        borrows = width == target.hidden_size
+        borrows = hidden_size == target.hidden_size
         if size != target.vocab_size or "d2t" in weights:
             ids = ids + weights.take("d2t", [size], floating=False)
         if "t2d" in weights:
             weights.take("t2d", [target.vocab_size], floating=False)
         needed = size != target.vocab_size or not borrows
-        outputs = [weights.take(OUTPUT, [size, width])] if needed or OUTPUT in weights else []
-        return cls.of(target, ids, outputs, take_embedding(weights, target, width))
+        outputs = [weights.take(OUTPUT, [size, hidden_size])] if needed or OUTPUT in weights else []
+        return cls.of(target, ids, outputs, take_embedding(weights, target, hidden_size))
 
     def describe(self, config: HeadConfig) -> HeadConfig:
-        width = 0 if self.embedding is None else self.embedding.shape[1]
+        hidden_size = 0 if self.embedding is None else self.embedding.shape[1]
         return replace(
             config,
             draft_vocab_size=len(self.vocab),
             own_outputs=len(self.outputs),
-            own_embedding=width,
+            own_embedding=hidden_size,
         )
 
     @property
@@ -173,9 +175,9 @@ class Tables:
         }
 
 
-def take_embedding(weights: Weights, target: Target, width: int) -> Tensor | None:
-    wanted = EMBEDDING in weights or width != target.hidden_size
-    return weights.take(EMBEDDING, [target.vocab_size, width]) if wanted else None
+def take_embedding(weights: Weights, target: Target, hidden_size: int) -> Tensor | None:
+    wanted = EMBEDDING in weights or hidden_size != target.hidden_size
+    return weights.take(EMBEDDING, [target.vocab_size, hidden_size]) if wanted else None
 
 
 def output_matrices(head: Head) -> list[Tensor]:
@@ -183,9 +185,7 @@ def output_matrices(head: Head) -> list[Tensor]:
 
 
 def body(head: Head, rename: Callable[[str], str] = str) -> dict[str, Tensor]:
-    """A head's tensors without its vocabulary and output rows, which each layout stores in its own
-    way.
-    """
+    """Returns a head's tensors but for its vocabulary and output rows, where layouts differ."""
     tensors = {
         name: x
         for name, x in head.state_dict().items()
@@ -198,9 +198,9 @@ def body(head: Head, rename: Callable[[str], str] = str) -> dict[str, Tensor]:
 
 
 def vocabulary_map(head: Head) -> dict[str, Tensor]:
-    """`d2t` holds offsets: draft token j is the target's j + d2t[j].
+    """Returns `d2t` and `t2d`, or nothing for a whole vocabulary, where engines refuse them.
 
-    Engines refuse one for a whole vocabulary.
+    `d2t` holds offsets: draft token j is the target's j + d2t[j].
     """
     vocab = head.vocab.cpu()
     size = head.config.target.vocab_size
@@ -210,7 +210,3 @@ def vocabulary_map(head: Head) -> dict[str, Tensor]:
         "d2t": vocab - torch.arange(len(vocab)),
         "t2d": torch.zeros(size, dtype=torch.bool).index_fill(0, vocab, 1),
     }
-
-
-def warn(text: str) -> None:
-    warnings.warn(text, stacklevel=2)

@@ -1,5 +1,6 @@
-"""The speculators library's config. Its tensors are those of the kinds' own layouts."""
+"""Converts configs from and to the speculators library's. Tensors keep their kind's layout."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from drafthead.heads.formats.engines.launch import name_in_configs
 from drafthead.heads.formats.layouts import dflash2
-from drafthead.heads.formats.layouts.published import BLOCK_KINDS, EMBEDDING, Published, pick, warn
+from drafthead.heads.formats.layouts.published import BLOCK_KINDS, EMBEDDING, Published, pick
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError
 
@@ -38,7 +39,7 @@ class _Keys:
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
-    """The config of the same head in its kind's own layout."""
+    """Returns the config of the same head in its kind's own layout."""
     keys = pick(_Keys, config)
     kind = keys.speculators_model_type
     if kind not in _ARCHITECTURES:
@@ -50,8 +51,9 @@ def flatten(config: dict[str, Any]) -> dict[str, Any]:
         flat["base_model_name_or_path"] = verifier.get("name_or_path")
     if kind == "eagle3":
         if "norm_before_residual" not in config:
-            warn(
-                "the head does not state norm_before_residual: taking false as speculators does, unlike vLLM."
+            warnings.warn(
+                "the head does not state norm_before_residual: taking false as speculators does, unlike vLLM.",
+                stacklevel=2,
             )
         return flat
     if not keys.aux_hidden_state_layer_ids:
@@ -87,6 +89,7 @@ def _take_block_keys(layer: dict[str, Any], kind: str) -> dict[str, Any]:
 
 
 def nest(published: Published, kind: str, target: Target, draft_tokens: int) -> Published:
+    """Returns the same head in the library's layout."""
     layer = dict(published.config)
     tensors = published.tensors
     del layer["architectures"]
@@ -95,8 +98,7 @@ def nest(published: Published, kind: str, target: Target, draft_tokens: int) -> 
         own |= _take_block_keys(layer, kind)
     else:
         del layer["eagle_config"]
-        # The library does not report a missing embedding, nor does it take the target's in its
-        # place.
+        # The library neither reports a missing embedding nor takes the target's in its place.
         tensors = {
             EMBEDDING: target.embed(torch.arange(target.vocab_size, device=target.device))
         } | tensors

@@ -1,4 +1,4 @@
-"""Published variants of the kinds that drafthead does not build. Each is refused by its name."""
+"""Refuses, by name, the published variants of heads that drafthead does not build."""
 
 import re
 from typing import Any
@@ -49,7 +49,7 @@ def refuse_variant(config: dict[str, Any]) -> None:
 
 
 def unknown_architecture(config: dict[str, Any]) -> str | None:
-    """The likeliest reason why a head's tensors do not fit, if its config gives one."""
+    """Returns the likeliest reason why a head's tensors do not fit, if its config gives one."""
     for name in _architectures(config):
         if not _KNOWN.fullmatch(name):
             return f"Its architecture is {name}, a variant that drafthead does not know."
