@@ -59,7 +59,7 @@ def _check_outputs(arguments: Namespace) -> None:
 def run(arguments: Namespace) -> None:
     _check_outputs(arguments)
     announce_loading(arguments)
-    from drafthead.evaluation.contenders import core_contender
+    from drafthead.evaluation.methods import core_method
     from drafthead.evaluation.page import bench_page
     from drafthead.evaluation.report import bench_report
     from drafthead.evaluation.suite import run_suite
@@ -87,7 +87,7 @@ def run(arguments: Namespace) -> None:
     others = {}
     for stored in other_heads:
         other = core.with_drafter(stored_drafter(stored, core.target), fixed_tree=False)
-        others[f"head {stored.name}"] = core_contender(other)
+        others[f"head {stored.name}"] = core_method(other)
     result = run_suite(core, tasks, requests, against, arguments.batch_sizes, others)
     print(printable(bench_report(result)))
     if arguments.json:

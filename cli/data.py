@@ -91,12 +91,14 @@ def run(arguments: Namespace) -> None:
             "give --target MODEL to count tokens with, or --json for the rows alone."
         )
 
-    from drafthead.targets.loading.open import open_outline
+    from drafthead.targets.loading.auto import open_meta_target
     from drafthead.training.data.preview import preview
     from drafthead.utils.device import default_dtype, resolve_device
 
     device = resolve_device("cpu")  # only the tokenizer is used
-    meta_target = open_outline(target, default_dtype(device), device, arguments.trust_remote_code)
+    meta_target = open_meta_target(
+        target, default_dtype(device), device, arguments.trust_remote_code
+    )
     color = coloured(arguments.color)
     for text in preview(meta_target, data, 3 if arguments.rows is None else arguments.rows, color):
         print(text)

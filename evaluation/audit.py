@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 
 from drafthead.evaluation.bench import measure
-from drafthead.evaluation.contenders import core_contender, transformers_contender
+from drafthead.evaluation.methods import core_method, transformers_method
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.spec_decode.tree import Tree
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.select import logit_error, plain_logits, tolerance
+from drafthead.targets.backends.select import logit_error, reference_logits, tolerance
 from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.target import Target
@@ -59,7 +59,9 @@ def node_logits(backend: Backend, stock: Target, prompts: Sequence[Sequence[int]
             logits = backend.verify(batch, tree.tokens, tree.mask, ()).logits[0]
             for leaf in set(range(len(parents))) - set(parents):
                 path = tree.mask[0, leaf].nonzero()[:, 0].tolist()
-                expected = plain_logits(stock, text + [tokens[node] for node in path])[len(text) :]
+                expected = reference_logits(stock, text + [tokens[node] for node in path])[
+                    len(text) :
+                ]
                 errors.append(logit_error(logits[path], expected))
             path = tree.mask[0, -2].nonzero()[:, 0].tolist()
             backend.commit(batch, [path])
@@ -72,8 +74,8 @@ def node_logits(backend: Backend, stock: Target, prompts: Sequence[Sequence[int]
 
 @torch.inference_mode()
 def greedy_equality(core: EngineCore, stock: Target, requests: Sequence[Request]) -> Finding:
-    ours = core_contender(core)
-    theirs = transformers_contender(stock)
+    ours = core_method(core)
+    theirs = transformers_method(stock)
     passed = True
     notes = []
     for request in requests:
@@ -86,7 +88,7 @@ def greedy_equality(core: EngineCore, stock: Target, requests: Sequence[Request]
             passed = False
             notes.append(f"prompt {request.id} ends after {len(got)} tokens, not {len(expected)}")
             continue
-        logits = plain_logits(stock, [*request.prompt, *expected[:at]])[-1].float()
+        logits = reference_logits(stock, [*request.prompt, *expected[:at]])[-1].float()
         gap = abs(float(logits[expected[at]] - logits[got[at]]))
         tie = gap <= tolerance(core.target) * float(logits.std())
         passed &= tie
@@ -100,7 +102,7 @@ def greedy_equality(core: EngineCore, stock: Target, requests: Sequence[Request]
 
 def plain_equality(core: EngineCore, requests: Sequence[Request]) -> Finding:
     """Compares a quantized target with its own plain decoding, and excuses no tie."""
-    plain = core_contender(core.without_drafter())
+    plain = core_method(core.without_drafter())
     expected = {request.id: plain(request).tokens for request in requests}
     batched = {
         output.request_id: output.completion.token_ids
@@ -122,9 +124,9 @@ def _likely_sequences(
     classes: dict[tuple[int, ...], float] = {(): 1.0}
     for depth in range(length):
         for start in [start for start in classes if len(start) == depth]:
-            p = (plain_logits(target, [*prompt, *start])[-1].cpu().double() / _TEMPERATURE).softmax(
-                -1
-            )
+            p = (
+                reference_logits(target, [*prompt, *start])[-1].cpu().double() / _TEMPERATURE
+            ).softmax(-1)
             top = p.topk(min(_BRANCHES, len(p)))
             shares = top.values.tolist()
             for token, share in zip(top.indices.tolist(), shares, strict=True):
@@ -188,7 +190,7 @@ def recorded_tau(core: EngineCore) -> Finding:
     as_trained = core.with_config(
         tree_nodes=reference["tree_nodes"], acceptance="match", fixed_tree=False, lookup=False
     )
-    run = core_contender(as_trained)
+    run = core_method(as_trained)
     runs = []
     for ids, count in zip(reference["prompts"], reference["new_tokens"], strict=True):
         prompt = tuple(int(token) for token in ids.split())
@@ -203,7 +205,7 @@ def recorded_tau(core: EngineCore) -> Finding:
 def audit(core: EngineCore, requests: Sequence[Request], samples: int) -> Iterator[Finding]:
     """Runs every check. The requests must be greedy."""
     by_length = sorted((request.prompt for request in requests), key=len)
-    stock = core.target.stock()
+    stock = core.target.as_hf()
     # A fixed size, since the engine's own choice may be not to draft.
     drafting = core.with_config(tree_nodes=core.config.tree_nodes or 4)
     if core.lossy:

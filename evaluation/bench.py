@@ -1,4 +1,4 @@
-"""From timed runs to a benchmark's figures."""
+"""Turns timed runs into a benchmark's figures."""
 
 import math
 import statistics
@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from drafthead.evaluation.contenders import Run
+from drafthead.evaluation.methods import Run
 from drafthead.evaluation.replay import tau
 
 ALL = "all"
@@ -15,7 +15,7 @@ FEWEST_PROMPTS = 4  # for an interval
 
 
 def tau_by_position(runs: Sequence[Run]) -> dict[str, float]:
-    """By the length of the text at each pass, rounded up to a power of two.
+    """Groups τ by the length of the text at each pass, rounded up to a power of two.
 
     Heads may fade on long texts.
     """
@@ -34,7 +34,7 @@ def _decode_speed(runs: Sequence[Run]) -> float | None:
 
 
 def _request_speed(runs: Sequence[Run]) -> float | None:
-    """With the prefill. It goes by tokens, since sampled answers may differ in length."""
+    """Returns the speed with the prefill, by tokens, since sampled answers may differ in length."""
     return sum(len(run.tokens) for run in runs) / sum(
         run.first_seconds + run.decode_seconds for run in runs
     )
@@ -68,7 +68,7 @@ def _ratio(speed: Speed, runs: Sequence[Run], baseline: Sequence[Run]) -> float 
 
 
 def _interval(speed: Speed, runs: Sequence[Run], baseline: Sequence[Run]) -> list[float] | None:
-    """95%, for other prompts like these: a jackknife over the prompts, on the log of the ratio."""
+    """Returns a 95% interval, from a jackknife over the prompts on the log of the ratio."""
     count = len(runs)
     ratio = _ratio(speed, runs, baseline)
     if count < FEWEST_PROMPTS or ratio is None:
@@ -88,7 +88,7 @@ def _interval(speed: Speed, runs: Sequence[Run], baseline: Sequence[Run]) -> lis
 
 
 def compare(runs: Sequence[Run], baseline: Sequence[Run], comparable: bool) -> dict[str, Any]:
-    """`comparable` says whether the two should give the same tokens."""
+    """Compares two methods' runs. `comparable` says whether they should give the same tokens."""
     equal = sum(ours.tokens == theirs.tokens for ours, theirs in zip(runs, baseline, strict=True))
     return {
         "speed_up": _ratio(_decode_speed, runs, baseline),

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from drafthead.evaluation.report import PHASES, contender_rows, setting, sweep_rows, verdict
+from drafthead.evaluation.report import PHASES, method_rows, setting, sweep_rows, verdict
 from drafthead.utils.console import printable
 
 
@@ -59,7 +59,7 @@ def bench_page(result: dict[str, Any]) -> str:
     template = environment.from_string(
         (files("drafthead.evaluation") / "page.html").read_text(encoding="utf-8")
     )
-    tables = {"Ways of decoding": contender_rows(result)}
+    tables = {"Ways of decoding": method_rows(result)}
     tables |= {"Full batches": sweep_rows(result["sweep"])} if result["sweep"] else {}
     return template.render(
         result=result,

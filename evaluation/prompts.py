@@ -11,7 +11,7 @@ from drafthead.utils.errors import DraftheadError
 
 
 def reads_english(target: Target) -> bool:
-    """False for a target with a toy tokenizer, or none."""
+    """Returns whether the target has a real tokenizer, and not a toy one or none."""
     sentence = "Where is the quick brown fox"
     try:
         return target.decode(target.tokenize(sentence)).lower().split() == sentence.lower().split()
@@ -25,7 +25,7 @@ def random_prompt(target: Target, rng: random.Random) -> list[int]:
 
 
 def builtin_prompts(target: Target) -> list[tuple[str, list[int]]]:
-    """(task, token ids), each leaving at least half of the context free."""
+    """Returns each task and its token ids, which leave at least half of the context free."""
     if not reads_english(target):
         rng = random.Random("builtin")
         return [("random tokens", random_prompt(target, rng)) for _ in range(8)]

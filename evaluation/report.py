@@ -12,12 +12,12 @@ _YARDSTICKS = {"plain": "plain decoding", "lookup-only": "prompt lookup alone"}
 
 
 def _cell(text: str) -> str:
-    """On one line, and with no bar that would end it."""
+    """Puts a value on one line, with no bar that would end its cell."""
     return printable(" ".join(text.split())).replace("|", "¦")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """In Markdown, padded so that it also reads well in a terminal."""
+    """Writes a Markdown table, padded so that it also reads well in a terminal."""
     cells = [[_cell(text) for text in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in cells]
@@ -42,7 +42,7 @@ def setting(result: Mapping[str, Any]) -> str:
     return f"prompts: {prompts}; {nodes}, {mode}, up to {result['max_new_tokens']} new tokens"
 
 
-def contender_rows(result: Mapping[str, Any]) -> Rows:
+def method_rows(result: Mapping[str, Any]) -> Rows:
     overall = result["tasks"]["all"]
     titles = ["decoding", "tokens a second", "τ", "first token, ms", "request, ms"]
     rows = [[*titles, "drafted against it", "with the prefill", "same output"]]
@@ -64,7 +64,7 @@ def contender_rows(result: Mapping[str, Any]) -> Rows:
 
 
 def _task_rows(result: Mapping[str, Any]) -> Rows:
-    """A ratio without an interval is mostly noise, and is left out."""
+    """Lists the rows by task. A ratio without an interval is mostly noise, and is left out."""
     baselines = [f"vs {name}" for name in result["tasks"]["all"]["drafted"]["against"]]
     rows = [
         [
@@ -112,7 +112,7 @@ def sweep_rows(sweep: Sequence[Mapping[str, Any]]) -> Rows:
 
 
 def verdict(result: Mapping[str, Any]) -> str:
-    """One sentence on whether the drafter beats what needs no training."""
+    """Says in one sentence whether the drafter beats what needs no training."""
     against = result["tasks"]["all"]["drafted"]["against"]
     compared = {label: against[name] for name, label in _YARDSTICKS.items() if name in against}
     drafter = result["drafter"]
@@ -151,7 +151,7 @@ def bench_report(result: Mapping[str, Any]) -> str:
     ]
     parts = [
         f"{result['engine']}\n{setting(result)}",
-        table(contender_rows(result)),
+        table(method_rows(result)),
         table(_task_rows(result)),
     ]
     if result["sweep"]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from drafthead.evaluation import bench
-from drafthead.evaluation.contenders import Contender, Run, baselines, core_contender, race
+from drafthead.evaluation.methods import Method, Run, baselines, core_method, run_interleaved
 from drafthead.evaluation.sweep import sweep_point
 from drafthead.evaluation.timing import pass_seconds
 from drafthead.inference.core.engine_core import EngineCore
@@ -29,10 +29,10 @@ def run_suite(
     requests: Sequence[Request],
     against: Sequence[str],
     batch_sizes: Sequence[int] = (),
-    others: Mapping[str, Contender] | None = None,
+    others: Mapping[str, Method] | None = None,
 ) -> dict[str, Any]:
     """Runs the benchmark. `against` names built-in baselines, and `others` brings more."""
-    drafted = core_contender(core)
+    drafted = core_method(core)
     phases: list[dict[str, float]] = []
 
     def profiled(request: Request) -> Run:
@@ -42,7 +42,7 @@ def run_suite(
         return run
 
     rivals = baselines(core, against) | dict(others or {})
-    runs = race({"drafted": profiled, **rivals}, requests)
+    runs = run_interleaved({"drafted": profiled, **rivals}, requests)
     spent: Counter[str] = Counter()
     for seconds in phases[-len(requests) :]:  # without the warm-up
         spent.update(seconds)

@@ -88,7 +88,7 @@ def _is_batch(input_ids: object) -> bool:
 
 
 def list_prompts(prompts: Any) -> list[Any]:
-    """A lone prompt counts as a list of one, and a tokenized batch as its texts."""
+    """Lists the prompts. A lone one counts as a list of one, and a tokenized batch as its texts."""
     if isinstance(prompts, Mapping) and _is_batch(prompts.get("input_ids")):
         masks = prompts.get("attention_mask", [None] * len(prompts["input_ids"]))
         rows = zip(prompts["input_ids"], masks, strict=True)

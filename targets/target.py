@@ -144,7 +144,7 @@ class Target(ABC):
         """The type of its weights in words, for a summary."""
         return self.quantization or str(self.dtype).removeprefix("torch.")
 
-    def stock(self) -> "Target":
+    def as_hf(self) -> "Target":
         """Returns the same weights in an unmodified transformers model. It may be a full copy."""
         return self
 

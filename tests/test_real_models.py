@@ -27,7 +27,7 @@ def core():
 
 
 def test_the_shipped_head_drafts_well_and_changes_nothing(core):
-    completions, target = Engine(core).generate(PROMPTS, 40), core.target.stock()
+    completions, target = Engine(core).generate(PROMPTS, 40), core.target.as_hf()
     assert tiny.ids(completions) == [
         tiny.reference(target.model, Template(target).encode(prompt), 40) for prompt in PROMPTS
     ]

@@ -21,7 +21,7 @@ from drafthead.heads.names import as_head_name
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
-from drafthead.targets.loading.open import open_outline, open_target
+from drafthead.targets.loading.auto import open_meta_target, open_target
 from drafthead.targets.loading.pretrained import is_gguf, load_target
 from drafthead.targets.loading.sharding import ShardedTarget, held_bytes, lockstep, too_large
 from drafthead.targets.target import Target
@@ -74,7 +74,7 @@ def _read_rows(
 def _meta_target(recipe: Recipe, device: torch.device, trust_remote_code: bool) -> Target:
     assert recipe.target
     dtype = resolve_dtype(recipe.dtype, device)
-    return open_outline(recipe.target, dtype, device, trust_remote_code, recipe.quantize)
+    return open_meta_target(recipe.target, dtype, device, trust_remote_code, recipe.quantize)
 
 
 def _shards(recipe: Recipe, meta_target: Target, local: int, asked: bool = False) -> int:

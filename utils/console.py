@@ -15,9 +15,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a model's or a file's text cannot steer
-    the terminal.
-    """
+    """Spells out control characters, so that a model's or a file's text cannot steer a terminal."""
     return _CONTROL.sub(_spelled, text.replace("\r\n", "\n"))
 
 
@@ -27,19 +25,19 @@ def _spelled(found: re.Match[str]) -> str:
 
 
 def printable_json(text: str) -> str:
-    """The same for JSON text, in which `json` escapes only the first 32 characters."""
+    """Does `printable` for JSON text, in which `json` escapes only the first 32 characters."""
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def coloured(choice: str) -> bool:
-    """Whether stdout gets colour, for a value of --color."""
+    """Returns whether stdout gets colour, for a value of --color."""
     return choice == "always" or (
         choice == "auto" and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     )
 
 
 def json_line(value: object) -> str:
-    """For stdout, in characters that it can encode."""
+    """Writes a value as one line of JSON, in characters that stdout can encode."""
     is_unicode = "utf" in (sys.stdout.encoding or "utf").lower()
     return printable_json(json.dumps(value, ensure_ascii=not is_unicode, default=str))
 
@@ -50,7 +48,7 @@ def note(text: str) -> None:
 
 
 def run_command(command: Callable[[], int | None]) -> int:
-    """The exit status of a command, with bad input reported in place of a traceback."""
+    """Runs a command and returns its exit status. Bad input is reported without a traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

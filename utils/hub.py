@@ -22,7 +22,7 @@ class Location:
 
     @classmethod
     def parse(cls, name: str | os.PathLike[str]) -> "Location":
-        """A path that exists wins. What cannot be a hub id is a path too, though a missing one."""
+        """Reads a name. A path that exists wins, and what cannot be a hub id is a path too."""
         text = os.fspath(name)
         path = os.path.expanduser(text)
         address, at_sign, revision = text.partition("@")
@@ -34,12 +34,12 @@ class Location:
         return cls(repository, "/".join(parts[2:]), revision or None)
 
     def __str__(self) -> str:
-        """The name that `parse` reads back."""
+        """Returns the name that `parse` reads back."""
         address = f"{self.repository}/{self.subfolder}" if self.subfolder else self.repository
         return f"{address}@{self.revision}" if self.revision else address
 
     def pinned(self, repo_type: str = "model") -> "Location":
-        """With the commit that the revision now stands for, so that all files come from one.
+        """Returns it with the commit that its revision stands for, so that all files come from one.
 
         Offline, that is the cached commit. If there is none to be had, the location is unchanged:
         the download that follows then fails with the better message.
@@ -55,7 +55,7 @@ class Location:
         return replace(self, revision=found.resolved)
 
     def file(self, filename: str, repo_type: str = "model") -> Path | None:
-        """A file of this folder, downloaded if need be. None if the folder has no such file."""
+        """Returns a file of this folder, downloaded if need be, or None if it has no such file."""
         if self.local:
             path = Path(self.repository, filename)
             return path if path.is_file() else None
@@ -90,9 +90,7 @@ def _is_repository(name: str) -> bool:
 
 
 def hub_problem(error: BaseException) -> str:
-    """The cause and the remedy, for an error that is the hub's or has one of the hub's
-    behind it.
-    """
+    """Names the cause and the remedy of an error that is the hub's, or has one behind it."""
     causes: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in causes:

@@ -18,7 +18,7 @@ class Stream(IntEnum):
 
 
 def signed(value: int) -> int:
-    """Any integer, wrapped into int64."""
+    """Wraps any integer into int64."""
     return (value + 2**63) % 2**64 - 2**63
 
 
@@ -26,7 +26,7 @@ _GOLDEN = signed(0x9E3779B97F4A7C15)
 
 
 def _mix(x: Tensor) -> Tensor:
-    """SplitMix64's finaliser.
+    """Applies SplitMix64's finaliser.
 
     Products wrap, and the masks turn arithmetic shifts into logical ones.
     """
@@ -36,13 +36,13 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def uniform(seeds: Tensor, stream: Stream, positions: Tensor, tokens: Tensor) -> Tensor:
-    """[batch], [batch, n], [vocabulary] -> float32 [batch, n, vocabulary], inside (0, 1)."""
+    """Returns float32 [batch, n, vocabulary] inside (0, 1), by seed, position and token."""
     keys = _mix(_mix(seeds + _GOLDEN)[:, None] + (positions * 4 + (stream + 1)) * _GOLDEN)
     bits = (_mix(keys[..., None] + (tokens + 1) * _GOLDEN) >> 24).bitwise_and_(2**40 - 1)
     return bits.float().add_(0.5).mul_(2.0**-40).clamp_(max=1 - 2.0**-24)
 
 
 def gumbel(seeds: Tensor, stream: Stream, positions: Tensor, tokens: Tensor) -> Tensor:
-    """The argmax of logits plus this is a draw from their softmax."""
+    """Returns noise such that the argmax of logits plus it is a draw from their softmax."""
     # The large values, which decide a draw, come from uniforms near 0, where float32 is dense.
     return uniform(seeds, stream, positions, tokens).neg_().log1p_().neg_().log_().neg_()

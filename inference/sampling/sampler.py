@@ -1,4 +1,4 @@
-"""From logits to tokens at every node of a tree, with each parameter a tensor by request."""
+"""Turns logits into tokens at every node of a tree, with each request's own settings."""
 
 import math
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _LARGEST = 1e18  # the product of two such settings is still finite in float32
 
 
 def may_look(x: Tensor) -> bool:
-    """Whether reading a value is free. It would stall an accelerator, and break a trace."""
+    """Returns whether reading a value is free. It stalls an accelerator, and breaks a trace."""
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
@@ -29,7 +29,7 @@ def _finite(value: float) -> float:
 
 
 def sampling_numbers(params: SamplingParams, vocab_size: int) -> dict[str, float]:
-    """Each is neutral where it does not apply, so that other requests' stages change nothing.
+    """Lists a request's settings. One that does not apply is neutral, so its stage does nothing.
 
     The Triton kernel reads the first four by their places.
     """
@@ -114,7 +114,7 @@ def _stacked(rows: list[Tensor | None]) -> Tensor:
 
 
 class Sampler:
-    """For one step of a batch. Depth 0 draws each request's next token.
+    """Samples for one step of a batch. Depth 0 draws each request's next token.
 
     All that comes from the host is in `inputs`, which a captured step keeps and refills. A batch
     that is all greedy has none.
@@ -127,7 +127,7 @@ class Sampler:
         device: torch.device,
         fused: bool = False,
     ) -> None:
-        """With `fused`, Triton kernels do the temperature, the cuts, the noise and the draw."""
+        """Gathers the settings. With `fused`, Triton does the temperature, cuts, noise and draw."""
         self.vocab_size = vocab_size
         self.device = device
         self.fused = fused
@@ -202,7 +202,7 @@ class Sampler:
         return logits.masked_fill(logits < cut, -torch.inf)
 
     def process(self, logits: Tensor, tree: Tree | None = None) -> Tensor:
-        """[batch, nodes, vocabulary] after every stage, each node on its own path.
+        """Applies every stage to [batch, nodes, vocabulary], each node on its own path.
 
         The order is transformers', and tokens that tie at a cut are all kept.
         """
@@ -236,7 +236,7 @@ class Sampler:
     def draw(
         self, processed: Tensor, depths: Tensor | int, stream: noise.Stream = noise.Stream.TARGET
     ) -> Tensor:
-        """One token for each node of [batch, nodes, vocabulary]."""
+        """Draws one token for each node of [batch, nodes, vocabulary]."""
         scores = processed
         if self.stages.sampling:
             scores = torch.addcmul(
@@ -247,14 +247,14 @@ class Sampler:
         return scores.argmax(-1)
 
     def sample(self, logits: Tensor, tree: Tree) -> Tensor:
-        """The target's draw at each node, from its raw logits."""
+        """Draws the target's token at each node, from its raw logits."""
         if self.fused and self.stages.sampling:
             logits = self._penalise(logits, tree)
             return launch.sample(logits, self.inputs["numbers"], self.inputs["keys"], tree.depths)
         return self.draw(self.process(logits, tree), tree.depths)
 
     def coins(self, depths: Tensor) -> Tensor:
-        """Uniform numbers [batch, nodes] for the ratio rule."""
+        """Returns uniform numbers [batch, nodes] for the ratio rule."""
         keys = self.inputs["keys"]
         return noise.uniform(
             keys[:, 0], noise.Stream.ACCEPT, keys[:, 1:] + depths, depths.new_zeros(1)

@@ -34,7 +34,7 @@ class Work(NamedTuple):
 
 
 class _Parts(NamedTuple):
-    """Of a step's cost, beside its positions: an amount or a price for each."""
+    """The parts of a step's cost beside its positions, with an amount or a price for each."""
 
     further_requests: ArrayLike
     cache_read: ArrayLike  # in thousands of tokens
@@ -52,7 +52,7 @@ _NUM_PRICES = len(_RANGES) + len(_Parts._fields)
 
 
 def _amounts(work: Work) -> Floats:
-    """[..., prices]: first the positions in each range, and then the `_Parts`."""
+    """Returns the amounts of work: first the positions in each range, and then the `_Parts`."""
     positions = work.batch * np.asarray(work.nodes)
     drafted = np.sign(work.levels)
     parts = _Parts(
@@ -73,7 +73,7 @@ def _amounts(work: Work) -> Floats:
 
 
 def _first_prices(cpu: bool, batched: bool) -> Floats:
-    """In units of the time to read the target's weights once."""
+    """Guesses the prices, in units of the time to read the target's weights once."""
     if cpu:
         per_position = np.interp(_EDGES[:-1], [1, 4, 16], [0.03, 0.05, 0.1])
     else:
@@ -103,7 +103,7 @@ def _first_covariance() -> Floats:
 
 class CostModel:
     def __init__(self, cpu: bool, batched: bool = True) -> None:
-        """Without `batched`, the target runs once for each request."""
+        """Starts from guesses. Without `batched`, the target runs once for each request."""
         self._first_log_prices = np.log(_first_prices(cpu, batched))
         self._log_prices = self._first_log_prices.copy()
         self._prior = _first_covariance()
@@ -115,7 +115,7 @@ class CostModel:
         return 1 + _amounts(work) @ np.exp(self._log_prices)
 
     def _forget_drafter(self) -> None:
-        """No step times a paused drafter, so a price spoilt by stalls would pause it for good."""
+        """Lets a paused drafter's prices drift back, or one spoilt by stalls would never recover."""
         excess = np.maximum(self._log_prices - self._first_log_prices, 0)
         self._log_prices[_DRAFTER] -= _PAUSED_FORGETTING * excess[_DRAFTER]
         if excess[_DRAFTER].any():

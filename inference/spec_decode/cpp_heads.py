@@ -170,7 +170,7 @@ def _mtp_spec(head: Any) -> DecoderSpec | None:
 
 
 class _Parallel(CppStep, ParallelStep):
-    """Its `forward` returns logits, so that all depths share one read of the lm_head."""
+    """Returns logits from `forward` already, so that all depths share one read of the lm_head."""
 
     def __init__(self, head: Any, target: Target, format: Format | None) -> None:
         self.num_block_slots = head.num_block_slots()

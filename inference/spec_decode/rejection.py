@@ -57,7 +57,7 @@ def ratio(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
 
 
 def typical(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """Also accepts a sampled request's node that is likely enough, which is LOSSY."""
+    """Accepts a sampled request's node also if it is merely likely, which is LOSSY."""
     if not sampler.stages.sampling:
         return match(tree, logits, sampler)
     logits = sampler.process(logits, tree)

@@ -27,7 +27,7 @@ class Tree:
 
 
 def ancestor_mask(parents: Tensor, max_depth: int | None = None) -> Tensor:
-    """[batch, nodes] -> [batch, nodes, nodes]; true where the column lies on the row's path."""
+    """Returns [batch, nodes, nodes], true where the column lies on the row's path."""
     batch, nodes = parents.shape
     if max_depth is None:
         max_depth = nodes - 1

@@ -1,4 +1,4 @@
-"""Where a learner's examples come from: served requests, and general text that the target writes."""
+"""Collects a learner's examples: served requests, and general text that the target writes."""
 
 import random
 from collections.abc import Callable
@@ -31,7 +31,10 @@ class Recording:
         vocab_size: int,
         on_example: Callable[[Example], object] | None,
     ) -> None:
-        """Without `on_example` it only asks for taps, so that its prefix can serve a recorded one."""
+        """Adds taps and logprobs to a request.
+
+        Without `on_example` it adds only taps, so that its prefix can serve a recorded request.
+        """
         self._asked = request
         self._on_example = None if request.params.prompt_logprobs else on_example
         self._outputs: list[StepOutput] = []

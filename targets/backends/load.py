@@ -25,7 +25,7 @@ def load_backend(
 
     def open_slowly() -> Target:
         # This imports transformers' modelling code, and asks the hub for the newest revision.
-        from drafthead.targets.loading.open import open_target
+        from drafthead.targets.loading.auto import open_target
 
         return open_target(source, dtype, device, tokenizer, trust_remote_code, quantize)
 

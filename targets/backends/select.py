@@ -58,7 +58,7 @@ def _centered(logits: Tensor) -> Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
-def plain_logits(target: Target, tokens: list[int]) -> Tensor:
+def reference_logits(target: Target, tokens: list[int]) -> Tensor:
     """Returns [tokens, vocabulary] from the model's own forward, with nothing of ours in it."""
     input_ids = torch.tensor([tokens], device=target.device)
     with model_lock(target.model):
@@ -132,7 +132,7 @@ def _stock_candidates(target: Target) -> Iterator[_Candidate]:
 def _candidates(target: Target) -> Iterator[_Candidate]:
     """Yields the back ends that may run a target, fastest first."""
     yield from _own_candidates(target)
-    stock = target.stock()
+    stock = target.as_hf()
     yield from _stock_candidates(target) if stock is target else _candidates(stock)
 
 
@@ -142,7 +142,7 @@ def choose_backend(target: Target) -> Backend:
     generator = torch.Generator().manual_seed(0)
     draws = torch.randperm(max(target.vocab_size, _TEXT_LENGTH + 1), generator=generator)
     decoy, *text = (draws[: _TEXT_LENGTH + 1] % min(target.vocab_size, 4096)).tolist()
-    expected = plain_logits(target, text)[_PROMPT_LENGTH - 1 :]
+    expected = reference_logits(target, text)[_PROMPT_LENGTH - 1 :]
 
     def error(build: Callable[[], Backend], gap: int) -> float:
         return logit_error(_probe(build(), text, decoy, gap), expected)

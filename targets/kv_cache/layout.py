@@ -1,4 +1,4 @@
-"""Where the tokens of one forward pass go in the KV cache, and what each of them sees."""
+"""Works out where a pass's tokens go in the KV cache, and what each of them sees."""
 
 from collections.abc import Hashable
 from functools import cached_property

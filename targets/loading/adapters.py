@@ -97,7 +97,7 @@ class Adapter:
 
 
 def _untie_if_adapted(model: PreTrainedModel) -> None:
-    """Merging into a weight that the embedding and the lm_head share would change both."""
+    """Unties the embedding and the lm_head where a merge into one would change both."""
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
     embedding, lm_head = (getattr(table, "base_layer", table) for table in tables)
     if [embedding, lm_head] != tables and embedding.weight is lm_head.weight:
@@ -117,7 +117,7 @@ def _check_settings(settings: dict[str, Any]) -> None:
 
 
 def unwrapped(model: Any) -> Any:
-    """The model inside a `PeftModel`, with the adapter's layers in place.
+    """Returns the model inside a `PeftModel`, with the adapter's layers in place.
 
     Any other model as it is.
     """
@@ -152,7 +152,7 @@ def _logits(forward: nn.Module, model: PreTrainedModel) -> Tensor:
 
 
 def _same(got: Tensor, expected: Tensor, model: PreTrainedModel) -> bool:
-    """Up to rounding."""
+    """Returns whether two tensors are equal up to rounding."""
     exact = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
     spread = (expected - expected.mean(-1, keepdim=True)).norm()
     return bool((got - expected).norm() <= (1e-2 if exact else 0.2) * spread)

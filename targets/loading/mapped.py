@@ -146,7 +146,7 @@ class MappedTarget(Target):
         assert not isinstance(bias, StoredMatrix)
         return Matrix(self._matrix(name).read(), bias)
 
-    def stock(self) -> Target:
+    def as_hf(self) -> Target:
         self.files.check()
 
         @cache  # so that tied weights stay tied

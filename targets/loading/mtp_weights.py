@@ -14,16 +14,14 @@ _PLACES = {"mtp_block.": "block.model.layers.0.", "post_norm.": "block.model.nor
 
 
 class _Declared(SimpleNamespace):
-    """The model, with a config that declares MTP layers in the way that transformers' loader
-    expects.
-    """
+    """A model whose config declares MTP layers in the way that transformers' loader expects."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.wrapped, name)
 
 
 def looks_for_mtp(target: Target, prefix: str) -> bool:
-    """Whether transformers would find a module under `prefix`.
+    """Returns whether transformers would find a module under `prefix`.
 
     It goes by the tensors that the model itself skips.
     """
@@ -34,9 +32,7 @@ def looks_for_mtp(target: Target, prefix: str) -> bool:
 
 
 def read_mtp(target: Target) -> list[dict[str, Tensor]]:
-    """For each module, its tensors under the names of `heads.mtp`. transformers knows each family's
-    layout.
-    """
+    """Reads each module's tensors, under the names of `heads.mtp`, through transformers."""
     config = copy.deepcopy(target.model.config)
     text = config.get_text_config(decoder=True)
     count = (

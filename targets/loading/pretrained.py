@@ -1,4 +1,4 @@
-"""From a name, a folder or a model object to a `Target`."""
+"""Makes a `Target` of a hub id, a folder or a model object, through transformers."""
 
 import os
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from drafthead.utils.hub import Location, hub_problem
 
 
 def is_gguf(source: object) -> bool:
-    """Whether it names a GGUF file: a path, or `owner/name/file.gguf[@revision]` on the hub."""
+    """Returns whether it names a GGUF file: a path, or `owner/name/file.gguf[@revision]`."""
     if not isinstance(source, str | Path) or Path(source).is_dir():
         return False
     name = str(source).lower()
@@ -36,9 +36,7 @@ def load_target(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
 ) -> Target:
-    """`source` is a hub id or folder (of a model, or of a PEFT adapter, which is merged), or a
-    loaded model.
-    """
+    """Loads a model or a PEFT adapter, which is merged, or takes a model that is loaded already."""
     if isinstance(source, torch.nn.Module):
         return _adopt(source, dtype, device, tokenizer, trust_remote_code)
     if is_gguf(source):
@@ -56,10 +54,10 @@ def load_target(
     return target
 
 
-def load_outline(
+def load_meta_target(
     source: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False
 ) -> Target:
-    """The target's shapes and tokenizer, as they would be on `device`.
+    """Loads the target's shapes and tokenizer, as they would be on `device`.
 
     It reads no weights, and cannot be run.
     """
@@ -131,7 +129,7 @@ def _loading(source: str | os.PathLike[str]) -> Iterator[_Files]:
 
 
 def _adopt(model: Any, dtype: Any, device: Any, tokenizer: Any, trust_remote_code: bool) -> Target:
-    """The caller's model is used as it is: never cast, moved or rewritten."""
+    """Takes the caller's model as it is: it is never cast, moved or rewritten."""
     if not hasattr(model, "generate") or model.get_output_embeddings() is None:
         raise DraftheadError(
             f"{type(model).__name__} is not a causal language model; use AutoModelForCausalLM."

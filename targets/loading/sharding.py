@@ -27,9 +27,7 @@ def sharded_layers(target: Target) -> list[nn.Module]:
 
 
 def _gathered(kind: type[nn.Module]) -> type[nn.Module]:
-    """Faster forwards keep their own copy of every layer whose type is a plain one, which would
-    undo the sharding.
-    """
+    """Makes a subclass, since a layer of a plain type would be copied whole by a fast path."""
     return type(f"Gathered{kind.__name__}", (kind,), {})
 
 
@@ -37,9 +35,7 @@ class ShardedTarget(HFTarget):
     def __init__(
         self, whole: Target, device: torch.device, processes: int, patience: timedelta
     ) -> None:
-        """Takes over `whole`, which is on the CPU, and shares it among each run of `processes`
-        consecutive ranks.
-        """
+        """Takes over `whole`, on the CPU, and shares it among each run of `processes` ranks."""
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
@@ -80,7 +76,7 @@ class ShardedTarget(HFTarget):
 
 @contextmanager
 def lockstep(target: Target) -> Iterator[None]:
-    """Every process must enter the block.
+    """Keeps a sharded target's processes in step. Every one of them must enter the block.
 
     Within it, each may run the target as often as it likes.
     """
@@ -94,7 +90,7 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def held_bytes(model: nn.Module) -> int:
-    """Of the weights in this process."""
+    """Returns the size of the weights that this process holds."""
     local = [
         weight.to_local() if hasattr(weight, "to_local") else weight
         for weight in model.parameters()
@@ -103,7 +99,7 @@ def held_bytes(model: nn.Module) -> int:
 
 
 def too_large(target: Target) -> bool:
-    """True if the whole target would leave a GPU less than half of its memory to train in."""
+    """Returns whether the whole target would leave a GPU less than half its memory to train in."""
     if target.device.type != "cuda" or not torch.cuda.is_available():
         return False
     return bool(

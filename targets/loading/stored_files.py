@@ -12,7 +12,7 @@ from drafthead.utils.hub import Location
 
 
 def stored_dtype(name: str, trust_remote_code: bool = False) -> torch.dtype:
-    """What engines compute in by default."""
+    """Returns the dtype that serving engines compute in by default."""
     try:
         config = load_config(Location.parse(name), trust_remote_code)
     except Exception:  # an adapter has no config, and any real fault is for `load_target` to report
@@ -37,7 +37,7 @@ def checkpoint_folder(target: Target) -> Path:
 
 
 def is_adapter(target: Target) -> bool:
-    """Whether the target's name is that of a PEFT adapter, which was merged into another model."""
+    """Returns whether the target's name is that of a PEFT adapter, merged into another model."""
     if target.model.name_or_path in ("", target.name):
         return False
     return Location.parse(target.name).file("adapter_config.json") is not None

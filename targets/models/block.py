@@ -1,6 +1,4 @@
-"""One decoder layer of the target's own family, built by transformers, with attention handed to the
-caller.
-"""
+"""One decoder layer of the target's own family, whose attention is handed to the caller."""
 
 import json
 from collections.abc import Callable
@@ -74,7 +72,7 @@ class FamilyBlock(nn.Module):
         return state
 
     def keys_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """For slots that are only attended to, and need not pay for the rest of the layer."""
+        """Computes only keys and values, for slots that need not pay for the rest of the layer."""
 
         def capture(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             raise _Captured(keys, values)
@@ -87,9 +85,7 @@ class FamilyBlock(nn.Module):
 
 
 def family_config(target: Target) -> dict[str, Any] | None:
-    """The config of a `FamilyBlock` like the target's last full-attention layer, or None if that
-    cannot serve.
-    """
+    """Returns the config of a block like the target's last full-attention layer, if that serves."""
     kinds = getattr(target.config, "layer_types", None)
     if (
         not rope_settings(target.config)
@@ -120,9 +116,7 @@ def family_config(target: Target) -> dict[str, Any] | None:
 
 @torch.no_grad()
 def _serves(config: dict[str, Any], hidden: int) -> bool:
-    """True if the layer mixes tokens through attention alone: a token's result then needs only the
-    others' keys.
-    """
+    """Returns whether the layer mixes tokens through attention alone, so that keys suffice."""
     x = torch.randn(1, 4, hidden, generator=torch.Generator().manual_seed(0))
     positions = torch.arange(4)[None]
     mask = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()

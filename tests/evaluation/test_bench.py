@@ -6,7 +6,7 @@ import pytest
 
 import tiny
 from drafthead.evaluation.bench import by_task, compare
-from drafthead.evaluation.contenders import Run
+from drafthead.evaluation.methods import Run
 from drafthead.evaluation.report import verdict
 from drafthead.heads.checkpoint import save_head
 from drafthead.inference import Engine

@@ -65,7 +65,7 @@ def test_a_gguf_file_generates_what_quantizing_the_original_does(folder):
 
 
 def test_decoding_makes_no_float32_copy_and_the_head_runs_in_the_kernel(folder, monkeypatch):
-    monkeypatch.setattr(MappedTarget, "stock", None)
+    monkeypatch.setattr(MappedTarget, "as_hf", None)
     plain = load_core(folder / "head", tiny.make_model(**SIZES).bfloat16().float())
     for target in "model", "q8_0.gguf":
         core = load_core(folder / "head", folder / target, device="cpu")
@@ -99,14 +99,14 @@ def test_audit_and_bench_compare_with_a_stock_model(folder, cli, tmp_path, monke
         6,
     )
     words += "--every", 8
-    stock = MappedTarget.stock
+    stock = MappedTarget.as_hf
 
     def stock_alone(target):
         copy = stock(target)
         target.model.forward = refuse
         return copy
 
-    monkeypatch.setattr(MappedTarget, "stock", stock_alone)
+    monkeypatch.setattr(MappedTarget, "as_hf", stock_alone)
     status, out, errors = cli("audit", *words, "--samples", 50)
     assert status == 0, out + errors
     assert "ok      quantized output" in out

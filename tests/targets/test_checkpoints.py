@@ -18,7 +18,7 @@ from drafthead import DraftheadError
 from drafthead.inference import Engine
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
-from drafthead.targets.loading.pretrained import load_outline, load_target
+from drafthead.targets.loading.pretrained import load_meta_target, load_target
 
 CPU = torch.device("cpu")
 PROMPT = [5, 9, 33, 7]
@@ -136,7 +136,7 @@ def test_a_revision_and_a_subfolder_are_loaded_and_recorded(tmp_path, monkeypatc
             assert (target.name, target.revision) == (f"owner/name/small@{old}", old)
             assert stock(target.model) == stock(tiny.make_model(seed=2))
             assert Template(target).encode("w3") == [3]
-            assert load_outline(target.name, torch.float32, CPU).name == target.name
+            assert load_meta_target(target.name, torch.float32, CPU).name == target.name
             target = load_target("owner/name")
             assert (target.name, target.revision) == ("owner/name", hub.commit_of(tmp_path / "new"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -180,7 +180,7 @@ def test_an_adapter_brings_its_added_tokens(base, tmp_path):
     base.resize_token_embeddings(52, mean_resizing=False)
     adapted = lora(base)
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
-    assert load_outline(str(tmp_path / "adapter"), torch.float32, CPU).vocab_size == 52
+    assert load_meta_target(str(tmp_path / "adapter"), torch.float32, CPU).vocab_size == 52
     tokens = torch.tensor([[50, 1, 51]])
     merged = load_target(tmp_path / "adapter", device="cpu").model
     torch.testing.assert_close(merged(tokens).logits, adapted(tokens).logits, atol=1e-4, rtol=1e-4)

@@ -20,8 +20,8 @@ from drafthead.inference import Engine
 from drafthead.targets.backends.select import choose_backend, logit_error
 from drafthead.targets.chat.template import Template
 from drafthead.targets.kernels.cpu.build import library
+from drafthead.targets.loading.auto import open_target
 from drafthead.targets.loading.gguf.header import read_header
-from drafthead.targets.loading.open import open_target
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.generation.teacher import read_pieces
 from gguf_files import sentencepiece, vocabulary, write_gguf
@@ -39,7 +39,7 @@ TEXT = torch.tensor([[5, 9, 200, 17, 3, 64, 64, 1]])
 
 
 def assert_same_logits(target, expected):
-    for model in target.model, target.stock().model:
+    for model in target.model, target.as_hf().model:
         torch.testing.assert_close(model(TEXT).logits, expected(TEXT).logits, atol=1e-4, rtol=1e-4)
     (piece,) = read_pieces(choose_backend(target), [*TEXT[0].tolist(), 0], 1, ())
     assert logit_error(piece.logits, expected(TEXT).logits) < 0.05

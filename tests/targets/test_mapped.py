@@ -20,9 +20,9 @@ from drafthead.targets.backends import cpp
 from drafthead.targets.backends.select import choose_backend, logit_error
 from drafthead.targets.kernels.cpu.build import library
 from drafthead.targets.kv_cache.cache import KVSequence
-from drafthead.targets.loading import open as loading
+from drafthead.targets.loading import auto as loading
+from drafthead.targets.loading.auto import open_target
 from drafthead.targets.loading.mapped import MappedTarget
-from drafthead.targets.loading.open import open_target
 from drafthead.targets.loading.pretrained import load_target
 
 pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")
@@ -81,7 +81,7 @@ def test_a_half_precision_checkpoint_is_the_same_target_without_a_float32_copy(
     assert torch.equal(target.output_rows(tokens), plain.output_weight[tokens])
     assert logit_error(kernel_logits(target), logits(plain.model)) < 1e-5
 
-    stock = target.stock().model
+    stock = target.as_hf().model
     assert [type(module) for module in stock.modules()] == [
         type(module) for module in plain.model.modules()
     ]
@@ -121,7 +121,7 @@ def test_a_quantized_target_computes_with_ggufs_weights_and_is_known_as_the_orig
     assert target.nbytes == sum(
         gguf.quantize(weight.numpy(), kind).nbytes for weight, kind in matrices(model, format)
     )
-    assert torch.equal(logits(target.stock().model), expected)
+    assert torch.equal(logits(target.as_hf().model), expected)
     assert logit_error(logits(target.model), expected) < 1e-5
     # Activations are rounded too, which a kernel on the original weights would not show.
     assert 1e-4 < logit_error(kernel_logits(target), expected) < 0.05

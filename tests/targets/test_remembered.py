@@ -18,7 +18,7 @@ from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.kernels.cpu.build import cache_folder, library
-from drafthead.targets.loading import open as slow
+from drafthead.targets.loading import auto as slow
 
 pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")
 
@@ -74,7 +74,7 @@ def test_the_stock_model_is_loaded_only_when_it_is_asked_for(tmp_path, slow_star
     _, (done,) = answer(folder)
     target = load_core(None, folder, device="cpu").target
     assert len(slow_starts) == 1
-    assert tiny.reference(target.stock().model, PROMPT, 12) == done.token_ids
+    assert tiny.reference(target.as_hf().model, PROMPT, 12) == done.token_ids
 
 
 @pytest.mark.parametrize("change", ["config", "weights", "record"])
@@ -134,4 +134,4 @@ def test_writing_over_a_loaded_checkpoint_changes_no_answer(
         with pytest.raises(
             DraftheadError, match=r"model\.safetensors has changed since it was loaded"
         ):
-            core.target.stock()
+            core.target.as_hf()

@@ -28,7 +28,7 @@ def toy_model(tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_full_copy(monkeypatch):
-    monkeypatch.setattr(MappedTarget, "stock", None)
+    monkeypatch.setattr(MappedTarget, "as_hf", None)
 
 
 def origin(store):

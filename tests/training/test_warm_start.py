@@ -10,7 +10,10 @@ from transformers import AutoModelForCausalLM
 import tiny
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
-from drafthead.inference.spec_decode.head_drafter import AutoregressiveDrafter, head_drafter
+from drafthead.inference.spec_decode.select import head_drafter
+from drafthead.inference.spec_decode.torch_heads import torch_drafter
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.loading.pretrained import load_target
 
 TOY = {"vocab_size": 12, "max_position_embeddings": 48}
@@ -100,10 +103,11 @@ def test_the_kernel_and_an_export_draft_what_the_head_does(warm_head, wide_model
     states = torch.randn(1, 3, 3 * 64, generator=torch.Generator().manual_seed(0))
 
     def logits(drafter):
-        drafter.prefill(0, [3, 1, 4, 7], states)
-        return drafter.begin([0], torch.tensor([7]))
+        sequence = KVSequence.alone(8)
+        drafter.prefill(sequence, [3, 1, 4, 7], states)
+        return drafter.begin(HostBatch([sequence]), torch.tensor([7])).logits
 
-    expected = logits(AutoregressiveDrafter(ours, target))
+    expected = logits(torch_drafter(ours, target))
     torch.testing.assert_close(logits(head_drafter(ours, target)), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(logits(head_drafter(exported, target)), expected, atol=0.05, rtol=0)
 

@@ -15,7 +15,7 @@ from drafthead.heads.config import TargetRecord
 from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.kinds import build_head
 from drafthead.targets.backends.select import choose_backend
-from drafthead.targets.loading.open import open_outline, open_target
+from drafthead.targets.loading.auto import open_meta_target, open_target
 from drafthead.targets.target import Target
 from drafthead.training.data.dataset import Corpus
 from drafthead.utils.device import default_dtype
@@ -58,7 +58,9 @@ class Donor:
         if config.kind != "eagle3":
             raise DraftheadError(f"{problem}, and only an eagle3 head can start from such a one.")
         try:
-            meta_target = open_outline(trained.name, default_dtype(target.device), target.device)
+            meta_target = open_meta_target(
+                trained.name, default_dtype(target.device), target.device
+            )
         except DraftheadError as error:
             raise DraftheadError(
                 f"{problem}. To start from it takes that model: {error}"

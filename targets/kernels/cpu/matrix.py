@@ -30,7 +30,7 @@ def built_kernel() -> ctypes.CDLL:
 
 
 def instruction_set() -> str:
-    """The one that the kernel was built for, such as "avx2" or "avx512-vnni"."""
+    """Returns the instruction set of this build, such as "avx2" or "avx512-vnni"."""
     return str(built_kernel().instruction_set().decode())
 
 
@@ -51,14 +51,12 @@ def check_tensor(
 
 
 def survives_float16(weight: Tensor) -> bool:
-    """True if float16 storage moves no weight by more than float32 rounding of the
-    largest would.
-    """
+    """Returns whether float16 moves no weight by more than float32's rounding of the largest."""
     return bool((weight.half().float() - weight).abs().max() <= weight.abs().max() * 2**-23)
 
 
 def storage_dtype(weight: Tensor) -> torch.dtype:
-    """The smallest float type that holds `weight`."""
+    """Returns the smallest float type that holds `weight`."""
     if weight.dtype in (torch.float16, torch.bfloat16):
         return weight.dtype
     if torch.equal(weight.bfloat16().float(), weight):
@@ -105,7 +103,7 @@ class Matrix:
         return self._data.nbytes
 
     def rows(self, ids: Tensor) -> Tensor:
-        """`weight[ids]` in float32."""
+        """Returns `weight[ids]` in float32."""
         ids = ids.to("cpu", torch.int64).contiguous()
         rows = torch.empty(*ids.shape, self.inputs, dtype=torch.float32)
         threads = torch.get_num_threads()
@@ -116,9 +114,7 @@ class Matrix:
         return rows
 
     def __call__(self, x: Tensor, norm: Tensor | None = None, epsilon: float = 0) -> Tensor:
-        """With the weights [parts, width] of a `norm`, each part of x first goes through an RMS
-        norm.
-        """
+        """Multiplies x. With a `norm` [parts, width], each part first goes through an RMS norm."""
         x = x.contiguous()
         batch = x.shape[:-1]
         check_tensor(x, (*batch, self.inputs))
@@ -147,7 +143,7 @@ def _best_seconds(product: Callable[[Tensor], Tensor], x: Tensor) -> float:
 
 
 def _keeps_up_with_torch() -> bool:
-    """On a small tree, and on weights that are too many for the processor's nearer caches."""
+    """Times a small tree, on weights that are too many for the processor's nearer caches."""
     weight = torch.ones(4096, 2048, dtype=torch.float32)
     x = torch.ones(4, 2048, dtype=torch.float32)
     own = _best_seconds(Matrix(weight.bfloat16()), x)
@@ -156,7 +152,7 @@ def _keeps_up_with_torch() -> bool:
 
 @cache
 def available() -> bool:
-    """Whether the kernel is built, and is faster here than torch's operators.
+    """Returns whether the kernel is built, and is faster here than torch's operators.
 
     With AVX2 or AVX-512 it is known to be, so there a busy moment cannot rule it out.
     """

@@ -32,14 +32,14 @@ class Quantized:
         return self.values.shape
 
     def dequantize(self) -> Tensor:
-        """In float32, which holds every product exactly."""
+        """Returns the matrix in float32, which holds every product exactly."""
         blocks = self.values.float().unflatten(-1, (-1, BLOCK_SIZE))
         scaled: Tensor = blocks.mul_(self.scales.float()[..., None])
         return scaled.flatten(-2)
 
 
 def quantize(weight: Tensor, format: Format) -> Quantized:
-    """`weight` is [outputs, inputs] in any float type. It is never copied whole."""
+    """Quantizes a weight [outputs, inputs] of any float type, without copying it whole."""
     outputs, inputs = weight.shape
     if inputs % BLOCK_SIZE:
         raise DraftheadError(f"{format} needs a multiple of {BLOCK_SIZE} inputs, not {inputs}.")
@@ -76,7 +76,7 @@ def _int4_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _extremes(blocks: Tensor) -> Tensor:
-    """Each block's first entry of the largest magnitude. argmax is slow, and only settles ties."""
+    """Finds each block's first entry of the largest magnitude. Only ties need the slow argmax."""
     highest = blocks.amax(1, keepdim=True)
     lowest = blocks.amin(1, keepdim=True)
     extremes = torch.where(highest > -lowest, highest, lowest)

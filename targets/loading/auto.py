@@ -17,7 +17,7 @@ from drafthead.targets.kernels.cpu.quantize import FORMATS, Format
 from drafthead.targets.kernels.cpu.stack import supports
 from drafthead.targets.loading.checkpoint import load_tokenizer
 from drafthead.targets.loading.mapped import map_target
-from drafthead.targets.loading.pretrained import is_gguf, load_outline, load_target
+from drafthead.targets.loading.pretrained import is_gguf, load_meta_target, load_target
 from drafthead.targets.loading.watch import FileWatch
 from drafthead.targets.models.families import READERS
 from drafthead.targets.target import Target
@@ -59,7 +59,7 @@ def open_target(
     if place.type != "cpu" or resolve_dtype(dtype, place) != torch.float32:
         return _in_memory(load_target(source, dtype, place, tokenizer, trust_remote_code))
     if format:  # refused before the weights are read
-        open_outline(str(source), torch.float32, place, trust_remote_code, format)
+        open_meta_target(str(source), torch.float32, place, trust_remote_code, format)
     # In the dtype of the files, transformers maps the tensors and copies none.
     paths, stored_dtype = _stored_form(source)
     files = FileWatch(paths)
@@ -82,22 +82,22 @@ def _in_memory(target: Target) -> Target:
     return target
 
 
-def open_outline(
+def open_meta_target(
     source: str,
     dtype: torch.dtype,
     device: torch.device,
     trust_remote_code: bool = False,
     quantize: str | None = None,
 ) -> Target:
-    """Does `load_outline`, with the refusals of `open_target`."""
+    """Does `load_meta_target`, with the refusals of `open_target`."""
     if is_gguf(source):
         return open_target(source, dtype, device, quantize=quantize)
-    outline = load_outline(source, dtype, device, trust_remote_code)
+    meta_target = load_meta_target(source, dtype, device, trust_remote_code)
     format = _format(quantize)
     if format:
         _check_placement(dtype, device)
-        return _mapped(outline, format, FileWatch())
-    return outline
+        return _mapped(meta_target, format, FileWatch())
+    return meta_target
 
 
 def _named_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool) -> Any:

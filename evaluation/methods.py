@@ -1,4 +1,4 @@
-"""Ways of decoding that can be timed against each other, and the race in which they take turns."""
+"""Ways of decoding that can be timed against each other in turns."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -28,10 +28,10 @@ class Run:
     pieces: list[tuple[str, bool]] = field(default_factory=list)
 
 
-Contender = Callable[[Request], Run]
+Method = Callable[[Request], Run]
 
 
-def core_contender(core: EngineCore) -> Contender:
+def core_method(core: EngineCore) -> Method:
     def run(request: Request) -> Run:
         core.clear()  # a cached prefix would flatter the time to the first token
         outputs = []
@@ -68,11 +68,11 @@ class _Stopwatch:
         self.counts.append(tokens.numel())
 
     def end(self) -> None:
-        """Nothing is buffered."""
+        """Does nothing, since nothing is buffered."""
 
 
-def transformers_contender(stock: Target, prompt_lookup_num_tokens: int | None = None) -> Contender:
-    """`stock` is from `Target.stock`."""
+def transformers_method(stock: Target, prompt_lookup_num_tokens: int | None = None) -> Method:
+    """Makes a method of transformers' `generate`, on a target from `Target.as_hf`."""
 
     @torch.inference_mode()
     def run(request: Request) -> Run:
@@ -110,31 +110,33 @@ def transformers_contender(stock: Target, prompt_lookup_num_tokens: int | None =
     return run
 
 
-def baselines(core: EngineCore, names: Sequence[str]) -> dict[str, Contender]:
-    """What a drafting core can be compared with."""
-    stock = cache(core.target.stock)
-    known: dict[str, Callable[[], Contender]] = {
-        "plain": lambda: core_contender(core.without_drafter()),
-        "head-only": lambda: core_contender(core.with_config(lookup=False)),
-        "lookup-only": lambda: core_contender(core.without_drafter(lookup=True)),
-        "transformers": lambda: transformers_contender(stock()),
-        "transformers-lookup": lambda: transformers_contender(stock(), prompt_lookup_num_tokens=10),
+def baselines(core: EngineCore, names: Sequence[str]) -> dict[str, Method]:
+    """Makes the named methods that a drafting core can be compared with."""
+    stock = cache(core.target.as_hf)
+    known: dict[str, Callable[[], Method]] = {
+        "plain": lambda: core_method(core.without_drafter()),
+        "head-only": lambda: core_method(core.with_config(lookup=False)),
+        "lookup-only": lambda: core_method(core.without_drafter(lookup=True)),
+        "transformers": lambda: transformers_method(stock()),
+        "transformers-lookup": lambda: transformers_method(stock(), prompt_lookup_num_tokens=10),
     }
     return {name: known[name]() for name in names}
 
 
-def race(contenders: Mapping[str, Contender], requests: Sequence[Request]) -> dict[str, list[Run]]:
-    """They take turns prompt by prompt, so that noise hits all alike."""
+def run_interleaved(
+    methods: Mapping[str, Method], requests: Sequence[Request]
+) -> dict[str, list[Run]]:
+    """Runs the methods in turns, prompt by prompt, so that noise hits all alike."""
     by_length = sorted(requests, key=lambda request: len(request.prompt))
-    for contender in contenders.values():
+    for method in methods.values():
         for request in by_length[0], by_length[-1]:
-            contender(request.capped(_WARM_UP_TOKENS))
-    names = list(contenders)
+            method(request.capped(_WARM_UP_TOKENS))
+    names = list(methods)
     runs: dict[str, list[Run]] = {name: [] for name in names}
     for number, request in enumerate(
         tqdm(requests, desc="benchmark", unit="prompt", disable=None, leave=False)
     ):
         first = number % len(names)  # none always goes first
         for name in names[first:] + names[:first]:
-            runs[name].append(contenders[name](request))
+            runs[name].append(methods[name](request))
     return runs
