@@ -58,6 +58,6 @@ def test_heavy_libraries_are_imported_only_when_used():
     code = (
         "import sys, drafthead.cli; assert 'torch' not in sys.modules\n"
         "import drafthead.inference, drafthead.training.run; "
-        "print({'datasets', 'wandb', 'llguidance', 'fastapi', 'uvicorn'} & set(sys.modules))"
+        "print({'datasets', 'wandb', 'llguidance', 'openai', 'fastapi', 'uvicorn'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from accelerate import Accelerator, init_empty_weights
@@ -28,7 +29,6 @@ from drafthead.targets.target import Target
 from drafthead.training import processes
 from drafthead.training.checkpoint import RunState
 from drafthead.training.data.dataset import Corpus
-from drafthead.training.data.generation.client import CompletionsClient
 from drafthead.training.data.generation.generator import DataGenerator, data_origin, open_store
 from drafthead.training.data.generation.turns import check_row
 from drafthead.training.data.readers.files import Reader, tally
@@ -46,6 +46,9 @@ from drafthead.training.verdict import next_command, verdict
 from drafthead.utils.console import json_line, printable
 from drafthead.utils.device import resolve_device, resolve_dtype
 from drafthead.utils.errors import DraftheadError
+
+if TYPE_CHECKING:
+    from drafthead.training.data.generation.client import CompletionsClient
 
 
 def _folder(recipe: Recipe) -> RunFolder:
@@ -192,8 +195,10 @@ class _Run:
             self.accelerator, lambda: _read_rows(recipe, meta_target, folder.rows, revisions)
         )
         if recipe.data.server.url and not folder.checkpoint.exists() and not folder.finished:
+            from drafthead.training.data.generation import client  # it imports openai
+
             template = Template(meta_target, recipe.data.template)
-            self.server = CompletionsClient(
+            self.server = client.CompletionsClient(
                 recipe.data.server, template, recipe.target, self.accelerator.num_processes
             )
         self.shards = _shards(recipe, meta_target, processes.on_this_machine(), fsdp)

@@ -10,6 +10,7 @@ import threading
 import time
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,11 +36,13 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
+        self.server.headers.append(str(self.headers))
         self.reply(200, {"data": [{"id": "served-name"}]})
 
     def do_POST(self):
         mock, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         mock.seen.append((self.path, self.headers["Authorization"], body))
+        mock.headers.append(str(self.headers))
         fault = mock.faults.pop(0) if mock.faults else None
         if fault == "hang":
             mock.over.wait()
@@ -49,6 +52,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, b'{"choi', **{"Content-Length": 99})
         elif isinstance(fault, dict):
             self.reply(200, fault)
+        elif fault == "moved":
+            self.reply(307, {}, Location=f"{mock.url}/elsewhere")
         elif fault == "later":
             self.reply(503, {}, Retry_After=formatdate(time.time() + 40, usegmt=True))
         elif isinstance(fault, int):
@@ -65,7 +70,9 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def pauses(monkeypatch):
     taken = []
-    monkeypatch.setattr(client, "sleep", taken.append)
+    monkeypatch.setattr(
+        "openai._base_client.time", SimpleNamespace(**vars(time) | {"sleep": taken.append})
+    )
     return taken
 
 
@@ -78,6 +85,7 @@ def mock(chat_model, pauses):
         [],
         threading.Event(),
     )
+    server.headers = []
     server.url = f"http://127.0.0.1:{server.server_port}"
 
     def answer(body):
@@ -123,7 +131,7 @@ def test_a_server_gives_the_targets_own_examples_and_an_outage_loses_no_round(
     ]
     remote = [f"data.server.url={mock.url}", "data.server.retries=1"]
     mock.faults = [None] * 9 + [503] * 8
-    assert "failed 2 times in a row (503" in train(
+    assert "keeps failing (503" in train(
         "remote", *words, *remote, "data.server.concurrency=1", status=1
     )
     mock.faults, mock.seen = [], []
@@ -131,7 +139,7 @@ def test_a_server_gives_the_targets_own_examples_and_an_outage_loses_no_round(
     # The probe, and the second round's turns.
     assert len({str(body["prompt"]) for *_, body in mock.seen}) == 1 + 8
     assert {(path, key, body["model"]) for path, key, body in mock.seen} == {
-        ("/v1/completions", None, "served-name")
+        ("/v1/completions", "Bearer none", "served-name")
     }
 
     mock.answer = lambda body: (200, {"choices": [{"text": "other"}]})
@@ -143,17 +151,22 @@ def test_passing_faults_are_tried_again_with_longer_and_longer_pauses(mock, paus
     server = connect(mock, timeout=2)
     mock.faults = [429, 500, "drop", "garbage", "cut", "hang"]
     assert ask(server, [1, 2]) == {0: tiny.reference(mock.target.model, [1, 2], 5)}
-    assert pauses[0] == 7 and pauses[1:6] == sorted(pauses[1:6]) and pauses[5] > 10 * pauses[1]
+    assert pauses[0] == 7 and pauses[1:5] == sorted(pauses[1:5]) and pauses[5] > 5 * pauses[1]
 
 
 def test_a_refusal_is_final_and_a_key_is_sent_only_from_its_own_variable(mock, monkeypatch, pauses):
-    monkeypatch.setenv("OPENAI_API_KEY", "not for this server")
+    for name in "API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID":
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer private\nX-Team: private")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{mock.url}/private")
     mock.faults = [401]
     with pytest.raises(DraftheadError, match=r"401 .*said the server.*DRAFTHEAD_SERVER_KEY"):
         connect(mock)
     monkeypatch.setenv("DRAFTHEAD_SERVER_KEY", "made-up")
     connect(mock)
-    assert ([key for _, key, _ in mock.seen], pauses) == ([None, "Bearer made-up"], [])
+    assert ([key for _, key, _ in mock.seen], pauses) == (["Bearer none", "Bearer made-up"], [])
+    assert "private" not in str([mock.headers, mock.seen])
+    assert os.environ["OPENAI_API_KEY"] == "private"
     with pytest.raises(DraftheadError, match="must be like"):
         client.CompletionsClient(ServerRecipe("localhost:8000"), Template(mock.target), "")
 
@@ -224,6 +237,13 @@ def test_a_failure_inside_a_200_is_reported_at_once(mock, pauses, reply, cause):
     with pytest.raises(DraftheadError, match=cause):
         ask(server, [1])
     assert pauses == []
+
+
+def test_prompts_follow_no_redirect(mock):
+    mock.faults = ["moved"]
+    with pytest.raises(DraftheadError, match="refused a request: 307"):
+        connect(mock)
+    assert [path for path, *_ in mock.seen] == ["/v1/completions"]
 
 
 def test_a_query_stays_behind_the_path(mock):

@@ -42,7 +42,7 @@ class ServerRecipe:
     url: str | None = None
     model: str | None = None
     concurrency: int = bounded(64, high=4096)
-    retries: int = bounded(8, low=0)
+    retries: int = bounded(24, low=0)
     timeout: float = bounded(600.0, low=0.01)
 
 

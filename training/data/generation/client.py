@@ -10,16 +10,13 @@ import random
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from enum import Enum, auto
-from http.client import HTTPException
 from multiprocessing.pool import ThreadPool
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
+from urllib.parse import parse_qsl, urlsplit
+
+import openai
 
 from drafthead.targets.chat.answers import Answers, continuation
 from drafthead.targets.chat.template import Template
@@ -27,10 +24,9 @@ from drafthead.training.data.options import ServerRecipe
 from drafthead.utils.errors import DraftheadError
 
 KEY_VARIABLE = "DRAFTHEAD_SERVER_KEY"
-_PASSING = (408, 409, 425, 429)  # with all of 5xx, worth another try
+_PASSING = (408, 409, 429)  # with all of 5xx, those that OpenAI's client tries again
 _BAD_REQUEST = (400, 413, 422)
-_FIRST_PAUSE = 0.5
-_LONGEST_PAUSE = 60.0
+_FAILED_INSIDE = 424  # stands for a reply of 200 that holds a failure with no status of its own
 
 # Values of finish_reason.
 _ENDED = ("stop", "eos", "eos_token")
@@ -59,15 +55,6 @@ class _Refused(DraftheadError):
         self.status = status
 
 
-class _Failed(Exception):
-    """One attempt."""
-
-    def __init__(self, cause: str, status: int = 503, wait: float = 0) -> None:
-        super().__init__(cause)
-        self.status = status
-        self.wait = wait
-
-
 class CompletionsClient:
     def __init__(
         self, recipe: ServerRecipe, template: Template, target_name: str, processes: int = 1
@@ -83,16 +70,49 @@ class CompletionsClient:
             )
         path = address.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
         self.url = f"{address.scheme}://{address.netloc}{path}"
-        # May hold a key, so messages leave it out.
-        self._query = f"?{address.query}" if address.query else ""
+        self._is_probing = False
+        self._client = self._connect(dict(parse_qsl(address.query, keep_blank_values=True)))
         self._told_of_refusal = False
         self.threads = max(1, recipe.concurrency // processes)
         self.model = recipe.model or self._model(target_name)
         self._find_dialect(template.prompt([{"role": "user", "content": "Hello"}]))
 
+    def _connect(self, query: dict[str, str]) -> openai.OpenAI:
+        """Makes the client out of sight of the OPENAI_* variables, which are for another server."""
+        hidden = {
+            name: os.environ.pop(name) for name in {*os.environ} if name.startswith("OPENAI_")
+        }
+        try:
+            return openai.OpenAI(
+                base_url=self.url,
+                api_key=os.environ.get(KEY_VARIABLE, "").strip() or "none",
+                default_query=query,
+                timeout=self.recipe.timeout,
+                max_retries=self.recipe.retries,
+                on_retry=self._warn_of_retry,
+                http_client=openai.DefaultHttpxClient(
+                    follow_redirects=False, event_hooks={"response": [self._judge]}
+                ),
+            )
+        finally:
+            os.environ |= hidden
+
+    def _warn_of_retry(self, event: openai.RetryEvent) -> None:
+        cause = event.status_code or "no reply"
+        warnings.warn(f"{self.url} failed ({cause}); trying again", stacklevel=1)
+
+    def _judge(self, response: Any) -> None:
+        """Marks a reply so that the client tries it again if, and only if, that may help."""
+        if response.status_code == 200 and response.request.method == "POST":
+            response.status_code, response.extensions["cause"] = _true_status(response.read())
+        is_retry = response.request.headers.get("x-stainless-retry-count") != "0"
+        # Some servers meet a field that they do not know with a 500.
+        if response.status_code == 500 and self._is_probing and is_retry:
+            response.headers["x-should-retry"] = "false"
+
     def _model(self, name: str) -> str:
-        """The target's name, unless the server lists just one model and that under another."""
-        with suppress(_Refused, KeyError, TypeError):
+        """Returns the target's name, unless the server lists just one model."""
+        with suppress(_Refused, json.JSONDecodeError, KeyError, TypeError):
             served = [entry["id"] for entry in self._call("models")["data"]]
             return str(served[0]) if len(served) == 1 else name
         return name
@@ -100,66 +120,34 @@ class CompletionsClient:
     def _find_dialect(self, prompt: list[int]) -> None:
         for dialect in _Dialect:
             self._dialect = dialect
-            is_last = dialect is _Dialect.MINIMAL
+            self._is_probing = dialect is not _Dialect.MINIMAL
             try:
-                self._call("completions", self._body(prompt, 1, 0, 0), crash_is_refusal=not is_last)
+                self._call("completions", self._body(prompt, 1, 0, 0))
             except _Refused as refusal:
-                if is_last or refusal.status not in (*_BAD_REQUEST, 200, 500):
+                if not (
+                    self._is_probing and refusal.status in (*_BAD_REQUEST, _FAILED_INSIDE, 500)
+                ):
                     raise
             else:
+                self._is_probing = False
                 return
 
-    def _attempt(self, path: str, body: Json | None) -> Json:
-        payload = None if body is None else json.dumps(body).encode()
-        request = Request(
-            f"{self.url}/{path}{self._query}", payload, {"Content-Type": "application/json"}
-        )
-        if key := os.environ.get(KEY_VARIABLE):
-            request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
+    def _call(self, path: str, body: Json | None = None) -> Any:
         try:
-            with urlopen(request, timeout=self.recipe.timeout) as response:
-                reply: Json = json.load(response)
-            if body is not None:
-                _check_completion(reply)
-        except HTTPError as error:
-            with error:
-                said = error.read(300).decode(errors="replace").strip() or error.reason
-            raise _Failed(
-                f"{error.code} {said}", error.code, _seconds(error.headers.get("Retry-After"))
-            ) from error
-        except (OSError, HTTPException) as error:
-            raise _Failed(str(getattr(error, "reason", error))) from error
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise _Failed("the reply is not one of the OpenAI API") from error
-        return reply
-
-    def _call(self, path: str, body: Json | None = None, crash_is_refusal: bool = False) -> Json:
-        """`crash_is_refusal` gives up at a second 500, which is how some servers meet a field they
-        do not know.
-        """
-        crashes = 0
-        for attempt in range(self.recipe.retries + 1):
-            try:
-                return self._attempt(path, body)
-            except _Failed as error:
-                failure = error
-            is_last = attempt == self.recipe.retries
-            if failure.status == 500:
-                crashes += 1
-            crashed = crash_is_refusal and failure.status == 500 and (crashes > 1 or is_last)
-            if crashed or (failure.status < 500 and failure.status not in _PASSING):
-                hint = f" Put its key in {KEY_VARIABLE}." if failure.status in (401, 403) else ""
-                raise _Refused(
-                    f"{self.url}/{path} refused a request: {failure}.{hint}", failure.status
-                ) from failure
-            if not is_last:
-                warnings.warn(
-                    f"{self.url} failed ({str(failure)[:80]}); trying again", stacklevel=1
-                )
-                pause = _FIRST_PAUSE * 2 ** min(attempt, 16) * random.uniform(1, 1.5)
-                sleep(min(max(pause, failure.wait), _LONGEST_PAUSE))
+            if body is None:
+                return json.loads(self._client.get(path, cast_to=bytes))
+            return json.loads(self._client.post(path, body=body, cast_to=bytes))
+        except openai.APIConnectionError as error:
+            cause = str(error.__cause__ or error)
+        except openai.APIStatusError as error:
+            status, response = error.status_code, error.response
+            cause = response.extensions.get("cause") or f"{status} {response.text[:300]}"
+            if (status < 500 and status not in _PASSING) or (status == 500 and self._is_probing):
+                hint = f" Put its key in {KEY_VARIABLE}." if status in (401, 403) else ""
+                message = f"{self.url}/{path} refused a request: {cause}.{hint}"
+                raise _Refused(message, status) from error
         raise DraftheadError(
-            f"{self.url}/{path} failed {self.recipe.retries + 1} times in a row ({failure}).\n"
+            f"{self.url}/{path} keeps failing ({cause}).\n"
             "What is written so far is kept: run the same command again once the server is up."
         )
 
@@ -247,31 +235,22 @@ class CompletionsClient:
         return answers
 
 
-def _check_completion(reply: Json) -> None:
-    """A status of 200 does not promise an answer."""
-    error = reply if reply.get("object") == "error" else reply.get("error")
-    if error:
-        details = error if isinstance(error, dict) else {"message": error}
-        code = details.get("code")
-        raise _Failed(
-            str(details.get("message", error))[:300], code if isinstance(code, int) else 200
-        )
-    choice = reply["choices"][0]
-    reason = choice.get("finish_reason")
+def _true_status(content: bytes) -> tuple[int, str]:
+    """Returns the status that a completion with a 200 should have had, and the cause of any other."""
+    try:
+        reply = json.loads(content)
+        if error := reply if reply.get("object") == "error" else reply.get("error"):
+            details = error if isinstance(error, dict) else {"message": error}
+            code = details.get("code")
+            status = int(code or 0) if code in range(400, 600) else _FAILED_INSIDE
+            return status, str(details.get("message", error))[:300]
+        choice = reply["choices"][0]
+        reason = choice.get("finish_reason")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return 503, "the reply is not one of the OpenAI API"
     if reason in _INTERRUPTED:
-        raise _Failed(f"the answer ended with finish_reason={reason}")
-    if choice.get("text") is None:
-        if not choice.get("token_ids") and reason not in (*_ENDED, *_WITHHELD):
-            raise _Failed(f"its reply has no text: {json.dumps(choice)[:300]}", 200)
-    elif not isinstance(choice["text"], str):
-        raise TypeError("the text is no string")
-
-
-def _seconds(retry_after: str | None) -> float:
-    """The header holds seconds or a date."""
-    with suppress(ValueError):
-        return float(retry_after or 0)
-    with suppress(ValueError):
-        date = parsedate_to_datetime(retry_after or "")
-        return (date.replace(tzinfo=date.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
-    return 0
+        return 503, f"the answer ended with finish_reason={reason}"
+    needs_no_text = choice.get("token_ids") or reason in (*_ENDED, *_WITHHELD)
+    if not isinstance(choice.get("text"), str | None if needs_no_text else str):
+        return _FAILED_INSIDE, f"its reply has no text: {json.dumps(choice)[:300]}"
+    return 200, ""

@@ -2,6 +2,8 @@
 repeat.
 """
 
+from __future__ import annotations
+
 import hashlib
 import json
 import math
@@ -10,7 +12,7 @@ import shutil
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
 
@@ -19,7 +21,6 @@ from drafthead.heads.config import TargetRecord
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.loading.sharding import lockstep
 from drafthead.targets.target import Target
-from drafthead.training.data.generation.client import CompletionsClient
 from drafthead.training.data.generation.sources import OwnPrompts, Rounds, UserRows
 from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.row_index import RowIndex
@@ -27,6 +28,9 @@ from drafthead.training.data.store import Shard, Store, stored_bytes, write_shar
 from drafthead.training.processes import agree, progress_bar
 from drafthead.training.recipe import Recipe
 from drafthead.utils.errors import DraftheadError
+
+if TYPE_CHECKING:
+    from drafthead.training.data.generation.client import CompletionsClient
 
 _REFERENCE_TOKENS = 48
 _GB = 1e9

@@ -1,17 +1,19 @@
 """What goes into each round of writing: the target's own prompts, or the user's rows."""
 
+from __future__ import annotations
+
 import math
 import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from drafthead.targets.chat.answers import Answers
 from drafthead.targets.chat.messages import Message
 from drafthead.targets.chat.template import Template
 from drafthead.targets.target import Target
-from drafthead.training.data.generation.client import CompletionsClient
 from drafthead.training.data.generation.prompts import write_prompts
 from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.generation.turns import (
@@ -27,6 +29,9 @@ from drafthead.training.data.readers.rows import DataRow
 from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import Example
 from drafthead.utils.errors import DraftheadError
+
+if TYPE_CHECKING:
+    from drafthead.training.data.generation.client import CompletionsClient
 
 DISAGREES = "answers unlike the target's own: is the server running another model?"
 NOT_SERVED = "answers written in the trainer: the server refused them or cut them off"
