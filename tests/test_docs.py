@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from drafthead.training.recipe import Recipe
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -47,3 +49,14 @@ def flags(command):
 def test_the_reference_has_every_flag(command):
     documented = set(re.findall(r"--[a-z-]+", (ROOT / "docs/commands.md").read_text()))
     assert flags(command) - documented == set()
+
+
+def test_the_manual_lists_every_key_and_no_other():
+    listed = re.findall(
+        r"^\| (`[^|]+)\|",
+        (ROOT / "docs/recipes.md").read_text().partition("## Keys")[2],
+        re.M,
+    )
+    keys = {key for cell in listed for key in re.findall("`(.+?)`", cell)}
+    flat = Recipe().flat()
+    assert keys == {*flat, *(f"data.server.{key}" for key in flat["data.server"])} - {"data.server"}

@@ -69,7 +69,7 @@ def _read_rows(
     check = partial(
         check_row, template=Template(meta_target, data.template), rewritten=data.answers == "target"
     )
-    rows = RowIndex(path, data.sources, Reader(data.skip_broken, check, revisions))
+    rows = RowIndex(path, data.sources, Reader(data.skip_broken, check, revisions, data.drop_media))
     say("; ".join(filter(None, [f"read {len(rows):,} rows", tally(rows.counts)])))
     return rows
 

@@ -23,7 +23,12 @@ from drafthead.utils.files import (
 
 VERSION = 1
 # What a run did if its release lacked the key.
-_UNRECORDED = {"train.stretch_share": 0.0, "train.shortlist": 0, "train.wiring": False}
+_UNRECORDED = {
+    "train.stretch_share": 0.0,
+    "train.shortlist": 0,
+    "train.wiring": False,
+    "data.drop_media": True,
+}
 
 
 def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:

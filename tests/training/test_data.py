@@ -142,7 +142,7 @@ def test_the_datas_own_answers_are_kept_on_request_and_cuts_are_counted(train, c
         ("u:q<end>a:first<end>u:r<end>a:", "second<end>"),
         ("p" * 17 + "<end>a:", "x" * 20),
     }
-    counts = dict(re.findall(r"; (\w+ \w+): [^(]+\((\d+)\)", train.errors))
+    counts = dict(re.findall(r"; (\w+ \w+): [^(]+\((\d+) times\)", train.errors))
     assert counts.keys() == {"answers cut", "prompts cut", "rows dropped"} and {
         *counts.values()
     } <= {"3", "4"}
@@ -157,7 +157,7 @@ def test_the_data_command_marks_spans_counts_tokens_and_prints_text_as_text(chat
     assert (status, "line 1 (examples: 2, tokens: 34, supervised: 5)" in shown) == (0, True)
     assert (
         "rows: 3, examples: 4, tokens: 45, supervised: 7" in shown
-        and "rows dropped: empty (1)" in shown
+        and "rows dropped: empty (once)" in shown
     )
     assert "g⟦hi⟧" in cli("data", path, "--target", chat_model)[1]
     assert "\\u009bf" in cli("data", path, "--json")[1]

@@ -184,7 +184,10 @@ def test_media_columns_are_not_decoded_and_json_columns_keep_their_nulls(tmp_pat
     table.to_parquet(tmp_path / "set.parquet")
     table.save_to_disk(tmp_path / "saved")
     for name in "set.parquet", "saved":
-        assert [row.messages for row in read_rows(str(tmp_path / name))] == [messages]
+        source = Source(str(tmp_path / name))
+        assert [row.messages for row in Reader(drop_media=True).rows(source)] == [messages]
+        with pytest.raises(DraftheadError, match="row 1: its photo is not text"):
+            read_rows(source)
 
 
 def test_a_hub_set_is_read_at_one_commit_and_a_refusal_has_its_remedy(monkeypatch):

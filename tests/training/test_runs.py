@@ -1,7 +1,6 @@
 """Whole runs: what they learn, and what they leave."""
 
 import json
-import re
 import time
 from collections import Counter
 from pathlib import Path
@@ -25,7 +24,7 @@ from drafthead.training.data.store import Example
 from drafthead.training.init.lora import add_adapter, merged_copy
 from drafthead.training.objective import losses
 from drafthead.training.objective.unroll import unroll
-from drafthead.training.recipe import LoraRecipe, Recipe, load_recipe
+from drafthead.training.recipe import LoraRecipe, load_recipe
 
 RECIPES = Path(drafthead.recipes.__file__).parent
 SHARD = "checkpoints/data/round-00000.safetensors"
@@ -302,14 +301,3 @@ def test_recipes_for_large_targets_run_on_a_shrunken_model_of_their_family(
     (done,) = Engine.from_pretrained(out, device="cpu").generate([[1, 2]], 12)
     assert done.token_ids == tiny.reference(model, [1, 2], 12)
     assert "states" not in load_file(out / SHARD)
-
-
-def test_the_manual_lists_every_key_and_no_other():
-    listed = re.findall(
-        r"^\| (`[^|]+)\|",
-        (RECIPES.parent / "docs/recipes.md").read_text().partition("## Keys")[2],
-        re.M,
-    )
-    keys = {key for cell in listed for key in re.findall("`(.+?)`", cell)}
-    flat = Recipe().flat()
-    assert keys == {*flat, *(f"data.server.{key}" for key in flat["data.server"])} - {"data.server"}

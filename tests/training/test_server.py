@@ -144,7 +144,7 @@ def test_a_server_gives_the_targets_own_examples_and_an_outage_loses_no_round(
 
     mock.answer = lambda body: (200, {"choices": [{"text": "other"}]})
     train("another model", *words, *remote)
-    assert f"{DISAGREES} (16)" in train.errors
+    assert f"{DISAGREES} (16 times)" in train.errors
 
 
 def test_passing_faults_are_tried_again_with_longer_and_longer_pauses(mock, pauses):
@@ -209,7 +209,7 @@ def test_what_the_server_refuses_or_withholds_is_written_by_the_target(
     local = examples(train("local", *words))
     mock.faults = [None, 400, {"choices": [{"text": "fr", "finish_reason": "content_filter"}]}]
     assert examples(train("remote", *words, f"data.server.url={mock.url}")) == local
-    assert f"{NOT_SERVED} (2)" in train.errors
+    assert f"{NOT_SERVED} (2 times)" in train.errors
 
 
 def test_an_aborted_answer_is_asked_for_again_and_retry_after_may_be_a_date(mock, pauses):

@@ -56,6 +56,7 @@ class DataRecipe:
     encoding: str | None = None
     max_rows: int | None = bounded(None)
     skip_broken: bool = False
+    drop_media: bool = False
     answers: Literal["target", "data"] = "target"
     template: dict[str, Any] = field(default_factory=dict)
     server: ServerRecipe = field(default_factory=ServerRecipe)

@@ -68,13 +68,10 @@ def _line(counts: Counter[str]) -> str:
 
 def preview(target: Target, data: DataRecipe, shown: int, color: bool) -> Iterator[str]:
     """Text that is safe to print: the first rows of each source, and then totals over all."""
-    data, template = (
-        data.limited(target.device.type == "cpu", target.context),
-        Template(target, data.template),
-    )
-    reader = Reader(
-        data.skip_broken, partial(check_row, template=template, rewritten=data.answers == "target")
-    )
+    data = data.limited(target.device.type == "cpu", target.context)
+    template = Template(target, data.template)
+    check = partial(check_row, template=template, rewritten=data.answers == "target")
+    reader = Reader(data.skip_broken, check, drop_media=data.drop_media)
     totals = Counter(rows=0)
     longest = 0
     for source in data.sources:

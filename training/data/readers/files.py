@@ -162,8 +162,10 @@ class Reader:
         skip_broken: bool = False,
         check: Callable[[DataRow], object] | None = None,
         revisions: Mapping[str, str] | None = None,
+        drop_media: bool = False,
     ) -> None:
         self.skip_broken = skip_broken
+        self.drop_media = drop_media
         self.check = check
         self.revisions = dict(revisions or {})
         self.counts: Counter[str] = Counter()
@@ -188,6 +190,12 @@ class Reader:
             if (row := normalise(record, place, source.columns)) is None:
                 self.counts["rows dropped: empty"] += 1
                 return None
+            if row.media and not self.drop_media:
+                raise BrokenRow(
+                    f"its {row.media[0]} is not text, and the model would answer without it. "
+                    "Remove it, or to train on the text alone set data.drop_media=true.",
+                    "images, audio or video",
+                )
             _check_text(row)
             if self.check:
                 self.check(row)
@@ -236,7 +244,11 @@ def with_progress(rows: Iterator[DataRow]) -> Iterable[DataRow]:
 
 
 def tally(counts: Counter[str]) -> str:
-    return "; ".join(f"{reason} ({count:,})" for reason, count in sorted(counts.items()) if count)
+    """Words the counts of what was dropped or cut, so that none reads as the value of a key."""
+    return "; ".join(
+        f"{reason} ({'once' if count == 1 else f'{count:,} times'})"
+        for reason, count in sorted((+counts).items())
+    )
 
 
 def read_rows(source: str | Source) -> list[DataRow]:

@@ -3,11 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from drafthead.training.data.readers.literals import decode
+from drafthead.training.data.readers.media import media_keys
 from drafthead.utils.errors import DraftheadError
 
 MAX_CHARACTERS, MAX_DEPTH = 4_000_000, 64  # of one row
@@ -48,6 +49,7 @@ _ROLES = {
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
 }
 _BODY = {"content", "value", "text", "tool_calls", "function_call", *FIELDS["reasoning"]}
+_PART_TEXT = ("text", "value", "content", "thinking")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _MESSAGES_AS_TEXT = re.compile(
     r"""\s*\[\s*\{\s*["'](role|from|content|value|name)["']\s*:""", re.IGNORECASE
@@ -79,7 +81,7 @@ class DataRow:
     text: str | None = None
     task: str | None = None  # the benchmark groups by it
     tools: list[dict[str, Any]] = field(default_factory=list)
-    media: int = 0  # parts that were left out for not being text
+    media: list[str] = field(default_factory=list)  # the keys and parts that are not text
 
     def content(self) -> dict[str, Any]:
         """What the row says, without a trace of where it came from."""
@@ -119,6 +121,10 @@ def _present(record: Mapping[Any, Any]) -> dict[str, Any]:
     return {
         column_key(key): v for key, v in fields if (v.strip() if isinstance(v, str) else v != [])
     }
+
+
+def _without(fields: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in names}
 
 
 def _first(fields: Mapping[str, Any], *names: str) -> Any:
@@ -183,16 +189,15 @@ def _parts(content: Any) -> list[tuple[str, Any]]:
         given = _filled(part if isinstance(part, Mapping) else {"text": part})
         fields = {column_key(key): value for key, value in given.items()}
         kind = column_key(fields.get("type", "text"))
-        value = _first(fields, "text", "value", "content", "thinking")
+        value = _first(fields, *_PART_TEXT)
         if kind in ("tool_call", "tool_use", "function_call"):
             parts.append(("call", value or fields.get(kind) or fields))
         elif kind in ("text", "input_text", "output_text", "tool_result", "reasoning", "thinking"):
-            parts.append(
-                (
-                    "reasoning" if kind in FIELDS["reasoning"] else "text",
-                    "" if value is None else value,
-                )
-            )
+            is_reasoning = kind in FIELDS["reasoning"]
+            parts.append(("reasoning" if is_reasoning else "text", "" if value is None else value))
+            parts += [("media", key) for key in media_keys(_without(fields, _PART_TEXT))]
+            if isinstance(value, list):
+                parts += [inner for inner in _parts(value) if inner[0] == "media"]
         else:
             parts.append(("media", kind))
     return parts
@@ -237,6 +242,7 @@ def _message(entry: Any, media: list[str]) -> Message:
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = [("call", content)] if speaker.endswith("_call") else _parts(content)
     media += [value for kind, value in parts if kind == "media"]
+    media += media_keys(_without(fields, {*_BODY, "name"}))
     text, thought = (
         "".join(_text(v) for kind, v in parts if kind == wanted) for wanted in ("text", "reasoning")
     )
@@ -341,11 +347,17 @@ def normalise(record: Any, place: str, columns: Mapping[str, Any] | None = None)
         return None
     found = _find(fields, columns or {})
     task = str(found["task"]) if "task" in found else None
+    # Messages are searched as they are read, and tools are JSON that the prompt shows.
+    read = [
+        value
+        for name, value in found.items()
+        if isinstance(value, str) or name in ("messages", "tools") or _is_conversation(value)
+    ]
+    media = media_keys({k: v for k, v in fields.items() if not any(v is value for value in read)})
     if found.keys() & _MAIN == {"text"}:
         if _are_strings(found["text"]):
             raise BrokenRow("text is a list. Write a row for each text.")
-        return DataRow(place, text=_text(found["text"]), task=task)
-    media: list[str] = []
+        return DataRow(place, text=_text(found["text"]), task=task, media=media)
     messages = [_message(entry, media) for entry in _entries(found)]
     if not any(message["role"] == "user" and message["content"] for message in messages):
         raise BrokenRow("the conversation has no text from the user.", "no prompt")
@@ -353,4 +365,4 @@ def normalise(record: Any, place: str, columns: Mapping[str, Any] | None = None)
         messages.insert(0, {"role": "system", "content": _text(found["system"])})
     offered = [_parsed(tool, "a tool") for tool in _listed(_parsed(found.get("tools"), "tools"))]
     tools = [{"type": "function", "function": _function(tool, "a tool")} for tool in offered]
-    return DataRow(place, messages, task=task, tools=tools, media=len(media))
+    return DataRow(place, messages, task=task, tools=tools, media=media)
