@@ -33,7 +33,7 @@ from drafthead.training.data.generation.generator import DataGenerator, data_ori
 from drafthead.training.data.generation.turns import check_row
 from drafthead.training.data.readers.files import Reader, tally
 from drafthead.training.data.row_index import RowIndex
-from drafthead.training.data.store import MANIFEST, claim_store
+from drafthead.training.data.store import MANIFEST, Shard, Store, claim_store
 from drafthead.training.init.new_head import Start, fit_to_data, prepare_head
 from drafthead.training.metrics import Metrics
 from drafthead.training.objective.unroll import CHUNK_LOGITS
@@ -41,6 +41,7 @@ from drafthead.training.plan import Plan, size
 from drafthead.training.processes import on_main, say
 from drafthead.training.recipe import Recipe
 from drafthead.training.run_folder import RunFolder
+from drafthead.training.time_split import TimeSplit, seconds_per_token
 from drafthead.training.trainer import Trainer
 from drafthead.training.verdict import next_command, verdict
 from drafthead.utils.console import json_line, printable
@@ -262,8 +263,14 @@ class _Run:
             elif not recipe.data.store:
                 self.began -= store.seconds_spent(accelerator.num_processes)
             seconds = 60 * (recipe.train.minutes or math.inf) * recipe.data.time_share
+            # An amount or a share that the user set holds, and a shared store serves other runs too.
+            is_set = (
+                self.given.data.tokens or recipe.data.store or "data.time_share" in recipe.stated
+            )
+            fits = recipe.train.minutes and not is_set
+            split = partial(self._time_split, store, backend, start) if fits else None
             shards = DataGenerator(store, backend, recipe, self.rows, self.server).fill(
-                accelerator, seconds
+                accelerator, seconds, split
             )
         gc.collect()  # an engine with graphs holds its KV cache in a reference cycle
         corpus = Corpus(store, shards, backend, recipe)
@@ -272,6 +279,18 @@ class _Run:
         )
         say("; ".join(filter(None, [written, tally(corpus.counts)])))
         return corpus, metrics
+
+    def _time_split(self, store: Store, backend: Backend, start: Start) -> TimeSplit:
+        """Measures training on the held-out answers, in every process."""
+        accelerator = self.accelerator
+        train = start.recipe.train
+        assert train.minutes
+        accelerator.wait_for_everyone()  # for the first process to store them
+        held_out = Corpus(store, [Shard(store.path("held-out"))], backend, start.recipe)
+        with lockstep(backend.target):
+            cost = seconds_per_token(start.head, held_out, train)
+        end = self.began + 60 * train.minutes
+        return TimeSplit.of(train, end, cost, sum(held_out.anchors), accelerator.num_processes)
 
     def train(self, target: Target, start: Start) -> RunState:
         """The state is unfinished if a signal ended the run."""

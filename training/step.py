@@ -42,6 +42,23 @@ class StepResult(NamedTuple):
         return not math.isfinite(self.gradient_norm)
 
 
+def micro_batch_loss(
+    objective: torch.nn.Module,
+    head: Head,
+    target: TokenTables,
+    recipe: TrainRecipe,
+    part: MicroBatch,
+    sampled_softmax: SampledSoftmax | None,
+) -> torch.Tensor:
+    """Returns the weighted loss of a micro-batch, from the head's objective or its DDP wrapper."""
+    share = recipe.anchor_share or 1
+    stretch_share = recipe.stretch_share or 0
+    batch = collate(part.examples, target, part.seeds, share, head.input_noise, stretch_share)
+    with torch.autocast(target.device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
+        loss: torch.Tensor = objective(batch, sampled_softmax) * part.weight / share
+    return loss
+
+
 class Updater:
     """Holds the objective and the optimizers of a bound head. With an accelerator, it uses DDP."""
 
@@ -64,18 +81,13 @@ class Updater:
 
     def _backward(self, part: MicroBatch, sampled_softmax: SampledSoftmax | None) -> torch.Tensor:
         """Adds the gradient of a micro-batch, and returns its loss."""
-        recipe = self.recipe
         accelerator = self._accelerator
-        share = recipe.anchor_share or 1
-        noise = self.head.input_noise
-        stretch_share = recipe.stretch_share or 0
-        batch = collate(part.examples, self.target, part.seeds, share, noise, stretch_share)
-        is_half = recipe.precision == "bfloat16"
         with (
             accelerator.no_sync(self._model) if accelerator and not part.is_last else nullcontext()
         ):
-            with torch.autocast(self.target.device.type, torch.bfloat16, enabled=is_half):
-                loss: torch.Tensor = self._model(batch, sampled_softmax) * part.weight / share
+            loss = micro_batch_loss(
+                self._model, self.head, self.target, self.recipe, part, sampled_softmax
+            )
             # DDP averages over the processes.
             (loss * (accelerator.num_processes if accelerator else 1)).backward()
         return loss.detach()

@@ -10,6 +10,7 @@ import math
 import random
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import Shard, Store, stored_bytes, write_shard
 from drafthead.training.processes import agree, progress_bar
 from drafthead.training.recipe import Recipe
+from drafthead.training.time_split import TimeSplit
 from drafthead.utils.errors import DraftheadError
 
 if TYPE_CHECKING:
@@ -99,9 +101,12 @@ class DataGenerator:
         self.shards: list[Shard] = []
         self._anchors = 0
 
-    def fill(self, accelerator: Accelerator, seconds: float) -> list[Shard]:
-        """Writes what is missing, until there is enough or `seconds` have gone into it over all
-        attempts.
+    def fill(
+        self, accelerator: Accelerator, seconds: float, plan: Callable[[], TimeSplit] | None = None
+    ) -> list[Shard]:
+        """Generates what the store lacks, for at most `seconds` over all attempts.
+
+        `plan` is called once the held-out answers are stored, and may end the work sooner.
         """
         store = self.store
         world = accelerator.num_processes
@@ -125,21 +130,34 @@ class DataGenerator:
                 bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
                 bar.update(min(max(*shares, (time.monotonic() - began) / seconds, done), 1) - bar.n)
 
-            self.teacher.on_tokens = show
+            self.teacher.on_tokens = lambda _: show(0)  # held-out answers are not trained on
             with lockstep(self.target):
                 if main:
                     self._write_aside(min(deadline, began + seconds / 3))
-            while not self._enough():
-                late = self._write_together(accelerator, deadline)
-                tokens = self._anchors
-                if late:
-                    break
+            self.teacher.on_tokens = show
+            late = False
+            split = plan() if plan and not store.rounds else None
+            while not (late or self._enough()):
+                round_deadline = min(deadline, self._fitted_deadline(split, world))
+                late = self._write_together(accelerator, round_deadline)
+                tokens = max(tokens, self._anchors)
             show(0, done=1)
         if not self._anchors:
-            self._give_up(accelerator, time.monotonic() > deadline)
+            self._give_up(accelerator, late)
         if main:
             store.save(len(self.shards))
         return self.shards
+
+    def _fitted_deadline(self, split: TimeSplit | None, world: int) -> float:
+        """Returns when to stop, at the speed so far, so that training can use what there is."""
+        if split is None:
+            return math.inf
+        shards = self.shards or [Shard(self.store.path("held-out"))]
+        seconds = sum(shard.seconds for shard in shards)
+        speed = world * sum(sum(shard.anchors) for shard in shards) / seconds
+        now = time.monotonic()
+        # The first round gets as long as the held-out answers took, so that it has some to show.
+        return max(split.deadline(now, self._anchors, speed), now + seconds * (not self.shards))
 
     def _enough(self) -> bool:
         if self.store.rounds:
