@@ -15,6 +15,7 @@ from drafthead.training.step import MicroBatch, micro_batch_loss
 
 _EPOCHS = 2  # that there should be time for
 _TRIAL_TOKENS = 512
+_VALIDATING = 10  # about what a short run's validations cost, in epochs on the held-out answers
 
 
 def seconds_per_token(head: Head, corpus: Corpus, recipe: TrainRecipe) -> float:
@@ -51,9 +52,7 @@ class TimeSplit:
         cls, recipe: TrainRecipe, end: float, cost: float, held_out_tokens: int, world: int
     ) -> "TimeSplit":
         """Plans for a run in which one of `world` processes trains on a token in `cost` seconds."""
-        # A validation takes about as long as training on the held-out answers, as does the verdict.
-        validating = (recipe.evaluations + 1) * held_out_tokens * cost
-        end -= min(validating, (end - time.monotonic()) / 2)
+        end -= min(_VALIDATING * held_out_tokens * cost, (end - time.monotonic()) / 2)
         return cls(end, (recipe.epochs or _EPOCHS) * cost / world)
 
     def deadline(self, now: float, tokens: int, tokens_per_second: float) -> float:

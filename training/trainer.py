@@ -25,6 +25,8 @@ from drafthead.training.step import Diverged, MicroBatch, Updater
 from drafthead.training.validation import Validator
 from drafthead.utils.errors import DraftheadError
 
+_VALIDATION_SHARE = 0.25  # of the time for training, unless train.evaluations is set
+
 
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
@@ -70,6 +72,9 @@ class Trainer:
             if accelerator.is_main_process:
                 self.validator = Validator(corpus, recipe, folder)
         self._adapting = bool(recipe.head.init)
+        self._validation_share = (
+            math.inf if "train.evaluations" in recipe.stated else _VALIDATION_SHARE
+        )
 
     def _micro_batches(self, indices: list[int]) -> Iterator[MicroBatch]:
         """Yields this process's parts of a global batch, each loaded only when it is due."""
@@ -148,9 +153,13 @@ class Trainer:
         )
         deadline = began + 60 * recipe.minutes if recipe.minutes else math.inf
         last = self._last_step()
-        closing, tau = 0.0, ""  # the time to keep for the last validation
+        started = time.monotonic()
+        may_validate = self._validation_share * max(deadline - started, 1)  # seconds that are left
+        closing = 0.0  # seconds to keep for the last validation
+        tau = ""
         if metrics and self.validator and self._adapting and not state.step:
             state.tau_before = self.validator.measure(self.head)
+            closing = 1.5 * (time.monotonic() - started)
             metrics.log(0, held_out_tau=state.tau_before["held_out"])
             fitted = ", as fitted to this target" if carried_over else ""
             say(f"held-out τ before training{fitted}: {state.tau_before['held_out']:.2f}")
@@ -171,9 +180,8 @@ class Trainer:
                 # worth in hand.
                 share = min(1, (now - started) / max(deadline - closing - now, 1e-9))
                 progress = max(state.progress + (1 - state.progress) * share, state.step / last)
-                stop, state.finished = (
-                    bool(flag) for flag in agree(self.accelerator, asked.is_set(), progress >= 1)
-                )
+                flags = asked.is_set(), progress >= 1, closing > may_validate
+                stop, state.finished, is_costly = map(bool, agree(self.accelerator, *flags))
                 state.progress = (
                     progress if not recipe.minutes else agree(self.accelerator, progress)[0]
                 )
@@ -181,11 +189,13 @@ class Trainer:
                 if state.finished and 2 * state.skipped > state.step:
                     raise self._diverged(f"{state.skipped} of {state.step} steps were not finite")
                 due = int(state.progress * recipe.evaluations + 1e-9)
-                if due > state.evaluations or state.finished:
+                if (due > state.evaluations and not is_costly) or state.finished:
                     state.evaluations = due
                     figures |= on_main(self.accelerator, self._validate)
                     state.taus.append(figures["held_out_tau"])
-                    closing = 1.5 * (time.monotonic() - now)
+                    took = time.monotonic() - now
+                    closing = 1.5 * took
+                    may_validate -= took
                     tau = f", held-out τ {state.taus[-1]:.2f}"
                 if metrics and ("held_out_tau" in figures or state.step % recipe.log_every == 0):
                     counted = {

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from drafthead.heads.checkpoint import load_head
 from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.objective.losses import Objective
+from drafthead.training.validation import Validator
 
 KEYS = "train.minutes=1", "data.tokens=null", "data.batch_size=2"
 
@@ -45,7 +46,7 @@ def run(train, monkeypatch):
 
 def test_slow_training_gets_the_time_to_see_its_data_twice(run):
     share, epochs = run(0.02, 0.04)
-    assert share < 0.3 and 1.8 < epochs < 3
+    assert share < 0.3 and 1.8 < epochs < 4
 
 
 def test_slow_generating_gets_no_more_than_its_share(run):
@@ -56,6 +57,27 @@ def test_slow_generating_gets_no_more_than_its_share(run):
 def test_a_share_that_the_user_set_holds(run):
     share, epochs = run(0.02, 0.04, "data.time_share=0.6")
     assert share > 0.55 and epochs < 0.5
+
+
+def test_slow_validations_leave_most_of_the_time_to_training(
+    cli, short, toy_model, tmp_path, monkeypatch
+):
+    now = [0.0]
+
+    def taking(seconds, method):
+        def timed(*arguments):
+            now[0] += seconds
+            return method(*arguments)
+
+        return timed
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(Objective, "forward", taking(2, Objective.forward))
+    monkeypatch.setattr(Validator, "__call__", taking(8, Validator.__call__))
+    keys = [key for key in short if not key.startswith("train.evaluations")]
+    _, _, remarks = cli("train", "--target", toy_model, "--out", tmp_path, *keys, "train.minutes=1")
+    assert int(re.search(r"trained for (\d+) steps", remarks)[1]) >= 18  # five would leave 10
+    assert now[0] <= 60
 
 
 def test_the_progress_bar_never_goes_back(train, monkeypatch):
