@@ -1,7 +1,8 @@
-"""`drafthead serve`."""
+"""Runs `drafthead serve`."""
 
 from __future__ import annotations
 
+import os
 import signal
 import socket
 from argparse import ArgumentParser, Namespace
@@ -14,10 +15,12 @@ from drafthead.utils.console import note
 from drafthead.utils.errors import DraftheadError
 
 if TYPE_CHECKING:
+    from drafthead.heads.checkpoint import StoredHead
     from drafthead.inference.core.engine_core import EngineCore
     from drafthead.serving.learning.loop import Learning
 
 HELP = "serve a model over OpenAI's HTTP API"
+_KEY_VARIABLE = "DRAFTHEAD_API_KEY"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,11 +32,52 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)"
     )
     parser.add_argument(
-        "--api-key", metavar="KEY", help="what clients must send as their bearer token"
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further name of this server, such as its proxy's; may be repeated",
     )
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help=f"a bearer token for clients; may be repeated. {_KEY_VARIABLE} takes keys between "
+        "commas, and keeps them out of the process list",
+    )
+    parser.add_argument("--api-key-file", metavar="FILE", help="holds one key on each line")
     parser.add_argument(
         "--learn", metavar="DIR", help="train the head on the traffic when idle, and keep it in DIR"
     )
+
+
+def _keys_in(text: str, source: str) -> list[str]:
+    lines = [line.strip() for line in text.splitlines()]
+    keys = [key.strip() for line in lines if not line.startswith("#") for key in line.split(",")]
+    if not any(keys):
+        raise DraftheadError(f"{source} holds no key. Leave it out to serve without one.")
+    if not all(key.isprintable() and " " not in key for key in keys):
+        raise DraftheadError(
+            f"{source} has a key with a space or a control character. Give keys as UTF-8, on "
+            "lines of their own or between commas."
+        )
+    return [key for key in keys if key]
+
+
+def _api_keys(arguments: Namespace) -> list[str]:
+    """Returns the keys of the flags, the variable and the file together."""
+    keys = list(arguments.api_key)
+    if not all(key.strip() for key in keys):
+        raise DraftheadError("--api-key is empty. Leave it out to serve without a key.")
+    if _KEY_VARIABLE in os.environ:
+        keys += _keys_in(os.environ[_KEY_VARIABLE], _KEY_VARIABLE)
+    if (path := arguments.api_key_file) is not None:
+        try:
+            keys += _keys_in(Path(path).expanduser().read_text("utf-8-sig"), path)
+        except (OSError, UnicodeError) as error:
+            raise DraftheadError(f"cannot read --api-key-file {path} as UTF-8: {error}") from error
+    return keys
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -57,6 +101,26 @@ def _load(arguments: Namespace) -> EngineCore:
     return core
 
 
+def _check_same_target(learned: StoredHead, head: str) -> None:
+    """Refuses a --head that is for another model than the learned head which takes its place."""
+    from drafthead.heads.checkpoint import load_head
+
+    try:
+        wanted = load_head(head).target_name
+    except DraftheadError:
+        # The head that learning began with is no longer needed.
+        if Path(head).name in [
+            stage.get("name") for stage in learned.provenance.get("lineage", [])
+        ]:
+            return
+        raise
+    if wanted != learned.target_name:
+        raise DraftheadError(
+            f"{head} is a head for {wanted}, but {learned.name} has learned on "
+            f"{learned.target_name}. Give --learn another folder, or leave --head out to go on."
+        )
+
+
 def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, Learning]:
     from drafthead.heads.names import LOOKUP
     from drafthead.serving.learning.loop import Learning
@@ -70,7 +134,10 @@ def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, 
     stack.enter_context(folder.claim())
     if stored := folder.stored():
         if is_trained(stored.provenance):
-            note(f"going on from the head in {folder.path}")
+            if arguments.head not in (None, LOOKUP) and not arguments.target:
+                _check_same_target(stored, arguments.head)
+            instead = f", in place of {arguments.head}" if arguments.head else ""
+            note(f"going on from the head in {folder.path}{instead}")
             arguments.head = str(folder.path)
         elif arguments.head in (None, LOOKUP):
             arguments.target = arguments.target or stored.target_name
@@ -83,8 +150,7 @@ def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, 
 
 
 def run(arguments: Namespace) -> None:
-    if arguments.api_key is not None and not arguments.api_key.strip():
-        raise DraftheadError("--api-key is empty. Leave it out to serve without a key.")
+    keys = _api_keys(arguments)
     if arguments.max_new_tokens < 1:
         raise DraftheadError(
             f"--max-new-tokens must be at least 1, not {arguments.max_new_tokens}."
@@ -92,6 +158,7 @@ def run(arguments: Namespace) -> None:
     announce_loading(arguments)
     # Before the model loads, so that a port in use is found at once.
     with _listen(arguments.host, arguments.port) as listener, ExitStack() as stack:
+        from drafthead.serving.access import Access
         from drafthead.serving.app import make_server
 
         learning = None
@@ -99,8 +166,9 @@ def run(arguments: Namespace) -> None:
             core = _load(arguments)
         else:
             core, learning = _load_to_learn(arguments, stack)
-        server = make_server(core, arguments.api_key, arguments.max_new_tokens, learning)
-        # uvicorn takes the signal over while it runs, and passes it on once the requests in hand
+        access = Access(keys, arguments.host, arguments.allow_host)
+        server = make_server(core, access, arguments.max_new_tokens, learning)
+        # uvicorn takes the signal over while it runs, and passes it on once the requests in flight
         # are done.
         previous = signal.signal(signal.SIGTERM, server.handle_exit)
         try:

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server on the engine's core. `drafthead serve` is its only public face."""
+"""Serves the engine over OpenAI's HTTP API. `drafthead serve` is its only public face."""

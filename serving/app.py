@@ -1,21 +1,24 @@
-"""The HTTP routes: the key, the limits on bodies and on the queue, and the server around them."""
+"""Defines the HTTP routes, with the limits on bodies and on the queue."""
 
 import asyncio
-import hmac
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from drafthead.inference.core.engine_core import EngineCore
+from drafthead.serving.access import Access
+from drafthead.serving.connections import TimedProtocol
 from drafthead.serving.learning.loop import Learning
 from drafthead.serving.metrics import Metrics
 from drafthead.serving.protocol import (
@@ -28,11 +31,17 @@ from drafthead.serving.protocol import (
     CompletionBody,
 )
 from drafthead.serving.requests import ParsedRequest, parse_chat, parse_completion
-from drafthead.serving.responses import CompletionResponse, api_error, error_response
+from drafthead.serving.responses import (
+    CompletionResponse,
+    api_error,
+    error_response,
+    while_connected,
+)
 from drafthead.serving.worker import Worker
 
 B = TypeVar("B", bound=Body)
 _UPLOAD_SECONDS = 30
+_SCHEMA_THREADS = 2
 
 
 async def _read_body(request: Request) -> bytes:
@@ -53,10 +62,10 @@ async def _read_body(request: Request) -> bytes:
 
 class _Routes:
     def __init__(
-        self, core: EngineCore, api_key: str | None, max_tokens: int, learning: Learning | None
+        self, core: EngineCore, access: Access, max_tokens: int, learning: Learning | None
     ) -> None:
         self._core = core
-        self._api_key = api_key
+        self._access = access
         self._max_tokens = max_tokens
         self._model = core.target.name
         self._description = {
@@ -69,24 +78,16 @@ class _Routes:
         self._worker = Worker(core, self._metrics.observe, learning)
         if learning:
             self._metrics.registry.register(learning.metrics.registry)
-        self.num_in_flight = 0  # choices
-        self._metrics.queue.set_function(lambda: self.num_in_flight)
+        # Choices that run or wait, by API key: each has a queue of its own.
+        self._num_in_flight: Counter[int] = Counter()
+        self._metrics.in_flight.set_function(self._num_in_flight.total)
+        # Schemas are slow to compile, so other requests never wait for the same threads.
+        self._schema_threads = ThreadPoolExecutor(_SCHEMA_THREADS)
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        with self._worker:
+        with self._worker, self._schema_threads:
             yield
-
-    def _check_key(self, request: Request) -> None:
-        if self._api_key is None:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        # Headers arrive as Latin-1, so this gives back the client's bytes.
-        if (
-            not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode())
-            or scheme.lower() != "bearer"
-        ):
-            raise ApiError(401, "the API key is missing or wrong.", code="invalid_api_key")
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._model):
@@ -94,49 +95,54 @@ class _Routes:
                 404, f"this server has only the model {self._model}.", "model", "model_not_found"
             )
 
-    def _admit(self, body: Body) -> None:
+    def _admit(self, body: Body, key: int) -> None:
         self._check_model(body.model)
         if body.num_choices > MAX_CHOICES:
             raise ApiError(
                 400, f"a request may have at most {MAX_CHOICES} choices: n for each prompt.", "n"
             )
-        if self.num_in_flight + body.num_choices > MAX_QUEUE:
+        if self._num_in_flight[key] + body.num_choices > MAX_QUEUE:
             raise ApiError(
                 429,
                 f"the queue holds at most {MAX_QUEUE} choices. Try again later.",
                 code="queue_full",
             )
-        self.num_in_flight += body.num_choices
+        self._num_in_flight[key] += body.num_choices
 
-    def _end(self, num_choices: int, outcome: str) -> None:
-        self.num_in_flight -= num_choices
-        self._metrics.requests.labels(outcome).inc()
+    def _release(self, key: int, num_choices: int) -> None:
+        self._num_in_flight[key] -= num_choices
 
     async def _complete(
-        self, request: Request, kind: type[B], parse: Callable[[EngineCore, B, int], ParsedRequest]
+        self,
+        request: Request,
+        kind: type[B],
+        parse: Callable[[EngineCore, B, int, str], ParsedRequest],
     ) -> Response:
         arrived = time.perf_counter()
-        num_admitted = 0
+        key = num_admitted = 0
         try:
-            self._check_key(request)
+            key = self._access.check_key(request)
             body = kind.parse(await _read_body(request))
-            self._admit(body)
+            self._admit(body, key)
             num_admitted = body.num_choices
             # Tokenizing, and compiling a grammar, hold up neither the engine nor other streams.
-            parsed = await asyncio.to_thread(parse, self._core, body, self._max_tokens)
+            parsing = asyncio.get_running_loop().run_in_executor(
+                self._schema_threads if body.has_schema else None,
+                partial(parse, self._core, body, self._max_tokens, body.cache_scope(key)),
+            )
+            if parsed := await while_connected(request.receive, parsing):
+                release = partial(self._release, key)
+                return CompletionResponse(
+                    body, parsed, self._model, self._worker, self._metrics, arrived, release
+                )
+            response = Response()
+            outcome = "aborted"
         except Exception as error:
-            refusal = api_error(error)
-            self._end(num_admitted, "refused" if refusal.status < 500 else "failed")
-            return error_response(refusal)
-        return CompletionResponse(
-            body,
-            parsed,
-            self._model,
-            self._worker,
-            self._metrics,
-            arrived,
-            partial(self._end, num_admitted),
-        )
+            response = error_response(api_error(error))
+            outcome = "refused" if response.status_code < 500 else "failed"
+        self._release(key, num_admitted)
+        self._metrics.requests.labels(outcome).inc()
+        return response
 
     async def chat_completions(self, request: Request) -> Response:
         return await self._complete(request, ChatBody, parse_chat)
@@ -145,21 +151,23 @@ class _Routes:
         return await self._complete(request, CompletionBody, parse_completion)
 
     async def models(self, request: Request) -> Response:
-        self._check_key(request)
+        self._access.check_key(request)
         return JSONResponse({"object": "list", "data": [self._description]})
 
     async def model(self, request: Request, name: str) -> Response:
-        self._check_key(request)
+        self._access.check_key(request)
         self._check_model(name)
         return JSONResponse(self._description)
 
     async def health(self) -> Response:
         if not self._worker.is_alive:
             raise ApiError(503, "the engine has stopped.")
+        if problem := self._worker.health.problem:
+            raise ApiError(503, problem)
         return JSONResponse({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        self._check_key(request)
+        self._access.check_key(request)
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -172,14 +180,16 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def make_server(
-    core: EngineCore, api_key: str | None, max_tokens: int, learning: Learning | None = None
+    core: EngineCore, access: Access, max_tokens: int, learning: Learning | None = None
 ) -> uvicorn.Server:
-    """`max_tokens` is for requests that set no limit.
+    """Returns a server that finishes the requests in flight when it is told to exit.
 
-    Told to exit, it finishes the requests in hand.
+    `max_tokens` is for requests that set no limit.
     """
-    routes = _Routes(core, api_key, max_tokens, learning)
-    app = FastAPI(lifespan=routes.lifespan, openapi_url=None)
+    routes = _Routes(core, access, max_tokens, learning)
+    app = FastAPI(
+        lifespan=routes.lifespan, dependencies=[Depends(access.check_site)], openapi_url=None
+    )
     app.post("/v1/chat/completions")(routes.chat_completions)
     app.post("/v1/completions")(routes.completions)
     app.get("/v1/models")(routes.models)
@@ -188,6 +198,7 @@ def make_server(
     app.get("/metrics")(routes.metrics)
     for kind in ApiError, HTTPException:
         app.add_exception_handler(kind, _refuse)
-    return uvicorn.Server(
-        uvicorn.Config(app, lifespan="on", ws="none", log_config=None, access_log=False)
+    config = uvicorn.Config(
+        app, lifespan="on", http=TimedProtocol, ws="none", log_config=None, access_log=False
     )
+    return uvicorn.Server(config)

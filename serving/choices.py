@@ -1,16 +1,17 @@
-"""From the engine's outputs to the choices of OpenAI's responses.
+"""Turns the engine's outputs into the choices of OpenAI's responses.
 
 A whole response is the sum of the chunks that a stream would send, so the two cannot differ.
 """
 
 from abc import ABC, abstractmethod
 
-from llguidance import LLTokenizer
-
+from drafthead.inference.core.detokenizer import Detokenizer
 from drafthead.inference.outputs import StepOutput, TokenLogprobs
 from drafthead.inference.request import Request
+from drafthead.inference.sampling.grammar import vocabulary
 from drafthead.serving.protocol import Json
 from drafthead.serving.tool_calls import MessageReader
+from drafthead.targets.target import Target
 
 _LOWEST_LOGPROB = -9999.0  # as OpenAI's: JSON has no infinity
 
@@ -20,7 +21,7 @@ def _finite(logprob: float) -> float:
 
 
 def _token_text(piece: bytes) -> str:
-    """Part of a character is spelt as OpenAI does, which keeps different tokens apart."""
+    """Returns a token's text, with part of a character spelt in bytes as OpenAI does."""
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -28,7 +29,7 @@ def _token_text(piece: bytes) -> str:
 
 
 def _num_characters(piece: bytes) -> int:
-    """Those that begin in it."""
+    """Returns the number of characters that begin in some bytes."""
     return sum(byte & 0xC0 != 0x80 for byte in piece)
 
 
@@ -44,16 +45,18 @@ def _add(total: Json, chunk: Json) -> None:
 
 
 class Choice(ABC):
-    def __init__(self, request: Request, pieces: LLTokenizer | None) -> None:
-        """`pieces` knows the bytes of each token, for a request with logprobs."""
+    """Builds the chunks of one choice."""
+
+    def __init__(self, target: Target, request: Request) -> None:
         self.request = request
         self.num_tokens = 0
         self.num_cached = 0
-        self._pieces = pieces
+        has_logprobs = request.params.logprobs is not None
+        self._pieces = vocabulary(target, target.eos_ids) if has_logprobs else None
 
     @abstractmethod
     def push(self, output: StepOutput) -> Json | None:
-        """The choice in the next chunk, unless the output adds nothing that a client sees."""
+        """Returns the choice of the next chunk, or None if a client would see nothing new."""
 
     def whole(self, chunks: list[Json]) -> Json:
         total: Json = {}
@@ -72,16 +75,18 @@ class Choice(ABC):
 
 
 class TextChoice(Choice):
-    def __init__(
-        self, request: Request, pieces: LLTokenizer | None, echo: str | None, generates: bool
-    ) -> None:
-        """Without `generates`, the one token that a prefill gives is dropped."""
-        super().__init__(request, pieces)
+    """Builds a choice of /v1/completions. Without `generates`, it drops the prefill's one token."""
+
+    def __init__(self, target: Target, request: Request, echo: str | None, generates: bool) -> None:
+        super().__init__(target, request)
         self._echo = echo  # until it is sent
         self._generates = generates
+        self._decode = target.decode
         # Nothing predicts the first token.
         self._prompt_logprobs: list[TokenLogprobs | None] = [None]
-        self._offset = 0  # in the text, of the next token
+        self._offset = len(echo or "")  # in the text, of the next token
+        # The engine's own holds back what may begin a stop string, and so gives it to later tokens.
+        self._detokenizer = Detokenizer(target.decode, {}, request.prompt, stops=())
 
     def push(self, output: StepOutput) -> Json | None:
         self._prompt_logprobs += output.prompt_logprobs or ()
@@ -111,7 +116,9 @@ class TextChoice(Choice):
             "finish_reason": finish_reason,
         }
 
-    def _describe(self, logprobs: Json, token: int, entry: TokenLogprobs | None) -> None:
+    def _describe(
+        self, logprobs: Json, token: int, entry: TokenLogprobs | None, offset: int
+    ) -> None:
         top: Json | None = None
         if entry:
             top = {}
@@ -120,33 +127,51 @@ class TextChoice(Choice):
         logprobs["tokens"].append(_token_text(self._piece(token)))
         logprobs["token_logprobs"].append(_finite(entry.chosen) if entry else None)
         logprobs["top_logprobs"].append(top)
-        logprobs["text_offset"].append(self._offset)
+        logprobs["text_offset"].append(offset)
 
     def _describe_prompt(self, logprobs: Json, echo: str) -> None:
-        """The text lacks the special tokens, and the first space, that a tokenizer adds."""
+        """Adds the prompt's tokens, each at the place where the echo has its bytes.
+
+        The echo lacks the special tokens and the first space that a tokenizer adds, and may spell
+        a character otherwise. The token after such a one is looked for a little further on.
+        """
+        assert self._pieces
         text = echo.encode()
-        place = 0
+        place = offset = slack = 0
         for token, entry in zip(self.request.prompt, self._prompt_logprobs, strict=True):
-            self._describe(logprobs, token, entry)
             piece = self._piece(token)
-            if not text.startswith(piece, place):
+            if not text.startswith(piece, place) and not slack:
                 piece = piece.removeprefix(b" ")
-            if text.startswith(piece, place):
-                place += len(piece)
-                self._offset += _num_characters(piece)
-        self._offset = len(echo)
+            start = text.find(piece, place, place + slack + len(piece))
+            if start < 0:
+                self._describe(logprobs, token, entry, offset)
+                if not (piece.isascii() or self._pieces.is_special_token(token)):
+                    slack += 3 * len(piece)
+                continue
+            offset += _num_characters(text[place:start])
+            self._describe(logprobs, token, entry, offset)
+            offset += _num_characters(piece)
+            place = start + len(piece)
+            slack = 0
 
     def _describe_output(self, logprobs: Json, output: StepOutput) -> None:
         assert self._pieces and output.logprobs
         for token, entry in zip(output.tokens, output.logprobs, strict=True):
-            self._describe(logprobs, token, entry)
-            if not self._pieces.is_special_token(token):
-                self._offset += _num_characters(self._piece(token))
+            is_eos = token in self.request.params.eos_ids
+            is_hidden = self._pieces.is_special_token(token) and not self._decode([token])
+            text = self._detokenizer.push(None if is_eos or is_hidden else token, last=is_eos)
+            # The text may begin with what earlier tokens left unfinished.
+            own = self._piece(token).decode(errors="ignore")
+            start = len(text) - len(own) if own and text.endswith(own) else 0
+            self._describe(logprobs, token, entry, self._offset + (len(text) if is_eos else start))
+            self._offset += len(text)
 
 
 class ChatChoice(Choice):
-    def __init__(self, request: Request, pieces: LLTokenizer | None, reader: MessageReader) -> None:
-        super().__init__(request, pieces)
+    """Builds a choice of /v1/chat/completions."""
+
+    def __init__(self, target: Target, request: Request, reader: MessageReader) -> None:
+        super().__init__(target, request)
         self._reader = reader
 
     def push(self, output: StepOutput) -> Json | None:

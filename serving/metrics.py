@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""Defines what /metrics reports."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -26,10 +26,10 @@ class LearningMetrics(_Registered):
         self.recorded = self._counter("recorded_choices", "Choices that became examples.")
         self.swaps = self._counter("head_swaps", "New heads that were swapped in.")
         self.held_out_length = self._gauge(
-            "held_out_acceptance_length", "Of the served head, at the last comparison."
+            "held_out_acceptance_length", "The served head's, at the last comparison."
         )
         self.candidate_length = self._gauge(
-            "candidate_acceptance_length", "Of the learner's head, at the last comparison."
+            "candidate_acceptance_length", "The learner's head's, at the last comparison."
         )
 
 
@@ -37,7 +37,7 @@ class Metrics(_Registered):
     def __init__(self) -> None:
         super().__init__()
         self.requests = self._counter("requests", "Completion requests that have ended.", "outcome")
-        self.queue = self._gauge("choices_in_hand", "Choices that run or wait.")
+        self.in_flight = self._gauge("choices_in_hand", "Choices that run or wait.")
         self.first_token = Histogram(
             "drafthead_time_to_first_token_seconds",
             "From a request's arrival to its first token.",
@@ -45,7 +45,7 @@ class Metrics(_Registered):
             registry=self.registry,
         )
         self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished choices.")
-        self._cached = self._counter("cached_tokens", "Of those, the ones that were reused.")
+        self._cached = self._counter("cached_tokens", "Prompt tokens that were reused.")
         self._generated = self._counter("generated_tokens", "Tokens generated.")
         self._steps = self._counter(
             "decode_steps", "Decode steps, counted for each choice in them."

@@ -1,5 +1,6 @@
-"""OpenAI's requests and errors, and the limits on a request. docs/serving.md states each limit."""
+"""Defines OpenAI's requests and errors, and the limits on a request."""
 
+import hashlib
 import json
 from typing import Annotated, Any, Literal, Self
 
@@ -10,8 +11,9 @@ Json = dict[str, Any]
 
 MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES = 64  # of one request: n for each of its prompts
-MAX_PROMPT_LOGPROBS = 500_000  # of one request, the likeliest tokens' included
-MAX_QUEUE = 256  # choices of all the requests in hand
+# Of one request's prompts, and again of its answers. Those of the likeliest tokens count too.
+MAX_LOGPROBS = 500_000
+MAX_QUEUE = 256  # choices in flight, of all the requests with one API key
 _MAX_MESSAGES = 2048
 _MAX_TOOLS = 128
 _MAX_TOP_LOGPROBS = 20
@@ -19,15 +21,7 @@ _MAX_STOPS = 16
 _MAX_STOP_LENGTH = 256
 
 # Fields that cannot change an answer, and those that do not at one value.
-_IGNORED = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prediction",
-}
+_IGNORED = {"metadata", "store", "service_tier", "prediction"}
 _NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"]}
 
 _Stop = Annotated[str, Field(min_length=1, max_length=_MAX_STOP_LENGTH)]
@@ -59,7 +53,7 @@ class StreamOptions(_Strict):
 
 
 class Body(_Strict):
-    """What both routes take. The engine checks the ranges of the sampling settings."""
+    """Holds what both routes take. The engine checks the ranges of the sampling settings."""
 
     model: str | None = None
     stream: bool = False
@@ -81,10 +75,15 @@ class Body(_Strict):
     stop: list[_Stop] | None = Field(None, max_length=_MAX_STOPS, fail_fast=True)
     ignore_eos: bool = False
     response_format: Json | None = None
+    # Requests share cached prefixes only if they agree in all of these.
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    cache_salt: str | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        """A field that is null counts as absent."""
+        """Returns the checked body, in which a field that is null counts as absent."""
         try:
             given = from_json(data, allow_inf_nan=False)
         except ValueError as error:
@@ -111,9 +110,18 @@ class Body(_Strict):
     def num_choices(self) -> int:
         return self.n
 
+    @property
+    def has_schema(self) -> bool:
+        return self.response_format not in (None, {"type": "text"})
+
+    def cache_scope(self, key: int) -> str:
+        """Returns the engine's `cache_salt` for this request, sent with the API key of that index."""
+        names = [key, self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt]
+        return hashlib.sha256(json.dumps(names).encode()).hexdigest()
+
 
 def _stands_alone(name: str, value: object) -> bool:
-    """Whether it is one value in a field that takes one or a list."""
+    """Returns whether it is one value in a field that takes one or a list."""
     if name == "prompt" and isinstance(value, list):
         return bool(value) and isinstance(value[0], int)
     return name in ("prompt", "stop") and isinstance(value, str)
@@ -149,3 +157,9 @@ class ChatBody(Body):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # vLLM's clients send it beside that
+
+    @property
+    def has_schema(self) -> bool:
+        return super().has_schema or self.tool_choice not in ("none", "auto")

@@ -1,4 +1,4 @@
-"""From a request's body to the engine's requests: one for each choice. No model is run here."""
+"""Turns a request's body into the engine's requests, one for each choice. No model is run here."""
 
 import json
 from dataclasses import dataclass, replace
@@ -8,10 +8,10 @@ from llguidance import LLMatcher
 from drafthead.inference.arguments import sampling_params
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.sampling.grammar import call_grammar, response_grammar, vocabulary
+from drafthead.inference.sampling.grammar import call_grammar, response_grammar
 from drafthead.serving.choices import ChatChoice, Choice, TextChoice
 from drafthead.serving.protocol import (
-    MAX_PROMPT_LOGPROBS,
+    MAX_LOGPROBS,
     ApiError,
     Body,
     ChatBody,
@@ -20,7 +20,8 @@ from drafthead.serving.protocol import (
     Tool,
 )
 from drafthead.serving.tool_calls import ForcedCall, MessageReader, ParsedMessage
-from drafthead.targets.chat.messages import checked, text_of
+from drafthead.targets.chat.control_tokens import template_source
+from drafthead.targets.chat.messages import Messages, checked, text_of
 from drafthead.targets.chat.template import TOOLS_LEFT_OUT, Template
 from drafthead.targets.target import Target
 
@@ -50,12 +51,14 @@ def _max_tokens(body: Body, default: int, may_be_zero: bool = False) -> int:
 def _params(
     target: Target, body: Body, max_tokens: int, logprobs: int | None
 ) -> list[SamplingParams]:
-    """For the n choices of one prompt."""
+    """Returns the settings of each choice. Choice i of a prompt draws from `seed + i`."""
+    count = body.num_choices
+    seeds = None if body.seed is None else [body.seed + index % body.n for index in range(count)]
     return sampling_params(
         target,
-        body.n,
+        count,
         max_tokens,
-        body.seed,
+        seeds,
         body.logit_bias,
         body.stop,
         eos_token_id=[] if body.ignore_eos else None,
@@ -70,10 +73,32 @@ def _params(
     )
 
 
+def _requests(
+    core: EngineCore,
+    prompts: list[list[int]],
+    all_params: list[SamplingParams],
+    cache_salt: str,
+) -> list[Request]:
+    """Returns a request for each of the prompts with the settings beside it."""
+    requests = [
+        core.fit(Request(id, tuple(prompt), params, cache_salt=cache_salt))
+        for id, (prompt, params) in enumerate(zip(prompts, all_params, strict=True))
+    ]
+    if (num_top := all_params[0].logprobs) is not None:
+        count = sum(request.params.max_new_tokens for request in requests) * (1 + num_top)
+        if count > MAX_LOGPROBS:
+            problem = (
+                f"the answers could have {count:,} logprobs, and the limit is {MAX_LOGPROBS:,}. "
+                "Lower max_tokens, n or the number of likeliest tokens."
+            )
+            raise ApiError(400, problem, "logprobs")
+    return requests
+
+
 def _check_prompt_logprobs(core: EngineCore, prompts: list[list[int]], per_token: int) -> None:
-    if sum(map(len, prompts)) * per_token > MAX_PROMPT_LOGPROBS:
+    if sum(map(len, prompts)) * per_token > MAX_LOGPROBS:
         raise ApiError(
-            400, f"echo may return at most {MAX_PROMPT_LOGPROBS:,} logprobs of prompts.", "echo"
+            400, f"echo may return at most {MAX_LOGPROBS:,} logprobs of prompts.", "echo"
         )
     threshold = core.backend.rope_threshold
     # It would be one chunk, with all its logits.
@@ -84,7 +109,7 @@ def _check_prompt_logprobs(core: EngineCore, prompts: list[list[int]], per_token
 
 
 def parse_completion(
-    core: EngineCore, body: CompletionBody, default_max_tokens: int
+    core: EngineCore, body: CompletionBody, default_max_tokens: int, cache_salt: str
 ) -> ParsedRequest:
     target = core.target
     template = Template(target)
@@ -98,28 +123,34 @@ def parse_completion(
         _check_prompt_logprobs(core, prompts, body.n * (1 + (body.logprobs or 0)))
     eos_ids = frozenset() if body.ignore_eos else target.eos_ids
     grammar = response_grammar(target, eos_ids, body.response_format)
-    pieces = None if body.logprobs is None else vocabulary(target, target.eos_ids)
-
-    requests: list[Request] = []
-    choices: list[Choice] = []
-    for given, prompt in zip(body.prompt, prompts, strict=True):
-        echo = None
-        if body.echo:
-            echo = given if isinstance(given, str) else target.decode(prompt)
-        for params in _params(target, body, max(max_tokens, 1), body.logprobs):
-            params = replace(params, grammar=grammar, prompt_logprobs=scores_prompt)
-            request = core.fit(Request(len(requests), tuple(prompt), params))
-            requests.append(request)
-            choices.append(TextChoice(request, pieces, echo, generates=max_tokens > 0))
+    all_params = [
+        replace(params, grammar=grammar, prompt_logprobs=scores_prompt)
+        for params in _params(target, body, max(max_tokens, 1), body.logprobs)
+    ]
+    repeated = [prompt for prompt in prompts for _ in range(body.n)]
+    requests = _requests(core, repeated, all_params, cache_salt)
+    echoes = [
+        (given if isinstance(given, str) else target.decode(given)) if body.echo else None
+        for given in body.prompt
+    ]
+    choices: list[Choice] = [
+        TextChoice(target, request, echoes[request.id // body.n], generates=max_tokens > 0)
+        for request in requests
+    ]
     return ParsedRequest(requests, choices, sum(map(len, prompts)))
 
 
 def _forced_tools(body: ChatBody) -> list[Tool]:
-    """Those of which the answer must call one, if it must."""
+    """Returns the tools of which the answer must call one, or none if it need not."""
     if body.tool_choice in ("none", "auto"):
         return []
     if not body.tools:
         raise ApiError(400, "tool_choice asks for a call, but there are no tools.", "tool_choice")
+    if body.continue_final_message:
+        problem = "a forced call is a whole answer, so it cannot continue the final message."
+        raise ApiError(400, problem, "tool_choice")
+    if len({tool.function.name for tool in body.tools}) < len(body.tools):
+        raise ApiError(400, "two of the tools have the same name.", "tools")
     forced = body.tools
     if isinstance(body.tool_choice, Tool):
         forced = [tool for tool in forced if tool.function.name == body.tool_choice.function.name]
@@ -137,15 +168,15 @@ def _check_free_calls(target: Target, body: ChatBody, has_parser: bool) -> None:
         raise ApiError(
             400, f'tool_choice "auto" is not supported, as {cause}. {way_out}', "tool_choice"
         )
-    if body.response_format not in (None, {"type": "text"}):
+    if body.has_schema:
         raise ApiError(
             400, f'response_format leaves no room for the calls of "auto". {way_out}', "tool_choice"
         )
 
 
 def _messages(target: Target, body: ChatBody) -> list[Json]:
-    """Most chat templates would print a mistyped role or content as it stands."""
-    knows_developer = "developer" in str(getattr(target.tokenizer, "chat_template", ""))
+    """Returns the messages, but refuses a role or content that a template would print mistyped."""
+    knows_developer = "developer" in template_source(target.tokenizer)
     messages = []
     for index, message in enumerate(body.messages):
         role = message.get("role")
@@ -161,17 +192,22 @@ def _messages(target: Target, body: ChatBody) -> list[Json]:
     return messages
 
 
-def _with_tools_described(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """In the system message, for a chat template that does not print them."""
+def _with_tools_described(messages: list[Json], tools: list[Json]) -> Messages:
+    """Returns the messages with the tools in the system message, for a template without tools."""
     lines = ["Functions:", *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)]
-    first = checked(messages)[0]
-    if first["role"] in ("system", "developer"):
-        lines.insert(0, text_of(first) + "\n")
-        messages = messages[1:]
-    return [{"role": "system", "content": "\n".join(lines)}, *messages]
+    first, *others = checked(messages)
+    if first["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": "\n".join(lines)}, *messages]
+    return [
+        {**first, "role": "system", "content": "\n".join([text_of(first) + "\n", *lines])},
+        *others,
+    ]
 
 
 def _chat_prompt(target: Target, body: ChatBody, forced: bool) -> list[int]:
+    if body.add_generation_prompt == body.continue_final_message:
+        problem = "add_generation_prompt must be the opposite of continue_final_message."
+        raise ApiError(400, problem, "add_generation_prompt")
     template = Template(target, body.chat_template_kwargs)
     tools = (
         []
@@ -179,12 +215,14 @@ def _chat_prompt(target: Target, body: ChatBody, forced: bool) -> list[int]:
         else [tool.model_dump(exclude_none=True) for tool in body.tools]
     )
     messages = _messages(target, body)
-    if forced and TOOLS_LEFT_OUT in template.render(messages, tools).changes:
+    if forced and TOOLS_LEFT_OUT in template.render(messages, tools, must_fit=True).changes:
         return template.encode(_with_tools_described(messages, tools))
-    return template.encode(messages, tools)
+    return template.encode(messages, tools, body.continue_final_message)
 
 
-def parse_chat(core: EngineCore, body: ChatBody, default_max_tokens: int) -> ParsedRequest:
+def parse_chat(
+    core: EngineCore, body: ChatBody, default_max_tokens: int, cache_salt: str
+) -> ParsedRequest:
     target = core.target
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -210,19 +248,19 @@ def parse_chat(core: EngineCore, body: ChatBody, default_max_tokens: int) -> Par
     else:
         grammar = response_grammar(target, eos_ids, body.response_format)
     parsed = has_parser and grammar is None
-    pieces = vocabulary(target, target.eos_ids) if body.logprobs else None
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
 
     def reader() -> MessageReader:
         if not parsed:
             return ForcedCall() if forced else MessageReader()
-        tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
         parser = target.tokenizer.get_response_parser(prefix=prompt, tools=tools)
-        return ParsedMessage(parser, may_call, body.parallel_tool_calls)
+        return ParsedMessage(
+            parser, may_call, body.parallel_tool_calls, body.continue_final_message
+        )
 
-    requests = []
-    for index, params in enumerate(all_params):
-        params = replace(params, grammar=grammar, show_special_tokens=parsed)
-        requests.append(core.fit(Request(index, tuple(prompt), params)))
-    return ParsedRequest(
-        requests, [ChatChoice(request, pieces, reader()) for request in requests], len(prompt)
-    )
+    all_params = [
+        replace(params, grammar=grammar, show_special_tokens=parsed) for params in all_params
+    ]
+    requests = _requests(core, [prompt] * body.n, all_params, cache_salt)
+    choices: list[Choice] = [ChatChoice(target, request, reader()) for request in requests]
+    return ParsedRequest(requests, choices, len(prompt))

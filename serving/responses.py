@@ -1,4 +1,4 @@
-"""One completion request, from its checked body to its last byte."""
+"""Sends the response to a completion request, whole or as a stream."""
 
 import asyncio
 import json
@@ -6,7 +6,8 @@ import logging
 import secrets
 import time
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -18,9 +19,14 @@ from drafthead.serving.requests import ParsedRequest
 from drafthead.serving.worker import Worker
 from drafthead.utils.errors import DraftheadError
 
+T = TypeVar("T")
+
 
 def api_error(error: Exception) -> ApiError:
-    """An unforeseen error is logged without its message, which might quote a prompt."""
+    """Returns an error in OpenAI's shape.
+
+    An unforeseen one is logged without its message, which might quote a prompt.
+    """
     if isinstance(error, ApiError):
         return error
     if isinstance(error, DraftheadError):
@@ -36,7 +42,7 @@ def error_response(error: ApiError) -> JSONResponse:
 
 
 def _event(data: Json) -> str:
-    """In ASCII, since some clients also end a line at Unicode's line separators."""
+    """Returns a server-sent event in ASCII, since some clients split at Unicode's line ends."""
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
@@ -45,8 +51,20 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T | None:
+    """Returns the result of the work, or cancels it and returns None once the client has gone."""
+    task = asyncio.ensure_future(work)
+    gone = asyncio.create_task(_disconnect(receive))
+    try:
+        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+        return task.result() if task.done() else None
+    finally:
+        task.cancel()
+        gone.cancel()
+
+
 class CompletionResponse(Response):
-    """Its parsed runs only while it is being sent, so a closed connection aborts the parsed."""
+    """Runs a request's choices while it is being sent, so that a closed connection aborts them."""
 
     def __init__(
         self,
@@ -56,16 +74,17 @@ class CompletionResponse(Response):
         worker: Worker,
         metrics: Metrics,
         arrived: float,
-        on_end: Callable[[str], None],
+        release: Callable[[int], None],
     ) -> None:
-        """`on_end` is told the outcome: finished, failed or aborted."""
+        """Prepares the response. `release` gives a number of places back to the queue."""
         super().__init__()
-        self._request = body
+        self._body = body
         self._parsed = parsed
         self._worker = worker
         self._metrics = metrics
         self._arrived: float | None = arrived  # until the first token
-        self._on_end = on_end
+        self._release = release
+        self._num_in_flight = len(parsed.choices)
         self._outcome = "aborted"
         self._outputs: asyncio.Queue[StepOutput | Exception] = asyncio.Queue()
         if isinstance(body, ChatBody):
@@ -79,24 +98,26 @@ class CompletionResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
-        put = self._outputs.put_nowait
         abort = self._worker.add(
-            self._parsed.requests, lambda output: loop.call_soon_threadsafe(put, output)
+            self._parsed.requests, lambda output: loop.call_soon_threadsafe(self._put, output)
         )
-        tasks = [
-            asyncio.create_task(self._respond(scope, receive, send)),
-            asyncio.create_task(_disconnect(receive)),
-        ]
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await while_connected(receive, self._respond(scope, receive, send))
         finally:
             abort()
-            for task in tasks:
-                task.cancel()
-            self._on_end(self._outcome)
+            self._release(self._num_in_flight)
+            self._num_in_flight = 0
+            self._metrics.requests.labels(self._outcome).inc()
+
+    def _put(self, output: StepOutput | Exception) -> None:
+        """Queues an output. A choice leaves its place when it ends, however slowly it is read."""
+        self._outputs.put_nowait(output)
+        if self._num_in_flight and isinstance(output, StepOutput) and output.is_last:
+            self._num_in_flight -= 1
+            self._release(1)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._request.stream:
+        if self._body.stream:
             headers = {"Cache-Control": "no-cache"}
             await StreamingResponse(
                 self._events(), 200, headers, "text/event-stream"
@@ -110,7 +131,7 @@ class CompletionResponse(Response):
         await response(scope, receive, send)
 
     async def _chunks(self) -> AsyncIterator[Json]:
-        """Of all the choices, as they come."""
+        """Yields the chunks of all the choices, as they come."""
         num_unfinished = len(self._parsed.choices)
         while num_unfinished:
             output = await self._outputs.get()
@@ -138,7 +159,7 @@ class CompletionResponse(Response):
         try:
             async for chunk in self._chunks():
                 yield _event(self._header | {"choices": [chunk]})
-            if self._request.stream_options.include_usage:
+            if self._body.stream_options.include_usage:
                 yield _event(self._header | {"choices": [], "usage": self._usage()})
         except Exception as error:
             self._outcome = "failed"
@@ -146,7 +167,7 @@ class CompletionResponse(Response):
         yield "data: [DONE]\n\n"
 
     def _usage(self) -> Json:
-        """A prompt counts once, as its first choice found it."""
+        """Returns the usage, in which a prompt counts once, as its first choice found it."""
         choices = self._parsed.choices
         num_generated = sum(choice.num_tokens for choice in choices)
         return {
@@ -154,6 +175,6 @@ class CompletionResponse(Response):
             "completion_tokens": num_generated,
             "total_tokens": self._parsed.prompt_length + num_generated,
             "prompt_tokens_details": {
-                "cached_tokens": sum(choice.num_cached for choice in choices[:: self._request.n])
+                "cached_tokens": sum(choice.num_cached for choice in choices[:: self._body.n])
             },
         }

@@ -1,6 +1,4 @@
-"""From an answer's text, as it comes, to the deltas of a chat message: content, reasoning and tool
-calls.
-"""
+"""Splits an answer's text, as it comes, into deltas of content, reasoning and tool calls."""
 
 import json
 import secrets
@@ -8,7 +6,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from drafthead.serving.protocol import Json
-from drafthead.targets.chat.messages import arguments_text
+from drafthead.targets.chat.messages import arguments_text, checked_call, function_of
 
 # The names that response templates give their fields, and ours.
 _TEXT_FIELDS = {"content": "content"} | dict.fromkeys(
@@ -17,7 +15,7 @@ _TEXT_FIELDS = {"content": "content"} | dict.fromkeys(
 
 
 class ResponseParser(Protocol):
-    """transformers' own."""
+    """Describes transformers' parser for response templates."""
 
     def feed(self, text: str) -> list[Json]: ...
 
@@ -72,13 +70,16 @@ class ParsedMessage(MessageReader):
     From where that fails, the text comes as content.
     """
 
-    def __init__(self, parser: ResponseParser, may_call: bool, parallel_calls: bool) -> None:
+    def __init__(
+        self, parser: ResponseParser, may_call: bool, parallel_calls: bool, continued: bool
+    ) -> None:
         self._parser = parser
         self._may_call = may_call
         self._parallel_calls = parallel_calls
         self._failed = False
         self._unsent = ""  # what the parser was fed since the last delta
-        self._spaces: dict[str, str] = {}  # by field that has begun, its trailing whitespace
+        # By field that has begun, its trailing whitespace. A prompt may have begun the content.
+        self._spaces = {"content": ""} if continued else {}
 
     def read(self, text: str) -> list[Json]:
         if self._failed:
@@ -111,7 +112,7 @@ class ParsedMessage(MessageReader):
         return deltas
 
     def _stripped(self, field: str, text: str) -> list[Json]:
-        """Whitespace around a field belongs to the template."""
+        """Returns a delta without the whitespace around its field, which belongs to the template."""
         text = self._spaces[field] + text if field in self._spaces else text.lstrip()
         kept = text.rstrip()
         if text:
@@ -121,11 +122,8 @@ class ParsedMessage(MessageReader):
     def _calls(self, value: Json | list[Json]) -> list[Json]:
         if not self._may_call:
             raise ValueError("no tool was offered")
-        functions = [
-            call.get("function", call) for call in (value if isinstance(value, list) else [value])
-        ]
-        if not all(isinstance(function["name"], str) for function in functions):
-            raise ValueError("a call has no name")
+        calls = value if isinstance(value, list) else [value]
+        functions = [function_of(checked_call(call, "the answer")) for call in calls]
         deltas = []
         for function in functions:
             if self._parallel_calls or not self.num_calls:

@@ -11,6 +11,7 @@ from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.core.sequence import RequestGroup
 from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request
+from drafthead.serving.health import Health
 from drafthead.serving.learning.loop import Learning
 from drafthead.serving.learning.recording import Recording
 
@@ -38,6 +39,7 @@ class Worker:
         self._core = core
         self._learning = learning
         self._observe = observe
+        self.health = Health()
         self._inbox: SimpleQueue[_Command | None] = SimpleQueue()
         self._groups: dict[_Client, RequestGroup] = {}  # while unfinished
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -86,7 +88,8 @@ class Worker:
         while True:
             try:
                 if self._groups and self._inbox.empty():
-                    self._step()
+                    with self.health.stepping():
+                        self._step()
                 elif command := self._next_command():
                     command()
                 else:
@@ -104,6 +107,7 @@ class Worker:
                 if client.recordings:
                     output = client.recordings[output.request_id].observe(output)
                 self._observe(output)
+                self.health.observe(output)
                 client.deliver(output.error or output)
             if group.is_finished:
                 del self._groups[client]

@@ -1,1 +1,1 @@
-"""The server's side of `--learn`."""
+"""Records the server's traffic for `--learn`, and swaps in the heads that it gives."""

@@ -1,4 +1,4 @@
-"""The server's end of the learner's process. No call here waits for that process."""
+"""Starts the learner's process, and talks to it. No call here waits for that process."""
 
 import logging
 import os
@@ -19,17 +19,27 @@ from drafthead.training.online.process import Report, receive, send
 from drafthead.training.online.replay_buffer import Origin
 
 QUEUE_TOKENS = 65536
-_PROGRAM = "from drafthead.training.online.process import main; main()"
+# A paused learner cannot notice that the server has died, so it asks Linux to kill it then.
+_PROGRAM = """
+import ctypes, signal, sys
+if sys.platform == "linux":
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL, 0, 0, 0)  # PR_SET_PDEATHSIG
+from drafthead.training.online.process import main
+main()
+"""
 
 
 class LearnerProcess:
-    """`on_report` is called on a thread of its own."""
+    """Runs the learner for at most as long as the thread that makes this object.
+
+    `on_report` is called on a thread of its own.
+    """
 
     def __init__(self, setup: Setup, on_report: Callable[[Report], None]) -> None:
         self._on_report = on_report
         self._connection, theirs = Pipe()
-        # In a group of its own it misses Ctrl-C, and is hung up on if the server dies while it is
-        # paused. It imports from where the server does, and not from the working directory.
+        # In a group of its own it misses Ctrl-C, and other systems hang up on it if the server dies.
+        # It imports from where the server does, and not from the working directory.
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM],
@@ -55,7 +65,7 @@ class LearnerProcess:
         return self._num_queued < QUEUE_TOKENS and not self.has_ended
 
     def put(self, example: Example, origin: Origin) -> bool:
-        """False if it is dropped. General text, of which there is little, goes first."""
+        """Queues an example, or drops it and returns False. General text is rare, and goes first."""
         with self._changed:
             if self.has_ended or (origin == "traffic" and not self.has_room):
                 return False
@@ -68,7 +78,7 @@ class LearnerProcess:
         return True
 
     def pause(self) -> None:
-        """At once, even in the middle of a product. A low priority would still take its share."""
+        """Stops the learner at once, since at a low priority it would still take its share."""
         if not self._is_paused:
             self._is_paused = True
             self._process.send_signal(signal.SIGSTOP)
@@ -79,7 +89,7 @@ class LearnerProcess:
             self._process.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
-        """The learner writes atomically, so it can be killed at any time."""
+        """Kills the learner, which is safe at any time because it writes atomically."""
         self._end()
         for thread in self._threads:
             thread.join()

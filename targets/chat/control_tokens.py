@@ -18,6 +18,7 @@ from drafthead.utils.errors import DraftheadError
 
 # Digits survive whatever escaping or change of case a template applies, and nobody can guess these.
 ESCAPE = str(10**17 + secrets.randbelow(9 * 10**17))
+_PUNCTUATION = "<[|"  # of nearly all control tokens
 _MARKER = re.compile(r"[<\[].+[>\]]")
 
 
@@ -66,8 +67,8 @@ class ControlTokens:
         spelled = _any_of(self.ids)
         self._unescaped = re.compile(f"({spelled}(?!{ESCAPE}))")
         self._start = re.compile(f"(?={spelled}).", re.DOTALL)
-        others = _any_of(text for text in self.ids if text[0] not in "<[")
-        self._possible_part = re.compile(rf"[<\[|]|(?={others}).", re.DOTALL)
+        others = _any_of(text for text in self.ids if text[0] not in _PUNCTUATION)
+        self._other_start = re.compile(f"(?={others}).", re.DOTALL)
 
     def find(self, text: str) -> list[str]:
         """Returns the control tokens in a text that are not escaped."""
@@ -83,7 +84,10 @@ class ControlTokens:
         Whole tokens would not be enough, since a template joins, trims and edits its input.
         """
         if isinstance(value, str):
-            return self._possible_part.sub(rf"\g<0>{ESCAPE}", value)
+            value = self._other_start.sub(rf"\g<0>{ESCAPE}", value)
+            for character in _PUNCTUATION:
+                value = value.replace(character, character + ESCAPE)
+            return value
         if isinstance(value, Mapping):
             return {self.escape_input(key): self.escape_input(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -148,7 +148,8 @@ def _filled_keys(fields: Message, *known: str) -> list[str]:
 
 def other_keys(message: Message) -> list[str]:
     """Returns the keys that carry content beside a message's text, calls and reasoning."""
-    return _filled_keys(message, "role", "content", "tool_calls", *_REASONING)
+    reasoning = _REASONING if message["role"] == "assistant" else ()
+    return _filled_keys(message, "role", "content", "tool_calls", *reasoning)
 
 
 def has_data(message: Message) -> bool:

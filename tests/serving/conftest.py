@@ -1,3 +1,4 @@
+import json
 import socket
 import threading
 import time
@@ -7,6 +8,7 @@ import openai
 import pytest
 
 from drafthead.inference.loading import load_core
+from drafthead.serving.access import Access
 from drafthead.serving.app import make_server
 
 
@@ -39,6 +41,17 @@ class Served:
     def complete(self, prompt, **options):
         return self.client.completions.create(model=self.model, prompt=prompt, **options)
 
+    def open(self, body):
+        """Sends a request for a completion, and returns its socket unread."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(30)
+        connection.connect(("127.0.0.1", self.port))
+        data = json.dumps(body)
+        head = f"Host: localhost\r\nAuthorization: Bearer {self.key}\r\nContent-Length: {len(data)}"
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
+        return connection
+
     def metric(self, name):
         lines = self.http.get("/metrics").text.splitlines()
         return next(
@@ -55,13 +68,17 @@ class Served:
 
 
 @contextmanager
-def _serving(core, learning=None):
-    server = make_server(core, Served.key, max_tokens=12, learning=learning)
+def _serving(core, learning=None, access=None):
+    access = access or Access([Served.key, "another key"])
+    server = make_server(core, access, max_tokens=12, learning=learning)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 15)  # soon full
         served = Served(core, listener.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
+        served.server = server
+        served.thread = thread
         yield served
         served.client.close()
         server.should_exit = True
@@ -80,4 +97,4 @@ def served(chat_model):
 @pytest.fixture(scope="module")
 def serve():
     with ExitStack() as stack:
-        yield lambda *parts: stack.enter_context(_serving(*parts))
+        yield lambda *parts, **named: stack.enter_context(_serving(*parts, **named))

@@ -1,6 +1,7 @@
 """What OpenAI's own client sees, against transformers and the engine in the process."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -41,7 +42,7 @@ def test_a_chat_gives_the_text_of_transformers_streamed_or_whole(served):
     prompt = target.tokenizer.encode("u:Hello<end>a:")
     expected = tiny.reference(target.model, prompt, 20)
     whole = served.chat(
-        [{"type": "text", "text": "Hello"}], max_completion_tokens=20, stop=None, user="someone"
+        [{"type": "text", "text": "Hello"}], max_completion_tokens=20, stop=None, store=True
     )
     assert whole.choices[0].message.content == target.decode(expected)
     assert (whole.choices[0].message.role, whole.choices[0].finish_reason) == (
@@ -125,6 +126,40 @@ def test_echo_scores_a_prompt_as_transformers_does(served, max_tokens):
     assert found.token_logprobs[1 : len(prompt)] == pytest.approx(chosen.tolist(), abs=1e-4)
     best = [max(top.values()) for top in found.top_logprobs[1 : len(prompt)]]
     assert best == pytest.approx(expected.amax(-1).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("stop", [None, ["<think>!", "a!"]])
+def test_offsets_lead_to_their_tokens_in_the_text(serve, stop):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    model = tiny.make_model(vocab_size=258, eos_token_id=256, num_hidden_layers=1)
+    served = serve(load_core(None, model, tokenizer=tokenizer))
+    tokens = tokenizer.encode("aé<think><end>")
+    options = {"logit_bias": dict.fromkeys(tokens, 100), "extra_body": {"ignore_eos": True}}
+    (choice,) = served.complete(
+        tokens[2:] + tokens,
+        echo=True,
+        logprobs=0,
+        max_tokens=60,
+        temperature=5,
+        seed=0,
+        stop=stop,
+        **options,
+    ).choices
+    places = zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True)
+    found = [(token, offset) for token, offset in places if token in ("a", "<think>")]
+    assert found == [(match[0], match.start()) for match in re.finditer("a|<think>", choice.text)]
+    assert len(found) > 10
+
+
+def test_the_final_message_can_be_continued(parsing):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "One is"}]
+    settings = {"max_tokens": 3, "logit_bias": {220: 100}, "presence_penalty": 200}  # a space first
+    flags = {"continue_final_message": True, "add_generation_prompt": False}
+    chat = parsing.chat(messages=messages, extra_body=flags, **settings)
+    text = parsing.complete("u:Hi<end>a:One is", **settings)
+    assert chat.choices[0].message.content == text.choices[0].text
+    assert chat.usage.prompt_tokens == text.usage.prompt_tokens and text.choices[0].text[0] == " "
 
 
 def test_a_chats_logprobs_carry_the_bytes_of_its_text(served, engine):
@@ -243,6 +278,8 @@ REST = '<call>{"name": "rest", "arguments": {"for": 2}}</call>'
         ("<think>a</think>one two", {"stop": " tw"}, "a", "one", 0, "stop"),
         ("<think>a</think><call>{no}</call>!", {}, "a", "<call>{no}</call>!", 0, "stop"),
         (REST, {"max_tokens": 4}, None, '<call>{"n', 0, "length"),
+        (REST.replace("arguments", "parameters"), {}, None, "", 1, "tool_calls"),
+        (REST.replace("arguments", "with"), {}, None, REST.replace("arguments", "with"), 0, "stop"),
         (REST, {"tool_choice": "none"}, None, REST, 0, "stop"),
     ],
 )

@@ -2,9 +2,12 @@
 
 import os
 import random
+import shutil
 import signal
+import sys
 from argparse import ArgumentParser
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -103,6 +106,40 @@ def test_the_folder_is_the_first_head_until_a_better_one_comes(toy_model, tmp_pa
     torch.testing.assert_close(stored.head.state_dict(), head.state_dict(), rtol=0, atol=0)
     assert [stage["name"] for stage in stored.provenance["lineage"]] == ["first"]
     assert cli("export", tmp_path / "a", "--format", "vllm", "--out", tmp_path / "out")[0] == 0
+
+
+def test_a_restart_refuses_a_head_for_another_model(toy_model, chat_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(learner, "_PROGRAM", "import signal; signal.pause()")
+    for name, model in ("first", toy_model), ("other", chat_model):
+        head = tiny.random_head(AutoModelForCausalLM.from_pretrained(model), vocab=8)
+        save_head(head, tmp_path / name, {})
+
+    def served_model(head):
+        with ExitStack() as stack:
+            return start(stack, "--head", tmp_path / head, "--learn", tmp_path / "a")[0].target.name
+
+    assert served_model("first") == served_model("first") == toy_model
+    with pytest.raises(DraftheadError, match=f"other is a head for {chat_model}"):
+        served_model("other")
+    shutil.rmtree(tmp_path / "first")
+    assert served_model("first") == toy_model
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on a signal that only Linux sends")
+def test_a_paused_learner_ends_with_the_thread_that_started_it(monkeypatch):
+    program = learner._PROGRAM.partition("from drafthead")[0]
+    program += "import os; os.kill(os.getpid(), signal.SIGSTOP)"
+    monkeypatch.setattr(learner, "_PROGRAM", program)
+
+    def start_and_pause():
+        process = learner.LearnerProcess(None, print)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        return process
+
+    with ThreadPoolExecutor() as pool:
+        process = pool.submit(start_and_pause).result()
+    with closing(process):
+        assert process._process.wait(30) == -signal.SIGKILL
 
 
 def test_bad_flags_and_foreign_folders_are_refused_and_nothing_is_left(tmp_path, cli):

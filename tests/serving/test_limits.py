@@ -2,11 +2,12 @@
 
 import http.client
 import json
+import math
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from unittest import mock
 
 import openai
@@ -15,7 +16,7 @@ import pytest
 import tiny
 from drafthead.cli import serve as command
 from drafthead.inference.core.engine_core import EngineCore
-from drafthead.serving import app
+from drafthead.serving import app, connections, health, requests
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
@@ -67,6 +68,10 @@ LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
             400,
             "image_url",
         ),
+        (CHAT, {"messages": [HELLO["messages"][0] | {"images": ["aGk="]}]}, 400, "has images"),
+        (CHAT, {"messages": [{"role": "user", "content": ["a"] * 300_000}]}, 400, "200,000"),
+        (CHAT, HELLO | {"tools": TOOLS * 2, "tool_choice": "required"}, 400, "same name"),
+        (CHAT, HELLO | {"add_generation_prompt": False}, 400, "continue_final_message"),
         (TEXT, {"prompt": "a", "best_of": 2}, 400, "best_of is not supported, unless it is 1"),
         (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         (TEXT, {"prompt": ""}, 400, "empty"),
@@ -87,6 +92,19 @@ def test_a_bad_request_is_refused_by_name_in_openais_shape(served, path, body, s
     assert set(response.json()["error"]) == {"message", "type", "param", "code"}
     assert named in response.json()["error"]["message"]
     assert served.metric("choices_in_hand") == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(CHAT, HELLO | {"logprobs": True, "top_logprobs": 4}), (TEXT, {"prompt": "a", "logprobs": 4})],
+)
+def test_the_logprobs_that_answers_could_have_are_limited(served, monkeypatch, path, body):
+    monkeypatch.setattr(requests, "MAX_LOGPROBS", 100)
+    fits, too_many = (
+        served.http.post(path, json=body | {"n": 2, "max_tokens": k}) for k in (10, 11)
+    )
+    assert (fits.status_code, too_many.status_code) == (200, 400)
+    assert "110 logprobs" in too_many.text
 
 
 def test_a_body_of_unstated_length_has_the_same_limit(served):
@@ -142,13 +160,16 @@ def test_a_closed_connection_aborts_its_request(served, stream):
     assert served.metric("choices_in_hand") == 0
 
 
-def test_a_full_queue_refuses_at_once_and_then_drains(served, monkeypatch):
+def test_a_keys_full_queue_refuses_at_once_and_then_drains(served, monkeypatch):
     monkeypatch.setattr(app, "MAX_QUEUE", 3)
     with ThreadPoolExecutor() as pool, held(served.core) as waiting:
         first = pool.submit(served.chat, n=3)
         assert waiting.wait(30)
         with pytest.raises(openai.RateLimitError):
             served.chat()
+        other = pool.submit(served.chat, extra_headers={"Authorization": "Bearer another key"})
+        served.wait_until(lambda: served.metric("choices_in_hand") == 4)
+    assert other.result().choices
     assert len(first.result().choices) == len(served.chat(n=3).choices) == 3
 
 
@@ -165,7 +186,88 @@ def test_a_failed_step_is_reported_and_logged_without_the_prompt(
     assert served.chat().usage.completion_tokens == 12
 
 
-def test_sigterm_finishes_the_request_in_hand(served, cli, monkeypatch):
+def test_health_tells_of_a_step_that_hangs_and_of_steps_that_keep_failing(served, monkeypatch):
+    def status():
+        return served.http.get("/health").status_code
+
+    with ThreadPoolExecutor() as pool, held(served.core) as waiting, monkeypatch.context() as patch:
+        pool.submit(served.chat)
+        assert waiting.wait(30) and status() == 200
+        patch.setattr(health, "_STEP_SECONDS", 0)
+        assert status() == 503
+
+    statuses = []
+    with mock.patch.object(served.core, "step", side_effect=MemoryError):
+        for _ in range(3):
+            assert served.http.post(TEXT, json=LONG).status_code == 500
+            statuses.append(status())
+    assert served.chat() and [*statuses, status()] == [200, 200, 503, 200]
+
+
+def test_slow_schemas_hold_up_no_plain_request_and_are_dropped_with_their_clients(served):
+    released = threading.Event()
+    aborted = 'requests_total{outcome="aborted"}'
+    num_aborted = served.metric(aborted)
+
+    def slow(target, eos_ids, response_format):
+        if response_format:
+            started.append(response_format)
+            released.wait(30)
+
+    started = []
+    body = {"prompt": "a", "response_format": {"type": "json_object"}}
+    with mock.patch.object(requests, "response_grammar", slow):
+        clients = [served.open(body) for _ in range(40)]
+        served.wait_until(lambda: served.metric("choices_in_hand") == 40)
+        assert served.complete("a").choices
+        for client in clients:
+            client.close()
+        served.wait_until(lambda: served.metric(aborted) == num_aborted + 40)
+        assert served.metric("choices_in_hand") == 0
+        released.set()
+        assert served.http.post(TEXT, json=body).status_code == 200
+    assert len(started) == app._SCHEMA_THREADS + 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_unread_answer_holds_neither_the_queue_nor_the_exit(served, serve, monkeypatch, stream):
+    monkeypatch.setattr(connections, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "_HEADER_SECONDS", math.inf)
+    monkeypatch.setattr(connections, "_SEND_SECONDS", math.inf)
+    own = serve(served.core.with_config())
+    with own.open(LONG | {"max_tokens": 40, "n": 16, "logprobs": 20, "stream": stream}):
+        own.wait_until(lambda: own.metric("generated_tokens_total") == 640)
+        own.wait_until(lambda: own.metric("choices_in_hand") == 0)
+        state = own.server.server_state
+        own.wait_until(
+            lambda: any(c.transport.get_write_buffer_size() for c in [*state.connections])
+        )
+        own.server.should_exit = True
+        own.thread.join(30)
+        assert not own.thread.is_alive()
+
+
+def test_a_client_that_stops_reading_or_never_ends_its_headers_is_dropped(served, monkeypatch):
+    monkeypatch.setattr(connections, "_TICK_SECONDS", 0.01)
+
+    def is_open(client):
+        ours = [*served.server.server_state.connections]
+        return client.getsockname() in [connection.client for connection in ours]
+
+    with (
+        mock.patch.object(connections, "_HEADER_SECONDS", math.inf),
+        served.open(LONG | {"n": 16, "logprobs": 20, "stream": True}) as client,
+    ):
+        assert client.recv(1)
+        served.wait_until(lambda: not is_open(client))
+    for beginning in b"", b"GET /health HTTP/1.1\r\nHost: local":
+        client = socket.create_connection(("127.0.0.1", served.port), timeout=30)
+        with client, suppress(ConnectionError):  # as good as an end of file
+            client.sendall(beginning)
+            assert client.recv(1) == b""
+
+
+def test_sigterm_finishes_the_request_in_flight(served, cli, monkeypatch):
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     assert "cannot listen" in cli("serve", "--port", port)[2]
