@@ -95,4 +95,4 @@ def test_cached_tokens_tell_nothing_of_another_users_prompt(served):
         return usage.prompt_tokens_details.cached_tokens
 
     assert (cached("Ada"), cached("Bob")) == (0, 0)
-    assert cached("Ada") > 0
+    assert cached("Ada") == 64  # the whole blocks of its 69 tokens

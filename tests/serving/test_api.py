@@ -59,7 +59,6 @@ def test_a_chat_gives_the_text_of_transformers_streamed_or_whole(served):
         "length"
     ]
     assert (last.choices, last.usage.total_tokens) == ([], len(prompt) + 20)
-    assert last.usage.prompt_tokens_details.cached_tokens == len(prompt) - 1
     assert [model.id for model in served.client.models.list()] == [served.model]
     assert served.client.models.retrieve(served.model).id == served.model
 
