@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from drafthead.targets.backends.base import Taps, TargetOutput, join_taps
 from drafthead.targets.backends.tree import TreeBackend, packs
-from drafthead.targets.kernels.attention import without_cudnn
+from drafthead.targets.kernels.attention import attend, without_cudnn
 from drafthead.targets.kernels.cpu.linear import Linear, can_pack, pack
 from drafthead.targets.kernels.reference import CacheWrite, Rope
 from drafthead.targets.kernels.select import REFERENCE, Kernels
@@ -63,11 +63,11 @@ def _attend_alone(qkv: Tensor, spec: AttentionSpec) -> Tensor:
     heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
     query, keys, values = qkv.transpose(1, 2).split_with_sizes(heads, 1)
     length = qkv.shape[1]
-    mask = None
     if spec.window and length > spec.window:
-        mask = qkv.new_ones(length, length, dtype=torch.bool).tril().triu(1 - spec.window)
+        seen = qkv.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - spec.window)
+        return attend(query, keys, values, seen)
     output = nn.functional.scaled_dot_product_attention(
-        query, keys, values, mask, is_causal=mask is None, enable_gqa=True
+        query, keys, values, is_causal=True, enable_gqa=True
     )
     return output.transpose(1, 2)
 

@@ -1,7 +1,4 @@
-"""What the Triton kernels compute, in torch.
-
-A kernel is checked against these, and gives way to them.
-"""
+"""Computes in torch what the Triton kernels do. A kernel is checked against these, or gives way."""
 
 from collections.abc import Callable
 from functools import cache
@@ -21,10 +18,10 @@ PagedAttention = Callable[[Tensor, Tensor], Tensor]
 class Rope(NamedTuple):
     """RoPE in the half-split layout, after an optional RMS norm of each head."""
 
-    frequencies: Tensor  # float32 [width / 2]
+    frequencies: Tensor  # float32 [head_dim / 2]
     scale: float = 1  # on cos and sin
     value_heads: int = 0  # the last heads, which are left as they are
-    norm_weight: Tensor | None = None  # [other heads, width]
+    norm_weight: Tensor | None = None  # [other heads, head_dim]
     epsilon: float = 0
 
 

@@ -1,6 +1,5 @@
 """Chooses the faster parts of a training pass on a GPU, and checks each against the plain one."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from drafthead.heads.base import Head
 from drafthead.heads.embedding import TokenTables
+from drafthead.targets.kernels.select import exact_float32
 from drafthead.training.data.collate import Batch, collate
 from drafthead.training.data.store import Example
 from drafthead.training.objective.flex_attention import (
@@ -24,7 +24,7 @@ from drafthead.training.objective.unroll import (
     log_probs_at,
 )
 from drafthead.training.recipe import TrainRecipe
-from drafthead.utils.errors import first_line
+from drafthead.utils.fallbacks import Fallbacks
 
 _TRIAL_LENGTHS = (150, 3, 140)  # they cross blocks of the mask, and one is shorter than a draft
 _TRIAL_TOP = 8
@@ -36,22 +36,22 @@ def _compiled_log_probs() -> PickLogProbs:
 
 
 def compiled_log_probs_at(logits: Tensor, ids: Tensor) -> Tensor:
-    """It never stores the logits in float32."""
+    """Does `log_probs_at` without ever storing the logits in float32."""
     for x in logits, ids:
         torch._dynamo.maybe_mark_dynamic(x, 0)
     return _compiled_log_probs()(logits, ids)
 
 
-def gradient_tolerance(recipe: TrainRecipe) -> float:
-    """The `gradient_error` that rounding alone explains."""
-    exact = recipe.precision != "bfloat16" and torch.get_float32_matmul_precision() == "highest"
+def gradient_tolerance(recipe: TrainRecipe, device: torch.device) -> float:
+    """Returns the `gradient_error` that rounding alone explains."""
+    exact = recipe.precision != "bfloat16" and exact_float32(device)
     return 2e-3 if exact else 0.1
 
 
 def gradient_error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The worst relative error of any weight's gradient, and NaN if there is one."""
+    """Returns the worst relative error of any weight's gradient, and NaN if there is one."""
     errors = torch.stack(
-        [(ours - theirs).norm() for ours, theirs in zip(got, expected, strict=True)],
+        [(ours - theirs).norm() for ours, theirs in zip(got, expected, strict=True)]
     )
     sizes = torch.stack([gradient.norm() for gradient in expected])
     # A gradient far smaller than the others is mostly rounding.
@@ -59,16 +59,11 @@ def gradient_error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def gradients(
-    head: Head,
-    recipe: TrainRecipe,
-    batch: Batch,
-    kernels: Kernels,
+    head: Head, recipe: TrainRecipe, batch: Batch, kernels: Kernels
 ) -> tuple[Tensor, ...]:
-    """Of one pass. The head's own `.grad` is left as it is."""
+    """Returns the gradients of one pass, and leaves the head's own `.grad` as it is."""
     with torch.autocast(
-        batch.tokens.device.type,
-        torch.bfloat16,
-        enabled=recipe.precision == "bfloat16",
+        batch.tokens.device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"
     ):
         loss = Objective(head, recipe, kernels)(batch) / len(batch.anchors)
     trained = [weight for weight in head.parameters() if weight.requires_grad]
@@ -84,37 +79,24 @@ def _trial_batch(head: Head, target: TokenTables) -> Batch:
         top_ids = vocab[torch.randint(len(vocab), [length - 1, _TRIAL_TOP], generator=generator)]
         top_log_probs = torch.randn(top_ids.shape, generator=generator).log_softmax(-1)
         states = torch.randn(
-            length - 1,
-            len(head.config.taps) * target.hidden_size,
-            generator=generator,
+            length - 1, len(head.config.taps) * target.hidden_size, generator=generator
         )
         examples.append(Example(tokens, 1, top_ids, top_log_probs, states.bfloat16()))
     return collate(examples, target)
 
 
 def checked_kernels(head: Head, target: TokenTables, recipe: TrainRecipe) -> Kernels:
-    """Each is tried in a forward and backward of this head. One that fails is dropped."""
+    """Returns the fast kernels that give this head the plain gradients, and plain ones otherwise."""
     recipe = replace(recipe, follow_top=0)  # rounding could end a draft in one pass alone
     batch = _trial_batch(head, target)
     expected = gradients(head, recipe, batch, REFERENCE_KERNELS)
 
     def passes(name: str, candidate: Kernels) -> bool:
-        try:
-            error = gradient_error(gradients(head, recipe, batch, candidate), expected)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as problem:  # Triton, the C compiler and Dynamo each have their own kinds
-            failure = f"{type(problem).__name__}: {first_line(problem)}"
-        else:
-            if error <= gradient_tolerance(recipe):
-                return True
-            failure = f"its gradients differ from the plain ones by {error:.1%}"
-        logging.getLogger("drafthead").warning(
-            "training runs without %s, and so slower (%s)",
+        return Fallbacks().passes(
             name,
-            failure,
+            lambda: gradient_error(gradients(head, recipe, batch, candidate), expected),
+            gradient_tolerance(recipe, target.device),
         )
-        return False
 
     kernels = REFERENCE_KERNELS
     if passes("flex_attention", replace(REFERENCE_KERNELS, attention=FlexDraftAttention)):

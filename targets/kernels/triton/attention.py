@@ -40,13 +40,16 @@ def attend_split(
     mask_query_stride: int,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     CACHE_BLOCK: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """A line is one query in one of the GROUP heads that share this program's keys."""
+    """Attends from a block of lines to one split of a request's slots.
+
+    A line is one query in one of the GROUP heads that share this program's keys.
+    """
     row = (tl.program_id(1) // KV_HEADS).to(tl.int64)
     kv_head = (tl.program_id(1) % KV_HEADS).to(tl.int64)
     split = tl.program_id(2)
@@ -55,11 +58,11 @@ def attend_split(
     tokens = lines // GROUP
     heads = kv_head * GROUP + lines % GROUP
     real = tokens < num_queries
-    channels = tl.arange(0, BLOCK_WIDTH)[None, :]
-    in_width = channels < WIDTH
+    channels = tl.arange(0, BLOCK_DIM)[None, :]
+    in_head = channels < HEAD_DIM
 
     query_offsets = row * query_row_stride + tokens * query_token_stride + heads * query_head_stride
-    queries = tl.load(query + query_offsets[:, None] + channels, real[:, None] & in_width, 0.0)
+    queries = tl.load(query + query_offsets[:, None] + channels, real[:, None] & in_head, 0.0)
     mask_lines = (mask + row * mask_row_stride + tokens * mask_query_stride)[:, None]
     if first is not None:
         first_seen = tl.load(first + row * num_queries + tokens, real, 0)[:, None]
@@ -72,17 +75,17 @@ def attend_split(
 
     highest = tl.full([BLOCK_LINES], _UNSEEN, tl.float32)
     total = tl.full([BLOCK_LINES], 0, tl.float32)
-    mixed = tl.full([BLOCK_LINES, BLOCK_WIDTH], 0, tl.float32)
+    attn_output = tl.full([BLOCK_LINES, BLOCK_DIM], 0, tl.float32)
     for tile in range(first_tile, end_tile):
         slots = tile * TILE + tl.arange(0, TILE)
         # A slot past the end holds what another request left there, which may be NaN.
         written = slots < end
         blocks = tl.load(tables + row * table_stride + slots // CACHE_BLOCK, written, 0)
-        offsets = blocks.to(tl.int64) * cache_block_stride + slots % CACHE_BLOCK * WIDTH
+        offsets = blocks.to(tl.int64) * cache_block_stride + slots % CACHE_BLOCK * HEAD_DIM
         places = cache + offsets[:, None] + channels
-        inside = written[:, None] & in_width
-        keys = tl.load(places + kv_head * CACHE_BLOCK * WIDTH, inside, 0.0)
-        values = tl.load(places + (KV_HEADS + kv_head) * CACHE_BLOCK * WIDTH, inside, 0.0)
+        inside = written[:, None] & in_head
+        keys = tl.load(places + kv_head * CACHE_BLOCK * HEAD_DIM, inside, 0.0)
+        values = tl.load(places + (KV_HEADS + kv_head) * CACHE_BLOCK * HEAD_DIM, inside, 0.0)
 
         nodes = (slots - start)[None, :]
         in_scratch = (nodes >= 0) & written[None, :]
@@ -98,15 +101,15 @@ def attend_split(
         weights = tl.where(seen, tl.exp(scores - new_highest[:, None]), 0.0)
         decay = tl.exp(highest - new_highest)
         total = total * decay + tl.sum(weights, 1)
-        mixed = mixed * decay[:, None]
-        mixed += tl.dot(weights.to(values.dtype), values, input_precision="ieee")
+        attn_output = attn_output * decay[:, None]
+        attn_output += tl.dot(weights.to(values.dtype), values, input_precision="ieee")
         highest = new_highest
 
     total = tl.where(total == 0, 1.0, total)
     outputs = ((row * num_queries + tokens) * KV_HEADS * GROUP + heads) * num_splits + split
     tl.store(log_sums + outputs, highest + tl.log(total), real)
-    mixed = mixed / total[:, None]
-    tl.store(partial + outputs[:, None] * WIDTH + channels, mixed, real[:, None] & in_width)
+    attn_output = attn_output / total[:, None]
+    tl.store(partial + outputs[:, None] * HEAD_DIM + channels, attn_output, real[:, None] & in_head)
 
 
 @triton.jit(do_not_specialize=["num_lines", "num_splits"])
@@ -116,18 +119,18 @@ def combine(
     out: tl.tensor,
     num_lines: int,
     num_splits: int,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
     """Weighs each split's result by its share of the softmax."""
     lines = tl.program_id(0).to(tl.int64) * BLOCK_LINES + tl.arange(0, BLOCK_LINES)[:, None]
-    channels = tl.arange(0, BLOCK_WIDTH)[None, :]
+    channels = tl.arange(0, BLOCK_DIM)[None, :]
     real = lines < num_lines
-    inside = real & (channels < WIDTH)
+    inside = real & (channels < HEAD_DIM)
     highest = tl.full([BLOCK_LINES, 1], _UNSEEN, tl.float32)
     total = tl.full([BLOCK_LINES, 1], 0, tl.float32)
-    mixed = tl.full([BLOCK_LINES, BLOCK_WIDTH], 0, tl.float32)
+    attn_output = tl.full([BLOCK_LINES, BLOCK_DIM], 0, tl.float32)
     for split in range(num_splits):
         inputs = lines * num_splits + split
         log_sum = tl.load(log_sums + inputs, real, 0.0)
@@ -135,6 +138,10 @@ def combine(
         decay = tl.exp(highest - new_highest)
         weight = tl.exp(log_sum - new_highest)
         total = total * decay + weight
-        mixed = mixed * decay + weight * tl.load(partial + inputs * WIDTH + channels, inside, 0.0)
+        attn_output = attn_output * decay + weight * tl.load(
+            partial + inputs * HEAD_DIM + channels, inside, 0.0
+        )
         highest = new_highest
-    tl.store(out + lines * WIDTH + channels, (mixed / total).to(out.dtype.element_ty), inside)
+    tl.store(
+        out + lines * HEAD_DIM + channels, (attn_output / total).to(out.dtype.element_ty), inside
+    )

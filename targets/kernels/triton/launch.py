@@ -24,7 +24,7 @@ _SIGNIFICANT_BITS = {torch.bfloat16: 16, torch.float16: 20, torch.float32: 32}
 
 
 def launch(name: str, grid: tuple[int, ...], **arguments: Tensor | float | None) -> None:
-    """`name` is a module of this folder and a kernel in it. The first argument is a tensor."""
+    """Launches the kernel named "module.function", on the device of its first argument."""
     module, kernel = name.split(".")
     function = getattr(import_module(f"drafthead.targets.kernels.triton.{module}"), kernel)
     first = next(iter(arguments.values()))
@@ -111,13 +111,15 @@ def _attend(
     layout: AttentionLayout, mask: Tensor, first: Tensor | None, query: Tensor, cache: Tensor
 ) -> Tensor:
     tables = layout.tables
-    batch, queries, heads, width = query.shape
+    batch, queries, heads, head_dim = query.shape
     kv_heads = cache.shape[1] // 2
     query = query if query.stride(-1) == 1 else query.contiguous()
     mask = mask if mask.stride(-1) == 1 else mask.contiguous()
     lines = queries * heads // kv_heads
-    block_lines = min(_power_of_two(lines, _LEAST_DOT_SIZE), 64)
-    block_width = _power_of_two(width, _LEAST_DOT_SIZE)
+    # float32 has no tensor cores. With more lines or stages it spills, and outgrows shared memory.
+    is_float32 = query.dtype == torch.float32
+    block_lines = min(_power_of_two(lines, _LEAST_DOT_SIZE), 16 if is_float32 else 64)
+    block_dim = _power_of_two(head_dim, _LEAST_DOT_SIZE)
     line_blocks = _blocks(lines, block_lines)
     splits = min(
         _blocks(_WANTED_PROGRAMS, line_blocks * batch * kv_heads),
@@ -125,7 +127,7 @@ def _attend(
         _MOST_SPLITS,
     )
     num_lines = batch * queries * heads
-    partial_outputs = query.new_empty(num_lines, splits, width, dtype=torch.float32)
+    partial_outputs = query.new_empty(num_lines, splits, head_dim, dtype=torch.float32)
     log_sums = query.new_empty(num_lines, splits, dtype=torch.float32)
     launch(
         "attention.attend_split",
@@ -139,7 +141,7 @@ def _attend(
         first=None if first is None else first.contiguous(),
         partial=partial_outputs,
         log_sums=log_sums,
-        scale=width**-0.5,
+        scale=head_dim**-0.5,
         num_queries=queries,
         query_row_stride=query.stride(0),
         query_token_stride=query.stride(1),
@@ -150,15 +152,15 @@ def _attend(
         mask_query_stride=mask.stride(1),
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
-        WIDTH=width,
+        HEAD_DIM=head_dim,
         CACHE_BLOCK=BLOCK_SIZE,
         TILE=_TILE,
         BLOCK_LINES=block_lines,
-        BLOCK_WIDTH=block_width,
+        BLOCK_DIM=block_dim,
         num_warps=4,
-        num_stages=2,
+        num_stages=1 if is_float32 else 2,
     )
-    out = query.new_empty(batch, queries, heads, width)
+    out = query.new_empty(batch, queries, heads, head_dim)
     launch(
         "attention.combine",
         (_blocks(num_lines, 16),),
@@ -167,15 +169,15 @@ def _attend(
         out=out,
         num_lines=num_lines,
         num_splits=splits,
-        WIDTH=width,
+        HEAD_DIM=head_dim,
         BLOCK_LINES=16,
-        BLOCK_WIDTH=block_width,
+        BLOCK_DIM=block_dim,
     )
     return out
 
 
 def sample(logits: Tensor, settings: Tensor, keys: Tensor, depths: Tensor | None) -> Tensor:
-    """The target's draws [batch, nodes] at `depths`. Without those, the processed logits.
+    """Returns the draws [batch, nodes] at `depths`, or without those the processed logits.
 
     A row of `settings` begins with temperature, top-k, top-p and min-p. One of `keys` is a seed
     and the number of generated tokens.
@@ -206,7 +208,7 @@ def sample(logits: Tensor, settings: Tensor, keys: Tensor, depths: Tensor | None
 
 
 def gumbel(keys: Tensor, stream: int, depth: int, tokens: Tensor) -> Tensor:
-    """The noise [batch, 1, tokens] of one depth."""
+    """Returns the noise [batch, 1, tokens] of one depth."""
     size = len(tokens)
     out = keys.new_empty(len(keys), 1, size, dtype=torch.float32)
     block = min(_power_of_two(size), 1024)

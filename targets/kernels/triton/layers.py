@@ -1,4 +1,4 @@
-"""Triton kernels for what lies between a layer's matrix products. gpu.py launches them.
+"""Triton kernels for what lies between a layer's matrix products. launch.py launches them.
 
 Each rounds to the model's dtype where transformers' RMS norm and MLP do.
 """
@@ -18,7 +18,7 @@ def add_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each token. Without `delta` it only normalises."""
+    """Adds `delta`, if there is one, to a token's state, and normalises the sum."""
     channels = tl.arange(0, BLOCK)
     inside = channels < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + channels
@@ -36,7 +36,7 @@ def add_norm(
 
 @triton.jit
 def silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """A program for each token and block of channels."""
+    """Gates one block of a token's channels."""
     token = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channels < WIDTH
@@ -69,7 +69,7 @@ def rope(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """A program for each token. The first heads are normalised and rotated; the last are cached."""
+    """Normalises and rotates a token's first heads, and stores its last ones in the cache."""
     token = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
     channels = tl.arange(0, BLOCK_HALF)[None, :]

@@ -19,7 +19,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _noise_key(keys: tl.tensor, depth: tl.tensor, stream: tl.constexpr) -> tl.tensor:
-    """`keys` points to a request's seed and its number of generated tokens."""
+    """Returns the noise's key, from a request's seed and number of generated tokens at `keys`."""
     seed = tl.load(keys).to(tl.uint64)
     position = (tl.load(keys + 1) + depth).to(tl.uint64)
     return _mix(_mix(seed + _GOLDEN) + (position * 4 + (stream + 1)) * _GOLDEN)
@@ -46,7 +46,7 @@ def gumbel(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each request and block of `tokens`."""
+    """Computes one request's noise for a block of `tokens`."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < SIZE
@@ -62,7 +62,7 @@ def _load(logits: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _rank(x: tl.tensor) -> tl.tensor:
-    """An int32 that is ordered as the floats are."""
+    """Maps floats to int32 values that have the same order."""
     bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
@@ -79,7 +79,7 @@ def _cut(
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest rank that keeps `wanted` tokens, or that share of the mass from `floor` up."""
+    """Finds the highest rank that keeps `wanted` tokens, or that share of the mass over `floor`."""
     digits = tl.arange(0, 16)
     cut = tl.full([], _LOWEST_RANK, tl.int64)
     step = tl.full([], 2**28, tl.int64)
@@ -117,7 +117,7 @@ def sample(
     BLOCK: tl.constexpr,
     SEARCH_BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each node. It stores either the drawn token or the processed logits."""
+    """Stores one node's drawn token, or else its processed logits."""
     node = tl.program_id(0).to(tl.int64)
     row = node // num_nodes
     logits = all_logits + node * SIZE
