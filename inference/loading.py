@@ -14,7 +14,7 @@ from drafthead.inference.arguments import check_number
 from drafthead.inference.config import MAX_NODES, EngineConfig
 from drafthead.inference.core.capacity import MIN_KV_TOKENS
 from drafthead.inference.core.engine_core import EngineCore
-from drafthead.inference.cuda.setup import prepare
+from drafthead.inference.cuda.setup import cuda_core
 from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.inference.spec_decode.model_drafter import model_drafter
 from drafthead.inference.spec_decode.rejection import RULES
@@ -109,9 +109,7 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
         prefill_chunk=PREFILL_CHUNK,
         kv_cache_tokens=args.kv_cache_tokens,
     )
-    if model.device.type == "cuda":
-        config = prepare(backend, drafter, config)
-    core = EngineCore(backend, drafter, config)
+    core = (cuda_core if model.device.type == "cuda" else EngineCore)(backend, drafter, config)
     logging.getLogger("drafthead").info(core.summary)
     return core
 

@@ -13,13 +13,14 @@ from drafthead.inference.core.capacity import kv_cache_tokens
 from drafthead.inference.core.detokenizer import detokenizers
 from drafthead.inference.core.kv_cache_manager import KVCacheManager
 from drafthead.inference.core.model_runner import ModelRunner
-from drafthead.inference.core.scheduler import Scheduler
+from drafthead.inference.core.scheduler import Batch, Scheduler
 from drafthead.inference.core.sequence import RequestGroup, Sequence
 from drafthead.inference.cuda.graphs import Graphs
 from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request
 from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.inference.spec_decode.planner import Planner
+from drafthead.inference.spec_decode.select import try_kernels
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.kv_cache.cache import blocks_for
 
@@ -77,6 +78,7 @@ class EngineCore:
         assert not self.scheduler.groups
         if self.drafter is None:  # plans, buffers and graphs all change
             self.clear()
+            try_kernels(drafter, self.backend)
             self._start(drafter, self.kv_cache_manager.pool)
         else:
             self.drafter = self.runner.drafter = self.drafter.replaced_by(drafter)
@@ -140,22 +142,41 @@ class EngineCore:
         """
         try:
             batch = self.scheduler.schedule()
-            if batch is None:
-                return False
-            outputs = self.runner.run(batch)
-            for sequence, output in zip(batch.sequences, outputs, strict=True):
-                sequence.append(output, self.lossy)
-            self.runner.commit(batch, outputs)
-            for sequence, output in zip(batch.sequences, outputs, strict=True):
-                sequence.group.outputs.append(output)
-                if not output.error:
-                    self.kv_cache_manager.share_full_blocks(sequence)
-                if output.is_last:
-                    self.scheduler.finish(sequence)
-            return True
+            if batch:
+                self._run_batch(batch)
+            return batch is not None
         except BaseException as error:  # Ctrl-C included: the caches may be half written
             self.clear(error)
             raise
+
+    def _run_batch(self, batch: Batch) -> None:
+        sequences = batch.sequences
+        try:
+            outputs = self.runner.run(batch)
+        except torch.OutOfMemoryError as error:
+            if self.backend.recurrent:  # its states may have moved on
+                raise
+            shortage = error.with_traceback(None)  # whose frames hold the step's tensors
+        else:
+            return self._commit(batch, outputs)
+        if half := len(sequences) // 2:  # a decode step has changed nothing, so each half retries
+            self._run_batch(batch._replace(sequences=sequences[:half]))
+            self._run_batch(batch._replace(sequences=sequences[half:]))
+        else:
+            (alone,) = sequences
+            alone.group.outputs.append(StepOutput(alone.request.id, "decode", [], error=shortage))
+            self.scheduler.finish(alone)
+
+    def _commit(self, batch: Batch, outputs: list[StepOutput]) -> None:
+        for sequence, output in zip(batch.sequences, outputs, strict=True):
+            sequence.append(output, self.lossy)
+        self.runner.commit(batch, outputs)
+        for sequence, output in zip(batch.sequences, outputs, strict=True):
+            sequence.group.outputs.append(output)
+            if not output.error:
+                self.kv_cache_manager.share_full_blocks(sequence)
+            if output.is_last:
+                self.scheduler.finish(sequence)
 
     def run(self, requests: Iterable[Request]) -> Generator[StepOutput, None, None]:
         """Yields the outputs that have tokens. Leaving early aborts what is unfinished."""

@@ -31,7 +31,8 @@ class CheckedGraph(Generic[T]):
     ) -> None:
         self.name = name
         self.checks_left = _NUM_CHECKS
-        self.is_dropped = False
+        self.is_refused = False  # its capture has failed, and not for want of memory
+        self._is_dropped = False
         self._work = work
         self._capture = capture
         self._fallbacks = fallbacks
@@ -39,7 +40,7 @@ class CheckedGraph(Generic[T]):
 
     def run(self, compared: Callable[[T], list[Tensor]]) -> T:
         """Does the work. `compared` picks the parts of a result that a check looks at."""
-        if self.is_dropped:
+        if self._is_dropped:
             return self._work()
         if self._replay and not self.checks_left:
             return self._replay()
@@ -47,17 +48,19 @@ class CheckedGraph(Generic[T]):
         try:
             self._replay = self._replay or self._capture(self._work)
         except Exception as error:  # the memory is short, or a family's forward reads a value
-            return self._drop(first_line(error))
+            self.is_refused = not isinstance(error, torch.OutOfMemoryError)
+            self._drop(first_line(error))
+            return expected
         got = self._replay()
         # A request whose own numbers overflow says nothing about the graph.
         if all(part.isfinite().all() for part in compared(expected)):
             if not _agree(compared(got), compared(expected)):
-                return self._drop("it differs from an eager step")
+                self._drop("it differs from an eager step")
+                return self._work()  # again, since the replay has written to the scratch slots
             self.checks_left -= 1
         return got
 
-    def _drop(self, reason: str) -> T:
-        self.is_dropped = True
+    def _drop(self, reason: str) -> None:
+        self._is_dropped = True
         self.checks_left = 0
         self._fallbacks.drop(self.name, reason)
-        return self._work()  # again, since a wrong replay has written to the scratch slots

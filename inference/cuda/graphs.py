@@ -4,10 +4,12 @@ Triton's attention reads each text's length on the device, so one graph serves e
 torch's own copies whole block tables, so there each bucket of lengths has a graph of its own.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from drafthead.inference.config import EngineConfig
@@ -23,12 +25,11 @@ from drafthead.inference.spec_decode.proposer import propose_static
 from drafthead.inference.spec_decode.step import Accepted, StepSpec, accept
 from drafthead.inference.spec_decode.topk import LookupChains
 from drafthead.targets.backends.base import Backend, Taps, TargetOutput, select_taps
-from drafthead.targets.kernels.select import REFERENCE
+from drafthead.targets.kernels.select import REFERENCE, Kernels
 from drafthead.targets.kv_cache.batch import StaticBatch
 from drafthead.targets.kv_cache.cache import KVSequence, blocks_for
 
-# Further shapes run eagerly. No graph is ever destroyed while others live.
-_MOST_GRAPHS = 256
+_MOST_GRAPHS = 256  # further shapes run eagerly
 _FEWEST_SLOTS = 256
 # One graph of each shape serves every rare setting, with as many logprobs as OpenAI's API allows.
 _ALL_STAGES = Stages(bias=True, penalties=True, sampling=True)
@@ -55,6 +56,10 @@ def _compared(batch: int, accepted: Accepted) -> list[Tensor]:
     return [accepted.paths.packed[:batch], accepted.hidden_states[:batch, 0]]
 
 
+def _reads_lengths(kernels: Kernels) -> bool:
+    return kernels.paged_attention is not REFERENCE.paged_attention
+
+
 class Graphs:
     """Keeps one engine's graphs. Each is captured at its first use, or by `capture_all`."""
 
@@ -75,13 +80,15 @@ class Graphs:
         self._planner = planner
         self._lookahead = planner.num_lookahead_slots
         self._max_length = min(backend.target.context, manager.max_length)
-        self._reads_lengths = backend.kernels.paged_attention is not REFERENCE.paged_attention
+        self._reads_lengths = _reads_lengths(backend.kernels) and (
+            drafter is None or _reads_lengths(drafter.kernels)
+        )
         self._inputs: dict[tuple[int, int, Stages], StepInputs] = {}
         self.steps: dict[GraphKey, CheckedGraph[Accepted]] = {}
         self.prefills = PrefillGraphs(
             backend, manager.target_cache, self._max_length, config.capture
         )
-        self.works = True  # until the very first capture fails, as it does for some families
+        self.works = True  # until the very first capture is refused, as it is for some families
         self.just_checked = False  # in the last step, whose time then says nothing of its cost
 
     def _step(self, key: GraphKey, inputs: StepInputs) -> Accepted:
@@ -139,7 +146,7 @@ class Graphs:
         self.just_checked = graph.checks_left > 0
         inputs.send(sequences, key.spec.plan.lookup_length)
         accepted = graph.run(partial(_compared, len(sequences)))
-        if graph.is_dropped and len(self.steps) == 1:
+        if graph.is_refused and len(self.steps) == 1:
             self.works = False
         return accepted
 
@@ -154,14 +161,13 @@ class Graphs:
 
     def prefill(self, sequence: KVSequence, tokens: list[int], taps: Taps) -> TargetOutput | None:
         """Does the back end's `prefill`, or returns None if that has to run without a graph."""
-        return (
-            self.prefills.run(sequence, tokens, taps)
-            if self.works and self._reads_lengths
-            else None
-        )
+        if self.works and _reads_lengths(self._backend.kernels):
+            return self.prefills.run(sequence, tokens, taps)
+        return None
 
-    def capture_all(self, sequence: Sequence, taps: tuple[int, ...]) -> None:
-        """Captures every usual shape that the planner can ask for, on one prefilled request."""
+    def _usual_keys(self) -> list[GraphKey]:
+        """Lists the graphs that the planner can ask for, those that take the most memory first."""
+        taps = tuple(sorted(set(self._drafter.taps if self._drafter else ())))
         fused = self._config.fused_sampling
         keys = set()
         for batch in range(1, self._config.max_batch_size + 1):
@@ -174,7 +180,18 @@ class Graphs:
         def size(key: GraphKey) -> tuple[bool, int, int]:
             return key.stages == _ALL_STAGES, key.rows * key.spec.plan.nodes, key.spec.plan.depth
 
-        # The largest go first, so that the others fit into their memory.
-        for key in sorted(keys, key=size, reverse=True):
+        return sorted(keys, key=size, reverse=True)
+
+    def capture_all(self, sequence: Sequence) -> None:
+        """Captures the usual graphs on a request of one token. All fit into the first one's memory."""
+        for key in self._usual_keys():
             if self.works:
-                self._run(key, [sequence])
+                with suppress(torch.OutOfMemoryError):  # the engine will split such a step
+                    self._run(key, [sequence])
+
+    def run_largest(self, sequence: Sequence) -> None:
+        """Runs the usual step that takes the most memory, on a prefilled request and padding."""
+        rows, _, spec, _ = self._usual_keys()[0]
+        spec = replace(spec, num_logprobs=min(_MOST_LOGPROBS, self._backend.target.vocab_size))
+        stages = _ALL_STAGES._replace(top_p=True)
+        self._run(self._key(rows, len(sequence.tokens), spec, stages), [sequence])

@@ -1,7 +1,4 @@
-"""What the host tells a captured step.
-
-It lies in one buffer, which goes to the device in one copy.
-"""
+"""The inputs of a captured step, which go to the device in one buffer and one copy."""
 
 import math
 
@@ -50,9 +47,8 @@ class StepInputs:
 
         self._host = {name: view.numpy() for name, view in views(self._host_bytes).items()}
         self.tensors = views(self._device_bytes)
-        # These two are as wide as the vocabulary, and each request has its own on the device
-        # already.
         self._stages = stages
+        # Biases and counts are as wide as the vocabulary, and each request's lie on the device.
         self._zeros = torch.zeros(2, target.vocab_size, device=target.device)
         if stages.bias:
             self.tensors["bias"] = self._zeros[0].repeat(rows, 1)
@@ -62,13 +58,13 @@ class StepInputs:
     def send(self, sequences: list[Sequence], lookup_length: int) -> None:
         """Fills the first rows from the requests, and copies them to the device.
 
-        The copy does not block. That is safe as each step ends in a read, before the next one
-        writes.
+        The copy does not block, which is safe as each step ends in a read before the next writes.
         """
         host = self._host
         count = len(sequences)
         HostBatch([sequence.target_kv for sequence in sequences]).fill_tables(host["tables"])
         host["starts"][count:] = 0
+        host["lookup_scores"][count:] = 0  # the remains of two chains need not form a tree
         host["starts"][:count, 0] = [len(sequence.tokens) - 1 for sequence in sequences]
         host["roots"][:count] = [sequence.tokens[-1] for sequence in sequences]
         if lookup_length:

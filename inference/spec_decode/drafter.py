@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from drafthead.targets.kernels.select import Kernels
+from drafthead.targets.kernels.select import REFERENCE, Kernels
 from drafthead.targets.kv_cache.batch import HostBatch, KVBatch
 from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.target import Target
@@ -34,6 +34,7 @@ class Drafter(ABC):
     # For a fixed tree: [depth, rank], the log of how often a draft of that rank was accepted.
     rank_scores: Tensor | None = None
     capturable = False  # whether it can draft inside a CUDA graph
+    kernels = REFERENCE
     nbytes = 0  # of its weights
 
     @cached_property

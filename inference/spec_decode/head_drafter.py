@@ -96,6 +96,7 @@ class HeadDrafter(Drafter, Generic[S]):
         batch.keep_last(_START, newest, counts)
 
     def use_kernels(self, kernels: Kernels) -> None:
+        self.kernels = kernels
         self.step.use_kernels(kernels)
 
     @torch.inference_mode()

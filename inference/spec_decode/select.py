@@ -1,4 +1,4 @@
-"""Chooses where a head runs: in the CPU kernel if it drafts there as its own `forward` does."""
+"""Chooses where a head runs: in a kernel, if it drafts there as its own `forward` does."""
 
 from functools import cache
 
@@ -10,9 +10,11 @@ from drafthead.inference.spec_decode.cpp_heads import cpp_step_for
 from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.inference.spec_decode.head_drafter import drafter_for
 from drafthead.inference.spec_decode.torch_heads import torch_drafter
-from drafthead.targets.backends.select import logit_error
+from drafthead.targets.backends.base import Backend
+from drafthead.targets.backends.select import logit_error, tolerance
 from drafthead.targets.kernels.cpu.matrix import available
 from drafthead.targets.kernels.cpu.quantize import Format
+from drafthead.targets.kernels.select import REFERENCE
 from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.target import Target
@@ -63,3 +65,19 @@ def head_drafter(head: Head, target: Target, quantized: bool = False) -> Drafter
         return reference
     is_close = quantized and not failure_of(lambda: error("int8"), _QUANTIZED_TOLERANCE)
     return drafter("int8" if is_close else None)
+
+
+def try_kernels(drafter: Drafter, backend: Backend) -> None:
+    """Gives a head the GPU kernels of the target, if it drafts the same with them."""
+    if backend.kernels == REFERENCE:
+        return
+    target = backend.target
+    drafter.use_kernels(REFERENCE)
+    expected = sample_draft(drafter, target)
+
+    def error() -> float:
+        drafter.use_kernels(backend.kernels)
+        return logit_error(sample_draft(drafter, target), expected)
+
+    if not target.fallbacks.passes("Triton in the head's layers", error, tolerance(target)):
+        drafter.use_kernels(REFERENCE)

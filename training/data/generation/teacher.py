@@ -14,7 +14,7 @@ from torch import Tensor
 
 from drafthead.inference.config import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
-from drafthead.inference.cuda.setup import prepare
+from drafthead.inference.cuda.setup import cuda_core
 from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.backends.base import Backend, Taps, TargetOutput
@@ -105,7 +105,7 @@ class Teacher:
         # Prompts share little but their beginnings, so there is no use in keeping many.
         config = EngineConfig(max_batch_size=self.batch_size, max_idle_tokens=self.max_length)
         if self.target.device.type == "cuda":
-            config = prepare(self.backend, None, config, self.max_length)
+            return cuda_core(self.backend, None, config, self.max_length)
         return EngineCore(self.backend, None, config)
 
     def _generate(self, requests: list[Request], deadline: float) -> Iterator[StepOutput]:
