@@ -1,6 +1,4 @@
-"""The GPU path on a CPU: Triton in its interpreter, and a recording of operators for a
-CUDA graph.
-"""
+"""The GPU path on a CPU: Triton's interpreter, and a recording of operators for a CUDA graph."""
 
 from unittest import mock
 
@@ -13,14 +11,12 @@ import tiny
 from drafthead.inference.spec_decode import select
 from drafthead.inference.spec_decode.torch_heads import torch_drafter
 from drafthead.targets.backends.torch import TorchBackend
-from drafthead.targets.kernels.cpu import linear, stack
-from drafthead.targets.kernels.cpu import matrix as cpu
-from drafthead.targets.kernels.select import has_triton
-from drafthead.targets.kernels.triton import launch as gpu
+from drafthead.targets.kernels.cpu import linear, matrix, stack
+from drafthead.targets.kernels.select import REFERENCE, has_triton
+from drafthead.targets.kernels.triton import launch
 from drafthead.targets.loading.pretrained import load_target
 
 aten = torch.ops.aten
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 interpreted = pytest.mark.skipif(
     torch.cuda.is_available() or not has_triton(torch.device("cpu")),
     reason="needs Triton's interpreter",
@@ -29,7 +25,12 @@ HEADS = {
     "eagle3": {},
     "eagle": {"sliding_window": 3},
     "medusa": {},
-    "dflash": {"previous_token_rank": 4, "sliding_window": 5, "causal_layers": "sliding"},
+    "dflash": {
+        "block_size": 4,
+        "previous_token_rank": 4,
+        "sliding_window": 5,
+        "causal_layers": "sliding",
+    },
     "dflash2": {},
     "dspark": {},
     "mtp": {"modules": 2},
@@ -37,9 +38,7 @@ HEADS = {
 
 
 class Recording(TorchDispatchMode):
-    """Like a CUDA graph, it replays the same operators on the same memory, without the Python
-    around them.
-    """
+    """Replays the same operators on the same memory, without the Python around them."""
 
     HOST = (
         aten._local_scalar_dense.default,
@@ -51,8 +50,8 @@ class Recording(TorchDispatchMode):
     def __init__(self, work):
         super().__init__()
         self.calls = []
-        self._launch = gpu.launch
-        with mock.patch.object(gpu, "launch", self._record_launch), self:
+        self._launch = launch.launch
+        with mock.patch.object(launch, "launch", self._record_launch), self:
             self.result = work()
 
     def _record_launch(self, *args, **kwargs):
@@ -76,17 +75,37 @@ class Recording(TorchDispatchMode):
 
 def no_cpu_shortcuts(monkeypatch):
     monkeypatch.setattr(linear, "_works", lambda packer: False)
-    for module in cpu, stack, select:
+    for module in matrix, stack, select:
         monkeypatch.setattr(module, "available", lambda: False)
     for module in "sampling.sampler", "spec_decode.rejection":
         monkeypatch.setattr(f"drafthead.inference.{module}.may_look", lambda x: False)
 
 
-def parts(model, kind, kernels):
-    """A back end, and a drafter with a random head of that kind."""
-    target = load_target(model)
-    backend = TorchBackend(target, kernels)
+def small(family="llama", **changes):
+    """Makes a target with so few tokens that a random head is often right."""
+    sizes = {"vocab_size": 8, "max_position_embeddings": 512}
+    if "layer_types" not in tiny.FAMILIES[family][2]:
+        sizes["num_hidden_layers"] = 2
+    return tiny.make_model(family, **sizes | changes)
+
+
+def random_drafter(model, kind, target):
+    """Makes a drafter with a random head of a kind, or with None no drafter."""
     if kind is None:
-        return backend, None
-    head = tiny.random_head(model, kind, 6, **HEADS[kind]).freeze(model.dtype)
-    return backend, torch_drafter(head, target)
+        return None
+    return torch_drafter(
+        tiny.random_head(model, kind, 6, **HEADS[kind]).freeze(model.dtype), target
+    )
+
+
+def parts(model, kind, kernels=REFERENCE):
+    """Makes the torch back end and a drafter, both on some kernels."""
+    backend = TorchBackend(load_target(model), kernels)
+    drafter = random_drafter(model, kind, backend.target)
+    if drafter:
+        drafter.use_kernels(kernels)
+    return backend, drafter
+
+
+def references(model, prompts, count):
+    return [tiny.reference(model, prompt, count) for prompt in prompts]

@@ -3,11 +3,6 @@
 flex_attention has no backward on a CPU, so most tests put a dense stand-in in the kernel's place.
 """
 
-import copy
-import gc
-import math
-import random
-import weakref
 from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
@@ -21,19 +16,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
-from as_gpu import Recording
-from drafthead.inference.batch import EngineConfig
-from drafthead.inference.cuda.setup import prepare
-from drafthead.targets.backends import reading
-from drafthead.targets.backends.select import choose_backend
-from drafthead.targets.backends.torch import GpuLlamaForward
-from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.kernels import select as checked
-from drafthead.targets.kernels.cpu import linear
-from drafthead.targets.kv_cache.paged import PAGE, PagePool
+from drafthead.targets.backends import torch as torch_backend
+from drafthead.targets.kernels.select import REFERENCE
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.collate import collate
-from drafthead.training.data.generation import teacher
 from drafthead.training.data.store import Example
 from drafthead.training.objective import flex_attention, kernels, unroll
 from drafthead.training.objective.flex_attention import (
@@ -43,7 +29,6 @@ from drafthead.training.objective.flex_attention import (
 from drafthead.training.objective.kernels import checked_kernels, gradients
 from drafthead.training.objective.losses import Objective
 from drafthead.training.objective.unroll import REFERENCE_KERNELS
-from drafthead.training.plan import generation_slots
 from drafthead.training.recipe import TrainRecipe
 from drafthead.training.statistics import true_token_ranks
 
@@ -72,7 +57,7 @@ HEADS = {
 
 
 def dense(query, keys, values, block_mask, enable_gqa, return_aux):
-    """Like the kernel, and unlike torch's eager form, it looks only inside the listed blocks."""
+    """Attends only inside the listed blocks, like the kernel and unlike torch's eager form."""
     block = block_mask.BLOCK_SIZE[0]
     listed = (
         block_mask.to_dense()[0, 0].bool().repeat_interleave(block, 0).repeat_interleave(block, 1)
@@ -148,7 +133,7 @@ def test_torchs_own_kernels_trace_once_for_all_depths_and_lengths_of_a_bucket(mo
 
 
 class HostCalls(TorchFunctionMode):
-    """`tolist` reaches no operator on a CPU."""
+    """Finds the reads that reach no operator on a CPU, such as `tolist`."""
 
     def __init__(self, found):
         super().__init__()
@@ -161,7 +146,7 @@ class HostCalls(TorchFunctionMode):
 
 
 class Reads(TorchDispatchMode):
-    """The operators for which the host would have to read a GPU."""
+    """Finds the operators for which the host would have to read a GPU."""
 
     def __init__(self):
         super().__init__()
@@ -233,7 +218,7 @@ def test_an_attention_that_fails_or_is_wrong_is_dropped_by_name(
         replace(RECIPE, precision=precision),
     )
     assert chosen == replace(REFERENCE_KERNELS, log_probs_at=kernels.compiled_log_probs_at)
-    assert len(caplog.records) == 1 and "without flex_attention" in caplog.text
+    assert len(caplog.records) == 1 and "flex_attention is not used" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["eagle3, two layers", "dspark, mixed"])
@@ -260,7 +245,7 @@ def test_a_wrong_loss_is_dropped_by_name(stand_in, monkeypatch, caplog):
         lambda: lambda logits, ids: logits.gather(1, ids),
     )
     assert checked_kernels(head_and_batch("eagle3")[0], TARGET, RECIPE) == FLEX
-    assert "without the compiled loss" in caplog.text
+    assert "the compiled loss is not used" in caplog.text
 
 
 def test_validation_runs_on_lm_head_rows_in_bfloat16():
@@ -272,83 +257,35 @@ def test_validation_runs_on_lm_head_rows_in_bfloat16():
 
 @pytest.mark.parametrize(
     ("family", "taps"),
-    [("llama", (0, 2)), ("qwen2", (1, 4)), ("qwen3", (3,))],
+    [
+        ("llama", (0, 2)),
+        ("qwen2", (1, 4)),
+        ("qwen3", (3,)),
+        ("llama", (5,)),
+        ("mistral", (2, 4, 5)),
+    ],
 )
 def test_packed_reading_gives_each_texts_states_and_stops_at_the_last_tap(
-    family,
-    taps,
-    monkeypatch,
+    family, taps, monkeypatch
 ):
-    monkeypatch.setattr(reading, "_UNMASKED_PACK", 20)
-    monkeypatch.setattr(reading, "_reads_by_text", lambda target: True)
+    monkeypatch.setattr(torch_backend, "_PACK", 20)
     model = tiny.make_model(family)
-    backend = SimpleNamespace(target=load_target(model))
-    texts = [*tiny.random_prompts(6), list(range(30)), [5]]
     ran = []
-    for index, layer in enumerate(model.model.layers):
-        layer.register_forward_hook(lambda *_, index=index: ran.append(index))
-    all_states = reading.read_states(backend, texts, taps)
-    assert max(ran) == max(taps) - 1 and ran.count(0) < len(texts)
+    counting = replace(REFERENCE, silu_mul=lambda x: ran.append(x) or REFERENCE.silu_mul(x))
+    texts = [[1] * 9, [2, 3] * 5, list(range(30)), [5]]  # the first two share a pass
+    all_states = torch_backend.TorchBackend(load_target(model), counting).hidden_states(texts, taps)
+    assert len(ran) == 3 * min(max(taps), 4)
+    before_norm = []  # which is tap n + 1
+    model.model.layers[-1].register_forward_hook(lambda *found: before_norm.append(found[2]))
     for text, states in zip(texts, all_states, strict=True):
         alone = model(torch.tensor([text]), output_hidden_states=True).hidden_states
-        torch.testing.assert_close(
-            states,
-            torch.cat([alone[tap][0] for tap in taps], -1),
-            atol=1e-4,
-            rtol=1e-4,
-        )
+        expected = torch.cat([[*alone, before_norm[-1]][tap][0] for tap in taps], -1)
+        torch.testing.assert_close(states, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_the_plan_foresees_the_pool_of_a_gpu_with_memory_to_spare(monkeypatch):
-    monkeypatch.setattr("drafthead.inference.cuda.setup.has_triton", lambda: False)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80e9, 80e9))
-    paging = replace(checked.PLAIN, attend_pages=partial(checked.PLAIN.attend_pages))
-    backend = TreeBackend(TARGET, GpuLlamaForward(TARGET, paging))
-    pool = prepare(backend, None, EngineConfig(max_batch_size=3), max_length=700).pool
-    meta_target = copy.copy(TARGET)
-    meta_target.device = torch.device("cuda")
-    assert generation_slots(meta_target, 3, 700, shards=1) == pool.num_pages * PAGE == 3 * 832
-
-
-@pytest.mark.parametrize("paged", [False, True])
-def test_data_from_graphs_equals_eager_data_and_a_second_round_captures_nothing(paged, monkeypatch):
-    monkeypatch.setattr(linear, "_works", lambda packer: False)
-    for module in "sampling.sampler", "spec_decode.rejection":
-        monkeypatch.setattr(f"drafthead.inference.{module}.may_look", lambda x: False)
-    graphs = []
-
-    def capture(work):
-        graphs.append(Recording(work))
-        return graphs[-1]
-
-    def answers(source):
-        examples = source.answer(tiny.random_prompts(5), 6, 0.8, random.Random(0), math.inf)
-        return [vars(each) for each in examples.values()]
-
-    expected = answers(teacher.Teacher(choose_backend(TARGET), (1, 4), 3, 40))
-    pool = PagePool(3, TARGET.device, checked.PLAIN.attend_pages) if paged else None
-    config = EngineConfig(max_batch_size=3, capture=capture, pool=pool)
-    monkeypatch.setattr(teacher, "_engine_config", lambda *_: config)
-    backend = TreeBackend(TARGET, GpuLlamaForward(TARGET, checked.PLAIN))
-    captured = teacher.Teacher(backend, (1, 4), 3, 40)
-    first = answers(captured)
-    num_graphs = len(graphs)
-    torch.testing.assert_close(first, expected, atol=1e-2, rtol=1e-2)
-    assert all(torch.equal(a["tokens"], b["tokens"]) for a, b in zip(first, expected, strict=True))
-    torch.testing.assert_close(answers(captured), first, atol=0, rtol=0)
-    assert len(graphs) == num_graphs > 0
-
-    if paged:  # training needs the pool's memory
-        buffer = weakref.ref(pool.buffers_of(MODEL)["all"])
-        graphs.clear()
-        pool = config = captured = None
-        gc.collect()
-        assert buffer() is None
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_noise_on_cuda_depends_on_the_examples_seed_alone():
-    target = load_target(tiny.make_model().cuda())
+@pytest.mark.gpu
+def test_noise_on_cuda_depends_on_the_examples_seed_alone(cuda):
+    target = load_target(tiny.make_model().to(cuda))
     head, _ = head_and_batch("eagle")
     first, second = example(head, 40), example(head, 9)
     together = collate([first, second], target, [1, 2], noise=0.1)

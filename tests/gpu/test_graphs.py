@@ -5,30 +5,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-import as_gpu
 import tiny
-from as_gpu import Recording
+from as_gpu import Recording, parts, random_drafter, references, small
 from drafthead.inference import Engine
-from drafthead.inference.batch import EngineConfig
+from drafthead.inference.config import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.cuda.graphs import bucket
 from drafthead.inference.spec_decode import planner
-from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.inference.spec_decode.tuner import Choice
-from drafthead.targets.backends.hf import HFForward, HFModel
-from drafthead.targets.backends.torch import GpuLlamaForward
-from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.kernels.select import PLAIN
+from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.loading.pretrained import load_target
 
-KINDS = {
-    "plain": None,
-    "eagle3": {},
-    "eagle": {},
-    "medusa": {},
-    "dflash": {"previous_token_rank": 4},
-    "mtp": {"modules": 2},
-}
+pytestmark = pytest.mark.usefixtures("cpu_as_gpu")
+KINDS = [None, "eagle3", "eagle", "medusa", "dflash", "mtp"]
 SAMPLING = {
     "temperature": 0.8,
     "top_k": 5,
@@ -38,34 +27,18 @@ SAMPLING = {
 }
 
 
-@pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch):
-    as_gpu.no_cpu_shortcuts(monkeypatch)
-
-
 def graph_core(model, kind, capture, nodes=5, rule="match"):
-    target = load_target(model)
-    forward = HFForward(HFModel(target))
     if model.config.model_type in ("llama", "qwen3"):
-        forward = GpuLlamaForward(target, PLAIN)
-    drafter = None
-    if KINDS[kind] is not None:
-        drafter = head_drafter(
-            tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32), target
-        )
-    return EngineCore(
-        TreeBackend(target, forward),
-        drafter,
-        EngineConfig(nodes, bool(drafter), rule, capture=capture),
-    )
+        backend, drafter = parts(model, kind)
+    else:
+        backend = choose_backend(load_target(model))
+        drafter = random_drafter(model, kind, backend.target)
+    config = EngineConfig(nodes, bool(kind), acceptance=rule, capture=capture, kv_cache_tokens=999)
+    return EngineCore(backend, drafter, config)
 
 
 def graph_engine(*arguments, **options):
     return Engine(graph_core(*arguments, **options))
-
-
-def small(family="llama", **changes):
-    return tiny.make_model(family, vocab_size=8, max_position_embeddings=1024, **changes)
 
 
 @pytest.mark.parametrize(
@@ -73,21 +46,18 @@ def small(family="llama", **changes):
     [*(("llama", kind) for kind in KINDS), ("qwen3", "eagle3"), ("gemma2", "eagle3")],
 )
 def test_replays_give_the_tokens_and_the_steps_of_eager_decoding(family, kind, monkeypatch):
-    model, recordings = (
-        small(family, **({} if family == "gemma2" else {"num_hidden_layers": 2})),
-        [],
-    )
-    # The last outgrows its bucket of slots, and the cache.
-    prompts = [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]
+    model, recordings = small(family), []
+    prompts = [*tiny.random_prompts(3, 8), [1, 2, 3] * 75]  # the last outgrows its bucket of slots
     engine = graph_engine(
         model, kind, lambda work: recordings.append(Recording(work)) or recordings[-1]
     )
-    done = engine.generate(prompts, 24, batch_size=5)
+    done = engine.generate(prompts, 20, batch_size=3)
     assert "CUDA graphs" in engine.summary and 2 <= len(recordings) <= 10
-    assert tiny.ids(done) == [tiny.reference(model, prompt, 24) for prompt in prompts]
-    assert (sum(one.steps for one in done) < 23 * 6) == (kind != "plain")
+    assert "without" not in engine.summary
+    assert tiny.ids(done) == references(model, prompts, 20)
+    assert (sum(one.steps for one in done) < 19 * 4) == bool(kind)
     monkeypatch.setattr(planner, "needs_static_shapes", lambda device: True)
-    assert graph_engine(model, kind, None).generate(prompts, 24, batch_size=5) == done
+    assert graph_engine(model, kind, None).generate(prompts, 20, batch_size=3) == done
 
 
 @pytest.mark.parametrize("rule", ["match", "ratio"])
@@ -129,19 +99,26 @@ def test_other_values_of_the_same_settings_need_no_other_graph():
 
 def test_a_graphs_padding_spares_the_caches_of_ended_requests():
     model = small()
-    engine, prompts = graph_engine(model, "eagle3", Recording), [[token] * 9 for token in range(8)]
-    engine.generate(prompts, [3, 3, 3, 20, 20, 20, 20, 20])  # five requests run as six
-    assert tiny.ids(engine.generate(prompts, 6)) == [
-        tiny.reference(model, prompt, 6) for prompt in prompts
-    ]
+    engine, prompts = graph_engine(model, "eagle3", Recording), [[token] * 17 for token in range(8)]
+    engine.generate(prompts, [3, 3, 3, 20, 20, 20, 20, 20])  # five requests run as eight
+    again = engine.generate(prompts, 6)
+    assert tiny.ids(again) == references(model, prompts, 6)
+    assert {one.cached_tokens for one in again} == {16}
 
 
 def test_graphs_spare_half_a_prompt_and_give_way_to_a_grammar():
     model = tiny.make_model(vocab_size=257, eos_token_id=256)
-    core = graph_core(model, "eagle3", Recording).with_config(prefill_chunk=4, copy_prefixes=True)
+    core = graph_core(model, "eagle3", Recording).with_config(prefill_chunk=4)
     core.target.tokenizer = tiny.byte_tokenizer()
     engine = Engine(core)
-    prompts = [[1], [2], [3], [4], [5] * 3, [5] * 14]  # five run as six while the last is prefilled
+    prompts = [
+        [1],
+        [2],
+        [3],
+        [4],
+        [5] * 3,
+        [5] * 14,
+    ]  # five run as eight while the last is prefilled
     free = engine.stream(prompts, 14)
     chunks = [next(free) for _ in range(30)]
     schema = {"type": "json_schema", "json_schema": {"schema": {"const": "forced"}}}
@@ -185,12 +162,16 @@ def test_the_step_runs_on_the_meta_device(kind):
         accepted = works[0]()
     assert accepted.paths.tokens.is_meta and accepted.paths.tokens.shape == (
         1,
-        1 if kind == "plain" else 5,
+        1 if kind is None else 5,
     )
 
 
 def refused(work):
     raise RuntimeError("not on this machine")
+
+
+def no_room(work):
+    raise torch.OutOfMemoryError("CUDA out of memory")
 
 
 def wrong(work):
@@ -199,38 +180,37 @@ def wrong(work):
     return lambda: result
 
 
-@pytest.mark.parametrize(("capture", "message"), [(refused, "failed"), (wrong, "is not used")])
-def test_a_capture_that_fails_or_is_wrong_is_dropped_by_name(capture, message, caplog):
-    model = small()
-    engine = graph_engine(model, "eagle3", capture)
-    assert tiny.ids(engine.generate([[1, 2]], 12)) == [tiny.reference(model, [1, 2], 12)]
-    assert len(caplog.messages) == 1 and f"graph of 1 rows of 5 nodes {message}" in caplog.text
-    assert ("CUDA graphs" in engine.summary) == (capture is wrong)
+def frozen(work):
+    """Is right on the inputs of its capture, and on no others."""
+    result = work()
+    return lambda: result
+
+
+def not_a_number(work):
+    def replay():
+        result = work()
+        result.hidden_states.fill_(torch.nan)
+        return result
+
+    return replay
+
+
+@pytest.mark.parametrize("broken", [refused, no_room, wrong, frozen, not_a_number])
+@pytest.mark.parametrize("rows", [2, 1])
+def test_a_graph_that_fails_or_is_wrong_is_dropped_alone_and_by_name(broken, rows, caplog):
+    model, prompts = small(), [[1, 2], [3]]
+    captures = iter([broken, Recording] if rows == 2 else [Recording, broken])
+    core = graph_core(model, "eagle3", lambda work: next(captures)(work))
+    ours, plain = (
+        engine.generate(prompts, [8, 24], temperature=2, seed=0)
+        for engine in (Engine(core), Engine.from_pretrained(None, model))
+    )
+    assert tiny.ids(ours) == tiny.ids(plain)
+    assert len(caplog.messages) == 1 and f"graph of {rows} rows of 5 nodes is not" in caplog.text
+    # If the very first capture is refused, the family's forward is at fault.
+    assert core.runner.captured == ((broken, rows) != (refused, 2))
 
 
 def test_buckets():
     assert [bucket(size) for size in range(1, 14)] == [1, 2, 3, 4, 6, 6, 8, 8, 12, 12, 12, 12, 16]
     assert [bucket(size, 256) for size in (5, 256, 257, 385)] == [256, 256, 384, 512]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("nodes", [None, 6])
-@pytest.mark.parametrize(("family", "kind"), [("llama", "eagle3"), ("gemma2", "eagle3")])
-def test_on_cuda(family, kind, nodes):
-    model, prompts = small(family).cuda(), [*tiny.random_prompts(5, 8), [1, 2, 3] * 80]
-    drafter = None
-    if KINDS[kind] is not None:
-        head = tiny.random_head(model, kind, 6, **KINDS[kind]).freeze(torch.float32)
-        drafter = head_drafter(head, load_target(model))
-    core = tiny.core_with(model, drafter, nodes, lookup=bool(drafter))
-    engine, eager = (
-        Engine(core),
-        Engine(core.with_config(capture=None, pool=None).without_drafter()),
-    )
-    assert tiny.ids(engine.generate(prompts, 24, batch_size=5)) == [
-        tiny.reference(model, p, 24) for p in prompts
-    ]
-    assert tiny.ids(engine.generate(prompts, 24, seed=1, **SAMPLING)) == tiny.ids(
-        eager.generate(prompts, 24, seed=1, **SAMPLING)
-    )
-    assert "CUDA graphs" in engine.summary and ("Triton" in engine.summary) == (family == "llama")
