@@ -24,7 +24,7 @@ demo: .venv/installed
 # make -j2 compare PROMPTS=question.jsonl: one set of data, then each kind on one core, then the figures.
 compare: $(KINDS:%=runs/compare/%.done)
 	for script in head_tau compare_heads; do \
-		$(BIN)/python benchmarks/$$script.py $(KINDS:%=runs/compare/%) $(PROMPTS:%=--prompts % --every $(EVERY)) || exit; \
+		$(BIN)/python benchmarks/training/$$script.py $(KINDS:%=runs/compare/%) $(PROMPTS:%=--prompts % --every $(EVERY)) || exit; \
 	done
 
 runs/compare/data/done: | .venv/installed
@@ -37,10 +37,10 @@ runs/compare/%.done: runs/compare/data/done
 
 # These two install and download nothing, and run on $(PYTHON) as it is. See docs/gpu.md.
 gpu-check: .typing/drafthead
-	$(AS_IT_IS) benchmarks/gpu_check.py --device $(DEVICE) --result "$(RESULT)" --patience $(PATIENCE) $(if $(ONLY),--only $(ONLY))
+	$(AS_IT_IS) benchmarks/gpu/check.py --device $(DEVICE) --result "$(RESULT)" --patience $(PATIENCE) $(if $(ONLY),--only $(ONLY))
 
 bench-gpu: .typing/drafthead
-	$(AS_IT_IS) benchmarks/gpu_step.py --device $(DEVICE) $(ARGS)
+	$(AS_IT_IS) benchmarks/gpu/step.py --device $(DEVICE) $(ARGS)
 
 # Exports against real engines, each in an environment of its own.
 interop: .venv/installed

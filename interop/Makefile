@@ -47,10 +47,10 @@ vllm:
 	$(CHECK) vllm_check.py $(VLLM_PYTHON) $(CASES)
 
 lm-eval: $(WORK)/clients/installed
-	PYTHONPATH="../benchmarks:$$PYTHONPATH" $(OURS) lm_eval_check.py $(CLIENTS)/lm_eval
+	$(OURS) lm_eval_check.py $(CLIENTS)/lm_eval
 
 guidellm: $(WORK)/clients/installed
-	PYTHONPATH="../benchmarks:$$PYTHONPATH" $(OURS) guidellm_check.py $(CLIENTS)/guidellm
+	$(OURS) guidellm_check.py $(CLIENTS)/guidellm
 
 # For benchmarks against llama.cpp.
 llama-tools: $(addprefix $(BUILD)/bin/llama-,speculative-simple quantize server perplexity)

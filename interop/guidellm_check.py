@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from http_server import DRAFTHEAD, HttpServer
+from drafthead.benchmarks.serving.http_server import DRAFTHEAD, HttpServer
 
 NUM_REQUESTS = 12
 NUM_TOKENS = 32  # of each prompt, and of each answer

@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from http_server import DRAFTHEAD, TEXT, HttpServer
+from drafthead.benchmarks.serving.http_server import DRAFTHEAD, TEXT, HttpServer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_ROWS = 16

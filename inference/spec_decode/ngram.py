@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 # Logistic models of the probability that a guess is right, fitted by
-# benchmarks/calibrate_lookup.py.
+# benchmarks/cpu/calibrate_lookup.py.
 ALONE = (-0.68, 1.2, -1.16)  # on 1, log(length of the match), log(number of its continuations)
 # On 1, the log-odds from ALONE, the head's log-odds for the same token.
 WITH_HEAD = (0.76, 0.68, 0.53)

@@ -1,4 +1,4 @@
-"""Memory and disk, counted in tensors' bytes. benchmarks/training_memory.py measures
+"""Memory and disk, counted in tensors' bytes. benchmarks/training/memory.py measures
 the process.
 """
 

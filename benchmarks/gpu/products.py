@@ -1,14 +1,14 @@
-"""The stage of gpu_check.py that times torch's quantized products against bfloat16."""
+"""The stage of check.py that times torch's quantized products against bfloat16."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from gpu_bench import llama_config, tiny_config
-from gpu_report import Report
 from torch import Tensor
 
+from drafthead.benchmarks.gpu.bench import llama_config, tiny_config
+from drafthead.benchmarks.gpu.report import Report
 from drafthead.evaluation.timing import seconds
 from drafthead.inference.cuda.capture import cuda_capture
 from drafthead.targets.backends.select import logit_error

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from llama_server import gguf_file
 from torch import Tensor
 
+from drafthead.benchmarks.cpu.llama_server import gguf_file
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation.report import table
 from drafthead.targets.backends.base import Backend

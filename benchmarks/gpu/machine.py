@@ -1,4 +1,4 @@
-"""The stages of gpu_check.py that need no large model."""
+"""The stages of check.py that need no large model."""
 
 import logging
 import platform
@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from gpu_report import Report
 
+from drafthead.benchmarks.gpu.report import Report
 from drafthead.evaluation.timing import seconds
 
-TESTS = Path(__file__).resolve().parents[1] / "tests"
+TESTS = Path(__file__).resolve().parents[2] / "tests"
 # Such a test's reason to skip, or its mark.
 _NEEDS_CUDA = re.compile("needs[ _]cuda", re.IGNORECASE)
 _PACKAGES = ("torch", "transformers", "triton", "accelerate")

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from llama_server import LlamaServer, gguf_file
 
+from drafthead.benchmarks.cpu.llama_server import LlamaServer, gguf_file
 from drafthead.cli import main as drafthead
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation.contenders import Contender, Run, core_contender

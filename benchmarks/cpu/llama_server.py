@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from http_server import HttpServer
+from drafthead.benchmarks.serving.http_server import HttpServer
 
 
 class LlamaServer(HttpServer):

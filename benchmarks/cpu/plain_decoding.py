@@ -21,8 +21,8 @@ from pathlib import Path
 
 import psutil
 import torch
-from llama_server import LlamaServer, gguf_file
 
+from drafthead.benchmarks.cpu.llama_server import LlamaServer, gguf_file
 from drafthead.evaluation.report import table
 from drafthead.inference import Engine
 

@@ -1,7 +1,7 @@
 """Peak resident memory of training, on random models. Linux only.
 
-python benchmarks/training_memory.py step    one step with a 150k draft vocabulary, by the length of the sequence
-python benchmarks/training_memory.py rows    a whole short run, by the number of rows in its data
+python benchmarks/training/memory.py step    one step with a 150k draft vocabulary, by the length of the sequence
+python benchmarks/training/memory.py rows    a whole short run, by the number of rows in its data
 """
 
 import argparse

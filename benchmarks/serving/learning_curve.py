@@ -17,9 +17,9 @@ from shutil import copy
 from typing import Any
 
 import torch
-from http_server import CHAT, DRAFTHEAD, HttpServer
-from traffic import Chat, read_chats
 
+from drafthead.benchmarks.serving.http_server import CHAT, DRAFTHEAD, HttpServer
+from drafthead.benchmarks.serving.traffic import Chat, read_chats
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
 from drafthead.heads.names import SHIPPED

@@ -18,12 +18,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpu_report import Report
-
+from drafthead.benchmarks.gpu.report import Report
 from drafthead.utils.files import write_json
 
 FORMAT_VERSION = 1
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 TOTAL_SECONDS = 510  # leaves time to start and to stop
 
 
@@ -33,14 +32,14 @@ class Stage(NamedTuple):
 
 
 STAGES = {
-    "machine": Stage("gpu_machine", 20),
-    "tests": Stage("gpu_machine", 120),
-    "exact": Stage("gpu_decoding", 60),
-    "steps": Stage("gpu_decoding", 150),
-    "traffic": Stage("gpu_decoding", 40),
-    "train": Stage("gpu_training", 90),
-    "learn": Stage("gpu_training", 60),
-    "products": Stage("gpu_products", 30),
+    "machine": Stage("machine", 20),
+    "tests": Stage("machine", 120),
+    "exact": Stage("decoding", 60),
+    "steps": Stage("decoding", 150),
+    "traffic": Stage("decoding", 40),
+    "train": Stage("training", 90),
+    "learn": Stage("training", 60),
+    "products": Stage("products", 30),
 }
 
 

@@ -17,10 +17,10 @@ from statistics import median
 from typing import Any
 
 import torch
-from http_server import CHAT, DRAFTHEAD, TEXT, HttpServer, Reply
-from llama_server import LlamaServer
-from traffic import Chat, read_chats
 
+from drafthead.benchmarks.cpu.llama_server import LlamaServer
+from drafthead.benchmarks.serving.http_server import CHAT, DRAFTHEAD, TEXT, HttpServer, Reply
+from drafthead.benchmarks.serving.traffic import Chat, read_chats
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
 from drafthead.utils.files import write_json

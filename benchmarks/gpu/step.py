@@ -6,7 +6,8 @@ The target has Llama-3.1-8B's shape and random weights, so acceptance means noth
 from argparse import ArgumentParser
 
 import torch
-from gpu_bench import (
+
+from drafthead.benchmarks.gpu.bench import (
     DRAFT_VOCAB_SIZE,
     GREEDY,
     Bench,
@@ -15,8 +16,7 @@ from gpu_bench import (
     random_target,
     time_steps,
 )
-from gpu_machine import bandwidth
-
+from drafthead.benchmarks.gpu.machine import bandwidth
 from drafthead.targets.kv_cache.paged import pages_for
 from drafthead.utils.device import resolve_dtype
 

@@ -1,4 +1,4 @@
-"""The stages of gpu_check.py that train."""
+"""The stages of check.py that train."""
 
 import math
 import random
@@ -14,10 +14,16 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-from gpu_bench import free_memory, random_prompts, random_target, stage_target, tiny_config
-from gpu_report import Report
 from torch import Tensor
 
+from drafthead.benchmarks.gpu.bench import (
+    free_memory,
+    random_prompts,
+    random_target,
+    stage_target,
+    tiny_config,
+)
+from drafthead.benchmarks.gpu.report import Report
 from drafthead.cli import main as drafthead
 from drafthead.evaluation.timing import seconds
 from drafthead.heads.base import Head

@@ -1,4 +1,4 @@
-"""What one stage of gpu_check.py has found. It is saved at each entry, so a timeout loses none."""
+"""What one stage of check.py has found. It is saved at each entry, so a timeout loses none."""
 
 import logging
 import traceback

@@ -1,4 +1,4 @@
-"""The stages of gpu_check.py that decode."""
+"""The stages of check.py that decode."""
 
 import copy
 import random
@@ -10,7 +10,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import torch
-from gpu_bench import (
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.profiler import DeviceType, profile
+
+from drafthead.benchmarks.gpu.bench import (
     FORCED_DEPTH,
     GREEDY,
     TOP_P,
@@ -20,13 +25,8 @@ from gpu_bench import (
     stage_target,
     time_steps,
 )
-from gpu_machine import bandwidth
-from gpu_report import Report
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
-from torch.profiler import DeviceType, profile
-
+from drafthead.benchmarks.gpu.machine import bandwidth
+from drafthead.benchmarks.gpu.report import Report
 from drafthead.evaluation.contenders import transformers_contender
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams

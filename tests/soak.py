@@ -18,10 +18,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from http_server import CHAT, DRAFTHEAD, TEXT, HttpServer, chunks, text_of
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from drafthead.benchmarks.serving.http_server import (
+    CHAT,
+    DRAFTHEAD,
+    TEXT,
+    HttpServer,
+    chunks,
+    text_of,
+)
 from drafthead.inference import Engine
 
 NUM_WAVES = 20  # with idle time after each
