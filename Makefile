@@ -36,8 +36,10 @@ runs/compare/%.done: runs/compare/data/done
 	touch $@
 
 # These two install and download nothing, and run on $(PYTHON) as it is. See docs/gpu.md.
+# Where a command has ten minutes, run ONLY="tests exact steps traffic" and ONLY="load products train learn".
 gpu-check: .typing/drafthead
-	$(AS_IT_IS) benchmarks/gpu/check.py --device $(DEVICE) --result "$(RESULT)" --patience $(PATIENCE) $(if $(ONLY),--only $(ONLY))
+	$(AS_IT_IS) benchmarks/gpu/check.py --device $(DEVICE) --result "$(RESULT)" --patience $(PATIENCE) \
+		$(if $(ONLY),--only $(ONLY)) $(if $(COMMIT),--commit "$(COMMIT)")
 
 bench-gpu: .typing/drafthead
 	$(AS_IT_IS) benchmarks/gpu/step.py --device $(DEVICE) $(ARGS)

@@ -141,10 +141,12 @@ def fake_cuda(monkeypatch):
         "get_sync_debug_mode": lambda: mode.sync_debug_mode,
         "set_sync_debug_mode": partial(setattr, mode, "sync_debug_mode"),
         "get_device_capability": lambda device: gpu.capability,
-        "mem_get_info": lambda device: (gpu.free, gpu.free),
+        "mem_get_info": lambda device=None: (gpu.free, gpu.free),
         "reset_peak_memory_stats": lambda device: None,
         "memory_allocated": lambda device: 0,
-        "max_memory_allocated": lambda device: gpu.peak,
+        "max_memory_allocated": lambda device=None: gpu.peak,
+        "max_memory_reserved": lambda: gpu.peak,
+        "memory_stats": lambda: {"num_ooms": 0},
     }
     for name, function in functions.items():
         monkeypatch.setattr(torch.cuda, name, function)

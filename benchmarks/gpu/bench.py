@@ -1,5 +1,6 @@
-"""A random target of Llama-3.1-8B's shape, and how its steps are timed. Nothing is downloaded."""
+"""Makes a random target of Llama-3.1-8B's shape, and times its steps. Nothing is downloaded."""
 
+import copy
 import gc
 import statistics
 import time
@@ -13,29 +14,27 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from drafthead.heads.kinds import new_head
-from drafthead.inference.batch import EngineConfig
+from drafthead.inference.config import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
-from drafthead.inference.cuda.capture import cuda_capture
-from drafthead.inference.cuda.setup import prepare
+from drafthead.inference.cuda.setup import cuda_core
+from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.sampler import Sampler
-from drafthead.inference.spec_decode.head_drafter import forward_drafter
 from drafthead.inference.spec_decode.rejection import RULES, Decisions, match
+from drafthead.inference.spec_decode.torch_heads import torch_drafter
 from drafthead.inference.spec_decode.tree import Tree
 from drafthead.targets.backends.select import choose_backend
-from drafthead.targets.backends.torch import GpuLlamaForward
-from drafthead.targets.backends.tree import TreeBackend
-from drafthead.targets.kernels.select import PLAIN
-from drafthead.targets.kv_cache.paged import PagePool
+from drafthead.targets.backends.torch import TorchBackend
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.targets.target import Target
 
+Step = Callable[[], list[StepOutput]]
 FORCED_DEPTH = 3
 DRAFT_VOCAB_SIZE = 32000
 GREEDY = SamplingParams()
 TOP_P = SamplingParams(temperature=0.8, top_p=0.9)
-_WARM_UP_STEPS = 2
-_MOST_REQUESTS = 64
+_WARM_UP_STEPS = 3  # a graph's first two runs are checked against eager ones
+_ANSWER_LENGTH = 256  # more than any measurement takes
 # How often a draft of each rank is taken to be right. A random head's own scores give flat trees.
 _RANK_SHARES = [0.7, 0.12, 0.05, 0.03, 0.02, 0.01]
 _LLAMA_8B = {
@@ -49,7 +48,7 @@ _LLAMA_8B = {
 
 
 def forced(tree: Tree, logits: Tensor, sampler: Sampler) -> Decisions:
-    """Does the work of `match`, but accepts every node down to a depth. Only for timing."""
+    """Does the work of `match`, but accepts every node down to a depth, for timing."""
     return Decisions(tree.depths <= FORCED_DEPTH, match(tree, logits, sampler).next_token)
 
 
@@ -98,66 +97,59 @@ def free_memory() -> None:
 
 
 class Bench:
-    """A target with a random EAGLE-3 head."""
+    """Holds a target, a random EAGLE-3 head, and a KV cache for a batch of some context length."""
 
     def __init__(
-        self,
-        target: Target,
-        draft_vocab_size: int = DRAFT_VOCAB_SIZE,
-        cpu_pages: int = 16,
+        self, target: Target, batch: int, context: int, draft_vocab_size: int = DRAFT_VOCAB_SIZE
     ) -> None:
         RULES["forced"] = forced
         self.target = target
         head = new_head("eagle3", target, draft_vocab_size).bind(target)
-        self.drafter = forward_drafter(head.freeze(target.dtype), target)
-        # All of its cores share one pool of pages.
-        config = EngineConfig(max_batch_size=_MOST_REQUESTS)
+        drafter = torch_drafter(head.freeze(target.dtype), target)
+        drafter.rank_scores = torch.tensor([_RANK_SHARES], device=target.device).log()
+        tokens = batch * (context + 2 * _ANSWER_LENGTH)
+        config = EngineConfig(max_batch_size=batch, kv_cache_tokens=tokens)
         if target.device.type == "cuda":
-            self.backend = choose_backend(target)
-            self._config = prepare(self.backend, self.drafter, config)
+            self._core = cuda_core(choose_backend(target), drafter, config)
         else:  # the same code, with plain torch in place of each kernel
-            self.backend = TreeBackend(target, GpuLlamaForward(target, PLAIN))
-            pool = PagePool(cpu_pages, target.device, PLAIN.attend_pages)
-            self._config = replace(config, pool=pool)
+            self._core = EngineCore(TorchBackend(target), drafter, config)
+        self.backend = self._core.backend
 
-    def core(self, nodes: int, max_batch_size: int, **options: Any) -> EngineCore:
-        """With a tree of fixed shape and forced acceptance. One node is plain decoding."""
+    def core(self, nodes: int, **changes: Any) -> EngineCore:
+        """Makes a core with a fixed tree and forced acceptance. One node is plain decoding."""
         free_memory()
-        device = self.target.device
-        options.setdefault("capture", cuda_capture(device) if device.type == "cuda" else None)
-        config = replace(self._config, tree_nodes=nodes, max_batch_size=max_batch_size, **options)
         if nodes == 1:
-            return EngineCore(self.backend, None, config)
-        drafter = self.drafter.fresh()
+            return self._core.with_drafter(None, **changes)
+        drafter = copy.copy(self._core.drafter)
         drafter.max_depth = 4 if nodes <= 8 else 6
-        rank_scores = torch.tensor([_RANK_SHARES], device=device).log()
-        config = replace(config, acceptance="forced", rank_scores=rank_scores)
-        return EngineCore(self.backend, drafter, config)
+        fixed = {"tree_nodes": nodes, "fixed_tree": True, "acceptance": "forced"}
+        return self._core.with_drafter(drafter, **fixed, **changes)
 
     def bytes_read(self, batch: int, context: int) -> int:
-        """By a plain step: the weights but for the embedding, and the KV cache."""
-        target = self.target
-        config = target.config
-        weights = target.nbytes - target.embedding.weight.nbytes
-        slot = 2 * target.num_layers * config.num_key_value_heads * config.head_dim
-        return weights + batch * context * slot * target.dtype.itemsize
+        """Returns what a plain step reads: the weights but for the embedding, and the KV cache."""
+        weights = self.target.nbytes - self.target.embedding.weight.nbytes
+        return weights + batch * context * self.backend.bytes_per_token()
 
 
 @contextmanager
-def decoding(core: EngineCore, batch: int, context: int, params: SamplingParams) -> Iterator[None]:
-    """Inside, each `core.step()` is a decode step of the whole batch."""
-    params = replace(params, max_new_tokens=256)  # more than any measurement takes
-    for id, prompt in enumerate(random_prompts(core.target, [context] * batch)):
-        core.add(Request(id, tuple(prompt), replace(params, seed=id)))
+def decoding(core: EngineCore, batch: int, context: int, params: SamplingParams) -> Iterator[Step]:
+    """Prefills and warms up a batch, and yields what runs one decode step of all of it."""
+    group = core.add(
+        Request(id, tuple(prompt), replace(params, max_new_tokens=_ANSWER_LENGTH, seed=id))
+        for id, prompt in enumerate(random_prompts(core.target, [context] * batch))
+    )
+
+    def step() -> list[StepOutput]:
+        group.outputs.clear()
+        if not core.step():
+            raise RuntimeError(f"{batch} requests of {context} tokens never ran as one batch")
+        return list(group.outputs)
+
     try:
-        whole_steps = 0
-        while whole_steps < _WARM_UP_STEPS:
-            outputs = core.step()
-            if not outputs:
-                raise RuntimeError(f"{batch} requests of {context} tokens never ran as one batch")
-            if len(outputs) == batch and outputs[0].phase == "decode":
-                whole_steps += 1
-        yield
+        for _ in range(_WARM_UP_STEPS):
+            while [output.phase for output in step()] != ["decode"] * batch:
+                pass
+        yield step
     finally:
         core.clear()
 
@@ -167,14 +159,12 @@ class StepTime(NamedTuple):
     tokens: float  # for each request
 
 
-def time_steps(
-    core: EngineCore, num_steps: int, clock: Callable[[], float] = time.perf_counter
-) -> StepTime:
+def time_steps(step: Step, num_steps: int) -> StepTime:
     times = []
     counts = []
     for _ in range(num_steps):
-        started = clock()
-        outputs = core.step()
-        times.append(clock() - started)
+        started = time.perf_counter()
+        outputs = step()
+        times.append(time.perf_counter() - started)
         counts += [len(output.tokens) for output in outputs]
     return StepTime(statistics.median(times), statistics.fmean(counts))

@@ -1,4 +1,4 @@
-"""Checks and times the GPU path, offline and within nine minutes. docs/gpu.md describes it.
+"""Checks and times the GPU path, offline. docs/gpu.md describes it.
 
 Each stage is a process with a time limit, so a crash or a hang costs only that stage.
 """
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from argparse import ArgumentParser
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,6 @@ from drafthead.utils.files import write_json
 
 FORMAT_VERSION = 1
 ROOT = Path(__file__).resolve().parents[2]
-TOTAL_SECONDS = 510  # leaves time to start and to stop
 
 
 class Stage(NamedTuple):
@@ -31,23 +31,29 @@ class Stage(NamedTuple):
     limit: int  # seconds
 
 
+# The limits allow for cold compile caches. With `machine`, those of each half fit in nine minutes.
 STAGES = {
     "machine": Stage("machine", 20),
-    "tests": Stage("machine", 120),
-    "exact": Stage("decoding", 60),
-    "steps": Stage("decoding", 150),
-    "traffic": Stage("decoding", 40),
-    "train": Stage("training", 90),
-    "learn": Stage("training", 60),
+    "tests": Stage("machine", 180),
+    "exact": Stage("decoding", 90),
+    "steps": Stage("decoding", 170),
+    "traffic": Stage("traffic", 60),
+    "load": Stage("traffic", 120),
     "products": Stage("products", 30),
+    "train": Stage("training", 180),
+    "learn": Stage("training", 180),
 }
+
+
+def _stage_function(name: str) -> Callable[[Report], None]:
+    return getattr(importlib.import_module(f"drafthead.benchmarks.gpu.{STAGES[name].module}"), name)
 
 
 def _in_child(name: str, device: str, path: Path) -> None:
     os.setsid()  # so that its own children, such as compile workers, can be ended with it
     report = Report(device, path)
     with report.catching():
-        getattr(importlib.import_module(STAGES[name].module), name)(report)
+        _stage_function(name)(report)
 
 
 def run_stage(name: str, device: str, limit: float) -> dict[str, Any]:
@@ -79,17 +85,15 @@ def run_stage(name: str, device: str, limit: float) -> dict[str, Any]:
 
 
 def _commit() -> str | None:
-    """None in a copy without git."""
+    """Names the checkout's commit, or returns None in a copy without git."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
-    try:
-        return subprocess.check_output(
-            command,
-            cwd=ROOT,
-            text=True,
-            stderr=subprocess.DEVNULL,
-        ).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return None
+    with suppress(OSError, subprocess.CalledProcessError):
+        return (
+            subprocess.run(command, cwd=ROOT, capture_output=True, check=True)
+            .stdout.decode()
+            .strip()
+        )
+    return None
 
 
 def main() -> int:
@@ -98,19 +102,19 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=STAGES, default=list(STAGES))
     parser.add_argument("--result", type=Path, default=Path("runs/gpu-check.json"))
     parser.add_argument("--patience", type=float, default=1, help="multiplies every time limit")
+    parser.add_argument("--commit", help="to record, in a copy without git")
     arguments = parser.parse_args()
-    deadline = time.monotonic() + TOTAL_SECONDS * arguments.patience
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Every result says what it was measured on.
     names = [name for name in STAGES if name == "machine" or name in arguments.only]
     if arguments.device == "cpu":
         for name in names:
-            importlib.import_module(STAGES[name].module)
+            _stage_function(name)
 
     stages: dict[str, dict[str, Any]] = {name: {"status": "not run"} for name in STAGES}
     result = {
         "format_version": FORMAT_VERSION,
-        "commit": _commit(),
+        "commit": arguments.commit or _commit(),
         "date": datetime.date.today().isoformat(),
         "device": arguments.device,
         "machine": None,
@@ -118,8 +122,7 @@ def main() -> int:
     }
     for name in names:
         print(f"== {name}", flush=True)
-        limit = min(STAGES[name].limit * arguments.patience, deadline - time.monotonic())
-        stages[name] = run_stage(name, arguments.device, max(limit, 0))
+        stages[name] = run_stage(name, arguments.device, STAGES[name].limit * arguments.patience)
         result["machine"] = stages["machine"]["figures"].get("name")
         write_json(arguments.result, result)
         print(f"== {name}: {stages[name]['status']}, {stages[name]['seconds']} s", flush=True)

@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import re
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -12,14 +11,12 @@ import torch
 from drafthead.benchmarks.gpu.report import Report
 from drafthead.evaluation.timing import seconds
 
-TESTS = Path(__file__).resolve().parents[2] / "tests"
-# Such a test's reason to skip, or its mark.
-_NEEDS_CUDA = re.compile("needs[ _]cuda", re.IGNORECASE)
+TESTS = Path(__file__).resolve().parents[2] / "tests/gpu"
 _PACKAGES = ("torch", "transformers", "triton", "accelerate")
 
 
 def bandwidth(device: torch.device) -> float:
-    """Bytes a second of a plain copy, which reads and writes each."""
+    """Returns the bytes a second that a plain copy reads and writes."""
     size = 1 << (24 if device.type == "cpu" else 31)
     source = torch.ones(size, dtype=torch.uint8, device=device)
     copy = torch.empty_like(source)
@@ -49,36 +46,27 @@ def machine(report: Report) -> None:
     report.record("bf16_tflops", _flops(report.device) / 1e12)
 
 
-class _CudaTests:
-    """A pytest plugin that keeps the tests which need CUDA, and reports each as it ends."""
+class _Reporter:
+    """Reports each test as it ends, as a plugin of pytest."""
 
     def __init__(self, report: Report) -> None:
         self._report = report
 
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        def needs_cuda(item: pytest.Item) -> bool:
-            reasons = [mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif")]
-            return any(_NEEDS_CUDA.search(reason) for reason in reasons)
-
-        items[:] = filter(needs_cuda, items)
-        self._report.record("selected", len(items))
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._report.record("selected", len(session.items))
+        for item in () if self._report.on_gpu else session.items:
+            self._report.skip(f"{item.nodeid} passes")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" or not report.passed:
-            self._report.require_on_gpu(f"{report.nodeid} passes", lambda: report.passed)
+            self._report.require(f"{report.nodeid} passes", report.passed)
 
 
 def tests(report: Report) -> None:
-    # Other files may import what this machine lacks. The stage `learn` stands for the real models'.
-    files = [
-        str(path)
-        for path in sorted(TESTS.rglob("test_*.py"))
-        if _NEEDS_CUDA.search(path.read_text()) and path.name != "test_real_models.py"
-    ]
+    """Runs the tests marked `gpu`. A rehearsal only lists them, since `make test` runs them too."""
     logging.getLogger("drafthead").removeHandler(report)  # some tests provoke a fallback
-    status = pytest.main(
-        [*files, "-q", "--tb=short", "-p", "no:cacheprovider"],
-        [_CudaTests(report)],
-    )
+    options = ["-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    options += [] if report.on_gpu else ["--collect-only"]
+    status = pytest.main([str(TESTS), *options], [_Reporter(report)])
     if status != pytest.ExitCode.OK:
         report.fail(f"pytest ended with {pytest.ExitCode(status).name}")

@@ -1,4 +1,4 @@
-"""The stage of check.py that times torch's quantized products against bfloat16."""
+"""The stage of check.py that times torch's int4 product against bfloat16."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +31,7 @@ def _bfloat16(outputs: int, inputs: int) -> Product:
 
 
 def _int4(outputs: int, inputs: int) -> Product:
-    """From our own format. Torch stores a value plus 8, and an offset beside each scale."""
+    """Converts our own format. Torch stores a value plus 8, and an offset beside each scale."""
     values = torch.randint(-8, 8, (outputs, inputs), dtype=torch.int8)
     scales = torch.rand(outputs, inputs // BLOCK_SIZE).half()
     unsigned = (values + 8).to(torch.uint8)
@@ -47,16 +47,8 @@ def _int4(outputs: int, inputs: int) -> Product:
     return Product(lambda x: multiply(x, packed, BLOCK_SIZE, scales_offsets), weight)
 
 
-def _int8(outputs: int, inputs: int) -> Product:
-    """Torch has one scale for each output, so this is not our format."""
-    values = torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8)
-    scales = torch.rand(outputs).bfloat16()
-    weight = values * scales.float()[:, None]
-    return Product(lambda x: torch._weight_int8pack_mm(x, values, scales), weight)
-
-
 def _layer_shapes(report: Report) -> list[tuple[int, int]]:
-    """Outputs and inputs, with joined weights. Even in int4 they are more than a GPU's L2 cache."""
+    """Lists the outputs and inputs of the joined weights, which even in int4 outgrow an L2 cache."""
     config = llama_config() if report.on_gpu else tiny_config()
     hidden = config.hidden_size
     inner = config.intermediate_size
@@ -65,7 +57,7 @@ def _layer_shapes(report: Report) -> list[tuple[int, int]]:
 
 
 def _measure(report: Report, name: str, layer: list[Product], rows: int) -> float:
-    """Microseconds for the layer."""
+    """Checks a layer's products, and returns the microseconds that they take."""
     inputs = [torch.randn(rows, product.weight.shape[1]).bfloat16() for product in layer]
     pairs = list(zip(layer, inputs, strict=True))
     agrees = all(logit_error(one.run(x), x.float() @ one.weight.T) <= _ROUNDING for one, x in pairs)
@@ -83,7 +75,7 @@ def _measure(report: Report, name: str, layer: list[Product], rows: int) -> floa
 def products(report: Report) -> None:
     torch.manual_seed(0)
     with report.device:
-        for name, make in ("bfloat16", _bfloat16), ("int4", _int4), ("int8", _int8):
+        for name, make in ("bfloat16", _bfloat16), ("int4", _int4):
             layer = [make(*shape) for shape in _layer_shapes(report)]
             times = {f"{rows} rows": _measure(report, name, layer, rows) for rows in _ROWS}
             report.record(f"{name}, microseconds for a layer", times)

@@ -1,4 +1,4 @@
-"""What one stage of check.py has found. It is saved at each entry, so a timeout loses none."""
+"""Keeps what one stage of check.py has found, and saves each entry so that a timeout loses none."""
 
 import logging
 import traceback
@@ -48,7 +48,7 @@ class Report(logging.Handler):
         self._add(self._errors, error)
 
     def require(self, claim: str, holds: bool) -> None:
-        """The stage goes on either way, since its figures are still wanted."""
+        """Records whether a claim holds. The stage goes on, since its figures are still wanted."""
         if holds:
             self._add(self._checked, claim)
         else:
@@ -58,14 +58,17 @@ class Report(logging.Handler):
         if self.on_gpu:
             self.require(claim, holds())
         else:
-            self._add(self._not_checked, claim)
+            self.skip(claim)
+
+    def skip(self, claim: str) -> None:
+        self._add(self._not_checked, claim)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.fail(f"fallback: {record.getMessage()}")
 
     @contextmanager
     def catching(self) -> Iterator[None]:
-        """An exception fails the stage. So does a fallback, which is logged or says "slower"."""
+        """Fails the stage on an exception, and on a fallback, which is logged or says "slower"."""
         show = warnings.showwarning
 
         def on_warning(message: Warning | str, *details: Any) -> None:
@@ -87,7 +90,7 @@ class Report(logging.Handler):
 
 
 def _rounded(value: object) -> object:
-    """To four digits. JSON has no NaN, so that becomes text."""
+    """Rounds to four digits. JSON has no NaN, so that becomes text."""
     if isinstance(value, dict):
         return {key: _rounded(item) for key, item in value.items()}
     if isinstance(value, float):

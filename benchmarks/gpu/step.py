@@ -1,4 +1,4 @@
-"""The cost of a whole step by tree size and batch, against the time to read weights and cache once.
+"""Times a whole step by tree size and batch, against the time to read weights and cache once.
 
 The target has Llama-3.1-8B's shape and random weights, so acceptance means nothing here.
 """
@@ -17,19 +17,10 @@ from drafthead.benchmarks.gpu.bench import (
     time_steps,
 )
 from drafthead.benchmarks.gpu.machine import bandwidth
-from drafthead.targets.kv_cache.paged import pages_for
 from drafthead.utils.device import resolve_dtype
 
 STEPS = 20
-COLUMNS = [
-    "nodes",
-    "batch",
-    "step, ms",
-    "floor, ms",
-    "times the floor",
-    "times the first size",
-    "captured",
-]
+COLUMNS = ["nodes", "batch", "step, ms", "floor, ms", "× floor", "× first size", "captured"]
 
 
 def print_row(cells: list[object]) -> None:
@@ -50,23 +41,22 @@ def main() -> None:
     context = arguments.context
     if device.type == "cuda" and not torch.cuda.is_available():
         raise SystemExit(
-            "error: torch finds no CUDA device. To try without: --device cpu --shrink 8",
+            "error: torch finds no CUDA device. To try without: --device cpu --shrink 8"
         )
 
     rate = bandwidth(device)
     target = random_target(llama_config(arguments.shrink), device, resolve_dtype(None, device))
-    cpu_pages = max(arguments.batches) * pages_for(context + 512)
-    bench = Bench(target, DRAFT_VOCAB_SIZE // arguments.shrink, cpu_pages)
+    bench = Bench(target, max(arguments.batches), context, DRAFT_VOCAB_SIZE // arguments.shrink)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{name}, {target.precision}, {rate / 1e9:.0f} GB/s, {context} tokens of context")
     print(f"verifies {bench.backend.summary}")
     print_row(COLUMNS)
     first_size: dict[int, float] = {}  # by batch
     for nodes in arguments.nodes:
-        core = bench.core(nodes, max(arguments.batches))
+        core = bench.core(nodes)
         for batch in arguments.batches:
-            with decoding(core, batch, context, GREEDY):
-                ms = 1000 * time_steps(core, STEPS).seconds
+            with decoding(core, batch, context, GREEDY) as step:
+                ms = 1000 * time_steps(step, STEPS).seconds
             floor = 1000 * bench.bytes_read(batch, context) / rate
             first = first_size.setdefault(batch, ms)
             captured = "yes" if core.runner.captured else "no"

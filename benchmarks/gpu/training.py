@@ -5,7 +5,6 @@ import random
 import statistics
 import tempfile
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,20 +15,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from drafthead.benchmarks.gpu.bench import (
-    free_memory,
-    random_prompts,
-    random_target,
-    stage_target,
-    tiny_config,
-)
+from drafthead.benchmarks.gpu import bench
 from drafthead.benchmarks.gpu.report import Report
 from drafthead.cli import main as drafthead
 from drafthead.evaluation.timing import seconds
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
+from drafthead.inference.cuda.capture import count_waits
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.reading import read_states
 from drafthead.targets.backends.select import choose_backend
 from drafthead.training.data.collate import Batch, batch_order, collate
 from drafthead.training.data.generation.teacher import Teacher
@@ -54,7 +47,7 @@ def _generate_data(report: Report, backend: Backend, recipe: Recipe) -> list[Exa
     rng = random.Random(0)
     teacher = Teacher(backend, (), data.batch_size, data.max_length)
     lengths = [rng.randint(1, data.max_new_tokens // 2) for _ in range(data.batch_size)]
-    prompts = random_prompts(backend.target, lengths)
+    prompts = bench.random_prompts(backend.target, lengths)
     teacher.answer(prompts, 3, 0, rng, math.inf)  # warms up
     started = time.perf_counter()
     examples = list(teacher.answer(prompts, data.max_new_tokens, 0, rng, math.inf).values())
@@ -65,11 +58,10 @@ def _generate_data(report: Report, backend: Backend, recipe: Recipe) -> list[Exa
 
 def _online_batch(backend: Backend, examples: list[Example], taps: tuple[int, ...]) -> Batch:
     texts = [example.tokens[:-1].tolist() for example in examples]
-    all_states = read_states(backend.fresh(), texts, taps)
+    all_states = backend.hidden_states(texts, taps)
     pairs = zip(examples, all_states, strict=True)
     return collate(
-        [replace(example, states=states.clone()) for example, states in pairs],
-        backend.target,
+        [replace(example, states=states.clone()) for example, states in pairs], backend.target
     )
 
 
@@ -88,20 +80,9 @@ def _timed(device: torch.device, function: Callable[..., T], *arguments: object)
     return results[0], elapsed
 
 
-def _waits_for_device(work: Callable[[], object]) -> int:
-    with warnings.catch_warnings(record=True) as found:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            work()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(warning.message) for warning in found)
-
-
 def train(report: Report) -> None:
     device = report.device
-    target = stage_target(device)
+    target = bench.stage_target(device)
     backend = choose_backend(target)
     # A random head would follow hardly any draft, and so look faster than a trained one.
     keys = ["train.follow_top=0", "train.precision=bfloat16", "train.learning_rate=1e-4"]
@@ -111,7 +92,7 @@ def train(report: Report) -> None:
         keys += ["data.max_new_tokens=12", "data.batch_size=6", "train.batch_tokens=30"]
     head, recipe, *_ = prepare_head(load_recipe(None, keys, target=target.name), target)
     examples = _generate_data(report, backend, recipe)
-    free_memory()
+    bench.free_memory()
 
     kernels = prepare_for_device(head, target, recipe.train)
     optimizers = make_optimizers(head, recipe.train)
@@ -140,13 +121,11 @@ def train(report: Report) -> None:
         rates["stored_states"].append(tokens / (passing + updating))
         rates["stored_states_plain_pass"].append(tokens / (passing_plainly + updating))
     report.record(
-        "training_tokens_per_second",
-        {name: statistics.median(rates[name]) for name in rates},
+        "training_tokens_per_second", {name: statistics.median(rates[name]) for name in rates}
     )
 
     report.record(
-        "planned_memory_gb",
-        sum(Plan.of(recipe, head, target, None, 1, 1).memory.values()) / 1e9,
+        "planned_memory_gb", sum(Plan.of(recipe, head, target, None, 1, 1).memory.values()) / 1e9
     )
     worst = float(torch.tensor(errors).max())
     if report.on_gpu:  # a CPU has only the plain pass
@@ -154,13 +133,10 @@ def train(report: Report) -> None:
         report.record("worst_gradient_error", worst)
     report.require_on_gpu(
         "gradients are near the plain pass's",
-        lambda: worst <= gradient_tolerance(recipe.train),
+        lambda: worst <= gradient_tolerance(recipe.train, device),
     )
     one_pass = partial(gradients, head, recipe.train, batch, kernels)
-    report.require_on_gpu(
-        "a pass never waits for the device",
-        lambda: _waits_for_device(one_pass) == 0,
-    )
+    report.require_on_gpu("a pass never waits for the device", lambda: count_waits(one_pass) == 0)
 
 
 def learn(report: Report) -> None:
@@ -172,7 +148,8 @@ def learn(report: Report) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = str(Path(folder, "target"))
         head = str(Path(folder, "head"))
-        target = random_target(tiny_config(vocab_size=16), torch.device("cpu"), torch.bfloat16)
+        config = bench.tiny_config(vocab_size=16)
+        target = bench.random_target(config, torch.device("cpu"), torch.bfloat16)
         target.model.save_pretrained(model)
         status = drafthead(["train", "--target", model, "--out", head, *keys])
         report.require("drafthead train passes", status == 0)
