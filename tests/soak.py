@@ -1,5 +1,7 @@
-"""Mixed requests, closed connections and bad bodies, to a server that learns until its learner is
-killed. It fails on a token that plain decoding would not give, a hang, or memory that grows.
+"""Sends mixed requests, closed connections and bad bodies to a server that learns.
+
+It takes minutes, so it is a script: python tests/soak.py. The learner is killed on the way. The run
+fails on a token that plain decoding would not give, on a hang, and on memory that grows.
 
 The default target is tiny and random. Each of its tokens is one character, so equal texts are equal
 tokens.
@@ -119,7 +121,7 @@ def random_case(rng: random.Random) -> Case | bytes:
 
 
 def send(server: HttpServer, case: Case | bytes) -> list[str]:
-    """The text of each choice."""
+    """Sends a case, and returns the text of each choice."""
     if isinstance(case, bytes):
         with server.open(TEXT, case) as response:
             if response.status != 400 or not json.load(response)["error"]["message"]:
@@ -156,7 +158,7 @@ def is_right(engine: Engine, case: Case, texts: list[str]) -> bool:
 def soak(
     arguments: Namespace, target: str, folder: Path, cases: list[Case | bytes]
 ) -> tuple[list[list[str]], dict[str, bool]]:
-    """The answers, and the checks that need no oracle."""
+    """Returns the answers, and the checks that need no oracle."""
     answers = []
     megabytes = []
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""τ of the match and ratio rules, with SmolLM2-135M-Instruct drafting for SmolLM2-360M-Instruct."""
+"""Measures τ under the match and ratio rules, with SmolLM2-135M drafting for SmolLM2-360M."""
 
 from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.inference import Engine
@@ -15,7 +15,7 @@ def main() -> None:
             None, target.model, tree_nodes=5, draft_model=small.model, acceptance=rule
         )
         for temperature in 0.7, 1.0:
-            done = engine.generate(prompts, 96, temperature, seed=0)
+            done = engine.generate(prompts, 96, temperature=temperature, seed=0)
             tokens = sum(len(one.token_ids) - 1 for one in done)
             steps = sum(one.steps for one in done)
             print(

@@ -1,6 +1,4 @@
-"""Fits prompt lookup's constants on a run's held-out answers, and shows how well the present ones
-hold.
-"""
+"""Fits prompt lookup's constants on a run's held-out answers, and checks the present ones."""
 
 from argparse import ArgumentParser
 from pathlib import Path
@@ -12,12 +10,14 @@ from drafthead.inference.sampling.sampler import SHARPNESS
 from drafthead.inference.spec_decode.ngram import NgramIndex, log_odds, sigmoid
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.store import Shard
 
 
 def fit(features: list[tuple[float, ...]], right: list[bool]) -> list[float]:
-    """Logistic regression by Newton's method, with the intercept first."""
+    """Fits a logistic regression by Newton's method, with the intercept first."""
     x = torch.tensor([(1, *row) for row in features]).double()
     y = torch.tensor(right).double()
     weights = x.new_zeros(x.shape[1])
@@ -43,17 +43,19 @@ def main() -> None:
     for example in (shard.read(index) for index in range(len(shard))):
         tokens = example.tokens.tolist()
         text = NgramIndex()
-        states = backend.prefill(0, tokens[:-1], 0, drafter.taps).hidden_states
-        drafter.prefill(0, tokens[: example.start + 1], states[:, : example.start])
+        states = backend.hidden_states([tokens[:-1]], drafter.taps)[0][None]
+        cached = HostBatch([KVSequence.alone(len(tokens) + (drafter.max_depth or 0))])
+        drafter.prefill(
+            cached.sequences[0], tokens[: example.start + 1], states[:, : example.start]
+        )
         for root in range(example.start, len(tokens) - 1):
             text.extend(tokens[text.size : root + 1])
             if guess := text.guess():
-                chances = (
-                    drafter.begin([0], example.tokens[root, None])[0, 0] / SHARPNESS
-                ).softmax(0)
+                logits = drafter.begin(cached, example.tokens[root, None]).logits[0, 0]
+                chances = (logits / SHARPNESS).softmax(0)
                 chance = float(chances[places[guess.token]]) if guess.token in places else None
                 cases.append((guess, chance, guess.token == tokens[root + 1]))
-            drafter.commit([0], example.tokens[None, root + 1, None], states[:, root, None], [1])
+            drafter.commit(cached, example.tokens[None, root + 1, None], states[:, root, None], [1])
 
     alone = fit([guess.features for guess, _, _ in cases], [right for *_, right in cases])
     odds = [

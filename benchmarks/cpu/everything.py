@@ -1,5 +1,4 @@
-"""The head against every other way of decoding, llama.cpp included, in one run that takes turns
-prompt by prompt.
+"""Times the head against every other way of decoding and llama.cpp, in turns prompt by prompt.
 
 `make -C interop llama-tools gguf` builds what it needs.
 """
@@ -11,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from drafthead.benchmarks.cpu.llama_server import LlamaServer, gguf_file
+from drafthead.benchmarks.cpu.llama_server import LlamaServer, add_llama_options, gguf_file
 from drafthead.cli import main as drafthead
 from drafthead.cli.options import Workload, add_prompt_options
-from drafthead.evaluation.contenders import Contender, Run, core_contender
+from drafthead.evaluation.methods import Method, Run, core_method
 from drafthead.evaluation.page import bench_page
 from drafthead.evaluation.report import bench_report
 from drafthead.evaluation.suite import run_suite
@@ -29,6 +28,7 @@ RANDOM_HEAD = "random-head"
 AGAINST = ["plain", "transformers", "head-only", "lookup-only", "transformers-lookup", RANDOM_HEAD]
 DRAFTING = ["", "+head", "+ngram", "+short-ngram"]
 LLAMA = [kind + drafting for kind in ("f16", "q8_0", "q4_0") for drafting in DRAFTING]
+USUAL_LLAMA = ["f16", "q8_0", "f16+head", "q8_0+ngram", "q8_0+short-ngram"]
 
 
 def drafting_options(stack: ExitStack, arguments: Namespace, drafting: str) -> list[str]:
@@ -37,14 +37,8 @@ def drafting_options(stack: ExitStack, arguments: Namespace, drafting: str) -> l
         if drafthead(["export", arguments.head, "--format", "llama.cpp", "--out", str(folder)]):
             raise SystemExit(1)
         (head,) = folder.glob("*.gguf")
-        return [
-            "-md",
-            str(head),
-            "--spec-type",
-            "draft-eagle3",
-            "--spec-draft-n-max",
-            str(arguments.drafts),
-        ]
+        length = ["--spec-draft-n-max", str(arguments.drafts)]
+        return ["-md", str(head), "--spec-type", "draft-eagle3", *length]
     if drafting == "ngram":  # by default it matches 12 tokens and drafts 48
         return ["--spec-type", "ngram-simple"]
     if drafting == "short-ngram":
@@ -53,9 +47,9 @@ def drafting_options(stack: ExitStack, arguments: Namespace, drafting: str) -> l
     return []
 
 
-def llama_contender(stack: ExitStack, arguments: Namespace, name: str) -> Contender:
+def llama_method(stack: ExitStack, arguments: Namespace, name: str) -> Method:
     kind, _, drafting = name.partition("+")
-    model = gguf_file(arguments.work, arguments.work / arguments.gguf, kind)
+    model = gguf_file(arguments, kind)
     options = drafting_options(stack, arguments, drafting)
     server = LlamaServer(stack, arguments.work, model, torch.get_num_threads(), *options)
 
@@ -73,11 +67,10 @@ def llama_contender(stack: ExitStack, arguments: Namespace, name: str) -> Conten
     return run
 
 
-def random_head_contender(core: EngineCore) -> Contender:
+def random_head_method(core: EngineCore) -> Method:
     target = core.target
     head = new_head("eagle3", target, 8192).bind(target).freeze(target.dtype)
-    useless = EngineCore(core.backend, head_drafter(head, target), core.config)
-    return core_contender(useless.with_config(lookup=False))
+    return core_method(core.with_drafter(head_drafter(head, target), lookup=False))
 
 
 def main() -> None:
@@ -87,15 +80,9 @@ def main() -> None:
     add("--head", default="smollm2-135m")
     add("--quantize", choices=["int8", "int4"], help="for every row but llama.cpp's")
     add("--against", nargs="*", choices=AGAINST, default=AGAINST)
-    add(
-        "--llama",
-        nargs="*",
-        choices=LLAMA,
-        default=["f16", "q8_0", "f16+head", "q8_0+ngram", "q8_0+short-ngram"],
-    )
+    add("--llama", nargs="*", choices=LLAMA, default=USUAL_LLAMA)
     add("--drafts", type=int, default=2, help="length of llama.cpp's drafts with the head")
-    add("--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile")
-    add("--gguf", default="smollm2-135m-f16.gguf", help="the head's target in f16, under --work")
+    add_llama_options(parser)
     add("--max-new-tokens", type=int, default=128)
     add("--out", type=Path, default=Path("runs/everything"))
     arguments = parser.parse_args()
@@ -104,10 +91,10 @@ def main() -> None:
     built_in = [name for name in arguments.against if name != RANDOM_HEAD]
     others = {}
     if RANDOM_HEAD in arguments.against:
-        others["random head, no lookup"] = random_head_contender(core)
+        others["random head, no lookup"] = random_head_method(core)
     with ExitStack() as stack:
         for name in arguments.llama:
-            others[f"llama.cpp {name}"] = llama_contender(stack, arguments, name)
+            others[f"llama.cpp {name}"] = llama_method(stack, arguments, name)
         result = run_suite(core, tasks, requests, built_in, others=others)
     print(bench_report(result))
     write_json(arguments.out / "result.json", result)

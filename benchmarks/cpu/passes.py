@@ -5,20 +5,21 @@ every layer, attention and the lm_head. Each figure is the best of its repeats.
 """
 
 import argparse
-import time
-from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from drafthead.evaluation.timing import seconds
 from drafthead.targets.kernels.cpu import huge_pages
 from drafthead.targets.kernels.cpu import matrix as cpu
-from drafthead.targets.kernels.cpu import stack as cpu_stack
 from drafthead.targets.kernels.cpu.quantize import Quantized, quantize
-from drafthead.targets.kv_cache.dense import DenseKVCache
-from drafthead.targets.kv_cache.layout import causal
+from drafthead.targets.kernels.cpu.stack import Stack
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
+from drafthead.targets.kv_cache.layout import AttentionLayout, causal
+from drafthead.targets.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, RopeSpec
 
 
 class Shape(NamedTuple):
@@ -37,49 +38,40 @@ SHAPES = {
 FORMATS = ["float32", "bfloat16", "float16", "int8", "int4"]
 VOCABULARY = 49152
 HEAD_DIM = 64
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+CPU = torch.device("cpu")
 
 
 def read_bandwidth(repeats: int) -> float:
-    """Bytes a second, as torch adds up 1 GB on all its threads."""
+    """Returns the bytes a second at which torch adds up 1 GB on all its threads."""
     values = huge_pages.zeros(1 << 30).view(torch.float32).fill_(1)
-    return values.nbytes / min(seconds(values.sum) for _ in range(repeats))
+    return values.nbytes / min(seconds(values.sum, CPU) for _ in range(repeats))
 
 
-def random_model(shape: Shape, format: str) -> tuple[cpu_stack.Stack, cpu.Matrix]:
+def random_model(shape: Shape, format: str) -> tuple[Stack, cpu.Matrix]:
+    """Returns the layers and the lm_head."""
+    hidden = shape.hidden
+    sizes = {
+        "q": (shape.heads * HEAD_DIM, hidden),
+        "kv": (shape.kv_heads * HEAD_DIM, hidden),
+        "out": (hidden, shape.heads * HEAD_DIM),
+        "up": (shape.inner, hidden),
+        "down": (hidden, shape.inner),
+        "lm_head": (VOCABULARY, hidden),
+    }
+
     @cache  # every layer packs a copy of its own
-    def weight(outputs: int, inputs: int) -> Tensor | Quantized:
-        values = torch.randn(outputs, inputs) / inputs**0.5
+    def weight(name: str) -> Tensor | Quantized:
+        values = torch.randn(sizes[name]) / sizes[name][1] ** 0.5
         if format == "int8" or format == "int4":
             return quantize(values, format)
         return values.to(getattr(torch, format))
 
-    def matrix(outputs: int, inputs: int) -> cpu.Matrix:
-        return cpu.Matrix(weight(outputs, inputs))
-
-    ones = torch.ones(shape.hidden)
-    layers = [
-        cpu_stack.Layer(
-            attention_norm=ones,
-            q=matrix(shape.heads * HEAD_DIM, shape.hidden),
-            k=matrix(shape.kv_heads * HEAD_DIM, shape.hidden),
-            v=matrix(shape.kv_heads * HEAD_DIM, shape.hidden),
-            out=matrix(shape.hidden, shape.heads * HEAD_DIM),
-            mlp_norm=ones,
-            gate=matrix(shape.inner, shape.hidden),
-            up=matrix(shape.inner, shape.hidden),
-            down=matrix(shape.hidden, shape.inner),
-        )
-        for _ in range(shape.layers)
-    ]
-    frequencies = 1e5 ** -torch.linspace(0, 1, HEAD_DIM // 2)
-    geometry = cpu_stack.Geometry(shape.heads, shape.kv_heads, 1e-5, frequencies, 1)
-    return cpu_stack.Stack(layers, geometry, ones), matrix(VOCABULARY, shape.hidden)
+    rope = RopeSpec(tuple((1e5 ** -torch.linspace(0, 1, HEAD_DIM // 2)).tolist()))
+    attention = AttentionSpec(shape.heads, shape.kv_heads, HEAD_DIM, rope, "q", "kv", "kv", "out")
+    layer = LayerSpec("norm", attention, "norm", MlpSpec("up", "up", "down"))
+    spec = DecoderSpec(hidden, 1e-5, (layer,) * shape.layers, "norm")
+    stack = Stack(spec, lambda name: cpu.Matrix(weight(name)), lambda name: torch.ones(hidden))
+    return stack, cpu.Matrix(weight("lm_head"))
 
 
 def binary_tree(nodes: int) -> Tensor:
@@ -91,22 +83,22 @@ def binary_tree(nodes: int) -> Tensor:
 
 def measure(shape: Shape, format: str, options: argparse.Namespace, bandwidth: float) -> list[str]:
     stack, lm_head = random_model(shape, format)
-    kv_cache = DenseKVCache()
-    kv_cache.truncate(0, 0)
+    batch = HostBatch([KVSequence.alone(options.context + max(options.nodes))])
 
-    def timed_pass(mask: Tensor, keep: int | None = None) -> float:
+    def timed_pass(mask: Tensor, num_logits: int | None = None) -> float:
         x = torch.randn(1, mask.shape[1], shape.hidden)
-        return seconds(lambda: lm_head(stack(x, kv_cache.layout([0], mask), keep=keep)[0]))
+        layout = AttentionLayout(batch, mask)
+        return seconds(lambda: lm_head(stack(x, layout, (), num_logits)[0]), CPU)
 
-    prefill = partial(timed_pass, causal(1, options.context, torch.device("cpu")), keep=1)
+    prefill = partial(timed_pass, causal(1, options.context, CPU), num_logits=1)
     prefill_seconds = min(prefill() for _ in range(options.prefill_repeats))
-    kv_cache.advance([0], [options.context])
+    batch.advance([options.context])
     # The sizes take turns, so that a busy spell does not fall on one of them.
     rounds = [
         [timed_pass(binary_tree(nodes)) for nodes in options.nodes] for _ in range(options.repeats)
     ]
     weight_bytes = stack.nbytes + lm_head.nbytes
-    kv_bytes = options.context * shape.layers * 2 * shape.kv_heads * HEAD_DIM * 4
+    kv_bytes = options.context * batch.cache.bytes_per_token
     return [
         format,
         f"{weight_bytes / 1e6:.0f}",
@@ -138,13 +130,7 @@ def main() -> None:
     )
     print(f"{torch.get_num_threads()} threads, read bandwidth {bandwidth / 1e9:.1f} GB/s\n")
     sizes = [f"Pass of {nodes}, ms" for nodes in options.nodes]
-    header = [
-        "Format",
-        "Weights, MB",
-        "Reading weights and KV cache, ms",
-        *sizes,
-        "Prefill, tokens/s",
-    ]
+    header = ["Format", "Weights, MB", "Reading weights and KV, ms", *sizes, "Prefill, tokens/s"]
     print_row(header)
     print_row(["---"] * len(header))
     for format in options.formats:

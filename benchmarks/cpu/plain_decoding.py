@@ -1,4 +1,4 @@
-"""Plain decoding, prefill, load time and memory against llama.cpp, in each format of the weights.
+"""Measures plain decoding, prefill, load time and memory against llama.cpp, in each format.
 
 `make -C interop llama-tools gguf` builds what it needs for the default target; for another, give
 --gguf the f16 file that llama.cpp's convert_hf_to_gguf.py makes.
@@ -17,12 +17,11 @@ from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import psutil
 import torch
 
-from drafthead.benchmarks.cpu.llama_server import LlamaServer, gguf_file
+from drafthead.benchmarks.cpu.llama_server import LlamaServer, add_llama_options, gguf_file
 from drafthead.evaluation.report import table
 from drafthead.inference import Engine
 
@@ -62,15 +61,14 @@ class Measures:
 
 
 def serve(connection: Connection, target: str, quantize: str | None) -> None:
-    """Sends the seconds that loading took, and then those of prefill and decoding for
-    each request.
-    """
+    """Sends the seconds that loading took, and then those of each request's prefill and decoding."""
     started = time.perf_counter()
     engine = Engine.from_pretrained(None, target, device="cpu", quantize=quantize)
     connection.send(time.perf_counter() - started)
     for prompt, count in iter(connection.recv, None):
         started = time.perf_counter()
-        times = [time.perf_counter() for _ in engine.stream([prompt], count, 0, eos_token_id=[])]
+        chunks = engine.stream([prompt], count, temperature=0, eos_token_id=[])
+        times = [time.perf_counter() for _ in chunks]
         assert len(times) == count
         connection.send((times[0] - started, times[-1] - times[0]))
 
@@ -93,7 +91,7 @@ def start_ours(stack: ExitStack, arguments: Namespace, kind: str, measures: Meas
 def start_llama(
     stack: ExitStack, arguments: Namespace, kind: str, measures: Measures
 ) -> LlamaServer:
-    model = gguf_file(arguments.work, arguments.work / arguments.gguf, kind)
+    model = gguf_file(arguments, kind)
     started = time.perf_counter()
     server = LlamaServer(stack, arguments.work, model, torch.get_num_threads())
     measures.watch_memory(stack, server.process.pid)
@@ -102,7 +100,7 @@ def start_llama(
     return server
 
 
-def race(arguments: Namespace, kind: str) -> tuple[Measures, Measures]:
+def measure_in_turns(arguments: Namespace, kind: str) -> tuple[Measures, Measures]:
     ours = Measures()
     llama = Measures()
     rng = random.Random(0)
@@ -118,10 +116,7 @@ def race(arguments: Namespace, kind: str) -> tuple[Measures, Measures]:
             ours.decode_rates.append(decoded / decode_seconds)
 
             timings = server.complete(prompt, arguments.new_tokens, ignore_eos=True)["timings"]
-            assert (timings["prompt_n"], timings["predicted_n"]) == (
-                len(prompt),
-                arguments.new_tokens,
-            )
+            assert (timings["prompt_n"], timings["predicted_n"]) == (len(prompt), decoded + 1)
             llama.prefill_rates.append(1000 * len(prompt) / timings["prompt_ms"])
             llama.decode_rates.append(1000 * decoded / timings["predicted_ms"])
     return ours, llama
@@ -130,12 +125,7 @@ def race(arguments: Namespace, kind: str) -> tuple[Measures, Measures]:
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile"
-    )
-    parser.add_argument(
-        "--gguf", default="smollm2-135m-f16.gguf", help="the target in f16, under --work"
-    )
+    add_llama_options(parser)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=33)
@@ -143,7 +133,7 @@ def main() -> None:
     arguments = parser.parse_args()
     rows = [["engine", "decoding, tokens/s", "prefill, tokens/s", "load, s", "peak memory, GB"]]
     for kind in arguments.formats:
-        ours, llama = race(arguments, kind)
+        ours, llama = measure_in_turns(arguments, kind)
         rows.append([f"drafthead {FORMATS[kind] or 'unquantized'}", *ours.cells()])
         rows.append([f"llama.cpp {kind}", *llama.cells()])
     print(table(rows))

@@ -1,5 +1,4 @@
-"""How far int8 and int4 are from the original model, beside llama.cpp's Q8_0 and Q4_0 on the same
-tokens.
+"""Measures how far int8 and int4 are from the original, beside llama.cpp's Q8_0 and Q4_0.
 
 `make -C interop llama-tools gguf` builds what it needs. The text is a workload's prompts, end to
 end. As in llama-perplexity, it is cut into chunks of 512 tokens, and the second half of each is
@@ -16,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drafthead.benchmarks.cpu.llama_server import gguf_file
+from drafthead.benchmarks.cpu.llama_server import add_llama_options, gguf_file
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation.report import table
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.reading import read_pieces
 from drafthead.targets.backends.select import choose_backend
-from drafthead.targets.loading.open import open_target
+from drafthead.targets.loading.auto import open_target
+from drafthead.training.data.generation.teacher import read_pieces
 
 CHUNK = 512
 FIRST_SCORED = CHUNK // 2 + 1
@@ -36,7 +35,7 @@ def llama_perplexity(arguments: Namespace, model: Path, *options: str | Path) ->
 
 
 def saved_chunks(path: Path) -> list[list[int]]:
-    """llama-perplexity's file of logits starts with 8 letters, three sizes and the tokens."""
+    """Reads the tokens in llama-perplexity's file of logits, behind 8 letters and three sizes."""
     length, _, count = np.fromfile(path, np.int32, 3, offset=8)
     return np.fromfile(path, np.int32, count * length, offset=20).reshape(count, length).tolist()
 
@@ -74,15 +73,10 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     add_prompt_options(parser)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile"
-    )
-    parser.add_argument(
-        "--gguf", default="smollm2-135m-f16.gguf", help="the target in f16, under --work"
-    )
+    add_llama_options(parser)
     parser.add_argument("--chunks", type=int, default=12)
     arguments = parser.parse_args()
-    f16 = arguments.work / arguments.gguf
+    f16 = gguf_file(arguments)
     original = open_target(arguments.target, device="cpu")
     _, requests = Workload(arguments).requests(original, 1)
 
@@ -100,7 +94,7 @@ def main() -> None:
         for format, kind in KINDS.items():
             backend = choose_backend(open_target(arguments.target, quantize=format))
             rows.append([f"drafthead {format}", *compare(backend, chunks, originals)])
-            model = gguf_file(arguments.work, f16, kind)
+            model = gguf_file(arguments, kind)
             report = llama_perplexity(
                 arguments, model, "--kl-divergence-base", logits, "--kl-divergence"
             )

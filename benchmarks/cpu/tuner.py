@@ -1,4 +1,4 @@
-"""Tuned trees against the best fixed size for each task, also just after the machine was busy."""
+"""Times tuned trees against each task's best fixed size, also just after the machine was busy."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ import torch
 
 from drafthead.cli.options import Workload, add_engine_options, add_prompt_options, load_engine_core
 from drafthead.evaluation.bench import by_task
-from drafthead.evaluation.contenders import Contender, Run, core_contender, race
+from drafthead.evaluation.methods import Method, Run, core_method, run_interleaved
 from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.evaluation.report import ratio, table
 from drafthead.inference.core.engine_core import EngineCore
@@ -19,7 +19,7 @@ BUSY_SECONDS = 10
 
 
 def decode_while_busy(core: EngineCore) -> None:
-    """Beside a busy loop for every second thread."""
+    """Decodes for a while beside a busy loop for every second thread."""
     _, prompt = builtin_prompts(core.target)[0]
     deadline = time.monotonic() + BUSY_SECONDS
     spin = f"import time\nend = time.time() + {BUSY_SECONDS}\nwhile time.time() < end: pass"
@@ -35,13 +35,13 @@ def decode_while_busy(core: EngineCore) -> None:
         loop.wait()
 
 
-def after_busy_spells(core: EngineCore, firsts: list[Request]) -> Contender:
-    contender = core_contender(core)
+def after_busy_spells(core: EngineCore, firsts: list[Request]) -> Method:
+    method = core_method(core)
 
     def run(request: Request) -> Run:
         if request in firsts:
             decode_while_busy(core)
-        return contender(request)
+        return method(request)
 
     return run
 
@@ -56,14 +56,13 @@ def main() -> None:
     tasks, requests = Workload(arguments).requests(core.target, arguments.max_new_tokens)
     firsts = [requests[tasks.index(task)] for task in set(tasks)]
     tuned = {
-        "tuned": core_contender(core),
+        "tuned": core_method(core),
         "tuned, after a busy spell": after_busy_spells(core.with_config(), firsts),
     }
     fixed = {
-        f"{size} nodes": core_contender(core.with_config(tree_nodes=size))
-        for size in arguments.sizes
+        f"{size} nodes": core_method(core.with_config(tree_nodes=size)) for size in arguments.sizes
     }
-    results = by_task(race(tuned | fixed, requests), tasks, dict.fromkeys(fixed, True))
+    results = by_task(run_interleaved(tuned | fixed, requests), tasks, dict.fromkeys(fixed, True))
 
     rows = [["task", "best fixed tree", *tuned, *(f"τ, {name}" for name in ["tuned", *fixed])]]
     for task, figures in results.items():

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server in a process of its own, on loopback, and a plain client for it."""
+"""Runs an OpenAI-compatible server in a process of its own, on loopback, and is its client."""
 
 import json
 import socket
@@ -38,7 +38,7 @@ def text_of(choice: dict[str, Any]) -> str:
 
 
 class HttpServer:
-    """`command` must take --host and --port. The process ends with `stack`."""
+    """Starts a command that takes --host and --port. The process ends with `stack`."""
 
     def __init__(self, stack: ExitStack, *command: object) -> None:
         with socket.socket() as free:
@@ -72,7 +72,7 @@ class HttpServer:
 
     @contextmanager
     def open(self, route: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
-        """Leaving closes the connection."""
+        """Sends a request and yields its response. Leaving closes the connection."""
         with closing(HTTPConnection("127.0.0.1", self.port, timeout=_PATIENCE)) as connection:
             method = "GET" if body is None else "POST"
             connection.request(method, route, body, {"Content-Type": "application/json"})
@@ -80,7 +80,7 @@ class HttpServer:
                 yield response
 
     def stream(self, route: str, **fields: object) -> Reply:
-        """Greedy."""
+        """Streams a greedy answer, and times it."""
         body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         started = time.perf_counter()
         first_seconds = None
@@ -99,7 +99,7 @@ class HttpServer:
         return Reply(text, usage, first_seconds, time.perf_counter() - started)
 
     def metrics(self) -> dict[str, float]:
-        """drafthead's, without their prefix."""
+        """Returns drafthead's metrics, without their prefix."""
         with self.open("/metrics") as response:
             lines = response.read().decode().splitlines()
         pairs = [line.rsplit(" ", 1) for line in lines if not line.startswith("#")]

@@ -1,4 +1,4 @@
-"""τ on unseen requests against minutes of one kind of traffic to `serve --learn`.
+"""Measures τ on unseen requests against minutes of one kind of traffic to `serve --learn`.
 
 One client sends a request after another, and then rests. The folder's head is copied after each
 rest. At the end, each copy is replayed with trees of 8 nodes on prompts that were never sent.
@@ -35,7 +35,7 @@ COUNTS = ("generated_tokens_total", "learner_steps", "head_swaps_total")
 
 
 def run_traffic(arguments: Namespace, chats: Iterator[Chat], scratch: Path) -> list[Point]:
-    """Leaves each point's head in a folder that is named by its number of swaps."""
+    """Sends the traffic, and leaves each point's head in a folder named by its number of swaps."""
     points: list[Point] = []
 
     def mark(minutes: float, metrics: dict[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""The server's speed, each time against a baseline that takes turns with it.
+"""Measures the server's speed, each time against a baseline that takes turns with it.
 
 `make -C interop llama-tools gguf` builds llama-server. All answers are greedy and streamed, and a
 speed is the answers' tokens over the client's whole time, prefill included.
@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from drafthead.benchmarks.cpu.llama_server import LlamaServer
+from drafthead.benchmarks.cpu.llama_server import LlamaServer, add_llama_options, gguf_file
 from drafthead.benchmarks.serving.http_server import CHAT, DRAFTHEAD, TEXT, HttpServer, Reply
 from drafthead.benchmarks.serving.traffic import Chat, read_chats
 from drafthead.heads.checkpoint import load_head
@@ -68,7 +68,7 @@ class Bench:
         self.server = self.start(stack, *DRAFTHEAD, "--head", arguments.head)
 
     def chats(self, count: int) -> list[Chat]:
-        """That no server has seen."""
+        """Returns chats that no server has seen."""
         chats = list(islice(self._chats, count))
         if len(chats) < count:
             raise SystemExit(f"error: {self.arguments.prompts} has too few prompts.")
@@ -87,12 +87,12 @@ class Bench:
         return server
 
     def in_turns(self, ours: Callable[[Chat], Reply], baseline: Callable[[Chat], Reply]) -> Figures:
-        """The first pair is a warm-up."""
+        """Compares two ways to answer, in turns. The first pair is a warm-up."""
         pairs = [(ours(chat), baseline(chat)) for chat in self.chats(1 + self.arguments.requests)]
         return compared([pair[0] for pair in pairs[1:]], [pair[1] for pair in pairs[1:]])
 
     def engine(self, stack: ExitStack) -> Figures:
-        """One client, against `Engine` in the process."""
+        """Times one client against `Engine` in the process."""
         engine = Engine.from_pretrained(self.arguments.head)
         for chat in self._warm_up:
             engine.generate([chat], 16, temperature=0)
@@ -108,7 +108,7 @@ class Bench:
     def _baseline(self, stack: ExitStack, name: str, clients: int) -> HttpServer:
         if name == "llama":
             work = self.arguments.work
-            model = work / self.arguments.gguf
+            model = gguf_file(self.arguments)
             return self.warm(
                 LlamaServer(stack, work, model, torch.get_num_threads(), slots=clients)
             )
@@ -126,7 +126,7 @@ class Bench:
         return speed(replies, time.perf_counter() - started)
 
     def clients(self, stack: ExitStack) -> Figures:
-        """Tokens a second of all the clients together."""
+        """Measures the tokens a second of several clients together."""
         figures: Figures = {}
         for name in self.arguments.against:
             # Without batching, transformers answers one request at a time, whatever the clients.
@@ -145,7 +145,7 @@ class Bench:
         return figures
 
     def prefix(self, stack: ExitStack) -> Figures:
-        """The first token behind a prefix that is new, and behind the same prefix again."""
+        """Times the first token behind a prefix that is new, and behind the same prefix again."""
         cold = []
         warm = []
         for seed in range(self.arguments.rounds):
@@ -167,7 +167,7 @@ class Bench:
         }
 
     def json(self, stack: ExitStack) -> Figures:
-        """Under a schema, against a server that decodes plainly under the same."""
+        """Times answers under a schema, against a server that decodes plainly under the same."""
         plain = self.start(stack, *DRAFTHEAD, "--target", self.model)
         response_format = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
 
@@ -178,7 +178,7 @@ class Bench:
         return self.in_turns(lambda chat: ask(self.server, chat), lambda chat: ask(plain, chat))
 
     def learning(self, stack: ExitStack) -> Figures:
-        """With --learn, against without. Each burst follows idle time in which the learner ran."""
+        """Times --learn against its absence. Each burst follows idle time in which the learner ran."""
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         server = self.start(stack, *DRAFTHEAD, "--head", self.arguments.head, "--learn", folder)
         learner = server.wait_for_learner()
@@ -220,8 +220,7 @@ def main() -> None:
     add("--requests", type=int, default=8, help="for a figure, or for a round of learning")
     add("--rounds", type=int, default=3, help="of prefix and of learning")
     add("--max-new-tokens", type=int, default=96)
-    add("--work", type=Path, default=Path("interop/.work"), help="WORK of interop/Makefile")
-    add("--gguf", default="smollm2-135m-f16.gguf", help="the head's target in f16, under --work")
+    add_llama_options(parser)
     add("--out", type=Path, default=Path("runs/serving-speed.json"))
     arguments = parser.parse_args()
     result: Figures = {"threads": torch.get_num_threads()}

@@ -1,4 +1,4 @@
-"""Chats from a file of prompts, for the benchmarks of the server."""
+"""Reads chats from a file of prompts, for the benchmarks of the server."""
 
 import random
 from typing import Any
@@ -11,7 +11,7 @@ Chat = list[dict[str, Any]]
 
 
 def read_chats(path: str) -> list[Chat]:
-    """The first turn of each row, once, in an order that is shuffled but fixed."""
+    """Returns the first turn of each row, once, in an order that is shuffled but fixed."""
     chats = [history(row, []) for row in read_rows(Source(path))]
     distinct = list({repr(chat): chat for chat in chats}.values())
     random.Random(0).shuffle(distinct)

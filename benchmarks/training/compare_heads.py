@@ -1,4 +1,4 @@
-"""The speed of heads for one target, without lookup.
+"""Times several heads for one target against plain decoding, without lookup.
 
 `make compare` trains one of each kind and runs this on them.
 """
@@ -9,10 +9,10 @@ import torch
 
 from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation import bench
-from drafthead.evaluation.contenders import core_contender, race
+from drafthead.evaluation.methods import core_method, run_interleaved
 from drafthead.evaluation.report import ratio, table
 from drafthead.heads.checkpoint import load_head
-from drafthead.inference.batch import EngineConfig
+from drafthead.inference.config import EngineConfig
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.select import choose_backend
@@ -30,22 +30,21 @@ def main() -> None:
     backend = choose_backend(target)
     _, requests = Workload(arguments).requests(target, 128)
     heads = {name: one.bind(target).freeze(target.dtype) for name, one in stored.items()}
-    cores = {
-        name: EngineCore(backend, head_drafter(head, target), EngineConfig())
-        for name, head in heads.items()
-    }
-    cores["plain"] = EngineCore(backend, None, EngineConfig())
-    runs = race({name: core_contender(core) for name, core in cores.items()}, requests)
+    plain = EngineCore(backend, None, EngineConfig())
+    cores = {name: plain.with_drafter(head_drafter(head, target)) for name, head in heads.items()}
+    cores["plain"] = plain
+    runs = run_interleaved({name: core_method(core) for name, core in cores.items()}, requests)
 
     rows = [["head", "weights", "τ, tuned trees", "drafting, ms a step", "speed-up", "equal"]]
     for name, head in heads.items():
         against = bench.compare(runs[name], runs["plain"], comparable=True)
+        steps = sum(len(run.counts) for run in runs[name])
         rows.append(
             [
                 name.rpartition("/")[2],
                 f"{sum(weight.numel() for weight in head.parameters()) / 1e6:.1f}M",
                 f"{bench.measure(runs[name])['tau']:.2f}",
-                f"{1000 * cores[name].runner.seconds['draft'] / sum(len(run.counts) for run in runs[name]):.1f}",
+                f"{1000 * cores[name].runner.seconds['draft'] / steps:.1f}",
                 ratio(against["speed_up"], against["interval"]),
                 f"{against['equal']} of {len(requests)}",
             ]

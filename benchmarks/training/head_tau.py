@@ -1,4 +1,4 @@
-"""τ of several heads for one target, with trees of 8 nodes: each head alone, and with lookup.
+"""Measures the τ of several heads for one target with trees of 8 nodes, alone and with lookup.
 
 The target answers once, and each head's trees are replayed against those answers.
 """
@@ -11,9 +11,10 @@ from drafthead.cli.options import Workload, add_prompt_options
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference.spec_decode.select import head_drafter
+from drafthead.targets.backends.base import select_taps
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
-from drafthead.targets.loading.open import open_target
+from drafthead.targets.loading.auto import open_target
 from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.generation.turns import history
 
@@ -53,17 +54,10 @@ if arguments.behind:
     prompts = [
         Template(target).encode(f"{before}\n\n{text}") for text in texts if len(text) <= SHORT
     ]
-examples = (
-    Teacher(backend, tuple(taps), 16, target.context)
-    .answer(prompts, 128, 0, random.Random(0), math.inf)
-    .values()
-)
+teacher = Teacher(backend, tuple(taps), 16, target.context)
+examples = teacher.answer(prompts, 128, 0, random.Random(0), math.inf).values()
 for each, head in zip(stored, heads, strict=True):
-    mine = [taps.index(tap) for tap in head.config.taps]
-    states = [
-        e.states.unflatten(1, (len(taps), -1))[:, mine].flatten(1).to(target.dtype)
-        for e in examples
-    ]
+    states = [select_taps(e.states, taps, head.config.taps).to(target.dtype) for e in examples]
     answers = [Answer(e.tokens, e.start, own) for e, own in zip(examples, states, strict=True)]
     alone, with_lookup = (
         replay(head_drafter(head, target), target, answers, backend.supports_trees, lookup)

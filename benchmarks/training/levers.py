@@ -1,5 +1,4 @@
-"""Trains a small head with one change each, for the same time on one core. head_tau.py then gives
-their τ.
+"""Trains small heads with one change each, for the same time on one core, for head_tau.py to rank.
 
 The clock is this process's own CPU time, so other work on the machine does not count against a run.
 """

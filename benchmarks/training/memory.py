@@ -1,7 +1,7 @@
-"""Peak resident memory of training, on random models. Linux only.
+"""Measures the peak resident memory of training on random models, under Linux.
 
-python benchmarks/training/memory.py step    one step with a 150k draft vocabulary, by the length of the sequence
-python benchmarks/training/memory.py rows    a whole short run, by the number of rows in its data
+`step` is one step with a draft vocabulary of 150,000, by the length of the sequence. `rows` is a
+whole short run, by the number of rows in its data.
 """
 
 import argparse
@@ -36,14 +36,14 @@ def megabytes(field: str) -> float:
     return int(found[1]) * 1024 / 1e6
 
 
+def print_row(*numbers: float) -> None:
+    print("|", " | ".join(f"{number:,.0f}" for number in numbers), "|", flush=True)
+
+
 def model(vocabulary: int) -> LlamaForCausalLM:
-    sizes = {
-        "hidden_size": HIDDEN,
-        "intermediate_size": 448,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, num_hidden_layers=4, **sizes))
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": 448, "num_hidden_layers": 4}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, **sizes, **heads))
 
 
 def step(length: int) -> None:
@@ -65,10 +65,7 @@ def step(length: int) -> None:
     run(length)
     used = megabytes("VmHWM") - before
     planned = step_bytes(head, recipe, length, length, length) / 1e6
-    print(
-        f"| {length:,} | {used:,.0f} | {planned:,.0f} | {DEPTH * length * VOCABULARY * 4 / 1e6:,.0f} |",
-        flush=True,
-    )
+    print_row(length, used, planned, DEPTH * length * VOCABULARY * 4 / 1e6)
 
 
 def rows(count: int) -> None:
@@ -84,23 +81,9 @@ def rows(count: int) -> None:
                     json.dumps({"prompt": f"w{index % 100} " * 50, "response": "w11 " * 200}) + "\n"
                 )
         paths = ["--target", f"{scratch}/model", "--data", str(data), "--out", f"{scratch}/head"]
-        assert (
-            main(
-                [
-                    "train",
-                    "--cpu",
-                    *paths,
-                    "train.max_steps=2",
-                    "data.max_new_tokens=16",
-                    "data.held_out=2",
-                ]
-            )
-            == 0
-        )
-        print(
-            f"| {count:,} | {data.stat().st_size / 1e6:,.0f} | {megabytes('VmHWM'):,.0f} |",
-            flush=True,
-        )
+        keys = ["train.max_steps=2", "data.max_new_tokens=16", "data.held_out=2"]
+        assert main(["train", "--cpu", *paths, *keys]) == 0
+        print_row(count, data.stat().st_size / 1e6, megabytes("VmHWM"))
 
 
 MEASURES = {
@@ -113,9 +96,7 @@ MEASURES = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=MEASURES)
     parser.add_argument("sizes", nargs="*", type=int)
     arguments = parser.parse_args()
