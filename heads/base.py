@@ -24,7 +24,9 @@ class NoOptions:
 
 
 class Head(nn.Module, ABC):
-    """The embedding and the output rows are the target's and stay frozen, unless an imported head
+    """A draft head, which proposes the next tokens from the target's hidden states.
+
+    The embedding and the output rows are the target's and stay frozen, unless an imported head
     brings its own.
     """
 
@@ -67,18 +69,18 @@ class Head(nn.Module, ABC):
 
     @classmethod
     def configure(cls, config: HeadConfig, target: Target) -> HeadConfig:
-        """May complete a new head's config from the target."""
+        """Completes a new head's config from the target."""
         return config
 
     def calibrate(self, taps: Tensor) -> None:
-        """May fit initial weights to a sample [tokens, taps * hidden] of the target's states."""
+        """Fits initial weights to a sample [tokens, taps * hidden] of the target's states."""
 
     def layer_window(self, layer: int) -> int | None:
-        """The sliding window of the attention that `attend` is asked for under this index."""
+        """Returns the sliding window of the attention layer with this index."""
         return self.options.window(layer) if isinstance(self.options, WindowOptions) else None
 
     def layer_is_causal(self, layer: int) -> bool:
-        """Whether the slots of one call do not see those after them."""
+        """Tells whether a slot is kept from seeing the later slots of the same call."""
         return True
 
     def token_tables(self) -> list[str]:
@@ -90,21 +92,21 @@ class Head(nn.Module, ABC):
         return []
 
     def reembed(self, embedded: Tensor) -> Tensor:
-        """The target's embedding of some tokens -> the head's."""
+        """Turns the target's embedding of some tokens into the head's."""
         if self.projections is not None:
             return self.projections.embed(embedded)
         return embedded if self.own_embedding is None else self.own_embedding(embedded)
 
     def fuse(self, taps: Tensor) -> Tensor:
-        """The target's joined taps -> the state that the head starts from."""
+        """Turns the target's joined taps into the state that the head starts from."""
         return taps
 
     def features(self, state: Tensor) -> Tensor:
-        """A state from `forward` -> what the output rows multiply."""
+        """Turns a state from `forward` into what the output rows multiply."""
         return state
 
     def logits(self, state: Tensor, previous: Tensor | None = None) -> Tensor:
-        """Over the draft vocabulary.
+        """Returns the logits over the draft vocabulary.
 
         A parallel head is also told the token before the one that it predicts.
         """
@@ -116,15 +118,14 @@ class Head(nn.Module, ABC):
         return nn.functional.linear(features.to(rows.dtype), rows)
 
     def loss(self, token_loss: Tensor, state: Tensor, next_taps: Tensor) -> Tensor:
-        """[anchors]. May add a loss on states: `next_taps` are those from which the target predicts
-        the same token.
+        """Returns the loss [anchors], to which a kind may add a loss on states.
+
+        `next_taps` are the taps from which the target predicts the same token.
         """
         return token_loss
 
     def confidence_loss(self, state: Tensor, previous: Tensor | None, acceptance: Tensor) -> Tensor:
-        """[anchors], for a head that also predicts `acceptance`, the chance that its draft is
-        accepted.
-        """
+        """Returns the loss [anchors] of a kind that predicts its drafts' chance of `acceptance`."""
         return torch.zeros_like(acceptance)
 
     def bind(self, target: TokenTables) -> Self:
@@ -161,7 +162,9 @@ class Head(nn.Module, ABC):
 
 
 class AutoregressiveHead(Head):
-    """Slot p joins the target's state at p with token p + 1, and predicts token p + 2. Each further
+    """A head that drafts one token at a time.
+
+    Slot p joins the target's state at p with token p + 1, and predicts token p + 2. Each further
     step takes the head's own state and the token just drafted.
     """
 
@@ -179,21 +182,22 @@ class AutoregressiveHead(Head):
         keep: Tensor | None,
         depth: int,
     ) -> Tensor:
-        """One step for [batch, slots].
+        """Runs one step for [batch, slots], and returns the next states.
 
         All slots give keys and values; those in `keep` give the next state.
         """
 
 
 class ParallelHead(Head):
-    """From the target's states up to p and token p + 1 (the root), predicts tokens p + 2 onwards in
-    one pass.
+    """A head that drafts a whole block in one pass.
+
+    From the target's states up to p and token p + 1 (the root), it predicts tokens p + 2 onwards.
     """
 
     max_depth: int
 
     def num_block_slots(self) -> int:
-        """How many slots `forward` hands to `attend` for each anchor.
+        """Returns how many slots `forward` hands to `attend` for each anchor.
 
         The first is at the root's position.
         """
@@ -203,16 +207,14 @@ class ParallelHead(Head):
         return False
 
     def context(self, state: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For each attention layer, the keys and values [batch, heads, slots, width] of the fused
-        states.
-        """
+        """Returns each layer's keys and values [batch, heads, slots, head_dim] of fused states."""
         return []
 
     @abstractmethod
     def forward(self, embedded: Tensor, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The root's embedding, the fused state at p, and p, for [batch, anchors] -> [batch, depth,
-        anchors, hidden].
+        """Returns the states [batch, depth, anchors, hidden] of each anchor's block.
 
+        The inputs are the root's embedding, the fused state at p, and p, each for [batch, anchors].
         `attend` takes blocks laid out as [place in the block, anchor]; each sees itself and its
         context up to p.
         """

@@ -1,7 +1,4 @@
-"""A head on disk: ours, as `config.json` and `model.safetensors`, or another project's.
-
-See docs/formats.md.
-"""
+"""Saves our heads, and loads them or another project's (see docs/formats.md)."""
 
 from __future__ import annotations
 
@@ -55,6 +52,8 @@ def _loading(name: str | Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class StoredHead:
+    """A head as it was read, before it is bound to a target."""
+
     name: str
     content: Head | ForeignHead
     provenance: dict[str, Any]
@@ -195,7 +194,7 @@ def _read(source: Source, gguf: str | None) -> tuple[Head | ForeignHead, dict[st
 
 
 def load_head(name: str | PathLike[str]) -> StoredHead:
-    """Ours, or one in any layout that docs/export.md lists."""
+    """Reads a head of ours, or one in any layout that docs/export.md lists."""
     name = as_head_name(name)
     source, gguf = _locate(name)
     with _loading(name):
@@ -247,10 +246,10 @@ def _read_ours(values: dict[str, Any], source: Source) -> tuple[Head, dict[str, 
 
 
 def _with_true_target(config: HeadConfig, provenance: dict[str, Any]) -> HeadConfig:
-    """Release 0.1.0 left a continued head with the target of the head that it started from.
+    """Mends the target of a head that release 0.1.0 continued on another model.
 
-    Its recipe names the true one, of whose weights it has no sample. Later releases record a
-    lineage.
+    That release kept the target of the head that it started from. The recipe names the true one, of
+    whose weights there is no sample. Later releases record a lineage.
     """
     recipe = provenance.get("recipe")
     if "lineage" in provenance or not isinstance(recipe, dict) or not recipe.get("head.init"):

@@ -13,6 +13,8 @@ from drafthead.utils.schema import bounded
 
 @dataclass(frozen=True)
 class TargetRecord:
+    """The name and the shape of the model that a head was trained for."""
+
     name: str
     hidden_size: int = bounded()
     num_layers: int = bounded()
@@ -25,7 +27,7 @@ class TargetRecord:
         return cls(target.name, target.hidden_size, target.num_layers, target.vocab_size, signature)
 
     def same_weights(self, other: "TargetRecord", error: float = 0) -> bool:
-        """Up to a cast to half precision, and to the `error` of quantized weights."""
+        """Compares the signatures, up to half precision and the `error` of quantized weights."""
         mine = torch.tensor(self.signature)
         theirs = torch.tensor(other.signature)
         return mine.shape == theirs.shape and torch.allclose(
@@ -35,9 +37,7 @@ class TargetRecord:
 
 @dataclass(frozen=True)
 class LayerShape:
-    """A Llama-shaped layer, whatever the target's family: that is the shape that serving engines
-    load.
-    """
+    """The sizes of a head's Llama-style layers, which engines load for any family of target."""
 
     num_heads: int = bounded()
     num_kv_heads: int = bounded()
@@ -95,7 +95,7 @@ class HeadConfig:
 
 
 def spread_taps(num_layers: int) -> tuple[int, ...]:
-    """An early, a middle and a late state."""
+    """Returns the taps of an early, a middle and a late hidden state."""
     usual = (2, num_layers // 2, num_layers - 3)
     if usual[0] < usual[1] < usual[2]:
         return usual

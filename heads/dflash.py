@@ -1,6 +1,4 @@
-"""DFlash: a block of mask tokens, filled in one pass by layers that all attend to the target's
-fused states.
-"""
+"""DFlash fills a block of mask tokens in one pass, attending to the target's fused states."""
 
 from dataclasses import replace
 from typing import ClassVar, Self

@@ -1,6 +1,4 @@
-"""DFlash 2: DFlash's body, with convolutions along the block and a selector among each slot's best
-tokens.
-"""
+"""DFlash 2 adds convolutions along DFlash's block, and a selector among each slot's best tokens."""
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +34,7 @@ class _Convolution(nn.Module):
         nn.init.zeros_(self.kernel_projection.weight)
 
     def predict(self, normed: Tensor) -> Tensor:
-        """[batch, slots, side, lag, groups]"""
+        """Returns the weights [batch, slots, side, lag, groups] that depend on the input."""
         return torch.unflatten(self.kernel_projection(normed), -1, (2, self.kernel_size, -1))
 
     def forward(self, x: Tensor, predicted: Tensor, side: int) -> Tensor:
@@ -53,7 +51,10 @@ class _Convolution(nn.Module):
 
 
 class _ConvolvedLayer(Layer):
-    """The context's keys and values do not pass through here, and so are not convolved."""
+    """A decoder layer with a convolution around each sublayer.
+
+    The context's keys and values do not pass through here, and so are not convolved.
+    """
 
     def __init__(self, index: int, hidden: int, shape: LayerShape, options: DFlash2Options) -> None:
         super().__init__(index, hidden, hidden, shape, qk_norm=True)
@@ -92,7 +93,7 @@ class _Selector(nn.Module):
             nn.init.normal_(weight, std=0.02)
 
     def forward(self, features: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
-        """[..., candidates]: how well each follows `previous`. Both are the target's ids."""
+        """Scores how well each candidate follows `previous`. Both are the target's ids."""
         query = nn.functional.embedding(
             previous, self.predecessor_codebook
         ) * self.hidden_projection(features)
@@ -122,7 +123,7 @@ class DFlash2(BlockHead):
         return [f"candidate_selector.{side}_codebook" for side in ("predecessor", "successor")]
 
     def logits(self, state: Tensor, previous: Tensor | None = None) -> Tensor:
-        """The selector shares out anew the probability that the candidates have together.
+        """Returns logits in which the selector has shared out the best candidates' probability.
 
         The other tokens keep theirs, which is at most the candidates' mean. So the likeliest token
         is always the selector's choice, and one cross-entropy trains both the body and the

@@ -1,6 +1,4 @@
-"""The embedding that a head reads: the target's, which some families scale or norm, or one of its
-own.
-"""
+"""The embedding that a head reads: the target's, scaled as its family does, or one of its own."""
 
 from typing import Protocol
 
@@ -34,7 +32,7 @@ class TokenTables(Protocol):
 
 
 def stored_embedding(target: TokenTables, tokens: Tensor) -> Tensor:
-    """The rows as the checkpoint has them. That is what serving engines hand a head."""
+    """Returns the rows as the checkpoint has them, which is what serving engines hand a head."""
     if target.spec:  # its module just looks rows up
         return target.embed(tokens.to(target.device))
     weight = target.embedding.get_parameter("weight")
@@ -42,13 +40,13 @@ def stored_embedding(target: TokenTables, tokens: Tensor) -> Tensor:
 
 
 def _sample(target: TokenTables) -> tuple[Tensor, Tensor]:
-    """Some stored rows, and what the target's module makes of them."""
+    """Returns some stored rows, and what the target's module makes of them."""
     tokens = torch.arange(min(_SAMPLED_ROWS, target.vocab_size), device=target.device)
     return stored_embedding(target, tokens).float(), target.embed(tokens).float()
 
 
 def embedding_multiplier(target: TokenTables) -> float | None:
-    """The factor on the stored rows. None if the module does more than scale them."""
+    """Returns the factor on the stored rows, or None if the module does more than scale them."""
     stored, embedded = _sample(target)
     if torch.equal(stored, embedded):
         return 1.0
@@ -57,9 +55,7 @@ def embedding_multiplier(target: TokenTables) -> float | None:
 
 
 def keeps_directions(target: TokenTables) -> bool:
-    """Whether a head that norms the embedding gets the same from the module as from the stored
-    rows.
-    """
+    """Tells whether the module's embedding equals the stored rows once both are normed."""
     stored, embedded = (nn.functional.normalize(rows, dim=-1) for rows in _sample(target))
     return bool((stored - embedded).norm(dim=-1).max() <= _ROUNDING)
 
@@ -83,8 +79,9 @@ class Projections(nn.Module):
 
 
 class OwnEmbedding(nn.Module):
-    """A frozen table. Heads are handed the target's embedding of a token and not its id, so a hash
-    recovers the id.
+    """A head's own frozen embedding table.
+
+    Heads are handed the target's embedding of a token and not its id, so a hash recovers the id.
     """
 
     factors: Tensor

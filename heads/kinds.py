@@ -30,7 +30,7 @@ def build_head(config: HeadConfig, seed: int = 0) -> Head:
 
 
 def with_options(head: Head, options: Mapping[str, Any]) -> Head:
-    """The same weights, unbound, under options that change no tensor."""
+    """Returns an unbound head with the same weights, under options that change no tensor."""
     changed = build_head(replace(head.config, options=head.config.options | dict(options)))
     changed.load_state_dict(head.state_dict())
     return changed

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from drafthead.heads.config import LayerShape
 from drafthead.targets.models.rotary import frequencies
 
-# (layer, query, keys, values) -> attn_output. In: [batch, heads, tokens, width]; out: [batch, queries,
-# heads, width].
+# (layer, query, keys, values) -> output. The inputs are [batch, heads, tokens, head_dim], and the
+# output is [batch, queries, heads, head_dim].
 # The schedule adds the keys and values of earlier calls: from a cache in drafting, from the unroll
 # in training.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 def select(x: Tensor, keep: Tensor | None) -> Tensor:
-    """[batch, tokens, ...] -> [batch, kept, ...] for indices [batch, kept]. None keeps all."""
+    """Picks the tokens `keep` [batch, kept] from [batch, tokens, ...], or all for None."""
     return x if keep is None else x[torch.arange(x.shape[0], device=x.device)[:, None], keep]
 
 
@@ -37,9 +37,9 @@ class Norm(nn.Module):
 
     @torch.no_grad()
     def even_out(self, sample: Tensor) -> None:
-        """Late taps and a few outlying channels are far larger than the rest.
+        """Sets the weight so that all channels of a sample come out at one size.
 
-        This gives all channels one size.
+        Late taps and a few outlying channels are far larger than the rest.
         """
         self.weight.div_(self(sample).square().mean(0).sqrt().clamp(min=1e-2))
 
@@ -61,7 +61,7 @@ class Rotary(nn.Module):
         return self.bits.view(torch.float32)
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        """x is [batch, heads, tokens, width] and positions [batch, tokens]."""
+        """Rotates x [batch, heads, tokens, head_dim] by its positions [batch, tokens]."""
         angles = positions[:, None, :, None] * self.frequencies
         rotated = x * angles.cos() + x.roll(x.shape[-1] // 2, -1) * angles.sin()
         return (rotated if self.scale == 1 else rotated * self.scale).to(x.dtype)

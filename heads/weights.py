@@ -1,6 +1,4 @@
-"""Strict loading: a tensor that is missing, unknown, misshapen or damaged is named as its file
-names it.
-"""
+"""Loads a head's tensors strictly, and names any that is missing, unknown, misshapen or damaged."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,7 +20,7 @@ class Weights:
         self.spell = spell
 
     def get(self, name: str) -> Tensor | None:
-        """A look, which leaves the tensor to be taken."""
+        """Returns a tensor without taking it."""
         return self.left.get(self.spell(name))
 
     def __contains__(self, name: str) -> bool:
@@ -50,9 +48,7 @@ class Weights:
     def fill(
         self, head: Head, known: dict[str, Tensor] | None = None, rename: Callable[[str], str] = str
     ) -> Head:
-        """Loads what is not `known` already from the tensors that are left, which must all
-        be used.
-        """
+        """Loads into the head what is not `known` already, which must use up the tensors."""
         state = dict(known or {})
         for name, wanted in head.state_dict().items():
             if name not in state:

@@ -1,1 +1,1 @@
-"""Distilling a head from a frozen target. Private: use `drafthead train`."""
+"""Distils a head from a frozen target. It is private: use `drafthead train`."""

@@ -34,6 +34,8 @@ class RunState:
 
 
 class Checkpoint:
+    """Saves and restores a run's state, its head and its optimizers."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -56,7 +58,7 @@ class Checkpoint:
         return DraftheadError(f"{self.path} is damaged ({cause}). {_REMEDY}")
 
     def _header(self) -> tuple[RunState, dict[str, int]]:
-        """With the tensors' checksums, of which a file from release 0.1.0 has none."""
+        """Returns the state and the tensors' checksums, which release 0.1.0 did not write."""
         with open_versioned(self.path, VERSION, _REMEDY) as file:
             metadata = file.metadata()
             names = set(file.keys())

@@ -47,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def split_words(words: list[str]) -> tuple[str | None, list[str]]:
-    """The recipe's name, and the `key=value` pairs."""
+    """Returns the recipe's name and the `key=value` pairs."""
     names = [word for word in words if "=" not in word]
     if len(names) > 1:
         raise DraftheadError(

@@ -14,7 +14,7 @@ from drafthead.utils.files import replacing
 
 
 class Metrics:
-    """For the first process only."""
+    """Logs a run's figures. Only the first process has one."""
 
     def __init__(
         self, accelerator: Accelerator, folder: Path, recipe: Recipe, run_id: str, step: int
@@ -37,9 +37,7 @@ class Metrics:
                 ) from error
 
     def _rewind(self, step: int) -> None:
-        """Drops what a run logged after its last checkpoint, since those steps are about to be
-        taken again.
-        """
+        """Drops what was logged after the last checkpoint, since those steps are taken again."""
         if self.path.exists():
             with (
                 replacing(self.path) as scratch,

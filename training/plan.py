@@ -1,6 +1,4 @@
-"""What a run will need, worked out before it writes anything. docs/scaling.md states
-the formulas.
-"""
+"""Works out what a run will need, before it writes anything (see docs/scaling.md)."""
 
 import math
 import shutil
@@ -42,7 +40,7 @@ def size(count: float) -> str:
 
 
 def _mean_row(target: Target, recipe: Recipe, rows: RowIndex | None) -> tuple[Amount, float]:
-    """With the number of rows. Answers that are yet to be written count at their longest."""
+    """Returns the mean row's amount and the number of rows, with answers at their longest."""
     data = recipe.data
     assert data.max_length and data.max_new_tokens
     if rows is None:
@@ -64,7 +62,7 @@ def _mean_row(target: Target, recipe: Recipe, rows: RowIndex | None) -> tuple[Am
 def step_bytes(
     head: Head, recipe: TrainRecipe, slots: float, anchors: float, length: float
 ) -> float:
-    """The most that one forward and backward hold, for `slots` tokens in examples of `length`."""
+    """Returns the most that a forward and backward hold, for `slots` in examples of `length`."""
     assert recipe.depth
     config = head.config
     shape = head.config.layer
@@ -101,6 +99,8 @@ def _steps(recipe: TrainRecipe, amount: Amount | None) -> int | None:
 
 @dataclass(frozen=True)
 class Plan:
+    """The data, memory, disk and steps that a run will take."""
+
     amount: Amount | None  # None where only the clock ends the writing
     memory: dict[str, float]  # bytes on each device
     writing: float  # more bytes there, before training starts
@@ -118,7 +118,7 @@ class Plan:
         world: int,
         shards: int,
     ) -> "Plan":
-        """`recipe` is complete. The target is spread over `shards` of the `world` processes."""
+        """Plans a completed recipe, with the target spread over `shards` of `world` processes."""
         data = recipe.data
         train = recipe.train
         shape = head.config.layer
@@ -176,7 +176,7 @@ class Plan:
         )
 
     def check_disk(self, recipe: Recipe, store: Path) -> None:
-        """States that are kept only where there is room do not count."""
+        """Refuses a run that will not fit on the disk. States that are optional do not count."""
         optional = 0 if recipe.data.states == "cache" else self.disk.get("states", 0)
         needed = sum(self.disk.values()) - optional - stored_bytes(store)
         free = free_bytes(store)
@@ -214,5 +214,5 @@ def _listed(parts: dict[str, float]) -> str:
 
 
 def free_bytes(path: Path) -> int:
-    """`path` need not exist yet."""
+    """Returns the free space on the disk of a path, which need not exist yet."""
     return shutil.disk_usage(next(p for p in (path, *path.resolve().parents) if p.exists())).free

@@ -22,8 +22,7 @@ PATIENCE = timedelta(hours=2)
 
 
 def take_fsdp_request() -> bool:
-    """Whether the launcher's config asks for FSDP, which is then hidden from Accelerate and
-    transformers.
+    """Tells whether the launcher asks for FSDP, and hides that from Accelerate and transformers.
 
     They would shard the model that trains. Here that is the small one, and the frozen target is
     what needs sharding.
@@ -49,8 +48,7 @@ def start(cpu: bool, wandb: bool) -> Accelerator:
 
 
 def keep_freed_memory(chunked: bool) -> None:
-    """By default glibc hands each large tensor back to the kernel, and every step then faults its
-    pages in anew.
+    """Has glibc keep freed memory, so that each step need not fault its pages in anew.
 
     Chunks of a loss must go back, though: small tensors would split each freed one, and the heap
     grow with every chunk.
@@ -72,13 +70,13 @@ def on_this_machine() -> int:
 
 
 def say(text: str) -> None:
-    """A remark, from the first process only."""
+    """Prints a remark, from the first process only."""
     if os.environ.get("RANK", "0") == "0":
         note(text)
 
 
 def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
-    """The first process does the work, and all get its result or its error."""
+    """Runs the work in the first process, and gives all processes its result or its error."""
     if accelerator.num_processes == 1:
         return work()
     outcome: list[Any] = [None, None]
@@ -95,9 +93,7 @@ def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:
 
 
 def agree(accelerator: Accelerator, *values: float) -> list[float]:
-    """The largest of each value over all processes, so that clocks and signals lead all to one
-    decision.
-    """
+    """Returns the largest of each value over all processes, so that all make one decision."""
     if accelerator.num_processes == 1:
         return [float(value) for value in values]
     mine = torch.tensor([values], dtype=torch.float32, device=accelerator.device)
@@ -107,7 +103,7 @@ def agree(accelerator: Accelerator, *values: float) -> list[float]:
 def progress_bar(
     title: str, accelerator: Accelerator, initial: float = 0, hidden: bool = False
 ) -> "tqdm[Any]":
-    """From 0 to 1. In a log file it writes a line now and then."""
+    """Returns a bar that goes from 0 to 1. In a log file it writes a line now and then."""
     return tqdm(
         desc=title,
         total=1.0,

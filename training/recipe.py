@@ -109,18 +109,18 @@ class Recipe:
             raise DraftheadError("wandb.project is missing. It is what turns Weights & Biases on.")
 
     def flat(self) -> dict[str, Any]:
-        """Every key by its dotted name, with its value as JSON has it."""
+        """Returns every key by its dotted name, with its value as JSON has it."""
         values = json.loads(json.dumps(asdict(self), default=str))
         values["head"] |= values["head"].pop("options")
         del values["stated"]
         return _flatten(values)
 
     def portable(self) -> dict[str, Any]:
-        """The keys that decide the result."""
+        """Returns the keys that decide the result."""
         return {key: value for key, value in self.flat().items() if not key.startswith(_LOCAL)}
 
     def shareable(self) -> dict[str, Any]:
-        """The same, without the folders that things lie in on this machine."""
+        """Returns the portable keys, without the folders that things lie in on this machine."""
         values = self.portable()
         for key in "target", "head.init", "data.source":
             values[key] = shareable_name(values[key])
@@ -133,7 +133,7 @@ class Recipe:
 
 
 def shareable_name(name: str | None) -> str | None:
-    """A hub id as it is, and a path without the folders that it lies in."""
+    """Returns a hub id as it is, and a path without the folders that it lies in."""
     if not name:
         return name
     return Path(name).name if Location.parse(name).local else name
@@ -190,7 +190,7 @@ def _build(values: dict[str, Any]) -> Recipe:
 
 
 def load_recipe(name: str | None, overrides: Sequence[str] = (), **keys: Any) -> Recipe:
-    """`overrides` are `key=value` with YAML values. `keys` are taken as they are."""
+    """Reads a recipe, and applies `overrides` (`key=value`, in YAML) and then `keys`."""
     values = assign(_read(name) if name else {}, parse_pairs(overrides) | keys)
     values = {key: value for key, value in values.items() if value is not None}
     recipe = _build(values)

@@ -1,4 +1,4 @@
-"""A whole training run: check, load, write data, train."""
+"""Runs training from end to end: it checks, loads, generates data and trains."""
 
 import gc
 import math
@@ -82,7 +82,7 @@ def _meta_target(recipe: Recipe, device: torch.device, trust_remote_code: bool) 
 
 
 def _shards(recipe: Recipe, meta_target: Target, local: int, asked: bool = False) -> int:
-    """Over how many of a machine's `local` processes the target is spread."""
+    """Returns over how many of a machine's `local` processes the target is spread."""
     wanted = (
         (asked or too_large(meta_target)) if recipe.shard_target is None else recipe.shard_target
     )
@@ -184,7 +184,7 @@ class _Run:
         self.shards = 1
 
     def load(self, fsdp: bool, trust_remote_code: bool) -> Target:
-        """Checks the rows and the server first, since the weights take longest."""
+        """Loads the target, but checks the rows and the server first, as weights take longest."""
         recipe = self.recipe
         folder = self.folder
         assert recipe.target
@@ -209,7 +209,7 @@ class _Run:
         return data_origin(target, start.recipe, self.rows) | {"head.init": start.init_checksum}
 
     def compare(self, target: Target, start: Start) -> None:
-        """With what the folder's run was trained on."""
+        """Refuses data or a target other than those that the folder's run was trained on."""
         if self.folder.compare(self.origin(target, start)) or not self.folder.finished:
             return
         # Release 0.1.0 recorded that only with the examples.
@@ -263,7 +263,7 @@ class _Run:
             elif not recipe.data.store:
                 self.began -= store.seconds_spent(accelerator.num_processes)
             seconds = 60 * (recipe.train.minutes or math.inf) * recipe.data.time_share
-            # An amount or a share that the user set holds, and a shared store serves other runs too.
+            # The user's own amount or share holds, and a shared store serves other runs too.
             is_set = (
                 self.given.data.tokens or recipe.data.store or "data.time_share" in recipe.stated
             )
@@ -293,7 +293,7 @@ class _Run:
         return TimeSplit.of(train, end, cost, sum(held_out.anchors), accelerator.num_processes)
 
     def train(self, target: Target, start: Start) -> RunState:
-        """The state is unfinished if a signal ended the run."""
+        """Generates the data and trains. The state is unfinished if a signal ended the run."""
         head = start.head
         recipe = start.recipe
         processes.keep_freed_memory(
@@ -334,7 +334,10 @@ class _Run:
 def train(
     recipe: Recipe, cpu: bool = False, trust_remote_code: bool = False, began: float | None = None
 ) -> Path:
-    """Returns the head's folder. `began` is when the time budget started, on `time.monotonic`."""
+    """Trains a head, and returns its folder.
+
+    `began` is when the time budget started, on `time.monotonic`.
+    """
     began = time.monotonic() if began is None else began
     folder = _folder(recipe)
     folder.resume(recipe)  # refuses before anything is made there

@@ -32,8 +32,9 @@ _UNRECORDED = {
 
 
 def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
-    """Only keys that the user set, then or now, can differ: a new key or default is no change of
-    theirs.
+    """Describes each key that differs from the recorded run's.
+
+    Only keys that the user set, then or now, count: a new key or default is no change of theirs.
     """
     now = recipe.portable()
     given = Recipe().portable() | record["recipe"]
@@ -49,13 +50,15 @@ def _changes(record: dict[str, Any], recipe: Recipe) -> dict[str, str]:
 
 
 def _is_retry(record: dict[str, Any], changes: dict[str, str]) -> bool:
-    """A run that diverged may start again on its examples, with other `train.*` keys."""
+    """Tells whether a run that diverged is being started again with other `train.*` keys."""
     return bool(record.get("diverged") and changes) and all(
         key.startswith("train.") for key in changes
     )
 
 
 class RunFolder:
+    """Locks a run's folder, and keeps the record that a later attempt is compared with."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
@@ -83,7 +86,7 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        """Also if its checkpoint has since been deleted."""
+        """Tells whether the run is done, even if its checkpoint has since been deleted."""
         return (
             bool(self._record().get("finished") and self.has_head)
             or self.checkpoint.state().finished
@@ -91,15 +94,13 @@ class RunFolder:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """What was known as the run began: the lineage, and the commits of the target and
-        the data.
-        """
+        """Returns the lineage, and the commits of the target and the data, as the run began."""
         return dict(self._record().get("provenance", {}))
 
     def resume(self, recipe: Recipe) -> Recipe:
-        """The recipe with the values that its run began with.
+        """Returns the recipe with the values that its run began with.
 
-        Refuses a folder that holds anything else.
+        It refuses a folder that holds anything else.
         """
         record = self._record()
         if not record:
@@ -134,7 +135,7 @@ class RunFolder:
                 )
 
     def compare(self, origin: Mapping[str, Any]) -> bool:
-        """Refuses data or a target other than the run's. False if the run did not record them."""
+        """Refuses data or a target other than the run's, and tells whether it recorded them."""
         recorded = self._record().get("origin")
         if recorded is None or not self._holds_work:
             return False

@@ -20,7 +20,7 @@ _FOLLOWED = 2  # a draft goes on while the true token is among this many best
 
 @torch.no_grad()
 def true_token_ranks(head: Head, example: Example, target: Target) -> Tensor:
-    """[anchors, depth]: 0 where the head ranks the true token first, `_RANKS` where far down.
+    """Returns the true token's rank [anchors, depth], from 0 for the head's best to `_RANKS`.
 
     It is -1 past the answer's end, and behind a token that was not followed.
     """
@@ -40,9 +40,7 @@ def true_token_ranks(head: Head, example: Example, target: Target) -> Tensor:
 
 
 def acceptance_by_rank(answers: Sequence[Tensor]) -> list[list[float]]:
-    """[depth, rank]: how often the true token has that rank, where the draft up to it could be in a
-    tree.
-    """
+    """Returns how often [depth, rank] the true token has each rank, where a tree reaches it."""
     if not answers:
         return []
     shares = []
@@ -55,7 +53,7 @@ def acceptance_by_rank(answers: Sequence[Tensor]) -> list[list[float]]:
 
 
 def chain_tau(answers: Sequence[Tensor]) -> dict[str, float]:
-    """τ of a greedy chain, by the number of tokens that it drafts."""
+    """Returns τ of a greedy chain, by the number of tokens that it drafts."""
     if not answers:
         return {}
     # For each anchor, the drafts that are right before the first that is not.

@@ -56,6 +56,6 @@ class TimeSplit:
         return cls(end, (recipe.epochs or _EPOCHS) * cost / world)
 
     def deadline(self, now: float, tokens: int, tokens_per_second: float) -> float:
-        """Returns when generating must stop, if it has `tokens` by now and goes on at that speed."""
+        """Returns when generating must stop, if it has `tokens` now and keeps that speed."""
         spare = self.end - now - tokens * self.seconds_per_token
         return now + spare / (1 + tokens_per_second * self.seconds_per_token)

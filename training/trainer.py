@@ -46,6 +46,8 @@ def _stop_requests() -> Iterator[threading.Event]:
 
 
 class Trainer:
+    """Takes a run's steps, and validates, logs and saves between them."""
+
     def __init__(
         self,
         accelerator: Accelerator,
@@ -115,7 +117,7 @@ class Trainer:
             raise self._diverged(str(error)) from None
 
     def _diverged(self, cause: str) -> DraftheadError:
-        """Also marks the folder, so that the advice can be followed there."""
+        """Returns the error for a diverged run, and marks the folder so that it can start again."""
         if self.accelerator.is_main_process:
             self.folder.mark("diverged")
         message = (
@@ -140,7 +142,9 @@ class Trainer:
         return min(recipe.max_steps or math.inf, by_epochs or math.inf)
 
     def run(self, began: float, metrics: Metrics | None, carried_over: bool) -> None:
-        """`began` is when the run would have started on `time.monotonic`, had it never been
+        """Trains until the schedule ends or a signal comes.
+
+        `began` is when the run would have started on `time.monotonic`, had it never been
         interrupted. A head that was `carried_over` from another model is stored nowhere yet, so it
         is saved before the first step too.
         """

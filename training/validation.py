@@ -29,6 +29,8 @@ def _version(package: str) -> str:
 
 
 class Validator:
+    """Replays a head's drafts against the held-out answers, and keeps the best head."""
+
     def __init__(self, corpus: Corpus, recipe: Recipe, folder: RunFolder) -> None:
         self.corpus = corpus
         self.recipe = recipe
@@ -49,7 +51,7 @@ class Validator:
         ]
 
     def _frozen(self, head: Head) -> Head:
-        """As it will be loaded: rounded to the saved precision."""
+        """Returns the head as it will be loaded, rounded to the saved precision."""
         frozen = merged_copy(head)
         for weight in frozen.parameters():
             weight.data = weight.data.to(self._saved)
@@ -71,12 +73,12 @@ class Validator:
         }
 
     def lookup_taus(self) -> tuple[float, float]:
-        """Held out: of prompt lookup alone, and of the saved head with it."""
+        """Returns held-out τ of prompt lookup alone, and of the saved head with it."""
         saved = load_head(self.folder.path).head.bind(self.target).freeze(self.target.dtype)
         return self._tau(None, self.held_out, True), self._tau(saved, self.held_out, True)
 
     def __call__(self, head: Head, state: RunState) -> dict[str, float]:
-        """The figures to log."""
+        """Measures the head, saves it if it is the best so far, and returns the figures to log."""
         frozen = self._frozen(head)
         tau = self._tau(frozen, self.held_out)
         ranks = [

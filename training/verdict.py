@@ -28,8 +28,9 @@ def verdict(
     recipe: Recipe,
     lookup_taus: tuple[float, float],
 ) -> list[str]:
-    """`provenance` is that of the head in `folder`, which is the run's best and may not be its
-    last.
+    """Returns the lines that end a run.
+
+    `provenance` is that of the head in `folder`, which is the run's best and may not be its last.
     """
     best = provenance["held_out_tau"]
     when = f"step {provenance['step']:,}"
@@ -106,7 +107,10 @@ def _warnings(provenance: Mapping[str, Any], state: RunState, recipe: Recipe) ->
 def next_command(
     folder: Path, given: Recipe, steps: int, flags: Sequence[str], launcher: str
 ) -> str:
-    """Continues the head for twice as long. The seed stays, so the same prompts stay held out."""
+    """Returns a command that continues the head for twice as long.
+
+    The seed stays, so the same prompts stay held out.
+    """
     defaults = Recipe().flat()
     keys = {key: value for key, value in given.flat().items() if value != defaults.get(key)}
     # The head's shape comes with it, and a store has no more examples than it had.
@@ -127,7 +131,7 @@ def next_command(
 
 
 def _as_yaml(value: object) -> str:
-    """Plain text goes without quotes, if it reads back as itself."""
+    """Spells a value as YAML, without quotes if it reads back as itself."""
     if (
         isinstance(value, str)
         and re.fullmatch(r"[A-Za-z./][\w./-]*", value)

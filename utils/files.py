@@ -1,4 +1,4 @@
-"""Atomic writes: a reader sees the old file or the new one, never a part."""
+"""Writes files atomically, reads them by their format version, and locks folders."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _SCRATCH = re.compile(r"\..+\.drafthead-[0-9a-f]{16}\.partial")
 
 
 def scratch_path(path: Path) -> Path:
-    """Random, since containers that share a folder can have the same process id."""
+    """Returns a random name beside `path`, since containers may share a process id."""
     return path.with_name(f".{path.name}.drafthead-{secrets.token_hex(8)}{PARTIAL}")
 
 
@@ -105,7 +105,7 @@ def read_versioned(path: Path, version: int, required: Iterable[str] = ()) -> di
 
 @contextmanager
 def open_versioned(path: Path, version: int, remedy: str) -> Iterator[Any]:
-    """A safetensors file with `format_version` in its metadata.
+    """Opens a safetensors file with `format_version` in its metadata.
 
     `remedy` says what to do if it is damaged.
     """
@@ -129,7 +129,7 @@ def _check_version(path: Path, found: object, version: int) -> None:
 
 
 def checksum(tensor: Tensor) -> int:
-    """The CRC-32 of its bytes."""
+    """Returns the CRC-32 of a tensor's bytes."""
     flat = tensor.detach().cpu().contiguous().reshape(-1)
     return zlib.crc32(flat.view(torch.uint8).numpy().data)
 

@@ -18,7 +18,7 @@ _MOST_VALUES = 100_000
 
 
 def bounded(default: Any = MISSING, low: float = 1, high: float = math.inf) -> Any:
-    """A numeric field with inclusive limits."""
+    """Returns a numeric field with inclusive limits."""
     return field(default=default, metadata={"limits": (low, high)})
 
 
@@ -67,8 +67,9 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 
 def _check_size(value: object, source: str) -> None:
-    """An alias counts each time that it is used: a few lines of them can stand for billions of
-    values.
+    """Refuses a value that is too deep or too large.
+
+    An alias counts each time that it is used: a few lines of them can stand for billions of values.
     """
     pending = [(value, 1)]
     count = 0
@@ -88,7 +89,7 @@ def _check_size(value: object, source: str) -> None:
 
 
 def parse_pairs(words: Iterable[str]) -> dict[str, Any]:
-    """`key=value` words, with YAML values."""
+    """Parses `key=value` words, whose values are YAML."""
     return {
         key: parse_yaml(value, f"the value of {key}")
         for key, _, value in (word.partition("=") for word in words)

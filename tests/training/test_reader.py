@@ -16,7 +16,8 @@ from drafthead import DraftheadError
 from drafthead.training.data.options import Source
 from drafthead.training.data.readers import json as json_rows
 from drafthead.training.data.readers.files import Reader, read_rows
-from drafthead.training.data.readers.rows import MAX_CHARACTERS, BrokenRow, normalise
+from drafthead.training.data.readers.records import MAX_CHARACTERS, BrokenRow
+from drafthead.training.data.readers.rows import normalise
 from drafthead.training.data.row_index import RowIndex
 
 ASKED, ANSWERED = 'Où est "ça", alors?', "Ici."

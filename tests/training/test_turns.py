@@ -13,7 +13,8 @@ from drafthead.targets.chat.template import TOOLS_LEFT_OUT, Template
 from drafthead.training.data.generation.sources import UserRows
 from drafthead.training.data.generation.turns import MAX_TURNS, MERGED, check_row, given_texts
 from drafthead.training.data.options import DataRecipe
-from drafthead.training.data.readers.rows import BrokenRow, DataRow
+from drafthead.training.data.readers.records import BrokenRow
+from drafthead.training.data.readers.rows import DataRow
 from templates import TOOLS, around, said, target_with
 
 PLAIN = around("{{ m.content }}")

@@ -1,1 +1,1 @@
-"""From users' files, or from nothing, to examples with the target's states."""
+"""Makes training examples with the target's hidden states, from users' files or from nothing."""

@@ -1,4 +1,4 @@
-"""Examples into batches, in an order that depends only on the seed."""
+"""Joins examples into batches, in an order that depends only on the seed."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _LONGEST_STRETCH = 8192  # positions
 
 
 def batch_order(anchors: Sequence[int], batch_tokens: int, seed: int) -> Iterator[list[int]]:
-    """Endless lists of examples, each with about `batch_tokens` anchors, or with all there are."""
+    """Yields batches of example indices without end, each with about `batch_tokens` anchors."""
     batch_tokens = min(batch_tokens, sum(anchors))
     batch: list[int] = []
     size = 0
@@ -78,7 +78,7 @@ class Batch:
 def _rope_positions(
     example: Example, share: float, context: int, generator: torch.Generator
 ) -> Tensor:
-    """For a `share` of examples, the start of the prompt is spread over many positions.
+    """Returns the RoPE positions, with the start of the prompt stretched in a `share` of examples.
 
     The head then meets the distances of a long text at the cost of a short one.
     """
@@ -99,7 +99,10 @@ def collate(
     noise: float = 0,
     stretch_share: float = 0,
 ) -> Batch:
-    """Each example draws from its own seed, so that it does not matter which process gets it."""
+    """Joins examples into a batch on the target's device.
+
+    Each example draws from its own seed, so that it does not matter which process gets it.
+    """
 
     def joined(parts: Sequence[Tensor | None]) -> Tensor:
         return torch.cat([send(part, target.device) for part in parts if part is not None])

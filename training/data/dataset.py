@@ -18,7 +18,7 @@ _MASS_TOKENS = 20_000_000  # enough to rank a vocabulary
 
 
 def token_mass(examples: Iterable[Example], vocab_size: int) -> Tensor:
-    """[vocabulary]: the probability that the target gave each token, summed over the examples."""
+    """Returns the probability that the target gave each token, summed over the examples."""
     mass = torch.zeros(vocab_size, dtype=torch.float64)
     for example in examples:
         probs = example.top_log_probs.flatten().double().exp()
@@ -27,7 +27,10 @@ def token_mass(examples: Iterable[Example], vocab_size: int) -> Tensor:
 
 
 class Corpus:
-    """Holds 16 bytes for each example, and whole examples up to `data.memory_gb`."""
+    """Reads a store's examples by index, with the hidden states that the head taps.
+
+    It holds 16 bytes for each example, and whole examples up to `data.memory_gb`.
+    """
 
     def __init__(
         self, store: Store, shards: Sequence[Shard], backend: Backend, recipe: Recipe
@@ -60,7 +63,7 @@ class Corpus:
         ]
 
     def _with_states(self, example: Example) -> Example:
-        """With the head's taps: picked from those stored, or else computed again."""
+        """Gives an example the head's taps, picked from those stored or else computed again."""
         stored = self.store.taps
         if example.states is not None and set(self.taps) <= set(stored):
             states = example.states.unflatten(1, (len(stored), -1))[
@@ -88,19 +91,17 @@ class Corpus:
         return self._computed([self._read(index, with_states=False) for index in indices])
 
     def aside(self, name: str) -> list[Example]:
-        """The "held-out" answers, which choose the head, or the "reference" ones, which `audit`
-        compares with.
-        """
+        """Returns the "held-out" answers, which choose the head, or `audit`'s "reference" ones."""
         shard = Shard(self.store.path(name))
         return [self._with_states(shard.read(index)) for index in range(len(shard))]
 
     def without_states(self, indices: Iterable[int]) -> Iterator[Example]:
-        """Cheap to get. Those that are in memory have their states all the same."""
+        """Yields examples without reading or computing their hidden states."""
         for index in indices:
             yield self._resident.get(index) or self._read(index, with_states=False)
 
     def token_mass(self) -> Tensor:
-        """Of the first examples."""
+        """Returns the token mass of as many of the first examples as rank a vocabulary."""
         count = bisect_right(list(accumulate(self.anchors)), _MASS_TOKENS) + 1
         examples = self.without_states(range(min(count, len(self.anchors))))
         return token_mass(examples, self.backend.target.vocab_size)

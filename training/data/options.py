@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from drafthead.training.data.readers.rows import FIELDS
+from drafthead.training.data.readers.records import FIELDS
 from drafthead.utils.errors import DraftheadError, suggestion
 from drafthead.utils.schema import bounded
 
@@ -88,7 +88,7 @@ class DataRecipe:
 
     @property
     def sources(self) -> list[Source]:
-        """Each with the section's own reading keys wherever it sets none."""
+        """Returns the sources, each with the section's reading keys wherever it sets none."""
         shared = ("split", "subset", "columns", "encoding", "max_rows")
         listed = [Source(self.source)] if self.source else self.mix
         return [
@@ -97,18 +97,14 @@ class DataRecipe:
         ]
 
     def limited(self, cpu: bool, context: int) -> "DataRecipe":
-        """With the lengths that were left open filled in, and all of them within the target's
-        context.
-        """
+        """Fills in the lengths that were left open, and keeps all within the target's context."""
         length = min(self.max_length or (1024 if cpu else 2048), context)
         answer = min(self.max_new_tokens or (128 if cpu else 512), length // 2)
         return replace(self, max_length=length, max_new_tokens=answer)
 
 
 def source_keys(paths: list[str]) -> dict[str, Any]:
-    """The recipe keys for paths from the command line, which take the place of a recipe's own
-    sources.
-    """
+    """Returns the keys that put paths from the command line in place of a recipe's sources."""
     if len(paths) > 1:
         return {"data.source": None, "data.mix": [{"path": path} for path in paths]}
     return {"data.source": paths[0], "data.mix": []} if paths else {}

@@ -1,4 +1,4 @@
-"""Rows as the target sees them, with their supervised spans marked, and what they add up to."""
+"""Shows rows as the target sees them, with their supervised spans marked, and their totals."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from drafthead.utils.errors import DraftheadError
 
 
 def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]) -> list[Text]:
-    """With the row's own answers, where it has them."""
+    """Returns a row's examples, with its own answers where it has them."""
     assert data.max_length
     if row.text is not None or data.answers == "data":
         return given_texts(row, template, data.max_length, counts)
@@ -40,7 +40,7 @@ def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[s
 
 
 def _marked(texts: list[Text], target: Target, color: bool) -> str:
-    """A turn that continues the one before shows only what it adds."""
+    """Spells out the examples with their answers marked, and no turn repeated."""
 
     def spelled(tokens: list[int]) -> str:
         return printable(target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
@@ -67,7 +67,7 @@ def _line(counts: Counter[str]) -> str:
 
 
 def preview(target: Target, data: DataRecipe, shown: int, color: bool) -> Iterator[str]:
-    """Text that is safe to print: the first rows of each source, and then totals over all."""
+    """Yields the first rows of each source and then the totals, as text that is safe to print."""
     data = data.limited(target.device.type == "cpu", target.context)
     template = Template(target, data.template)
     check = partial(check_row, template=template, rewritten=data.answers == "target")

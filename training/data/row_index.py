@@ -18,7 +18,10 @@ _MOST_REPEATS = 10  # a mix is at most this many times as long as its sources to
 
 
 class RowIndex:
-    """Only each row's offset stays in memory. It pickles, so one process can write it for all."""
+    """Copies the checked rows to a file, and reads them back by index.
+
+    Only each row's offset stays in memory. It pickles, so one process can write it for all.
+    """
 
     def __init__(self, path: Path, sources: Sequence[Source], reader: Reader) -> None:
         self.path = path
@@ -61,7 +64,7 @@ class RowIndex:
         return rows
 
     def split(self, held_out: int, seed: int) -> tuple[list[int], Sequence[int]]:
-        """Held-out rows, and the others in the order of writing.
+        """Returns the held-out rows, and the others in the order that they are answered.
 
         Any stretch of either has the sources' proportions.
         """

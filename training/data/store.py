@@ -1,6 +1,4 @@
-"""Examples on disk, a safetensors shard for each round of writing. docs/formats.md describes the
-layout.
-"""
+"""Keeps examples on disk, in a safetensors shard for each round (see docs/formats.md)."""
 
 import json
 import re
@@ -37,6 +35,8 @@ _ADDED_LATER = ("weights",)  # parts of an origin that early stores do not recor
 
 @dataclass(frozen=True)
 class Example:
+    """A prompt and its answer, with the target's distributions and hidden states."""
+
     tokens: Tensor  # [length]
     start: int  # the first token that the target chose or judged
     top_ids: Tensor  # [length - start, k] the target's likeliest tokens for each of those places
@@ -45,7 +45,7 @@ class Example:
 
     @property
     def anchors(self) -> int:
-        """Places from which a draft can start and be checked."""
+        """Counts the places from which a draft can start and be checked."""
         return len(self.tokens) - self.start - 1
 
 
@@ -76,6 +76,8 @@ def write_shard(
 
 
 class Shard:
+    """Reads single examples from one file, and checks their checksums."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open() as file:
@@ -128,7 +130,7 @@ class Store:
     def __init__(
         self, folder: Path, origin: dict[str, Any], taps: Sequence[int], round_rows: int
     ) -> None:
-        """A folder that has examples already keeps its own taps, and its own rows to a round."""
+        """Opens a store. One that has examples keeps its own taps, and its own rows to a round."""
         self.folder = folder
         self._path = folder / MANIFEST
         self._manifest: dict[str, Any] = {
@@ -170,7 +172,7 @@ def stored_bytes(folder: Path) -> int:
 
 
 def _shard_paths(folder: Path) -> list[Path]:
-    """Not any other file that has been put there."""
+    """Lists the shards, and no other file that has been put there."""
     return [path for path in folder.glob("*.safetensors") if _SHARD.fullmatch(path.name)]
 
 

@@ -1,4 +1,4 @@
-"""Wires into a new EAGLE-3 head two patterns of attention that training is slow to find.
+"""Initialises a new EAGLE-3 head with two patterns of attention that training is slow to find.
 
 Slot p holds the target's state at p and the embedding of token p + 1, and that embedding reaches
 the rest of the head only as a value of attention. So one query head of each group starts out
@@ -19,7 +19,7 @@ from drafthead.training.init.warm_start import least_squares
 
 _MATCH_SCORE = 8.0  # before the softmax
 _CODE_SHARE = 0.25  # the most of the fused state that is given over to naming its token
-# Of the random weights that remain, so that they do not drown the wired ones.
+# Of the random weights that remain, so that they do not drown those that are set.
 _FC_SCALE, _STATE_VALUE_SCALE = 0.5, 0.3
 _LOGIT_SPREAD = 1.25  # the most that random features give
 _RIDGE = 0.1
@@ -27,7 +27,7 @@ _SMALLEST_AXIS, _EMPTY_AXIS = 1e-2, 1e-4  # as mean squares, where the average a
 
 
 def _readouts(embedded: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """[count, hidden]: random mixes of the embedding's main axes, each axis at unit size."""
+    """Returns `count` random mixes of the embedding's main axes, each axis at unit size."""
     axes, sizes, _ = torch.linalg.svd(embedded.T @ embedded)
     # A vocabulary smaller than the width leaves axes empty, and rounding would choose among those.
     kept = min(count, int((sizes > _EMPTY_AXIS).sum()))
@@ -40,7 +40,7 @@ def _readouts(embedded: Tensor, count: int, generator: torch.Generator) -> Tenso
 
 
 def _favouring(rows: Tensor) -> Tensor:
-    """For each output row, features that raise its own logit more than the others'."""
+    """Returns, for each output row, features that raise its own logit more than the others'."""
     moments = rows.T @ rows
     moments.diagonal().add_(moments.diagonal().mean())
     features: Tensor = torch.linalg.solve(moments, rows, left=False)
@@ -51,8 +51,9 @@ def _favouring(rows: Tensor) -> Tensor:
 def init_induction_heads(
     head: Eagle3, target: Target, taps: Tensor, tokens: Tensor, mass: Tensor, seed: int
 ) -> None:
-    """The head is calibrated. `taps` are the target's at `tokens`, and `mass` is how common each
-    of the target's tokens is.
+    """Sets the attention weights of a head that has been calibrated.
+
+    `taps` are the target's at `tokens`, and `mass` is how common each of the target's tokens is.
     """
     shape = head.config.layer
     hidden, width = head.hidden_size, shape.head_dim

@@ -1,4 +1,4 @@
-"""Adapting a trained head with LoRA, through peft."""
+"""Adapts a trained head with LoRA, through peft."""
 
 import copy
 
@@ -11,7 +11,7 @@ from drafthead.utils.errors import DraftheadError, suggestion
 
 
 def add_adapter(head: Head, recipe: LoraRecipe, seed: int) -> None:
-    """In place. The head's own weights are frozen."""
+    """Adds an adapter to the head in place, and freezes the head's own weights."""
     from peft import LoraConfig, inject_adapter_in_model
 
     linears = {
@@ -33,7 +33,7 @@ def add_adapter(head: Head, recipe: LoraRecipe, seed: int) -> None:
 
 
 def merged_copy(head: Head) -> Head:
-    """An ordinary head, with any adapter added into its weights."""
+    """Returns an ordinary head, with any adapter added into its weights."""
     merged = copy.deepcopy(head)
     for name, module in list(merged.named_modules()):
         if hasattr(module, "base_layer"):

@@ -1,4 +1,4 @@
-"""The head that a run starts from."""
+"""Builds or loads the head that a run starts from."""
 
 import math
 from dataclasses import replace
@@ -39,7 +39,10 @@ class Start(NamedTuple):
 
 
 def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
-    """Only a target that has its weights can be bound."""
+    """Builds or loads the recipe's head, and completes the recipe for it.
+
+    Only a target that has its weights can be bound.
+    """
     wanted = recipe.head
     size = wanted.draft_vocab_size or (8192 if target.device.type == "cpu" else 32000)
     lineage = []
@@ -147,7 +150,7 @@ def fit_to_data(start: Start, corpus: Corpus) -> None:
 
 
 def _sample(corpus: Corpus) -> tuple[Tensor, Tensor]:
-    """The taps at some thousands of the answers' tokens, and those tokens."""
+    """Returns the taps at some thousands of the answers' tokens, and those tokens."""
     indices = range(0, len(corpus.anchors), math.ceil(len(corpus.anchors) / 64))
     taps = []
     tokens = []

@@ -36,7 +36,7 @@ def is_for_another_shape(head: Head, target: Target) -> bool:
 
 
 def least_squares(parts: Iterable[tuple[Tensor, Tensor]], ridge: float) -> Tensor:
-    """The weight [outputs, inputs] of a linear layer, from rows of its inputs and its outputs."""
+    """Fits the weight [outputs, inputs] of a linear layer to rows of its inputs and outputs."""
     gram = moments = torch.zeros(())
     for inputs, outputs in parts:
         gram = gram + inputs.float().T @ inputs.float()
@@ -48,6 +48,8 @@ def least_squares(parts: Iterable[tuple[Tensor, Tensor]], ridge: float) -> Tenso
 
 @dataclass(frozen=True)
 class Donor:
+    """A trained head that is carried over to a target of another shape."""
+
     name: str
     head: Head
 
@@ -73,7 +75,7 @@ class Donor:
             raise DraftheadError(f"{problem} and another tokenizer. Leave out head.init.")
 
     def body_for(self, target: Target, taps: tuple[int, ...] | None, seed: int) -> Head:
-        """A head that `fit` has yet to connect to the target."""
+        """Returns a head with the donor's layers, which `fit` has yet to connect to the target."""
         self._check(target)
         config = replace(
             self.head.config,
@@ -94,7 +96,7 @@ class Donor:
 
     @torch.no_grad()
     def fit(self, head: Head, corpus: Corpus) -> None:
-        """The head has been calibrated. The donor's own target is loaded for this alone."""
+        """Fits the projections of a calibrated head. It loads the donor's target for this."""
         assert isinstance(head, Eagle3)
         target = corpus.backend.target
         old_target = open_target(self.head.config.target.name, device=target.device)
@@ -127,7 +129,7 @@ class Donor:
     def _fused_states(
         self, head: Eagle3, corpus: Corpus, old_target: Target
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """For the same texts: the inputs of the new `fc`, and the outputs of the donor's."""
+        """Yields the inputs of the new `fc` and the outputs of the donor's, for the same texts."""
         backend = choose_backend(old_target)
         num_wanted = _TOKENS_PER_INPUT * head.fc.in_features
         num_examples = len(corpus.anchors)

@@ -21,7 +21,7 @@ KEPT_SLOTS = 1024
 
 
 def query_offsets(num_steps: int, num_queries: int, device: torch.device) -> Tensor:
-    """How many positions each query lies after its anchor.
+    """Returns how many positions each query lies after its anchor.
 
     Step s of a draft lies s + 1 positions after its anchor, and the queries are the newest steps.
     Before the first step, the one query is the anchor itself.
@@ -30,13 +30,9 @@ def query_offsets(num_steps: int, num_queries: int, device: torch.device) -> Ten
 
 
 def steps_seen(
-    num_steps: int,
-    num_queries: int,
-    window: int | None,
-    causal: bool,
-    device: torch.device,
+    num_steps: int, num_queries: int, window: int | None, causal: bool, device: torch.device
 ) -> Tensor:
-    """[queries, steps]: which steps of its own draft a query sees."""
+    """Returns a mask [queries, steps] of the steps of its own draft that a query sees."""
     step_offsets = torch.arange(num_steps, device=device) + 1
     behind_query = query_offsets(num_steps, num_queries, device)[:, None] - step_offsets
     seen = behind_query >= 0 if causal else torch.ones_like(behind_query, dtype=torch.bool)
@@ -51,7 +47,7 @@ def _mask(
     window: int | None,
     causal: bool,
 ) -> Tensor:
-    """[queries * anchors, slots + steps * anchors], for the anchors at `positions`."""
+    """Returns the mask [queries * anchors, slots + steps * anchors] for anchors at `positions`."""
     device = positions.device
     behind_anchor = positions[:, None] - torch.arange(num_slots, device=device)
     context = (behind_anchor >= 0).expand(num_queries, -1, -1)
@@ -65,14 +61,11 @@ def _mask(
 
 
 def _attend_chunk(
-    window: int | None,
-    causal: bool,
-    positions: Tensor,
-    queries: Tensor,
-    *seen: Tensor,
+    window: int | None, causal: bool, positions: Tensor, queries: Tensor, *seen: Tensor
 ) -> Tensor:
-    """`seen` is the example's keys and values, and then those that these anchors' drafts have
-    added.
+    """Attends for a chunk of one example's anchors.
+
+    `seen` is the example's keys and values, and then those that these anchors' drafts have added.
     """
     context = seen[:2]
     own = seen[2:]
@@ -89,7 +82,7 @@ def _attend_chunk(
 
 
 class DraftAttention:
-    """A draft sees its example's slots up to its anchor, and what it has itself added so far."""
+    """Lets each draft see its example up to its anchor, and what it has itself added so far."""
 
     # Whether no shape may depend on a value. An ended draft is then masked, and not dropped.
     static_shapes = False
@@ -99,12 +92,10 @@ class DraftAttention:
         self.batch = batch
         self.live = batch.chosen
         self.recompute = recompute
-        # By layer, for keys and for values.
-        self._context: dict[
-            int,
-            list[tuple[Tensor, ...]],
-        ] = {}  # in pieces [1, heads, slots, width]
-        self._own: dict[int, list[Tensor]] = {}  # [1, heads, steps, live anchors, width]
+        # By layer, the keys and the values: of the context in pieces [1, heads, slots, head_dim],
+        # and of the drafts as [1, heads, steps, live anchors, head_dim].
+        self._context: dict[int, list[tuple[Tensor, ...]]] = {}
+        self._own: dict[int, list[Tensor]] = {}
 
     @property
     def slots(self) -> Tensor:
@@ -130,10 +121,7 @@ class DraftAttention:
         return other
 
     def step(
-        self,
-        forward: Callable[..., Tensor],
-        inputs: tuple[Tensor, Tensor, Tensor],
-        *more: object,
+        self, forward: Callable[..., Tensor], inputs: tuple[Tensor, Tensor, Tensor], *more: object
     ) -> Tensor:
         """Calls a head's `forward` with this attention.
 
@@ -144,9 +132,8 @@ class DraftAttention:
         before = self._copy()
         first = [self]
 
-        def run(
-            *inputs: Tensor,
-        ) -> Tensor:  # a step adds to the attention, so a repeat needs it as it was
+        def run(*inputs: Tensor) -> Tensor:
+            # A step adds to the attention, so a repeat needs it as it was.
             return forward(*inputs, first.pop() if first else before._copy(), *more)
 
         state: Tensor = checkpoint(run, *inputs, use_reentrant=False)
@@ -159,7 +146,8 @@ class DraftAttention:
             own = self._own[layer] = [
                 torch.cat(pair, 2) for pair in zip(self._own[layer], new, strict=True)
             ]
-        else:  # a layer's first call brings the keys of all slots, and queries for all or only for the anchors
+        else:
+            # A layer's first call brings all slots' keys, and queries for all or just the anchors.
             self.set_context(layer, keys, values)
             slots = (
                 slots
@@ -170,11 +158,10 @@ class DraftAttention:
         return self._attend(layer, slots, query, own)
 
     def _attend(self, layer: int, slots: Tensor, query: Tensor, own: list[Tensor]) -> Tensor:
-        """For the drafts from `slots`. The query's tokens are laid out as [step, anchor]."""
+        """Attends for the drafts from `slots`, with the query laid out as [step, anchor]."""
         ends = torch.tensor(list(accumulate(self.batch.lengths)), device=slots.device)
         counts = torch.bincount(
-            torch.bucketize(slots, ends, right=True),
-            minlength=len(ends),
+            torch.bucketize(slots, ends, right=True), minlength=len(ends)
         ).tolist()
         # Example by example and in chunks, so that no score is computed between strangers.
         pieces = [
@@ -185,9 +172,7 @@ class DraftAttention:
         sizes = [size for _, size in pieces]
         parts = (x.split(sizes, 3) for x in (query.unflatten(2, (-1, len(slots))), *own))
         attend_chunk = partial(
-            _attend_chunk,
-            self.head.layer_window(layer),
-            self.head.layer_is_causal(layer),
+            _attend_chunk, self.head.layer_window(layer), self.head.layer_is_causal(layer)
         )
         attn_output = []
         for (example, _), positions, queries, *mine in zip(

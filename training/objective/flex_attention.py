@@ -31,17 +31,17 @@ def _compiled() -> Callable[..., Any]:
 
 
 def _bucket(length: int) -> int:
-    """Each bucket costs a compile, while the block mask skips its padding. So there are few."""
+    """Rounds a length up to one of a few sizes, since each costs a compile."""
     return max(1 << (length - 1).bit_length(), _SHORTEST)
 
 
 def _padded(x: Tensor) -> Tensor:
-    """[1, heads, tokens, width], to a bucket of tokens."""
+    """Pads [1, heads, tokens, head_dim] to a bucket of tokens."""
     return nn.functional.pad(x, (0, 0, 0, _bucket(x.shape[2]) - x.shape[2])).contiguous()
 
 
 def _block_mask(first: Tensor, last: Tensor, num_slots: int) -> BlockMask:
-    """Query i sees the slots from `first[i]` to `last[i]`. The padding sees none."""
+    """Returns a mask in which query i sees slots `first[i]` to `last[i]`, and padding none."""
     padding = (0, _bucket(len(first)) - len(first))
     first = nn.functional.pad(first, padding, value=num_slots).int()
     last = nn.functional.pad(last, padding, value=-1).int()
@@ -55,21 +55,14 @@ def _block_mask(first: Tensor, last: Tensor, num_slots: int) -> BlockMask:
     counts = (last_blocks - first_blocks + 1).clamp(min=0)
     blocks = (first_blocks[:, None] + torch.arange(num_blocks, device=first.device)) % num_blocks
     return BlockMask.from_kv_blocks(
-        counts[None, None],
-        blocks.int()[None, None],
-        BLOCK_SIZE=BLOCK,
-        mask_mod=sees,
+        counts[None, None], blocks.int()[None, None], BLOCK_SIZE=BLOCK, mask_mod=sees
     )
 
 
 def _attend_runs(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    first: Tensor,
-    last: Tensor,
+    query: Tensor, keys: Tensor, values: Tensor, first: Tensor, last: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The result [heads, queries, width], and the log-sum-exp [heads, queries] of the scores."""
+    """Returns the output [heads, queries, head_dim], and the log-sum-exp of the scores."""
     # An empty run, which a window can leave, is computed as one slot and then given no weight.
     mask = _block_mask(torch.minimum(first, last), last, keys.shape[2])
     with (
@@ -87,17 +80,12 @@ def _attend_runs(
         )
     num_queries = query.shape[2]
     return attn_output[0, :, :num_queries], aux.lse[0, :, :num_queries].masked_fill(
-        first > last,
-        -torch.inf,
+        first > last, -torch.inf
     )
 
 
 def _join_steps(
-    attn_output: Tensor,
-    log_sum: Tensor,
-    query: Tensor,
-    own: list[Tensor],
-    seen: Tensor,
+    attn_output: Tensor, log_sum: Tensor, query: Tensor, own: list[Tensor], seen: Tensor
 ) -> Tensor:
     """Adds a draft's own keys and values, of which a query sees `seen`, to `_attend_runs`' result.
 
@@ -148,7 +136,7 @@ class FlexDraftAttention(DraftAttention):
 
 
 class FlexAttentionWithFallback(FlexDraftAttention):
-    """A trial compiles one pair of buckets. Any other that fails to compile is attended plainly."""
+    """Uses the reference attention for any pair of buckets that fails to compile."""
 
     def _pieces(self, context: Tensor) -> tuple[Tensor, ...]:
         return *DraftAttention._pieces(self, context), _padded(context)

@@ -1,6 +1,4 @@
-"""The distillation losses. p is the target's distribution, q the head's, and α = Σ min(p, q) their
-overlap.
-"""
+"""The distillation losses, between the target's distribution p and the head's q."""
 
 from collections.abc import Callable
 
@@ -35,9 +33,7 @@ def total_variation(p: Tensor, log_q: Tensor) -> Tensor:
 
 
 def lk(p: Tensor, log_q: Tensor) -> Tensor:
-    """KL while the overlap is small, where total variation has almost no gradient; then total
-    variation.
-    """
+    """Mixes KL with total variation, which has almost no gradient while the overlap is small."""
     share = (-3 * overlap(p, log_q).detach()).exp()
     divergence = torch.xlogy(p, p).sum(-1) + soft_cross_entropy(p, log_q)
     return share * divergence + (1 - share) * total_variation(p, log_q)
@@ -52,15 +48,16 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def pace_weights(overlaps: Tensor, present: Tensor) -> Tensor:
-    """D-PACE, on [depth, anchors]: how much of the expected accepted length runs through each
-    position.
+    """Returns D-PACE's weights: how much of the expected accepted length runs through each.
+
+    All are [depth, anchors].
     """
     survival = ((_PACE_SMOOTHING + (1 - _PACE_SMOOTHING) * overlaps) * present).cumprod(0)
     return survival.flip(0).cumsum(0).flip(0)
 
 
 class Objective(nn.Module):
-    """Unroll and loss in one `forward`, which is what DDP needs to see."""
+    """Unrolls a head and computes its loss in one `forward`, which is what DDP needs to see."""
 
     draft_ids: Tensor  # for each of the target's ids, its place in the draft vocabulary or -1
 
@@ -81,7 +78,7 @@ class Objective(nn.Module):
         self.register_buffer("draft_ids", draft_ids, persistent=False)
 
     def forward(self, batch: Batch, sampled_softmax: SampledSoftmax | None = None) -> Tensor:
-        """Summed over anchors and depths."""
+        """Returns the loss, summed over anchors and depths."""
         recipe = self.recipe
         assert recipe.depth and recipe.depth_decay is not None
         losses, overlaps, present = (

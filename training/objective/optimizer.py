@@ -19,9 +19,7 @@ _LINEAR = 3.4445
 
 
 def orthogonalise(update: Tensor) -> Tensor:
-    """Moves the singular values towards 1, with the quintic Newton-Schulz iteration of Jordan et
-    al. (2024).
-    """
+    """Moves the singular values towards 1, by Newton-Schulz iteration (Jordan et al., 2024)."""
     tall = update.shape[0] > update.shape[1]
     x = update.T if tall else update
     if update.is_cuda:
@@ -33,7 +31,7 @@ def orthogonalise(update: Tensor) -> Tensor:
 
 
 def _factor(gram: Tensor) -> Tensor:
-    """One iteration adds this, times the matrix, to `_LINEAR` times the matrix."""
+    """Returns what an iteration multiplies the matrix by, less `_LINEAR` times the identity."""
     return torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
 
 
@@ -51,7 +49,7 @@ def _newton_schulz(x: Tensor) -> Tensor:
 
 
 def _gram_newton_schulz(x: Tensor) -> Tensor:
-    """The same in half the arithmetic, on the small Gram matrix alone. It needs float32."""
+    """Iterates on the small Gram matrix alone, in half the arithmetic. It needs float32."""
     x = x / x.norm().clamp(min=1e-12)
     gram = x @ x.T
     bound = gram.norm().clamp(min=1e-12)
@@ -67,7 +65,9 @@ def _gram_newton_schulz(x: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """torch's own always iterates in bfloat16, which is about eight times slower on a CPU without
+    """Momentum with orthogonalised updates, for matrices.
+
+    torch's own always iterates in bfloat16, which is about eight times slower on a CPU without
     units for it.
     """
 
@@ -117,7 +117,7 @@ def matrices_by_shape(head: Head) -> list[str]:
 def make_optimizers(
     head: Head, recipe: TrainRecipe, matrices: Collection[str] | None = None
 ) -> list[torch.optim.Optimizer]:
-    """Returns the recipe's optimizer for the weights named in `matrices`, and AdamW for the rest."""
+    """Returns the recipe's optimizer for the weights in `matrices`, and AdamW for the rest."""
     assert recipe.learning_rate
     names = hidden_matrices(head) if matrices is None else matrices
     decayed = [weight for name, weight in _trained(head).items() if name in names]
@@ -133,5 +133,5 @@ def make_optimizers(
 
 
 def rate_factor(progress: float) -> float:
-    """Up, level, then linearly down, over progress from 0 to 1."""
+    """Returns the schedule's factor at a progress from 0 to 1: up, level, then linearly down."""
     return max(0.02, min(0.1 + progress / _WARM_UP, 1, (1 - progress) / _DECAY))

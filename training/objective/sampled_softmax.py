@@ -29,7 +29,10 @@ class SampledSoftmax(NamedTuple):
 def sample_softmax(
     head: Head, examples: Iterable[Example], size: int | None, seed: int
 ) -> SampledSoftmax | None:
-    """For a step's examples. None unless the logits are just a product with frozen rows."""
+    """Draws the tokens for a step, or returns None if the step must compute all logits.
+
+    That is so unless the logits are just a product with frozen rows.
+    """
     is_plain = type(head).logits is Head.logits and not head.config.own_outputs
     if not (is_plain and size and size < len(head.vocab)):
         return None

@@ -1,6 +1,4 @@
-"""Training's schedules: the head drafts from every anchor at once, exactly as it will in the
-engine.
-"""
+"""Has a head draft from every anchor at once, exactly as it will in the engine."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,6 +33,8 @@ REFERENCE_KERNELS = Kernels(DraftAttention, log_probs_at)
 
 @dataclass
 class Level:
+    """The drafts of all live anchors at one depth."""
+
     head: Head
     depth: int  # 0 for the first drafted token
     anchors: Tensor  # indices into the batch's anchors
@@ -50,7 +50,7 @@ class Level:
 
     @property
     def logits(self) -> Tensor:
-        """[anchors, draft vocabulary], all at once."""
+        """Returns the logits [anchors, draft vocabulary], all at once."""
         return self.head.logits(self.state, self.previous)
 
     @property
@@ -58,11 +58,7 @@ class Level:
         return self.sampled_softmax.vocab if self.sampled_softmax else self.head.vocab
 
     def _chunk(
-        self,
-        pick: PickLogProbs,
-        state: Tensor,
-        ids: Tensor,
-        previous: Tensor | None,
+        self, pick: PickLogProbs, state: Tensor, ids: Tensor, previous: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         if self.sampled_softmax:
             logits = self.sampled_softmax.logits(self.head.features(state))
@@ -76,7 +72,7 @@ class Level:
         return pick(logits, ids), likeliest
 
     def log_probs(self, ids: Tensor, pick: PickLogProbs = log_probs_at) -> Tensor:
-        """The head's, at [anchors, k] places in the draft vocabulary.
+        """Returns the head's logprobs at [anchors, k] places in the draft vocabulary.
 
         Logits that do not fit in one chunk are dropped chunk by chunk, and computed again for the
         backward.
@@ -93,7 +89,7 @@ class Level:
         return log_probs
 
     def likeliest(self) -> Tensor:
-        """[anchors, top] ids of the target.
+        """Returns the target's ids [anchors, top] of the head's likeliest tokens.
 
         They come with `log_probs`, which has mostly been asked for by now.
         """
@@ -104,7 +100,7 @@ class Level:
 
 
 def _later(batch: Batch, slots: Tensor, distance: int) -> Tensor:
-    """Only a draft that has ended can point past the batch."""
+    """Returns later slots, clamped since a draft that has ended can point past the batch."""
     return (slots + distance).clamp(max=len(batch.tokens) - 1)
 
 
@@ -117,12 +113,7 @@ def _autoregressive(
     for level in range(depth):
         last = level + 1 == depth
         drafted = Level(
-            head,
-            level,
-            attention.live,
-            state[0],
-            top=0 if last else follow_top,
-            valid=valid,
+            head, level, attention.live, state[0], top=0 if last else follow_top, valid=valid
         )
         yield drafted
         if last:
@@ -145,20 +136,15 @@ def _autoregressive(
 
 
 def _within_answers(
-    batch: Batch,
-    attention: DraftAttention,
-    level: int,
+    batch: Batch, attention: DraftAttention, level: int
 ) -> tuple[Tensor | slice, Tensor | None]:
-    """Which of the chosen anchors a level holds, and its `valid`."""
+    """Returns which of the chosen anchors a level holds, and its `valid`."""
     inside = batch.remaining[batch.chosen] > level
     return (slice(None), inside) if attention.static_shapes else (inside, None)
 
 
 def _cascade(
-    head: AutoregressiveHead,
-    batch: Batch,
-    attention: DraftAttention,
-    depth: int,
+    head: AutoregressiveHead, batch: Batch, attention: DraftAttention, depth: int
 ) -> Iterator[Level]:
     state = head.fuse(batch.inputs[None])
     for level in range(depth):
@@ -172,18 +158,14 @@ def _cascade(
 
 
 def _parallel(
-    head: ParallelHead,
-    batch: Batch,
-    attention: DraftAttention,
-    depth: int,
+    head: ParallelHead, batch: Batch, attention: DraftAttention, depth: int
 ) -> Iterator[Level]:
     state = head.fuse(batch.inputs[None])
     for layer, (keys, values) in enumerate(head.context(state, batch.rope_positions[None])):
         attention.set_context(layer, keys, values)
     slots = attention.slots
     block = attention.step(
-        head,
-        (batch.embedded[None, slots], state[:, slots], batch.rope_positions[None, slots]),
+        head, (batch.embedded[None, slots], state[:, slots], batch.rope_positions[None, slots])
     )[0]
     for level in range(depth):
         held, valid = _within_answers(batch, attention, level)
@@ -199,7 +181,7 @@ def unroll(
     recompute: bool = False,
     attention_type: type[DraftAttention] = DraftAttention,
 ) -> Iterator[Level]:
-    """Each level is given the true tokens before it.
+    """Yields the drafts depth by depth, each given the true tokens before it.
 
     `recompute` is activation checkpointing, level by level.
 

@@ -18,11 +18,13 @@ VERSION = 1
 
 
 def is_trained(provenance: dict[str, Any]) -> bool:
-    """False for the random weights that stand in the folder until a head first beats lookup."""
+    """Tells a trained head from the random one that stands until a head first beats lookup."""
     return bool(provenance.get("lineage") or provenance.get("step"))
 
 
 class OnlineFolder:
+    """Locks and fills the folder that a server learns into."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self._marker = self.path / "learning.json"
@@ -54,7 +56,7 @@ class OnlineFolder:
     ) -> tuple[TrainRecipe, tuple[int, ...]]:
         """Puts the head `init` there, or an untrained one, unless that is the folder's own.
 
-        Returns how to train it, and its taps.
+        It returns how to train the head, and its taps.
         """
         wanted = HeadRecipe(init=init, draft_vocab_size=draft_vocab_size)
         start = prepare_head(Recipe(target.name, head=wanted), target, bind=False)

@@ -71,9 +71,9 @@ class _HeldOut:
 
 
 class Learner:
-    """The candidate is a running average of the trained weights.
+    """Trains a head on a stream of examples, and judges a running average of its weights.
 
-    That stands in for the decay of the learning rate, as this run has no end.
+    The average stands in for the decay of the learning rate, as this run has no end.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -95,7 +95,7 @@ class Learner:
         self._num_unjudged = 0  # anchors
 
     def add(self, example: Example, origin: Origin) -> None:
-        """Keeps an example to train on or to judge by, unless it would spoil every batch it is in."""
+        """Keeps an example to train on or to judge by, unless it would spoil its batches."""
         assert example.states is not None
         if not example.states.isfinite().all() or example.top_log_probs.isnan().any():
             warnings.warn("the learner skips requests whose states are not finite", stacklevel=1)
@@ -112,7 +112,7 @@ class Learner:
 
     @torch.no_grad()
     def _choose_vocab(self) -> None:
-        """Rows of the target can be exchanged at any time. A head's own would be lost."""
+        """Fits the draft vocabulary to the traffic, unless the head has rows of its own for it."""
         head = self._head
         is_new = self._current is None and not self.num_steps
         if not is_new and (head.config.own_outputs or head.draft_vocab_tables()):
@@ -171,7 +171,7 @@ class Learner:
             average.lerp_(weight, 1 / horizon)
 
     def _candidate(self) -> Drafter:
-        """As the server would run it."""
+        """Returns a drafter of the averaged weights, as the server would run them."""
         frozen = copy.deepcopy(self._average).freeze(self._target.dtype)
         return head_drafter(frozen, cast(Target, self._target), quantized=True)
 
@@ -189,7 +189,7 @@ class Learner:
         return self.can_compare and is_time
 
     def _steps(self, drafter: Drafter | None, example: Example) -> float:
-        """Target passes for its answer."""
+        """Counts the target's passes that an example's answer takes with this drafter."""
         assert example.states is not None
         setup = self._setup
         answer = Answer(example.tokens, example.start, example.states.to(self._target.dtype))
@@ -199,7 +199,7 @@ class Learner:
         return example.anchors / length
 
     def compare(self) -> Comparison:
-        """The candidate takes the place of the folder's head if it wins."""
+        """Compares the candidate with the folder's head, and saves it there if it wins."""
         self._num_unjudged = 0
         candidate = self._candidate()
         current_steps = [

@@ -23,7 +23,7 @@ class Report(NamedTuple):
 
 
 def send(connection: Connection, message: object) -> None:
-    """`Connection.send` would put tensors into shared memory, which is files."""
+    """Sends a message as bytes. `Connection.send` would put tensors into shared files."""
     connection.send_bytes(pickle.dumps(message))
 
 

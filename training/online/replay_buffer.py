@@ -23,7 +23,7 @@ _PROMPT_COST = 1 / 8  # of a token that gives only keys and values, against an a
 
 
 def cropped(example: Example, max_answer: int = MAX_ANSWER) -> Example:
-    """A copy, since a view would keep the whole text alive."""
+    """Returns a bounded copy of an example, since a view would keep the whole text alive."""
     assert example.states is not None
     first = max(example.start - MAX_PROMPT, 0)
     end = min(example.start + max_answer, len(example.tokens))
@@ -37,12 +37,12 @@ def cropped(example: Example, max_answer: int = MAX_ANSWER) -> Example:
 
 
 def is_held_out(example: Example) -> bool:
-    """By its prompt, so that one which comes again is never on both sides."""
+    """Decides by the prompt, so that one which comes again is never on both sides."""
     return checksum(example.tokens[: example.start]) % _HELD_OUT_EVERY == 0
 
 
 def cost(examples: Iterable[Example]) -> float:
-    """Of training on them, in anchors."""
+    """Returns the cost of training on the examples, in anchors."""
     return sum(example.anchors + _PROMPT_COST * example.start for example in examples)
 
 
@@ -52,19 +52,19 @@ class Window:
     def __init__(self, max_tokens: int) -> None:
         self.examples: deque[Example] = deque()
         self.unseen: deque[Example] = deque()  # the newest of those
-        self._room = max_tokens
+        self._free_tokens = max_tokens
 
     def add(self, example: Example) -> None:
         self.examples.append(example)
         self.unseen.append(example)
-        self._room -= len(example.tokens)
-        while self._room < 0:
-            self._room += len(self.examples.popleft().tokens)
+        self._free_tokens -= len(example.tokens)
+        while self._free_tokens < 0:
+            self._free_tokens += len(self.examples.popleft().tokens)
             if len(self.unseen) > len(self.examples):
                 self.unseen.popleft()
 
     def draw(self, wanted: float, rng: random.Random) -> list[Example]:
-        """At a `cost` of about `wanted`, if it has as many."""
+        """Draws examples at a `cost` of about `wanted`, if it has as many."""
         num_seen = len(self.examples) - len(self.unseen)
         places = rng.sample(range(num_seen), num_seen)
         drawn: list[Example] = []

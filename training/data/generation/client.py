@@ -1,4 +1,4 @@
-"""Answers from the user's own server for the target, through the OpenAI completions API.
+"""Gets the target's answers from the user's own server, through the OpenAI completions API.
 
 Prompts are rendered here, so the server's chat template, and its parsers for reasoning and tool
 calls, play no part.
@@ -42,7 +42,7 @@ Json = dict[str, Any]
 
 
 class _Dialect(Enum):
-    """In the order that they are tried."""
+    """The forms of a request, in the order that they are tried."""
 
     EXTENDED = auto()  # vLLM and SGLang take token ids, and can leave special tokens in
     STANDARD = auto()
@@ -56,6 +56,8 @@ class _Refused(DraftheadError):
 
 
 class CompletionsClient:
+    """Asks one server for completions, in the richest dialect that it accepts."""
+
     def __init__(
         self, recipe: ServerRecipe, template: Template, target_name: str, processes: int = 1
     ) -> None:
@@ -190,9 +192,7 @@ class CompletionsClient:
         return list(tokens[:limit])
 
     def _choice(self, body: Json) -> Json | None:
-        """None if the server will not answer this one prompt, as for one that is longer than its
-        context.
-        """
+        """Returns the server's answer, or None if it refuses this one prompt, as one too long."""
         try:
             choice: Json = self._call("completions", body)["choices"][0]
         except _Refused as refusal:
@@ -214,7 +214,7 @@ class CompletionsClient:
         rng: random.Random,
         deadline: float,
     ) -> dict[int, list[int] | None]:
-        """By the index of the prompt, in order, with None for a refusal.
+        """Returns the answers by the index of their prompt, with None for a refusal.
 
         No request is sent after the deadline.
         """
@@ -236,7 +236,7 @@ class CompletionsClient:
 
 
 def _true_status(content: bytes) -> tuple[int, str]:
-    """Returns the status that a completion with a 200 should have had, and the cause of any other."""
+    """Returns the status that a completion sent as a 200 should have, and any failure's cause."""
     try:
         reply = json.loads(content)
         if error := reply if reply.get("object") == "error" else reply.get("error"):

@@ -1,6 +1,4 @@
-"""Fills a store with examples: in rounds, which the processes share and a later attempt does not
-repeat.
-"""
+"""Fills a store in rounds, which the processes share and a later attempt does not repeat."""
 
 from __future__ import annotations
 
@@ -39,7 +37,7 @@ _GB = 1e9
 
 
 def data_origin(target: Target, recipe: Recipe, rows: RowIndex | None) -> dict[str, Any]:
-    """Everything that decides what the examples are."""
+    """Returns everything that decides what the examples are."""
 
     def digest(value: Any) -> str:
         return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
@@ -67,7 +65,7 @@ def data_origin(target: Target, recipe: Recipe, rows: RowIndex | None) -> dict[s
 
 
 def stored_taps(target: Target, recipe: Recipe) -> list[int]:
-    """A store that is shared also keeps the final state, so that it serves every kind of head."""
+    """Returns the taps to store. A shared store adds the final state, to serve every kind."""
     return sorted({*(recipe.head.taps or ()), *([target.num_layers] if recipe.data.store else [])})
 
 
@@ -80,6 +78,8 @@ def open_store(folder: Path, target: Target, recipe: Recipe, rows: RowIndex | No
 
 
 class DataGenerator:
+    """Has the teacher write a store's shards, until there are enough or the time is up."""
+
     def __init__(
         self,
         store: Store,
@@ -167,7 +167,7 @@ class DataGenerator:
         )
 
     def _write_together(self, accelerator: Accelerator, deadline: float) -> bool:
-        """A round in each process. True if there is no time for more."""
+        """Writes a round in each process, and tells whether there is no time for more."""
         started = time.monotonic()
         mine = len(self.shards) + accelerator.process_index
         with lockstep(self.target):
@@ -196,19 +196,20 @@ class DataGenerator:
         examples = [example for example in written if example.anchors > 0]
         counts["answers dropped: a single token"] += len(written) - len(examples)
         size = sum(example.states.nbytes for example in examples if example.states is not None)
-        keep = size > 0 and size <= self._room()
+        keep = size > 0 and size <= self._spare_bytes()
         write_shard(self.store.path(index), examples, time.monotonic() - started, keep, +counts)
 
-    def _room(self) -> float:
-        """For states. Without it they are left out, and computed when they are needed."""
+    def _spare_bytes(self) -> float:
+        """Returns the bytes that hidden states may take. Any beyond are recomputed in training."""
         free = shutil.disk_usage(self.store.folder).free - _GB
         if self.data.states == "cache":
             return free
         return min(free, self.data.disk_gb * _GB - stored_bytes(self.store.folder))
 
     def _write_aside(self, deadline: float) -> None:
-        """The "held-out" and "reference" answers: greedy, and by the target itself, as τ is defined
-        on those.
+        """Writes the "held-out" and "reference" answers.
+
+        They are greedy and come from the target itself, as τ is defined on those.
         """
         rng = random.Random(f"{self.seed} held out")
         limit = self.rounds.limit
@@ -238,7 +239,7 @@ class DataGenerator:
             )
 
     def _give_up(self, accelerator: Accelerator, late: bool) -> None:
-        """Leaves the folder empty, so that the command can be run again with the cause mended."""
+        """Empties the store and raises, so that the command can be run again once it is mended."""
         accelerator.wait_for_everyone()
         if accelerator.is_main_process:
             self.store.forget()

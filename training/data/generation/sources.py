@@ -39,6 +39,8 @@ REFUSED_ANSWER = "conversations cut: the chat template refuses an answer of the 
 
 
 class Rounds(ABC):
+    """A source of examples, which gives them one round at a time."""
+
     count: float = math.inf  # of the rounds that there are
 
     def __init__(
@@ -53,7 +55,7 @@ class Rounds(ABC):
 
     @abstractmethod
     def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
-        """Prompts that are never trained on."""
+        """Returns prompts that are never trained on."""
 
     @abstractmethod
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]: ...
@@ -106,6 +108,8 @@ class Rounds(ABC):
 
 
 class OwnPrompts(Rounds):
+    """Rounds in which the target answers prompts that it has written itself."""
+
     def _prompts(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
         # Most is for the answers.
         deadline -= (deadline - time.monotonic()) * 0.6 if deadline < math.inf else 0
@@ -124,7 +128,7 @@ class OwnPrompts(Rounds):
 
 
 def row_prompts(row: DataRow, target: Target, template: Template | None = None) -> list[list[int]]:
-    """The prompt of the row's first turn, in a list."""
+    """Returns the prompt of the row's first turn, in a list."""
     try:
         if row.text is not None:
             return [target.tokenize(row.text)]
@@ -140,6 +144,8 @@ class _Talk:
 
 
 class UserRows(Rounds):
+    """Rounds that go through the user's rows."""
+
     def __init__(
         self,
         teacher: Teacher,
@@ -183,7 +189,7 @@ class UserRows(Rounds):
         )
 
     def _rewrite(self, rows: list[DataRow], rng: random.Random, deadline: float) -> list[Example]:
-        """Turn by turn for all rows together, each turn behind the target's own earlier answers."""
+        """Has the target answer all rows turn by turn, each after its own earlier answers."""
         talks = [_Talk(row) for row in rows]
         examples: list[Example] = []
         while talks and (not examples or time.monotonic() < deadline):
@@ -203,7 +209,7 @@ class UserRows(Rounds):
         return examples
 
     def _prompt(self, talk: _Talk) -> list[int]:
-        """Empty if the template refuses what the target has written."""
+        """Returns the next turn's prompt, or nothing if the template refuses an earlier answer."""
         messages = Window(self.teacher.target, self.teacher.max_length).recent(
             history(talk.row, talk.answers)
         )

@@ -1,6 +1,4 @@
-"""Has the target generate examples, keeping the hidden states and logprobs that it computes on the
-way.
-"""
+"""Has the target generate examples, and keeps the hidden states and logprobs that it computes."""
 
 import random
 import time
@@ -30,7 +28,7 @@ _PIECE = 512  # tokens whose logits are held at once
 def read_pieces(
     backend: Backend, tokens: list[int], start: int, taps: Taps
 ) -> Iterator[TargetOutput]:
-    """Yields in pieces the states of all tokens but the last, and the logits for `tokens[start:]`."""
+    """Yields in pieces the states of all but the last token, and logits for `tokens[start:]`."""
     sequence = KVSequence.alone(len(tokens))
     for first in range(start - 1, len(tokens) - 1, _PIECE):
         end = min(first + _PIECE, len(tokens) - 1)
@@ -41,16 +39,12 @@ def _example(text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Ten
     # bfloat16, because a residual stream can exceed float16's range.
     kept = torch.cat(states).to("cpu", torch.bfloat16) if states else None
     return Example(
-        torch.tensor(text.tokens),
-        text.start,
-        top_ids.cpu().int(),
-        top_logprobs.cpu().half(),
-        kept,
+        torch.tensor(text.tokens), text.start, top_ids.cpu().int(), top_logprobs.cpu().half(), kept
     )
 
 
 def generated_example(request: Request, outputs: list[StepOutput]) -> Example:
-    """From the outputs of a request that asked for logprobs, and perhaps for taps."""
+    """Makes an example from the outputs of a request for logprobs, and perhaps for taps."""
     tokens = list(request.prompt)
     tops = []
     states: list[Tensor] = []
@@ -67,9 +61,9 @@ def generated_example(request: Request, outputs: list[StepOutput]) -> Example:
 
 
 class Teacher:
-    """Work stops at a deadline on `time.monotonic`, and what is done by then is kept.
+    """Runs the target to make examples, with its hidden states at `taps` if there are any.
 
-    No taps, no states.
+    Work stops at a deadline on `time.monotonic`, and what is done by then is kept.
     """
 
     def __init__(
@@ -85,7 +79,7 @@ class Teacher:
         self._top = min(TEACHER_TOP, self.target.vocab_size)
 
     def fit(self, prompt: list[int], limit: int) -> list[int]:
-        """The end of a prompt that would leave no room for `limit` tokens."""
+        """Cuts the start off a prompt that would leave no room for `limit` tokens."""
         return fit_prompt(prompt, self.max_length - limit, self.counts)
 
     def _request(
@@ -101,7 +95,7 @@ class Teacher:
 
     @cached_property
     def _core(self) -> EngineCore:
-        """An engine that does not draft, since a tuned tree would make the data depend on timing."""
+        """Returns an engine without drafts, since tuned trees would make data depend on timing."""
         # Prompts share little but their beginnings, so there is no use in keeping many.
         config = EngineConfig(max_batch_size=self.batch_size, max_idle_tokens=self.max_length)
         if self.target.device.type == "cuda":
@@ -121,7 +115,7 @@ class Teacher:
     def proceed(
         self, starts: list[tuple[list[int], int]], rng: random.Random, deadline: float
     ) -> list[list[int]]:
-        """Sampled continuations, without EOS."""
+        """Samples a continuation of each start, without EOS."""
         requests = []
         for id, (prompt, limit) in enumerate(starts):
             params = SamplingParams(min(limit, self.max_length // 2), temperature=0.85, top_k=60)
@@ -141,9 +135,9 @@ class Teacher:
         rng: random.Random,
         deadline: float,
     ) -> dict[int, Example]:
-        """By the index of the prompt, in order.
+        """Answers the prompts, and returns the examples by the index of their prompt.
 
-        One that the deadline leaves unread gives nothing.
+        A prompt that the deadline leaves unread gives nothing.
         """
         params = SamplingParams(limit, temperature, logprobs=self._top)
         requests = [
@@ -164,7 +158,7 @@ class Teacher:
         return dict(sorted(examples.items()))
 
     def read(self, texts: Sequence[Text], deadline: float) -> list[Example]:
-        """Texts as they stand, with the target's view of each supervised token."""
+        """Makes examples of texts as they stand, with the target's logprobs for each answer."""
         examples = []
         for text in texts:
             tops = []

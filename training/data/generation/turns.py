@@ -10,7 +10,8 @@ from drafthead.targets.chat.messages import Message, Messages
 from drafthead.targets.chat.template import Template
 from drafthead.targets.target import Target
 from drafthead.training.data.options import DataRecipe
-from drafthead.training.data.readers.rows import BrokenRow, DataRow
+from drafthead.training.data.readers.records import BrokenRow
+from drafthead.training.data.readers.rows import DataRow
 from drafthead.utils.errors import DraftheadError
 
 PROMPT_CUT = "prompts cut: over data.max_length"
@@ -29,7 +30,7 @@ class Text(NamedTuple):
 
 
 def turn_ends(row: DataRow) -> list[int]:
-    """For each place where the target is to write an answer, the number of messages before it."""
+    """Returns the number of messages before each answer that the target is to write."""
     roles = pairwise([*(message["role"] for message in row.messages), "assistant"])
     return [
         end
@@ -39,7 +40,7 @@ def turn_ends(row: DataRow) -> list[int]:
 
 
 def _answer_places(messages: Messages) -> list[int]:
-    """Every message of the assistant's, but a greeting before the user has spoken."""
+    """Returns the indices of the assistant's messages, but for any before the user's first."""
     roles = [message["role"] for message in messages]
     return [
         index for index in range(roles.index("user"), len(roles)) if roles[index] == "assistant"
@@ -47,7 +48,7 @@ def _answer_places(messages: Messages) -> list[int]:
 
 
 def history(row: DataRow, answers: Messages) -> list[Message]:
-    """The conversation up to turn `len(answers)`, with `answers` in place of the row's own.
+    """Returns the conversation up to turn `len(answers)`, with `answers` for the row's own.
 
     An answer that a tool replies to stays the row's own: the reply would make no sense after
     another.
@@ -67,9 +68,7 @@ def history(row: DataRow, answers: Messages) -> list[Message]:
 
 
 class Window:
-    """Only a prompt's last `size` tokens are kept, so turns far before those need not
-    be rendered.
-    """
+    """Drops early turns before rendering, since only a prompt's last `size` tokens are kept."""
 
     def __init__(self, target: Target, size: int) -> None:
         self.target = target
@@ -77,7 +76,7 @@ class Window:
         self._lengths: dict[str, int] = {}
 
     def recent(self, messages: Messages) -> Messages:
-        """Any system message at the start, and the latest turns that together exceed the size."""
+        """Returns any system message, and the latest turns that together exceed the size."""
         if len(messages) <= _SHORT:
             return messages
         length = 0
@@ -89,7 +88,7 @@ class Window:
         return messages
 
     def _least_tokens(self, message: Message) -> int:
-        """Templates may strip reasoning, and text beside a tool call."""
+        """Counts a message's tokens, without reasoning and other text that a template may strip."""
         text = (
             ""
             if message.get("tool_calls")
@@ -101,9 +100,7 @@ class Window:
 
 
 def accepted(row: DataRow, template: Template) -> tuple[Messages, bool]:
-    """The row's messages, and whether neighbours of one role had to be joined for the template to
-    take them.
-    """
+    """Returns messages that the template takes, and whether some of one role had to be joined."""
     joined = _joined(row.messages)
     if len(joined) == len(row.messages):
         return row.messages, False
@@ -139,7 +136,7 @@ def fit_prompt(prompt: list[int], room: int, counts: Counter[str]) -> list[int]:
 def given_texts(
     row: DataRow, template: Template, max_length: int, counts: Counter[str]
 ) -> list[Text]:
-    """Plain text in pieces, or each of the row's own answers behind its prompt."""
+    """Returns plain text in pieces, or each of the row's own answers after its prompt."""
     if row.text is not None:
         tokens = template.target.tokenize(row.text)
         counts["rows dropped: under three tokens"] += len(tokens) < 3
@@ -165,7 +162,7 @@ def given_texts(
 def planned_texts(
     row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]
 ) -> list[Text]:
-    """The row's examples as far as they are known.
+    """Returns the row's examples as far as they are known.
 
     An answer yet to be written is `UNWRITTEN`, at its longest.
     """
@@ -189,9 +186,7 @@ def planned_texts(
 
 
 def check_row(row: DataRow, template: Template, rewritten: bool) -> None:
-    """Renders the longest conversation that the row will make, so that a refusal comes before the
-    weights load.
-    """
+    """Renders the row's longest conversation, so that a refusal comes before the weights load."""
     if row.text is not None:
         return
     turns = len(turn_ends(row)) if rewritten else len(_answer_places(row.messages))

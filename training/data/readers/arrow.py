@@ -1,4 +1,4 @@
-"""Rows through `datasets`: Parquet and Arrow files, saved data sets, and streams from the hub."""
+"""Reads Parquet and Arrow files, saved data sets and streams from the hub, through `datasets`."""
 
 import glob
 import json
@@ -10,7 +10,7 @@ import datasets
 import pyarrow as pa
 
 from drafthead.training.data.options import Source
-from drafthead.training.data.readers.rows import Records
+from drafthead.training.data.readers.records import Records
 from drafthead.utils.errors import DraftheadError, suggestion
 from drafthead.utils.hub import Location, hub_problem
 
@@ -26,7 +26,7 @@ def file_records(path: Path, kind: str) -> Records:
 
 
 def saved_records(path: Path, source: Source) -> Records:
-    """Of a folder from `save_to_disk`."""
+    """Reads a folder from `save_to_disk`."""
 
     def load() -> Any:
         saved = datasets.load_from_disk(path)
@@ -41,7 +41,7 @@ def saved_records(path: Path, source: Source) -> Records:
 
 
 def streamed_records(location: Location, source: Source) -> Records:
-    """Of a data set on the hub, or of a folder that is laid out as one."""
+    """Streams a data set from the hub, or from a folder that is laid out as one."""
 
     def load() -> Any:
         return datasets.load_dataset(
@@ -82,9 +82,9 @@ def _records(name: str, load: Callable[[], Any]) -> Records:
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """Without the null fields that Arrow adds to give all rows one shape.
+    """Removes the null fields that Arrow adds to give all rows one shape.
 
-    Those in JSON are real.
+    Those in JSON are real, and stay.
     """
     if value is None:
         return None
@@ -100,7 +100,7 @@ def _as_written(value: Any, kind: Any) -> Any:
 
 
 def _problem(error: Exception) -> str:
-    """With the key that mends it, where there is one."""
+    """Words an error of `datasets`, with the recipe key that mends it where there is one."""
     said = str(error)
     if said.startswith("Config name is missing"):
         names = said.partition("available configs: ")[2].partition("\n")[0]

@@ -1,11 +1,11 @@
-"""CSV, TSV and plain text, a record at a time and each with its line."""
+"""Reads CSV, TSV and plain text, a record at a time and each with its line."""
 
 import csv
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple, TextIO
 
-from drafthead.training.data.readers.rows import (
+from drafthead.training.data.readers.records import (
     MAX_CHARACTERS,
     BrokenRow,
     Records,
@@ -81,15 +81,12 @@ def table_records(file: TextIO, name: str, columns: Collection[str]) -> Records:
         elif any(cell.strip() for cell in cells[len(header.cells) :]):
             cause = f"more fields than the header has. Quote text that holds {header.separator!r}."
             yield meter.place, BrokenRow(cause)
-        elif cells not in (
-            header.cells,
-            ["```"],
-        ):  # a repeated header, or the end of a Markdown block
+        elif cells not in (header.cells, ["```"]):  # a repeated header, or a Markdown fence
             yield meter.place, dict(zip(header.cells, map(str.strip, cells), strict=False))
 
 
 def _as_header(line: str, number: int, name: str, columns: Collection[str]) -> _Header | None:
-    """If the line names a known column, with the separator that splits it into the most cells."""
+    """Parses a line that names a known column, by the separator that gives the most cells."""
     is_tsv = name.lower().endswith((".tsv", ".tsv.gz"))
     # One cell shows no separator. It may be a semicolon, in which case commas are not quoted.
     separators = "\t,;|" if is_tsv else _NO_SEPARATOR + ",;\t|"
@@ -121,7 +118,10 @@ def _find_header(lines: Iterator[str], name: str, columns: Collection[str]) -> _
 def _below_lone_header(
     lines: Iterator[str], header: _Header, name: str, columns: Collection[str]
 ) -> Iterator[str]:
-    """A title such as "Question" passes for a header, and each row below would become one cell."""
+    """Yields the lines below a header of one cell, unless the next could be the real header.
+
+    A title such as "Question" passes for a header, and each row below would become one cell.
+    """
     for number, line in enumerate(lines, header.line + 1):
         if line.strip():
             second = _as_header(line[:10_000], number, name, columns)

@@ -17,16 +17,14 @@ from tqdm import tqdm
 from drafthead.training.data.options import Source
 from drafthead.training.data.readers.csv import table_records, text_records
 from drafthead.training.data.readers.json import json_records
-from drafthead.training.data.readers.rows import (
-    COLUMNS,
+from drafthead.training.data.readers.records import (
     MAX_CHARACTERS,
     BrokenRow,
-    DataRow,
     Records,
     column_key,
-    normalise,
     too_large,
 )
+from drafthead.training.data.readers.rows import COLUMNS, DataRow, normalise
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.hub import Location
 
@@ -82,7 +80,7 @@ def _streamed(location: Location, source: Source) -> Records:
 
 
 def _folder(path: Path, source: Source) -> Records:
-    """One that `datasets` saved or describes in a card, or else any folder of files."""
+    """Reads a folder that `datasets` saved or that has a card, or else the files in it."""
     is_one_split = (path / "state.json").exists() and (path / "dataset_info.json").exists()
     if is_one_split or (path / "dataset_dict.json").exists():
         from drafthead.training.data.readers import arrow
@@ -120,7 +118,7 @@ def _local_records(source: Source) -> Records | None:
 
 
 def _hub_location(name: str) -> Location:
-    """Of a source that is no local file. A mistyped path is not sent to the hub."""
+    """Parses a source that is no local file. A mistyped path is not sent to the hub."""
     location = Location.parse(name)
     owner, slash, _ = location.repository.partition("/")
     names_a_file = _suffix(Path(name.partition("@")[0])) in _SUFFIXES
@@ -152,9 +150,10 @@ def _check_text(row: DataRow) -> None:
 
 
 class Reader:
-    """`check` may refuse a row with a `BrokenRow`. `counts` has what was dropped or cut, by reason.
+    """Reads and checks the rows of sources, and counts by reason what it drops or cuts.
 
-    `revisions` has the commit that each source on the hub is read at: the one given, or the newest.
+    `check` may refuse a row with a `BrokenRow`. `revisions` has the commit that each source on the
+    hub is read at: the one given, or the newest.
     """
 
     def __init__(
@@ -171,7 +170,7 @@ class Reader:
         self.counts: Counter[str] = Counter()
 
     def _records(self, source: Source) -> tuple[Records, int | None]:
-        """With the most rows to take."""
+        """Returns a source's records, and the most rows to take."""
         if local := _local_records(source):
             return local, source.max_rows
         location = _hub_location(source.path)
@@ -232,7 +231,7 @@ class Reader:
 
 
 def with_progress(rows: Iterator[DataRow]) -> Iterable[DataRow]:
-    """A count on stderr, once reading has taken a while."""
+    """Counts the rows on stderr, once reading has taken a while."""
     return tqdm(
         rows,
         "reading",

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, a record at a time and each with its line.
+"""Reads JSON and JSON Lines, a record at a time and each with its line.
 
 `json` decodes every value. Only the brackets around the rows are walked here, so that memory does
 not grow with the file and a broken line of JSON Lines can be skipped.
@@ -9,13 +9,13 @@ import re
 from collections.abc import Collection
 from typing import Any, TextIO
 
-from drafthead.training.data.readers.rows import (
+from drafthead.training.data.readers.messages import is_message
+from drafthead.training.data.readers.records import (
     FIELDS,
     MAX_CHARACTERS,
     BrokenRow,
     Records,
     column_key,
-    is_message,
     too_deep,
     too_large,
 )
@@ -58,7 +58,7 @@ class _Cursor:
         return self.text[self.at : self.at + 1]
 
     def peek(self) -> tuple[Any, int]:
-        """The value that starts here, and where it ends."""
+        """Returns the value that starts here, and where it ends."""
         try:
             value, end = _DECODER.raw_decode(self.text, self.at)
         except RecursionError:
@@ -89,7 +89,7 @@ class _Cursor:
 
 
 def json_records(file: TextIO, name: str, columns: Collection[str]) -> Records:
-    """Arrays of rows, or one value after another as in JSON Lines."""
+    """Reads arrays of rows, or one value after another as in JSON Lines."""
     cursor = _Cursor(file)
     is_first = True
     while opening := cursor.seek():
@@ -134,7 +134,7 @@ def _items(cursor: _Cursor, name: str) -> Records:
 
 
 def _array(cursor: _Cursor, name: str) -> Records:
-    """The rows of an array, or else one row if it is a list of messages."""
+    """Reads the rows of an array, or else one row if it is a list of messages."""
     place = f"{name}, line {cursor.line}"
     start = cursor.passed
     items = _items(cursor, name)
@@ -157,7 +157,7 @@ def _array(cursor: _Cursor, name: str) -> Records:
 
 
 def _object(cursor: _Cursor, name: str, columns: Collection[str], is_first: bool) -> Records:
-    """A row, a wrapper around the rows, or, if it is the whole file, perhaps a table's columns."""
+    """Reads an object as a row, as a wrapper around the rows, or as a whole table's columns."""
     place = f"{name}, line {cursor.line}"
     try:
         members, end = cursor.peek()
@@ -180,8 +180,9 @@ def _object(cursor: _Cursor, name: str, columns: Collection[str], is_first: bool
 
 
 def _wrapped_rows(cursor: _Cursor, name: str, columns: Collection[str]) -> Records:
-    """Of an object such as {"version": 1, "data": [rows]}. Any other that gets here is
-    too large.
+    """Reads the rows of an object such as {"version": 1, "data": [rows]}.
+
+    Any other object that gets here is too large.
     """
     has_rows = False
     try:
@@ -209,7 +210,7 @@ def _wrapped_rows(cursor: _Cursor, name: str, columns: Collection[str]) -> Recor
 
 
 def _holds_columns(members: dict[str, Any], columns: Collection[str]) -> bool:
-    """As in {"prompt": ["a", "b"]}, or pandas' {"prompt": {"0": "a", "1": "b"}}."""
+    """Recognises a table such as {"prompt": ["a", "b"]}, or pandas' {"prompt": {"0": "a"}}."""
     for key, cells in members.items():
         if column_key(key) not in columns or not cells:
             continue

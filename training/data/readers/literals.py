@@ -1,4 +1,4 @@
-"""Lists and objects that are stored as text, as in a table's cell."""
+"""Decodes lists and objects that are stored as text, as in a table's cell."""
 
 import ast
 import io
@@ -10,7 +10,7 @@ _MOST_TOKENS = 200_000  # Python's parser takes about a kilobyte for each
 
 
 def decode(text: str) -> Any:
-    """From JSON, or from Python's spelling, which pandas' `to_csv` writes. Else a `ValueError`."""
+    """Decodes JSON or the Python literals that pandas' `to_csv` writes, or raises `ValueError`."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as not_json:
@@ -22,7 +22,7 @@ def decode(text: str) -> Any:
 
 
 def _with_commas(text: str) -> str:
-    """NumPy prints an array's items without commas, and Python would join two such strings."""
+    """Puts in the commas that NumPy leaves out between an array's items."""
     words: list[str] = []
     after_item = False
     for token in tokenize.generate_tokens(io.StringIO(text).readline):
