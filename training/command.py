@@ -81,7 +81,8 @@ def run(arguments: Namespace) -> None:
         note(f"loading {'the config of ' * arguments.dry_run}{recipe.target}")
 
     # All of the above must do without torch and transformers, which take seconds to import.
-    from drafthead.training.run import dry_run, train
+    from drafthead.training.dry_run import dry_run
+    from drafthead.training.run import train
 
     if arguments.dry_run:
         dry_run(recipe, arguments.cpu, arguments.gpus, arguments.trust_remote_code)

@@ -4,34 +4,29 @@ import gc
 import math
 import os
 import shlex
-import tempfile
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-from accelerate import Accelerator, init_empty_weights
+from accelerate import Accelerator
 
 from drafthead.evaluation.prompts import reads_english
-from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import load_head
 from drafthead.heads.names import as_head_name
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
-from drafthead.targets.loading.auto import open_meta_target, open_target
+from drafthead.targets.loading.auto import open_target
 from drafthead.targets.loading.pretrained import is_gguf, load_target
-from drafthead.targets.loading.sharding import ShardedTarget, held_bytes, lockstep, too_large
+from drafthead.targets.loading.sharding import ShardedTarget, held_bytes, lockstep
 from drafthead.targets.target import Target
 from drafthead.training import processes
 from drafthead.training.checkpoint import RunState
 from drafthead.training.data.dataset import Corpus
 from drafthead.training.data.generation.generator import DataGenerator, data_origin, open_store
-from drafthead.training.data.generation.turns import check_row
-from drafthead.training.data.readers.files import Reader, tally
+from drafthead.training.data.readers.files import tally
 from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import MANIFEST, Shard, Store, claim_store
 from drafthead.training.init.new_head import Start, fit_to_data, prepare_head
@@ -41,111 +36,20 @@ from drafthead.training.plan import Plan, size
 from drafthead.training.processes import on_main, say
 from drafthead.training.recipe import Recipe
 from drafthead.training.run_folder import RunFolder
+from drafthead.training.setup import (
+    count_shards,
+    describe_head,
+    index_rows,
+    load_meta_target,
+    run_folder_of,
+    store_path_of,
+)
 from drafthead.training.time_split import TimeSplit, seconds_per_token
 from drafthead.training.trainer import Trainer
 from drafthead.training.verdict import next_command, verdict
-from drafthead.utils.console import json_line, printable
-from drafthead.utils.device import resolve_device, resolve_dtype
-from drafthead.utils.errors import DraftheadError
 
 if TYPE_CHECKING:
     from drafthead.training.data.generation.client import CompletionsClient
-
-
-def _folder(recipe: Recipe) -> RunFolder:
-    name = f"{Path(recipe.target or '').resolve().name}-{recipe.head.kind or 'head'}"
-    return RunFolder(Path(recipe.out or f"runs/{name}"))
-
-
-def _store_path(recipe: Recipe, folder: RunFolder) -> Path:
-    return Path(recipe.data.store or folder.checkpoints / "data")
-
-
-def _read_rows(
-    recipe: Recipe, meta_target: Target, path: Path, revisions: Mapping[str, str] | None = None
-) -> RowIndex | None:
-    data = recipe.data
-    if not data.sources:
-        return None
-    check = partial(
-        check_row, template=Template(meta_target, data.template), rewritten=data.answers == "target"
-    )
-    rows = RowIndex(path, data.sources, Reader(data.skip_broken, check, revisions, data.drop_media))
-    say("; ".join(filter(None, [f"read {len(rows):,} rows", tally(rows.counts)])))
-    return rows
-
-
-def _meta_target(recipe: Recipe, device: torch.device, trust_remote_code: bool) -> Target:
-    assert recipe.target
-    dtype = resolve_dtype(recipe.dtype, device)
-    return open_meta_target(recipe.target, dtype, device, trust_remote_code, recipe.quantize)
-
-
-def _shards(recipe: Recipe, meta_target: Target, local: int, asked: bool = False) -> int:
-    """Returns over how many of a machine's `local` processes the target is spread."""
-    wanted = (
-        (asked or too_large(meta_target)) if recipe.shard_target is None else recipe.shard_target
-    )
-    if wanted and meta_target.quantization:
-        raise DraftheadError(
-            "a quantized target cannot be sharded. Set shard_target=false, or use the original."
-        )
-    if wanted and local == 1:
-        say(
-            "warning: the target is not sharded, since that takes several processes under accelerate launch"
-        )
-    return local if wanted else 1
-
-
-def _describe(head: Head, recipe: Recipe) -> str:
-    weights = sum(weight.numel() for weight in head.parameters())
-    trained = sum(weight.numel() for weight in head.parameters() if weight.requires_grad)
-    lora = f" ({trained / 1e6:.2f}M of them LoRA's)" if recipe.lora.rank else ""
-    states = "computed at each step" if recipe.data.states == "online" else "kept on disk"
-    shape = f"{weights / 1e6:.1f}M weights{lora}, taps {head.config.taps}, {len(head.vocab)} tokens"
-    return f"head: {head.config.kind}, {shape}; states {states}"
-
-
-def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool = False) -> None:
-    """Checks all that needs no weights, and prints the plan. It leaves nothing on disk."""
-    folder = _folder(recipe)
-    recipe = folder.resume(recipe)
-    device = torch.device("cuda") if gpus else resolve_device("cpu" if cpu else None)
-    meta_target = _meta_target(recipe, device, trust_remote_code)
-    world = gpus or int(os.environ.get("WORLD_SIZE", 1))
-    shards = _shards(
-        recipe, meta_target, gpus or processes.on_this_machine(), processes.take_fsdp_request()
-    )
-    with ExitStack() as stack:
-        if not recipe.head.init:
-            stack.enter_context(init_empty_weights())
-        head, full, *_ = prepare_head(recipe, meta_target, bind=False)
-    with tempfile.TemporaryDirectory() as scratch:
-        plan = Plan.of(
-            full,
-            head,
-            meta_target,
-            _read_rows(recipe, meta_target, Path(scratch) / "rows"),
-            world,
-            shards,
-        )
-    keys = [
-        f"  {key}={json_line(value)}"
-        for key, value in full.portable().items()
-        if value not in (None, [], {})
-    ]
-    spread = f", each with a shard of {shards}" if shards > 1 else ""
-    where = f"{meta_target.name} in {meta_target.precision} on {device}, processes: {world}{spread}"
-    if os.environ.get("RANK", "0") == "0":
-        lines = [
-            "recipe:",
-            *keys,
-            where,
-            _describe(head, full),
-            *plan.lines(_store_path(full, folder)),
-        ]
-        print(printable("\n".join(lines)))
-    plan.check_disk(full, _store_path(full, folder))
 
 
 def _load(recipe: Recipe, meta_target: Target, shards: int, trust_remote_code: bool) -> Target:
@@ -188,12 +92,12 @@ class _Run:
         recipe = self.recipe
         folder = self.folder
         assert recipe.target
-        meta_target = _meta_target(recipe, self.accelerator.device, trust_remote_code)
+        meta_target = load_meta_target(recipe, self.accelerator.device, trust_remote_code)
         # A run that resumes reads the commits that it began with. A finished one is compared with
         # the newest.
         revisions = {} if folder.finished else folder.provenance.get("data_revisions")
         self.rows = on_main(
-            self.accelerator, lambda: _read_rows(recipe, meta_target, folder.rows, revisions)
+            self.accelerator, lambda: index_rows(recipe, meta_target, folder.rows, revisions)
         )
         if recipe.data.server.url and not folder.checkpoint.exists() and not folder.finished:
             from drafthead.training.data.generation import client  # it imports openai
@@ -202,7 +106,7 @@ class _Run:
             self.server = client.CompletionsClient(
                 recipe.data.server, template, recipe.target, self.accelerator.num_processes
             )
-        self.shards = _shards(recipe, meta_target, processes.on_this_machine(), fsdp)
+        self.shards = count_shards(recipe, meta_target, processes.on_this_machine(), fsdp)
         return _load(recipe, meta_target, self.shards, trust_remote_code)
 
     def origin(self, target: Target, start: Start) -> dict[str, object]:
@@ -213,7 +117,7 @@ class _Run:
         if self.folder.compare(self.origin(target, start)) or not self.folder.finished:
             return
         # Release 0.1.0 recorded that only with the examples.
-        store_path = _store_path(start.recipe, self.folder)
+        store_path = store_path_of(start.recipe, self.folder)
         if (store_path / MANIFEST).exists():
             open_store(store_path, target, start.recipe, self.rows)
         else:
@@ -227,7 +131,7 @@ class _Run:
         folder = self.folder
         recipe = start.recipe
         target = backend.target
-        store_path = _store_path(recipe, folder)
+        store_path = store_path_of(recipe, folder)
         with ExitStack() as stack:
             on_main(accelerator, lambda: stack.enter_context(claim_store(store_path)))
             store = open_store(store_path, target, recipe, self.rows)
@@ -305,7 +209,7 @@ class _Run:
         say(
             f"{target.name} in {target.precision} on {target.device}, processes: {world}; verifies {backend.summary}"
         )
-        say(_describe(head, recipe))
+        say(describe_head(head, recipe))
         if self.rows is None and not reads_english(target):
             say(
                 "warning: the target has no tokenizer that reads English, so it is prompted with random tokens"
@@ -339,7 +243,7 @@ def train(
     `began` is when the time budget started, on `time.monotonic`.
     """
     began = time.monotonic() if began is None else began
-    folder = _folder(recipe)
+    folder = run_folder_of(recipe)
     folder.resume(recipe)  # refuses before anything is made there
     fsdp = processes.take_fsdp_request()
     accelerator = processes.start(cpu, wandb=bool(recipe.wandb.project))

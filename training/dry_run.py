@@ -1,0 +1,66 @@
+"""Prints the plan of a run, for `drafthead train --dry-run`."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from accelerate import init_empty_weights
+
+from drafthead.training import processes
+from drafthead.training.init.new_head import prepare_head
+from drafthead.training.plan import Plan
+from drafthead.training.recipe import Recipe
+from drafthead.training.setup import (
+    count_shards,
+    describe_head,
+    index_rows,
+    load_meta_target,
+    run_folder_of,
+    store_path_of,
+)
+from drafthead.utils.console import json_line, printable
+from drafthead.utils.device import resolve_device
+
+
+def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool = False) -> None:
+    """Checks all that needs no weights, and prints the plan. It leaves nothing on disk."""
+    folder = run_folder_of(recipe)
+    recipe = folder.resume(recipe)
+    device = torch.device("cuda") if gpus else resolve_device("cpu" if cpu else None)
+    meta_target = load_meta_target(recipe, device, trust_remote_code)
+    world = gpus or int(os.environ.get("WORLD_SIZE", 1))
+    shards = count_shards(
+        recipe, meta_target, gpus or processes.on_this_machine(), processes.take_fsdp_request()
+    )
+    with ExitStack() as stack:
+        if not recipe.head.init:
+            stack.enter_context(init_empty_weights())
+        head, full, *_ = prepare_head(recipe, meta_target, bind=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = Plan.of(
+            full,
+            head,
+            meta_target,
+            index_rows(recipe, meta_target, Path(scratch) / "rows"),
+            world,
+            shards,
+        )
+    keys = [
+        f"  {key}={json_line(value)}"
+        for key, value in full.portable().items()
+        if value not in (None, [], {})
+    ]
+    spread = f", each with a shard of {shards}" if shards > 1 else ""
+    where = f"{meta_target.name} in {meta_target.precision} on {device}, processes: {world}{spread}"
+    if os.environ.get("RANK", "0") == "0":
+        lines = [
+            "recipe:",
+            *keys,
+            where,
+            describe_head(head, full),
+            *plan.lines(store_path_of(full, folder)),
+        ]
+        print(printable("\n".join(lines)))
+    plan.check_disk(full, store_path_of(full, folder))
