@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from drafthead.heads.embedding import TokenTables
 from drafthead.heads.layers import select
 from drafthead.inference.config import EngineConfig
 from drafthead.inference.sampling.sampler import Sampler
@@ -17,7 +18,6 @@ from drafthead.inference.spec_decode.rejection import Decisions, longest_paths
 from drafthead.inference.spec_decode.search import Lookup
 from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.cache import KVSequence
-from drafthead.targets.target import Target
 
 NODES = 8
 
@@ -36,7 +36,7 @@ def tau(tokens: int, steps: int) -> float:
 @torch.inference_mode()
 def replay(
     drafter: Drafter | None,
-    target: Target,
+    target: TokenTables,
     answers: Sequence[Answer],
     branching: bool,
     lookup: bool = False,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.targets.models.spec import DecoderSpec
+from drafthead.utils.fallbacks import Fallbacks
 
 _COLUMNS = 32
 _SAMPLED_ROWS = 16
@@ -22,6 +23,7 @@ class TokenTables(Protocol):
     vocab_size: int
     context: int
     spec: DecoderSpec | None
+    fallbacks: Fallbacks
 
     @property
     def embedding(self) -> nn.Module: ...

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from drafthead.heads.embedding import TokenTables
 from drafthead.heads.layers import select
 from drafthead.inference.spec_decode.head_drafter import AutoregressiveStep, HeadStep, ParallelStep
 from drafthead.targets.kernels.cpu.matrix import Matrix
@@ -23,7 +24,6 @@ from drafthead.targets.models.families import module_names, read_spec
 from drafthead.targets.models.llama import llama_layer
 from drafthead.targets.models.rotary import frequencies
 from drafthead.targets.models.spec import DecoderSpec, RopeSpec
-from drafthead.targets.target import Target
 
 
 def _head_spec(head: Any, final_norm: str | None) -> DecoderSpec:
@@ -44,7 +44,7 @@ def _norm_weights(*norms: Any) -> Tensor:
 
 
 class CppStep(HeadStep):
-    def __init__(self, head: Any, target: Target, format: Format | None) -> None:
+    def __init__(self, head: Any, target: TokenTables, format: Format | None) -> None:
         self.nbytes = 0
         self._format = format
         self._epsilon = head.config.layer.norm_epsilon
@@ -172,7 +172,7 @@ def _mtp_spec(head: Any) -> DecoderSpec | None:
 class _Parallel(CppStep, ParallelStep):
     """Returns logits from `forward` already, so that all depths share one read of the lm_head."""
 
-    def __init__(self, head: Any, target: Target, format: Format | None) -> None:
+    def __init__(self, head: Any, target: TokenTables, format: Format | None) -> None:
         self.num_block_slots = head.num_block_slots()
         super().__init__(head, target, format)
 

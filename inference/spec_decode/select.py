@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.base import Head
+from drafthead.heads.embedding import TokenTables
 from drafthead.inference.spec_decode.cpp_heads import cpp_step_for
 from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.inference.spec_decode.head_drafter import drafter_for
@@ -17,7 +18,6 @@ from drafthead.targets.kernels.cpu.quantize import Format
 from drafthead.targets.kernels.select import REFERENCE
 from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.cache import KVSequence
-from drafthead.targets.target import Target
 from drafthead.utils.fallbacks import failure_of
 
 # The `logit_error` against the head's own forward that rounding explains.
@@ -26,7 +26,7 @@ _QUANTIZED_TOLERANCE = 0.1
 
 
 @torch.inference_mode()
-def sample_draft(drafter: Drafter, target: Target) -> Tensor:
+def sample_draft(drafter: Drafter, target: TokenTables) -> Tensor:
     """Returns the logits of two levels of a draft, behind a random prompt."""
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(target.vocab_size, (8,), generator=generator).to(target.device)
@@ -41,7 +41,7 @@ def sample_draft(drafter: Drafter, target: Target) -> Tensor:
 
 
 @torch.no_grad()
-def head_drafter(head: Head, target: Target, quantized: bool = False) -> Drafter:
+def head_drafter(head: Head, target: TokenTables, quantized: bool = False) -> Drafter:
     """Makes the fastest drafter for a bound head.
 
     With `quantized` its weights in the kernel are int8, unless that moves its logits far.

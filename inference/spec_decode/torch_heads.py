@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
+from drafthead.heads.embedding import TokenTables
 from drafthead.heads.layers import select
 from drafthead.inference.cuda.head_kernels import use_kernels
 from drafthead.inference.spec_decode.drafter import Drafter
@@ -16,7 +17,6 @@ from drafthead.inference.spec_decode.head_drafter import (
 from drafthead.targets.kernels.cpu.linear import memory, packed_bytes
 from drafthead.targets.kernels.select import REFERENCE, Kernels
 from drafthead.targets.kv_cache.layout import AttentionLayout
-from drafthead.targets.target import Target
 
 
 def _store(layout: AttentionLayout, layer: int, keys: Tensor, values: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def _store(layout: AttentionLayout, layer: int, keys: Tensor, values: Tensor) ->
 class _TorchStep(HeadStep):
     head: Head
 
-    def __init__(self, head: Head, target: Target) -> None:
+    def __init__(self, head: Head, target: TokenTables) -> None:
         self.head = head
         self.target = target
         self.nbytes = memory(head) + packed_bytes(head.output_rows)
@@ -128,7 +128,7 @@ class _Cascade(_Autoregressive):
 class _Parallel(_TorchStep, ParallelStep):
     head: ParallelHead
 
-    def __init__(self, head: ParallelHead, target: Target) -> None:
+    def __init__(self, head: ParallelHead, target: TokenTables) -> None:
         super().__init__(head, target)
         self.num_block_slots = head.num_block_slots()
 
@@ -155,7 +155,7 @@ class _Parallel(_TorchStep, ParallelStep):
         return self.head.logits(output, previous)
 
 
-def torch_drafter(head: Head, target: Target) -> Drafter:
+def torch_drafter(head: Head, target: TokenTables) -> Drafter:
     """Makes a drafter that runs the head's own `forward`."""
     if isinstance(head, ParallelHead):
         return drafter_for(head, _Parallel(head, target))

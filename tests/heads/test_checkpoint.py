@@ -90,7 +90,7 @@ def test_a_shipped_heads_name_wins_over_a_folder_of_that_name(tmp_path, monkeypa
     assert [load_head(name).head.config.target.hidden_size for name in names] == [576, 32, 32]
 
 
-def test_only_an_mtp_head_imports_its_kind_and_only_a_foreign_one_the_formats():
+def test_only_an_mtp_head_of_ours_imports_transformers():
     heads = Path(__file__).parents[1] / "released/4a6f39a/heads"
     folders = [path for path in heads.iterdir() if path.name != "mtp"]
     program = (
@@ -99,8 +99,7 @@ def test_only_an_mtp_head_imports_its_kind_and_only_a_foreign_one_the_formats():
     )
     found = subprocess.check_output([sys.executable, "-c", program, *folders], text=True).split()
     assert {"eagle3", "eagle", "medusa", "dflash"} < set(found)
-    heavy = {"drafthead.heads.mtp", "drafthead.heads.formats", "drafthead.targets.models.block"}
-    assert heavy & set(found) == set()
+    assert {"transformers", "drafthead.heads.formats"} & set(found) == set()
 
 
 @pytest.mark.parametrize("layers", range(2, 40))

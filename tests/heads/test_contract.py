@@ -14,6 +14,8 @@ from drafthead.heads.kinds import build_head
 from drafthead.heads.registry import BUILT_IN, REGISTERED
 from drafthead.inference import Engine
 from drafthead.inference.spec_decode.select import head_drafter
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.kv_cache.layout import causal
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.collate import collate
@@ -100,26 +102,27 @@ TEXT, OTHER = [7, 3, 9, 14, 2, 30, 21, 5, 11, 40, 8, 19], [4, 4, 17, 6, 33, 1, 2
 @also_with_windows
 def test_training_logits_equal_drafting_logits_at_every_depth(head, start):
     mine = example(head, TEXT, start)
-    trained, drafter = (
-        by_anchor(head, [mine]),
-        head_drafter(copy.deepcopy(head).freeze(torch.float32), TARGET),
-    )
-    drafter.prefill(0, TEXT[: start + 1], mine.states[None, :start])
+    trained = by_anchor(head, [mine])
+    drafter = head_drafter(copy.deepcopy(head).freeze(torch.float32), TARGET)
+    sequence = KVSequence.alone(32)
+    drafter.prefill(sequence, TEXT[: start + 1], mine.states[None, :start])
     root = start
     for accepted in 1, 3, 1:
-        logits = drafter.begin([0], torch.tensor([TEXT[root]]))[0, 0]
+        level = drafter.begin(HostBatch([sequence]), torch.tensor([TEXT[root]]))
+        logits = level.logits[0, 0]
         visible = torch.zeros(1, 2, 0, dtype=torch.bool)
         for depth in range(min(DEPTH, len(TEXT) - root - 1)):
             # The true token as the second of two siblings, under the second of the level before.
             if depth:
                 visible = torch.cat([visible[:, [1, 1]], torch.eye(2, dtype=torch.bool)[None]], -1)
                 parents = torch.full((1, 2), min(depth - 1, 1))
-                logits = drafter.extend(torch.tensor([[0, TEXT[root + depth]]]), parents, visible)[
-                    0, 1
-                ]
+                tokens = torch.tensor([[0, TEXT[root + depth]]])
+                level = drafter.extend(level, tokens, parents, visible)
+                logits = level.logits[0, 1]
             torch.testing.assert_close(logits, trained[root - start, depth], atol=1e-4, rtol=1e-4)
         emitted = torch.tensor([TEXT[root + 1 : root + 1 + accepted]])
-        drafter.commit([0], emitted, mine.states[None, root : root + accepted], [accepted])
+        states = mine.states[None, root : root + accepted]
+        drafter.commit(HostBatch([sequence]), emitted, states, [accepted])
         root += accepted
 
 
@@ -251,25 +254,25 @@ def test_greedy_output_equals_generate(head, nodes, tmp_path):
 @also_with_windows
 def test_a_ragged_batch_and_a_reused_prefix_draft_as_a_fresh_row_does(head):
     head.freeze(torch.float32)
-    shared, texts = head_drafter(head, TARGET), [TEXT[:9], OTHER]
-    for row, text in enumerate(texts):
+    drafter, texts = head_drafter(head, TARGET), [TEXT[:9], OTHER]
+    sequences = KVSequence.several([32, 32])
+    for sequence, text in zip(sequences, texts, strict=True):
         decoy = [*text[:4], 0, 1, 2]
-        shared.prefill(row, decoy, example(head, decoy, 1).states[None])
-        shared.prefill(row, text, example(head, text, 1).states[None, 3:])
+        drafter.prefill(sequence, decoy, example(head, decoy, 1).states[None])
+        sequence.length = 3
+        drafter.prefill(sequence, text, example(head, text, 1).states[None, 3:])
 
-    def second_level(drafter, roots):
-        drafter.begin(list(range(len(roots))), roots)
-        return drafter.extend(
-            roots[:, None], torch.zeros_like(roots)[:, None], causal(len(roots), 1, roots.device)
-        )
+    def second_level(sequences, roots):
+        first = drafter.begin(HostBatch(sequences), roots)
+        mask = causal(len(roots), 1, roots.device)
+        return drafter.extend(first, roots[:, None], torch.zeros_like(roots)[:, None], mask).logits
 
-    together = second_level(shared, torch.tensor([text[-1] for text in texts]))
+    together = second_level(sequences, torch.tensor([text[-1] for text in texts]))
     for row, text in enumerate(texts):
-        alone = head_drafter(head, TARGET)
-        alone.prefill(0, text, example(head, text, 1).states[None])
-        torch.testing.assert_close(
-            together[row], second_level(alone, torch.tensor(text[-1:]))[0], atol=1e-4, rtol=1e-4
-        )
+        alone = KVSequence.alone(32)
+        drafter.prefill(alone, text, example(head, text, 1).states[None])
+        expected = second_level([alone], torch.tensor(text[-1:]))[0]
+        torch.testing.assert_close(together[row], expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -280,13 +283,12 @@ def test_half_precision_with_large_activations(head, dtype):
     target = load_target(copy.deepcopy(MODEL).to(dtype))
     drafter = head_drafter(head.bind(target).freeze(dtype), target)
     with torch.no_grad():
-        drafter.prefill(0, TEXT, batch.states[None].to(dtype))
+        sequence = KVSequence.alone(32)
+        drafter.prefill(sequence, TEXT, batch.states[None].to(dtype))
         root = torch.tensor([TEXT[-1:]])
-        logits = [
-            drafter.begin([0], root[0]),
-            drafter.extend(root, root * 0, causal(1, 1, root.device)),
-        ]
-    assert torch.cat(logits).isfinite().all()
+        first = drafter.begin(HostBatch([sequence]), root[0])
+        second = drafter.extend(first, root, root * 0, causal(1, 1, root.device))
+    assert torch.cat([first.logits, second.logits]).isfinite().all()
     prompts = [[1, 2], [3]]
     assert [
         len(tokens)

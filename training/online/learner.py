@@ -6,7 +6,7 @@ import warnings
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +14,6 @@ from drafthead.evaluation.replay import Answer, replay, tau
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.inference.spec_decode.select import head_drafter
-from drafthead.targets.target import Target
 from drafthead.training.data.dataset import token_mass
 from drafthead.training.data.store import Example
 from drafthead.training.objective.sampled_softmax import sample_softmax
@@ -173,7 +172,7 @@ class Learner:
     def _candidate(self) -> Drafter:
         """Returns a drafter of the averaged weights, as the server would run them."""
         frozen = copy.deepcopy(self._average).freeze(self._target.dtype)
-        return head_drafter(frozen, cast(Target, self._target), quantized=True)
+        return head_drafter(frozen, self._target, quantized=True)
 
     @property
     def can_compare(self) -> bool:
@@ -193,9 +192,7 @@ class Learner:
         assert example.states is not None
         setup = self._setup
         answer = Answer(example.tokens, example.start, example.states.to(self._target.dtype))
-        length = replay(
-            drafter, cast(Target, self._target), [answer], setup.branching, setup.lookup
-        )
+        length = replay(drafter, self._target, [answer], setup.branching, setup.lookup)
         return example.anchors / length
 
     def compare(self) -> Comparison:

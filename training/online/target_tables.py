@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from drafthead.heads.embedding import stored_embedding
 from drafthead.targets.models.spec import DecoderSpec
 from drafthead.targets.target import Target
+from drafthead.utils.fallbacks import Fallbacks
 
 _ROWS_AT_ONCE = 512
 
@@ -26,6 +27,7 @@ class TargetTables:
         self.hidden_size = source.hidden_size
         self.vocab_size = source.vocab_size
         self.context = source.context
+        self.fallbacks = Fallbacks()
         parts = torch.arange(source.vocab_size, device=source.device).split(_ROWS_AT_ONCE)
         self._embedded = torch.cat([source.embed(part).cpu() for part in parts])
         # Heads compare the first rows with those, to find how the family scales them.
