@@ -39,10 +39,10 @@ def examples(core, taps, count=80):
     return list(Teacher(core.backend, taps, 16, 48).answer(prompts, 20, 0, rng, math.inf).values())
 
 
-def fed_learner(core, folder, init, **changes):
+def fed_learner(core, folder, init, lookup=False, **changes):
     recipe, taps = OnlineFolder(folder).begin(core.target, init, None)
     recipe = replace(recipe, batch_tokens=128, **changes)
-    learner = Learner(Setup(folder, TargetTables(core.target), recipe, True, False))
+    learner = Learner(Setup(folder, TargetTables(core.target), recipe, True, lookup))
     for example in examples(core, taps):
         learner.add(example, "traffic")
     return learner
@@ -72,7 +72,7 @@ def engine_tau(core, examples):
 
 
 def test_a_head_that_got_worse_is_not_saved(core, tmp_path):
-    learner = fed_learner(core, tmp_path, None, learning_rate=0.03)
+    learner = fed_learner(core, tmp_path, None, lookup=True, learning_rate=0.03)
     assert not learner.compare().is_won  # against lookup alone
     for _ in range(40):
         learner.train_step()
