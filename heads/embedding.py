@@ -5,7 +5,6 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from drafthead.targets.models.spec import DecoderSpec
 from drafthead.utils.fallbacks import Fallbacks
 
 _COLUMNS = 32
@@ -22,7 +21,7 @@ class TokenTables(Protocol):
     hidden_size: int
     vocab_size: int
     context: int
-    spec: DecoderSpec | None
+    quantization: str | None
     fallbacks: Fallbacks
 
     @property
@@ -35,7 +34,7 @@ class TokenTables(Protocol):
 
 def stored_embedding(target: TokenTables, tokens: Tensor) -> Tensor:
     """Returns the rows as the checkpoint has them, which is what serving engines hand a head."""
-    if target.spec:  # its module just looks rows up
+    if target.quantization:  # its module just looks rows up
         return target.embed(tokens.to(target.device))
     weight = target.embedding.get_parameter("weight")
     return weight.detach()[tokens.to(weight.device)]

@@ -1,7 +1,7 @@
 """Runs any head through its own `forward`, on the paged KV cache."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from drafthead.heads.base import AutoregressiveHead, Head, ParallelHead
 from drafthead.heads.embedding import TokenTables
@@ -19,9 +19,14 @@ from drafthead.targets.kernels.select import REFERENCE, Kernels
 from drafthead.targets.kv_cache.layout import AttentionLayout
 
 
+def _padded(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[-1] == width else nn.functional.pad(x, (0, width - x.shape[-1]))
+
+
 def _store(layout: AttentionLayout, layer: int, keys: Tensor, values: Tensor) -> Tensor:
-    """Caches a layer's new keys and values, and returns its buffer."""
-    new = torch.cat([keys, values], 1)
+    """Caches a layer's new keys and values at one width, and returns its buffer."""
+    width = max(keys.shape[-1], values.shape[-1])
+    new = torch.cat([_padded(keys, width), _padded(values, width)], 1)
     buffer = layout.cache.buffer(layer, new, new.shape[1])
     layout.write(buffer, new.transpose(1, 2))
     return buffer
@@ -43,12 +48,19 @@ class _TorchStep(HeadStep):
     def _attend(
         self,
         layout: AttentionLayout,
-        query: Tensor,
-        buffer: Tensor,
+        layer: int,
+        qkv: tuple[Tensor, Tensor, Tensor],
         mask: Tensor,
         first: Tensor | None,
     ) -> Tensor:
-        return self._paged_attention(layout, mask, first)(query.transpose(1, 2), buffer)
+        """Caches the keys and values. A query sees its row of `mask`, from position `first` on."""
+        query, keys, values = qkv
+        buffer = _store(layout, layer, keys, values)
+        width = buffer.shape[-1]
+        if query.shape[-1] < width:  # attention scales by the padded width
+            query = _padded(query, width) * (width / query.shape[-1]) ** 0.5
+        output = self._paged_attention(layout, mask, first)(query.transpose(1, 2), buffer)
+        return output[..., : values.shape[-1]]
 
 
 class _Autoregressive(_TorchStep, AutoregressiveStep):
@@ -65,8 +77,8 @@ class _Autoregressive(_TorchStep, AutoregressiveStep):
             first = layout.first_seen(self.head.layer_window(layer))
             if first is not None:
                 first = select(first, queries)
-            buffer = _store(layout, layer, keys, values)
-            return self._attend(layout, query, buffer, select(layout.mask, queries), first)
+            mask = select(layout.mask, queries)
+            return self._attend(layout, layer, (query, keys, values), mask, first)
 
         embedded = self.target.embed(tokens)
         result: Tensor = self.head(embedded, state, layout.positions, attend, keep, depth)
@@ -112,8 +124,7 @@ class _Cascade(_Autoregressive):
             window_start = layout.first_seen(self.head.layer_window(module))
             if window_start is not None:
                 first = torch.maximum(first, window_start)
-            buffer = _store(layout, module, keys, values)
-            return self._attend(layout, query, buffer, layout.mask, first)
+            return self._attend(layout, module, (query, keys, values), layout.mask, first)
 
         outputs = []
         for module in range(depth, self.head.max_depth):
@@ -146,7 +157,7 @@ class _Parallel(_TorchStep, ParallelStep):
                 # A block is no tree, so each of its slots is at the position of that number.
                 slots = torch.arange(layout.num_new, device=roots.device)
                 first = layout.starts + slots - (window - 1)
-            return self._attend(layout, query, _store(layout, layer, keys, values), mask, first)
+            return self._attend(layout, layer, (query, keys, values), mask, first)
 
         result: Tensor = self.head(self.target.embed(roots), state, layout.starts - 1, attend)
         return result

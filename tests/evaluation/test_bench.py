@@ -151,7 +151,7 @@ def test_the_command_reports_each_task(cli, toy_head, tmp_path):
     )
     assert drafted["tau"] == 33 / sum(completion.steps for completion in done)
     assert f"{drafted['tau']:.2f}" in report and "3 of 3" in report and "\x1b" not in report
-    assert result["added_bytes"] > (toy_head / "model.safetensors").stat().st_size
+    assert 0.5 < result["added_bytes"] / (toy_head / "model.safetensors").stat().st_size < 2
     assert cli("bench", *words, "--json", tmp_path / "rows.json")[0] == 1
     assert json.loads((tmp_path / "rows.json").read_text()) == rows
 

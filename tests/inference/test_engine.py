@@ -128,8 +128,12 @@ def test_likely_slips_are_named(chat_model):
         Engine.from_pretrained(None, chat_model, device="cpu").generate("u:Hi<end>a:", 1)
     with pytest.raises(DraftheadError, match="A model goes in target="):
         Engine.from_pretrained(tiny.make_model())
-    with pytest.raises(DraftheadError, match="tokenizer must be a loaded one"):
-        Engine.from_pretrained(None, chat_model, tokenizer=chat_model)
+
+
+def test_a_tokenizer_may_be_named(chat_model, toy_model, tmp_path):
+    assert len(Engine.from_pretrained(None, chat_model, tokenizer=toy_model).tokenizer) == 12
+    with pytest.raises(DraftheadError, match="there is no tokenizer at"):
+        Engine.from_pretrained(None, chat_model, tokenizer=tmp_path)
 
 
 def test_the_chat_templates_arguments_reach_it():

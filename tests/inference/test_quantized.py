@@ -57,7 +57,7 @@ def test_drafted_output_is_the_quantized_targets_plain_output_at_any_batch_size(
 def test_a_gguf_file_generates_what_quantizing_the_original_does(folder):
     def generate(target, **options):
         engine = Engine.from_pretrained(
-            folder / "head", folder / target, "float32", "cpu", 5, **options
+            folder / "head", folder / target, dtype="float32", device="cpu", tree_nodes=5, **options
         )
         return [done.logprobs for done in engine.generate(PROMPTS, 20, logprobs=1)]
 

@@ -135,12 +135,10 @@ SIBLING_RULES = {
 def test_the_test_fails_wrong_rules(name, monkeypatch):
     (choose, renormalise), rng, children = SIBLING_RULES[name], random.Random(0), []
 
-    def draft(rows, plan, sampler):
-        children[:] = [choose(rng) for _ in rows]
-        tokens = [
-            [row.tokens[-1], *mine, *mine][:3] for row, mine in zip(rows, children, strict=True)
-        ]
-        return Tree(torch.tensor(tokens), torch.zeros(len(rows), 3, dtype=torch.long)), None
+    def draft(drafter, batch, roots, *_):
+        children[:] = [choose(rng) for _ in roots]
+        tokens = [[root, *mine, *mine][:3] for root, mine in zip(roots, children, strict=True)]
+        return Tree(torch.tensor(tokens), torch.zeros(len(roots), 3, dtype=torch.long)), None
 
     def rule(tree, logits, sampler):
         logits = sampler.process(logits, tree)
@@ -164,7 +162,7 @@ def test_the_test_fails_wrong_rules(name, monkeypatch):
     model = small_model(3)
     model.lm_head.weight.zero_()  # the bias alone sets p
     core = load_core("lookup", model, tree_nodes=3)
-    monkeypatch.setattr(core.runner, "_draft", draft)
+    monkeypatch.setattr("drafthead.inference.core.model_runner.propose", draft)
     monkeypatch.setitem(acceptance.RULES, "match", rule)
     value = p_value(
         Engine(core),

@@ -103,7 +103,10 @@ def test_the_probe_rejects_a_fast_forward_that_misses_a_change_and_says_so(caplo
     model.model.layers[1].mlp.register_forward_hook(lambda _, args, out: out * 2)
     engine = Engine.from_pretrained(None, model)
     assert "stock" in engine.summary
-    assert "the Llama forward is not used" in caplog.text and "logits differ" in caplog.text
+    assert (
+        "the torch forward is not used" in caplog.text
+        and "differs from the plain path" in caplog.text
+    )
     assert tiny.ids(engine.generate([[1, 2]], 12)) == [tiny.reference(model, [1, 2], 12)]
 
 

@@ -62,7 +62,7 @@ def test_a_library_that_is_built_needs_no_compiler(monkeypatch):
     for command in "no-such-compiler", "false":
         monkeypatch.setenv("CXX", command)
         assert build.library.__wrapped__()._name == built._name
-    monkeypatch.setenv("CXX", "no-such-compiler -mno-avx")
+    monkeypatch.setenv("CXX", "no-such-compiler -DNEVER_BUILT")
     assert build.library.__wrapped__() is None
 
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.heads.embedding import stored_embedding
-from drafthead.targets.models.spec import DecoderSpec
 from drafthead.targets.target import Target
 from drafthead.utils.fallbacks import Fallbacks
 
@@ -20,7 +19,7 @@ class TargetTables:
 
     device = torch.device("cpu")
     dtype = torch.float32
-    spec: DecoderSpec | None = None
+    quantization: str | None = None
 
     def __init__(self, source: Target) -> None:
         self.name = source.name
