@@ -175,6 +175,14 @@ class CompletionsClient:
             "prompt": self.target.tokenizer.decode(bare, clean_up_tokenization_spaces=False)
         }
 
+    def _gains_control_tokens(self, prompt: list[int], sent: str | list[int]) -> bool:
+        """Returns whether a server that takes only text would read a user's words as markers."""
+        if not isinstance(sent, str):
+            return False
+        added = self.target.tokenizer.added_tokens_decoder
+        read = self.target.tokenize(sent, special_tokens=False)
+        return sum(token in added for token in read) > sum(token in added for token in prompt)
+
     def _tokens(self, prompt: list[int], choice: Json, limit: int) -> list[int]:
         tokens = choice.get("token_ids") or continuation(
             self.target, prompt, choice.get("text") or ""
@@ -222,7 +230,9 @@ class CompletionsClient:
         choices: dict[int, Json | None] = {}
 
         def ask(index: int) -> None:
-            if monotonic() < deadline:
+            if self._gains_control_tokens(prompts[index], bodies[index]["prompt"]):
+                choices[index] = None
+            elif monotonic() < deadline:
                 choices[index] = self._choice(bodies[index])
 
         # Unlike an executor's, this pool's threads do not hold up Ctrl-C or an error until their
