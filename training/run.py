@@ -47,6 +47,7 @@ from drafthead.training.setup import (
 from drafthead.training.time_split import TimeSplit, seconds_per_token
 from drafthead.training.trainer import Trainer
 from drafthead.training.verdict import next_command, verdict
+from drafthead.utils.limits import limit_threads
 
 if TYPE_CHECKING:
     from drafthead.training.data.generation.client import CompletionsClient
@@ -245,6 +246,7 @@ def train(
     began = time.monotonic() if began is None else began
     folder = run_folder_of(recipe)
     folder.resume(recipe)  # refuses before anything is made there
+    limit_threads()
     fsdp = processes.take_fsdp_request()
     accelerator = processes.start(cpu, wandb=bool(recipe.wandb.project))
     state = None

@@ -269,6 +269,8 @@ def test_a_server_that_takes_only_text_gets_text_and_a_stop_ends_the_turn(mock, 
         0: mock.target.tokenize("né<end>")
     }
     assert mock.seen[-1][2]["prompt"] == "u:q<end>a:"
+    # Such a server would read this text as a marker, so it is left to the target.
+    assert ask(connect(mock), Template(mock.target).encode("q<end>")) == {0: None}
 
 
 @pytest.mark.skipif(
