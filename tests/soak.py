@@ -37,6 +37,7 @@ NUM_WAVES = 20  # with idle time after each
 KILLED_AFTER = 12  # waves
 WARM_AFTER = 4
 MOST_GROWTH = 1.05
+KV_CACHE_TOKENS = 1024  # full early on, since cached prefixes take up memory until it is
 WORDS = ["river", "seven", "why", "the", "red", "of", "a", "count", "list", "go", "small", "is"]
 SYSTEM = "You answer in few words, and you never guess."
 SCHEMA = {
@@ -162,8 +163,8 @@ def soak(
     answers = []
     megabytes = []
     with ExitStack() as stack:
-        head = ["--head", arguments.head]
-        server = HttpServer(stack, *DRAFTHEAD, *head, "--target", target, "--learn", folder)
+        options = ["--head", arguments.head, "--target", target, "--learn", folder]
+        server = HttpServer(stack, *DRAFTHEAD, *options, "--kv-cache-tokens", KV_CACHE_TOKENS)
         learner = server.wait_for_learner()
         pool = stack.enter_context(ThreadPoolExecutor(arguments.clients))
         for wave in range(NUM_WAVES):

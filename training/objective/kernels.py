@@ -24,7 +24,6 @@ from drafthead.training.objective.unroll import (
     log_probs_at,
 )
 from drafthead.training.recipe import TrainRecipe
-from drafthead.utils.fallbacks import Fallbacks
 
 _TRIAL_LENGTHS = (150, 3, 140)  # they cross blocks of the mask, and one is shorter than a draft
 _TRIAL_TOP = 8
@@ -92,7 +91,7 @@ def checked_kernels(head: Head, target: TokenTables, recipe: TrainRecipe) -> Ker
     expected = gradients(head, recipe, batch, REFERENCE_KERNELS)
 
     def passes(name: str, candidate: Kernels) -> bool:
-        return Fallbacks().passes(
+        return target.fallbacks.passes(
             name,
             lambda: gradient_error(gradients(head, recipe, batch, candidate), expected),
             gradient_tolerance(recipe, target.device),
