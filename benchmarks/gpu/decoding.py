@@ -1,4 +1,4 @@
-"""The stages of check.py that check and time single decode steps."""
+"""Checks and times single decode steps, for check.py."""
 
 import copy
 import statistics

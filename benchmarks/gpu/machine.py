@@ -1,4 +1,4 @@
-"""The stages of check.py that need no large model."""
+"""Describes the machine and runs the GPU's tests, for check.py."""
 
 import logging
 import platform

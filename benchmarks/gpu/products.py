@@ -1,4 +1,4 @@
-"""The stage of check.py that times torch's int4 product against bfloat16."""
+"""Times torch's int4 product against bfloat16, for check.py."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The stages of check.py that run many requests through an engine that has been warmed up."""
+"""Runs many requests through an engine that has been warmed up, for check.py."""
 
 import random
 import statistics

@@ -1,4 +1,4 @@
-"""The stages of check.py that train."""
+"""Checks and times training, for check.py."""
 
 import math
 import random

@@ -1,1 +1,1 @@
-"""What only a CUDA device needs: graphs, and the choice of kernels."""
+"""Holds what only a CUDA device needs: graphs, and the loading that checks and sizes them."""

@@ -1,4 +1,4 @@
-"""A CUDA graph that is captured at its first use, and trusted only once it has proved right."""
+"""Captures a CUDA graph at its first use, and trusts it only once it has proved right."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar

@@ -1,4 +1,4 @@
-"""Whole steps as CUDA graphs: the host sends one buffer, replays the step, and reads once.
+"""Runs whole steps as CUDA graphs: the host sends one buffer, replays, and reads once.
 
 Triton's attention reads each text's length on the device, so one graph serves every length.
 torch's own copies whole block tables, so there each bucket of lengths has a graph of its own.

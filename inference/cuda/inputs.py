@@ -1,4 +1,4 @@
-"""The inputs of a captured step, which go to the device in one buffer and one copy."""
+"""Sends a captured step's inputs to the device, in one buffer and one copy."""
 
 import math
 

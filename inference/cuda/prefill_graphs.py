@@ -1,4 +1,4 @@
-"""Prefill chunks as CUDA graphs of a few lengths."""
+"""Runs prefill chunks as CUDA graphs of a few lengths."""
 
 from functools import partial
 

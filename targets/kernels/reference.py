@@ -16,7 +16,7 @@ PagedAttention = Callable[[Tensor, Tensor], Tensor]
 
 
 class Rope(NamedTuple):
-    """RoPE in the half-split layout, after an optional RMS norm of each head."""
+    """Describes RoPE in the half-split layout, after an optional RMS norm of each head."""
 
     frequencies: Tensor  # float32 [head_dim / 2]
     scale: float = 1  # on cos and sin
@@ -26,7 +26,7 @@ class Rope(NamedTuple):
 
 
 class CacheWrite(NamedTuple):
-    """Where `rope` stores keys and values: the cache takes as many of the last heads as it has."""
+    """Says where `rope` stores keys and values, which are as many last heads as the cache has."""
 
     cache: Tensor  # [blocks, heads, BLOCK_SIZE, head_dim]
     blocks: Tensor  # [batch, tokens]

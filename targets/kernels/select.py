@@ -20,7 +20,7 @@ _TRITON_CAPABILITY = (8, 0)  # below it, Triton's attention is right but uses no
 
 @dataclass(frozen=True)
 class Kernels:
-    """What the torch forward runs between its matrix products. reference.py defines each."""
+    """Holds what the torch forward runs between its matrix products, as reference.py defines it."""
 
     add_norm: Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
     rope: Callable[[Tensor, Tensor, Rope, CacheWrite | None], Tensor]

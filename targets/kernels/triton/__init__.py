@@ -1,1 +1,1 @@
-"""The Triton kernels for GPUs."""
+"""Holds the Triton kernels for GPUs."""

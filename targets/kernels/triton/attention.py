@@ -1,4 +1,4 @@
-"""Triton kernels for tree attention over a paged KV cache. launch.py launches them.
+"""Computes tree attention over a paged KV cache in Triton.
 
 A request's slots are split over several programs, whose partial results `combine` joins. Lengths
 are read on the device, so one captured launch serves contexts of every length. Offsets into the

@@ -1,6 +1,6 @@
-"""Triton kernels for what lies between a layer's matrix products. launch.py launches them.
+"""Computes in Triton what lies between a layer's matrix products.
 
-Each rounds to the model's dtype where transformers' RMS norm and MLP do.
+Each kernel rounds to the model's dtype where transformers' RMS norm and MLP do.
 """
 
 import triton

@@ -1,4 +1,4 @@
-"""Triton kernels for sampling. They follow inference/sampling/sampler.py and noise.py.
+"""Samples in Triton, as inference/sampling/sampler.py and noise.py do in torch.
 
 Nothing is sorted. A cut is found by a search on the bits of the logits, four bits in each pass.
 """
