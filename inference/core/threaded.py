@@ -4,16 +4,19 @@ There is no thread of its own. Whichever reader needs an output steps the core, 
 others' outputs for them.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
 
+import torch
+
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.core.sequence import RequestGroup
 from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request
-from drafthead.utils.errors import first_line
+from drafthead.utils.errors import DraftheadError, first_line
 
 
 class ThreadedCore:
@@ -25,9 +28,23 @@ class ThreadedCore:
         self._core_lock = threading.Lock()
         self._released = threading.Condition()
         self._commands: deque[Callable[[], None]] = deque()
+        self._pid = os.getpid()
+
+    def _resume_after_fork(self) -> None:
+        if self._core_lock.locked():
+            raise DraftheadError(
+                "this process was forked in the middle of a step, so its copy of the engine is "
+                "half written. Load an engine in it, or fork while no request runs."
+            )
+        self._released = threading.Condition()
+        self._core.clear()
+        torch.set_num_threads(1)  # OpenMP's threads are not forked, and it would wait for them
+        self._pid = os.getpid()
 
     def run(self, requests: list[Request], batch_size: int) -> Generator[StepOutput, None, None]:
         """Yields the outputs of some requests, of which at most `batch_size` run at once."""
+        if os.getpid() != self._pid:
+            self._resume_after_fork()
         group = self._core.group(requests, batch_size)
         self._commands.append(partial(self._core.scheduler.add, group))
         num_unfinished = len(requests)

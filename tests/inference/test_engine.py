@@ -1,6 +1,8 @@
 """What an application needs from `Engine`: threads, streams, and prompts as clients send them."""
 
 import gc
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 from unittest import mock
@@ -162,3 +164,30 @@ def test_an_unknown_keyword_is_named_with_a_suggestion(core, toy_model):
         Engine(core).generate([[1]], max_tokens=3)
     with pytest.raises(DraftheadError, match=r"keyword tree_node\. Did you mean tree_nodes"):
         Engine.from_pretrained(None, toy_model, tree_node=3)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("in_step", [False, True])
+def test_a_forked_process_generates_or_is_told_why_it_cannot(core, in_step):
+    engine, verify, statuses = Engine(core), core.backend.verify, []
+    expected = engine.generate([[1, 2]], 5)
+
+    def fork():
+        core.backend.verify = verify
+        if pid := os.fork():
+            statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            return
+        signal.alarm(60)
+        try:
+            os._exit(int(engine.generate([[1, 2]], 5) != expected))
+        except DraftheadError as error:
+            os._exit(2 if "forked in the middle of a step" in str(error) else 1)
+        finally:
+            os._exit(1)
+
+    if in_step:
+        core.backend.verify = lambda *arguments: (fork(), verify(*arguments))[1]
+        assert engine.generate([[1, 2]], 5) == expected
+    else:
+        fork()
+    assert statuses == [2 if in_step else 0]
