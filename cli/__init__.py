@@ -13,7 +13,7 @@ from drafthead.training import command as train
 from drafthead.utils.console import printable, run_command
 from drafthead.utils.errors import suggestion
 
-_COMMANDS = {
+COMMANDS = {
     "train": train,
     "generate": generate,
     "serve": serve,
@@ -30,11 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="drafthead", description="Generate faster without changing what the model says."
     )
     choices = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    for name, module in COMMANDS.items():
         module.add_arguments(
             choices.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False)
         )
-    if not words or words[0] not in _COMMANDS:
+    if not words or words[0] not in COMMANDS:
         parser.parse_args(words[:1])  # prints help or the error, and exits
     # Only a subcommand's own parser lets key=value pairs and flags come in any order.
     command = choices.choices[words[0]]
@@ -44,4 +44,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         mistyped = [word.partition("=")[0] for word in unknown if word.startswith("--")]
         hint = f". {suggestion(mistyped[0], flags)}" if mistyped else ""
         command.exit(2, f"error: unrecognized arguments: {printable(' '.join(unknown))}{hint}\n")
-    return run_command(lambda: _COMMANDS[words[0]].run(arguments))
+    return run_command(lambda: COMMANDS[words[0]].run(arguments))

@@ -18,7 +18,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_engine_options(parser, max_new_tokens=48)
     add_prompt_options(parser)
     parser.add_argument(
-        "--samples", type=int, default=300, metavar="N", help="for the distribution (default: 300)"
+        "--samples",
+        type=int,
+        default=300,
+        metavar="N",
+        help="samples for the test of the distribution (default: %(default)s)",
     )
 
 

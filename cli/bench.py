@@ -20,17 +20,25 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_engine_options(parser, max_new_tokens=128)
     add_prompt_options(parser)
     parser.add_argument(
-        "--temperature", type=float, default=0, metavar="X", help="default: 0, greedy"
+        "--temperature",
+        type=float,
+        default=0,
+        metavar="X",
+        help="sample at this temperature (default: 0, greedy)",
     )
-    parser.add_argument("--seed", type=int, default=0, metavar="N")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="seed the sampling")
     parser.add_argument(
         "--against",
         nargs="*",
         choices=["plain", "transformers", "head-only", "lookup-only", "transformers-lookup"],
-        help="default: plain, lookup-only and transformers",
+        help="the baselines; transformers is its generate, and slow (default: plain, lookup-only and transformers)",
     )
     parser.add_argument(
-        "--against-heads", nargs="+", default=[], metavar="HEAD", help="others for the same target"
+        "--against-heads",
+        nargs="+",
+        default=[],
+        metavar="HEAD",
+        help="also time other heads; fix --tree-nodes to compare their τ",
     )
     parser.add_argument(
         "--batch-sizes",
@@ -38,11 +46,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=int,
         default=[],
         metavar="N",
-        help="also sweep full batches",
+        help="also time full batches of these sizes, up to 1,024",
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures")
     parser.add_argument(
-        "--html", type=Path, metavar="FILE", help="also write a page with charts and sample answers"
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="save the figures, with each task's first prompt and answer",
+    )
+    parser.add_argument(
+        "--html",
+        type=Path,
+        metavar="FILE",
+        help="write a self-contained page with charts and those answers",
     )
 
 

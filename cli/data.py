@@ -22,25 +22,30 @@ def add_arguments(parser: ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="FILE | key=value",
-        help="data, and data.* keys such as data.columns.prompt=query",
+        help="the sources, and any data.* keys",
     )
     add(
         "--target",
         metavar="MODEL",
-        help="whose tokenizer and chat template to use; its weights are not loaded",
+        help="use this model's tokenizer and chat template",
     )
     add("--recipe", help="take the target and the data.* keys from this recipe")
     add(
         "--json",
         action="store_true",
-        help="print every row in normal form, one a line; this needs no target",
+        help="print every row as messages or text, one a line; needs no target",
     )
-    add("--rows", type=int, metavar="N", help="how many to print (default: 3, or all with --json)")
+    add(
+        "--rows",
+        type=int,
+        metavar="N",
+        help="how many rows to print (default: 3, or all with --json)",
+    )
     add(
         "--color",
         choices=["auto", "always", "never"],
         default="auto",
-        help="without it, spans are marked ⟦so⟧",
+        help="show the trained spans in green, or else ⟦so⟧",
     )
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
 

@@ -16,37 +16,37 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "head",
         metavar="HEAD",
-        help="a folder, a GGUF file or owner/name[/folder][@revision], ours or published; or smollm2-135m",
+        help="any head that --head takes, so published ones can be converted",
     )
     add(
         "--format",
         required=True,
         choices=_FORMATS,
-        help="eagle and medusa are those papers' own repositories",
+        help="the engine; eagle and medusa are those papers' repositories",
     )
     add("--out", required=True, metavar="DIR", help="a new or empty folder, or an earlier export")
     add("--target", metavar="MODEL", help="the model, if not the head's own")
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="of the weights (default: whatever keeps them exact)",
+        help="the weights' precision (default: the narrowest that keeps each exact)",
     )
     add(
         "--adapt",
         action="store_true",
-        help="drop a draft vocabulary that the engine lacks; changes some drafts",
+        help="drop a draft vocabulary that the engine lacks, and treat position 0 as it does; this changes some drafts",
     )
     add(
         "--any-family",
         action="store_true",
-        help="for a release of the engine that taps more models than we know of",
+        help="skip the check that the engine can tap the target's family",
     )
     add(
         "--license",
         metavar="ID",
-        help="for the model card, as the hub spells it: apache-2.0, mit, llama3.1, ...",
+        help="the model card's licence, such as apache-2.0",
     )
-    add("--push-to-hub", metavar="REPO", help="then upload it, as user/name")
+    add("--push-to-hub", metavar="REPO", help="upload the export as user/name")
     add("--private", action="store_true", help="make a new repository private")
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
 

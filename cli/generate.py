@@ -15,14 +15,14 @@ if TYPE_CHECKING:
     from drafthead.inference import Engine
 
 HELP = "answer a prompt, or chat"
-_NUMBERS = (
-    "temperature",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
+_NUMBERS = {
+    "temperature": "divide the logits by this; 0 is greedy",
+    "top_p": "keep the likeliest tokens up to this total probability",
+    "min_p": "drop tokens below this share of the best one's probability",
+    "repetition_penalty": "penalise earlier tokens, as transformers does",
+    "presence_penalty": "subtract this from the logits of the answer's tokens",
+    "frequency_penalty": "subtract this for each of their occurrences",
+}
 _GREEN = "\x1b[32m{}\x1b[0m"
 
 
@@ -32,24 +32,37 @@ def _bias(text: str) -> tuple[int, float]:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="leave it out to chat")
+    parser.add_argument(
+        "prompt", nargs="?", metavar="PROMPT", help="the user's message; leave it out to chat"
+    )
     add_engine_options(parser, max_new_tokens=256)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     parser.add_argument(
         "--color",
         choices=["auto", "always", "never"],
         default="auto",
-        help="drafted tokens in green",
+        help="show drafted tokens in green",
     )
     sampling = parser.add_argument_group("sampling (defaults follow the model's generation_config)")
-    for name in _NUMBERS:
-        sampling.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="X")
-    sampling.add_argument("--top-k", type=int, metavar="N")
-    sampling.add_argument("--seed", type=int, metavar="N")
+    for name, text in _NUMBERS.items():
+        sampling.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="X", help=text)
     sampling.add_argument(
-        "--logit-bias", type=_bias, action="append", metavar="ID=X", help="may be repeated"
+        "--top-k", type=int, metavar="N", help="keep this many tokens; 0 keeps all"
     )
-    sampling.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
+    sampling.add_argument("--seed", type=int, metavar="N", help="seed the sampling")
+    sampling.add_argument(
+        "--logit-bias",
+        type=_bias,
+        action="append",
+        metavar="ID=X",
+        help="add X to a token's logit; may be repeated",
+    )
+    sampling.add_argument(
+        "--stop",
+        action="append",
+        metavar="TEXT",
+        help="end the answer at this text; may be repeated",
+    )
 
 
 def _answer(engine: Engine, prompt: Any, arguments: Namespace) -> str:

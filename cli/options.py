@@ -20,29 +20,41 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument
     add(
         "--head",
-        help="a folder, a hub id, lookup, target-mtp, or smollm2-135m (the default unless --target is given)",
+        help="a folder, a hub id, lookup, target-mtp, smollm2-1.7b or smollm2-135m "
+        "(the default, unless a model is given)",
     )
-    add("--target", metavar="MODEL", help="the model or GGUF file, if not the head's own")
+    add(
+        "--target",
+        metavar="MODEL",
+        help="the model or GGUF file, if not the head's own; without a head, decoding is plain",
+    )
     add(
         "--tokenizer", metavar="MODEL", help="take this model's tokenizer, and not the target's own"
     )
-    add("--draft-model", metavar="MODEL", help="draft with a smaller model instead of a head")
+    add(
+        "--draft-model",
+        metavar="MODEL",
+        help="draft with a smaller model of the same tokenizer, in place of a head",
+    )
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="default: float32 on a CPU, half precision elsewhere",
+        help="the target's precision (default: float32 on a CPU, else half precision)",
     )
     add(
         "--quantize",
         choices=["int8", "int4"],
-        help="the target's weights, on a CPU; this changes its output",
+        help="quantize the target, on a CPU; this changes its output",
     )
-    add("--device", help="such as cpu or cuda:1 (default: the best there is)")
+    add(
+        "--device",
+        help="where to run, such as cpu or cuda:1 (default: CUDA, then MPS, then the CPU)",
+    )
     add(
         "--tree-nodes",
         type=int,
         metavar="N",
-        help="size of the draft tree, root included (default: tuned)",
+        help="always draft trees of this size, root included, up to 512 (default: tuned)",
     )
     add(
         "--no-lookup",
@@ -53,25 +65,25 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add(
         "--fixed-tree",
         action="store_true",
-        help="draft one calibrated shape, not a tree grown at each step",
+        help="draft the one shape that did best in training, without lookup",
     )
     add(
         "--acceptance",
         choices=["match", "ratio", "typical"],
         default="match",
-        help="typical is LOSSY (default: match)",
+        help="the acceptance rule; typical is LOSSY (default: match)",
     )
     add(
         "--max-batch-size",
         type=int,
         metavar="N",
-        help="requests that run at once (default: 16 on a CPU, 32 elsewhere)",
+        help="requests that run at once (default: 16 on a CPU, else 32)",
     )
     add(
         "--kv-cache-tokens",
         type=int,
         metavar="N",
-        help="size of the KV cache (default: a quarter of the memory, or half of what a GPU has free)",
+        help="the size of the KV cache (default: a quarter of the memory, or up to half of what a GPU has free)",
     )
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
     add(
@@ -79,7 +91,7 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
         type=int,
         default=max_new_tokens,
         metavar="N",
-        help="default: %(default)s",
+        help="the longest answer (default: %(default)s)",
     )
 
 
@@ -108,15 +120,19 @@ def add_prompt_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--prompts",
         metavar="FILE",
-        help="any file that train --data takes (default: built-in ones)",
+        help="take each row's first turn from this data file (default: eight built-in prompts)",
     )
     parser.add_argument(
         "--every", type=int, default=1, metavar="N", help="take every Nth row, from the first"
     )
     parser.add_argument(
-        "--column", action="append", default=[], metavar="FIELD=NAME", help="such as prompt=body"
+        "--column",
+        action="append",
+        default=[],
+        metavar="FIELD=NAME",
+        help="name a field's column, as in prompt=body",
     )
-    parser.add_argument("--encoding", help="of the prompts, if it is not a Unicode one")
+    parser.add_argument("--encoding", help="the file's encoding, if it is not Unicode")
 
 
 class Workload:

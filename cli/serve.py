@@ -29,7 +29,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)"
     )
     parser.add_argument(
-        "--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)"
+        "--port",
+        type=int,
+        default=8000,
+        help="the port; 0 takes any free one (default: %(default)s)",
     )
     parser.add_argument(
         "--allow-host",
@@ -43,10 +46,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY",
-        help=f"a bearer token for clients; may be repeated. {_KEY_VARIABLE} takes keys between "
-        "commas, and keeps them out of the process list",
+        help=f"a bearer token for clients; may be repeated; {_KEY_VARIABLE} keeps keys out of the "
+        "process list",
     )
-    parser.add_argument("--api-key-file", metavar="FILE", help="holds one key on each line")
+    parser.add_argument(
+        "--api-key-file",
+        metavar="FILE",
+        help="a file with one key on each line, and # before comments",
+    )
     parser.add_argument(
         "--learn", metavar="DIR", help="train the head on the traffic when idle, and keep it in DIR"
     )

@@ -15,17 +15,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         "words",
         nargs="*",
         metavar="RECIPE | key=value",
-        help="a YAML file or the name of a bundled recipe, and keys to change, such as train.minutes=10",
+        help="a YAML file or a bundled recipe, and keys such as train.minutes=10",
     )
-    parser.add_argument(
-        "--target", metavar="MODEL", help="hub id or folder of the model to speed up"
-    )
+    parser.add_argument("--target", metavar="MODEL", help="the model to speed up")
     parser.add_argument(
         "--data",
         action="append",
         default=[],
         metavar="FILE_OR_DATASET",
-        help="prompts, conversations or text; give it again for more (default: self-written)",
+        help="prompts, conversations or text; may be repeated (default: the model writes its own prompts)",
     )
     parser.add_argument(
         "--out", metavar="DIR", help="where the head goes; the same command again resumes"
@@ -39,7 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="check the data and print the plan, but load no weights",
     )
     parser.add_argument(
-        "--gpus", type=int, metavar="N", help="with --dry-run: plan for a machine with this many"
+        "--gpus", type=int, metavar="N", help="make --dry-run plan for this many GPUs"
     )
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run code that comes with the model"

@@ -1,4 +1,7 @@
-"""The recipe: every key of a training run. docs/recipes.md describes them."""
+"""Defines the keys of a training run. `make docs` copies their docstrings into the reference.
+
+H in a docstring is the target's hidden size.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,10 +28,18 @@ _LOCAL = (
 @dataclass(frozen=True)
 class HeadRecipe:
     kind: str | None = None
+    """Chooses the kind of head. Default: `eagle3`."""
     init: str | None = None
+    """Continues this trained head, or `target-mtp`."""
     taps: tuple[int, ...] | None = None
+    """Lists the target's hidden states that it reads. Default: by kind."""
     draft_vocab_size: int | None = bounded(None)
+    """Limits drafts to this many of the data's likeliest tokens.
+
+    Default: 8192 on a CPU, else 32000.
+    """
     intermediate_size: int | None = bounded(None)
+    """Sets the width of its MLP, except in `medusa` and `mtp`. Default: the target's."""
     # The other `head.*` keys, which belong to the kind.
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -36,56 +47,112 @@ class HeadRecipe:
 @dataclass(frozen=True)
 class LoraRecipe:
     rank: int | None = bounded(None)
+    """Trains only LoRA updates of this rank on `head.init`."""
     alpha: float | None = bounded(None, low=1e-6)
+    """Scales the updates. Default: twice the rank."""
     modules: tuple[str, ...] | None = None
+    """Lists the layers to adapt, such as `[q_proj,fc]`. Default: all linear ones."""
 
 
 @dataclass(frozen=True)
 class TrainRecipe:
     max_steps: int | None = bounded(None)
+    """Ends the run after this many steps.
+
+    Default, without `minutes` or `epochs`: H on a CPU, else 2H, and at least 100.
+    """
     epochs: float | None = bounded(None, low=0.001)
+    """Ends the run after this many passes. Alone, it uses all of your rows."""
     minutes: float | None = bounded(None, low=0.01)
+    """Limits the time of the whole command."""
     save_every: int = bounded(100)
+    """Sets the steps between checkpoints."""
     log_every: int = bounded(10)
+    """Sets the steps between lines of metrics."""
     evaluations: int = bounded(5)
+    """Sets how often τ is validated. Unless it is given, a timed run may skip some."""
     batch_tokens: int | None = bounded(None)
+    """Sets the answer tokens of a step, over all processes.
+
+    Default: 1024 on a CPU, else 8192, and at most 8H.
+    """
     accumulation: int = bounded(1)
+    """Splits each process's share of a step into this many parts."""
     checkpointing: bool = False
+    """Turns on activation checkpointing."""
     precision: Literal["float32", "bfloat16"] | None = None
+    """Sets the head's autocast precision. Default: bfloat16 where the hardware gains by it."""
     depth: int | None = bounded(None, high=32)
+    """Sets the tokens drafted from each position. Default: 3 on a CPU, else 6, or by kind."""
     loss: Literal["soft_ce", "hard_ce", "tv", "lk"] = "soft_ce"
+    """Chooses the token loss.
+
+    It is cross-entropy with the target's probabilities or with its best token, total variation
+    (slow for a new head), or KL that turns into total variation.
+    """
     depth_weights: Literal["decay", "dpace"] = "decay"
+    """Weights depths by `depth_decay`, or by their share in the expected accepted length."""
     depth_decay: float | None = bounded(None, low=0, high=1)
+    """Gives depth k this weight to the power k. Default: 0.8, or by kind."""
     anchor_share: float | None = bounded(None, low=0.001, high=1)
+    """Drafts from this random share of the positions. Default: 1, or 0.5 for block heads."""
     follow_top: int = bounded(3, low=0)
+    """Ends a draft once the true token is outside the head's this many best; 0 never does."""
     stretch_share: float | None = bounded(None, low=0, high=1)
+    """Spreads the prompt over up to 8,192 positions in this share of the examples.
+
+    That keeps a head useful on long texts. Default: 0.25, or 0 with a sliding window.
+    """
     shortlist: int | None = bounded(None, low=0)
+    """Limits a step's softmax to this many sampled tokens; 0 takes all.
+
+    Default: 2048 on a CPU, else 0.
+    """
     wiring: bool = True
+    """Starts a new `eagle3` head with induction heads, which copy earlier text."""
     optimizer: Literal["muon", "adamw"] = "muon"
+    """Chooses Muon for the matrices with AdamW for the rest, or AdamW alone."""
     learning_rate: float | None = bounded(None, low=1e-9)
+    """Sets the peak rate. Default: 2/H for Muon, 1/H for AdamW, and at most 0.01."""
     weight_decay: float = bounded(0.1, low=0)
+    """Decays the matrices."""
     save_dtype: Literal["float16", "bfloat16", "float32"] = "float16"
+    """Sets the saved head's precision."""
 
 
 @dataclass(frozen=True)
 class WandbRecipe:
     project: str | None = None
+    """Sends the metrics and the recipe to this Weights & Biases project."""
     entity: str | None = None
+    """Names the project's owner."""
     name: str | None = None
+    """Names the run. Default: the output folder's name."""
     mode: Literal["online", "offline"] | None = None
+    """Overrides wandb's own mode."""
 
 
 @dataclass(frozen=True)
 class Recipe:
     target: str | None = None
+    """Names the model to speed up, as `--target` does."""
     out: str | None = None
+    """Names the output folder, as `--out` does. Default: one under `runs/`."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """Sets the target's precision. Default: float32 on a CPU, else half precision."""
     quantize: Literal["int8", "int4"] | None = None
+    """Generates the data and hidden states with the quantized target, on a CPU."""
     shard_target: bool | None = None
+    """Spreads the target over each machine's processes.
+
+    Default: under an FSDP config, or if it fills over half a GPU.
+    """
     engine: tuple[
         Literal["vllm", "sglang", "llama.cpp", "speculators", "eagle", "medusa"], ...
     ] = ()
+    """Refuses at once a head that these engines could not run, as in `engine=vllm,llama.cpp`."""
     seed: int = bounded(0, low=0, high=2**32)
+    """Seeds the run."""
     head: HeadRecipe = field(default_factory=HeadRecipe)
     lora: LoraRecipe = field(default_factory=LoraRecipe)
     data: DataRecipe = field(default_factory=DataRecipe)

@@ -1,4 +1,4 @@
-"""The `data.*` keys of a recipe. docs/recipes.md describes them."""
+"""Defines the `data.*` keys of a recipe. `make docs` copies their docstrings into the reference."""
 
 import codecs
 from dataclasses import dataclass, field, replace
@@ -40,37 +40,73 @@ class Source:
 @dataclass(frozen=True)
 class ServerRecipe:
     url: str | None = None
+    """Has your OpenAI-compatible server generate the answers."""
     model: str | None = None
+    """Names the model there. Default: the only one served, or the target."""
     concurrency: int = bounded(64, high=4096)
+    """Limits the open requests of all processes."""
     retries: int = bounded(24, low=0)
+    """Limits the retries of a request."""
     timeout: float = bounded(600.0, low=0.01)
+    """Limits a request's seconds."""
 
 
 @dataclass(frozen=True)
 class DataRecipe:
     source: str | None = None
+    """Names a file, folder, pattern or hub id, as `--data` does."""
     mix: tuple[Source, ...] = ()
+    """Lists sources, each with a `path` and perhaps a `weight` and the next five keys."""
     split: str | None = None
+    """Picks a data set's split. Default: `train`."""
     subset: str | None = None
+    """Picks a data set's subset."""
     columns: dict[str, Any] = field(default_factory=dict)
+    """Names the column of a field, as in `data.columns.prompt=body`."""
     encoding: str | None = None
+    """Names the encoding of text files, such as `cp1252`."""
     max_rows: int | None = bounded(None)
+    """Takes only a source's first rows. Default: all, or a million from the hub."""
     skip_broken: bool = False
+    """Drops and counts broken rows."""
     drop_media: bool = False
+    """Trains on the text alone of rows that hold images, audio or video."""
     answers: Literal["target", "data"] = "target"
+    """Says whose answers to train on."""
     template: dict[str, Any] = field(default_factory=dict)
+    """Sets chat template variables, as in `data.template.enable_thinking=false`."""
     server: ServerRecipe = field(default_factory=ServerRecipe)
     tokens: int | None = bounded(None)
+    """Stops generating after the round of prompts that reaches this many answer tokens.
+
+    Default: enough for `train.max_steps`, or a third of that with self-generated prompts.
+    """
     max_new_tokens: int | None = bounded(None, low=2)
+    """Limits an answer. Default: 128 on a CPU, else 512."""
     max_length: int | None = bounded(None, low=4)
+    """Limits a prompt and its answer together. Default: 1024 on a CPU, else 2048."""
     temperature: float = bounded(0.0, low=0)
+    """Samples the training answers. Held-out ones are greedy."""
     held_out: int = bounded(32)
+    """Keeps this many prompts for validation, but at most a tenth of your rows."""
     batch_size: int | None = bounded(None)
+    """Sets the answers generated at once.
+
+    Default: 32 on a CPU, 128 on CUDA's fast path, else 64.
+    """
     time_share: float = bounded(0.6, low=0.01, high=0.95)
+    """Limits generating to this share of `train.minutes`.
+
+    Giving it, `tokens` or `store` turns off the split by measured speeds.
+    """
     states: Literal["auto", "online", "cache"] = "auto"
+    """Says whether hidden states are computed in each step or kept on disk."""
     memory_gb: float = bounded(4.0, low=0)
+    """Limits the cached states in each process's memory."""
     disk_gb: float = bounded(20.0, low=0)
+    """Limits the cached states on disk, under `auto`."""
     store: str | None = None
+    """Names a folder of examples that runs can share."""
 
     def __post_init__(self) -> None:
         if self.source and self.mix:
