@@ -13,7 +13,7 @@ RESULT = runs/gpu-check.json
 PATIENCE = 1
 AS_IT_IS = PYTHONPATH="$(CURDIR)/.typing$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 
-.PHONY: demo test lint typecheck compare interop bench-gpu gpu-check
+.PHONY: demo test lint typecheck docs compare interop bench-gpu gpu-check
 
 demo: .venv/installed
 	$(BIN)/drafthead generate "Write a Python function that checks whether a number is prime."
@@ -35,7 +35,7 @@ runs/compare/%.done: runs/compare/data/done
 	OMP_NUM_THREADS=1 $(BIN)/drafthead train $(COMPARED) --out runs/compare/$* head.kind=$* train.minutes=$(MINUTES) train.batch_tokens=512
 	touch $@
 
-# These two install and download nothing, and run on $(PYTHON) as it is. See docs/gpu.md.
+# These two install and download nothing, and run on $(PYTHON) as it is. See docs/contributing.md.
 # Where a command has ten minutes, run ONLY="tests exact steps traffic" and ONLY="load products train learn".
 gpu-check: .typing/drafthead
 	$(AS_IT_IS) benchmarks/gpu/check.py --device $(DEVICE) --result "$(RESULT)" --patience $(PATIENCE) \
@@ -47,6 +47,10 @@ bench-gpu: .typing/drafthead
 # Exports against real engines, each in an environment of its own.
 interop: .venv/installed
 	$(MAKE) -C interop
+
+# Rewrites docs/reference.md from the flags' help and the recipe keys' docstrings.
+docs: .venv/installed
+	$(BIN)/python docs/reference.py
 
 test: lint typecheck
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

@@ -1,6 +1,6 @@
 # Exports against the engines that consume them, GGUF tokenizers against llama.cpp's, and the server
 # against others' clients.
-# docs/export.md and docs/serving.md say what each check shows.
+# docs/contributing.md says what each check shows.
 WORK ?= .work
 PYTHON ?= python3
 JOBS ?= 2

@@ -1,16 +1,21 @@
-"""The manual's links lead somewhere, and its reference has every flag."""
+"""Holds the manual to the code: its links, its generated reference and the names that it lists."""
 
-import importlib
 import re
+import runpy
 from argparse import ArgumentParser
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import pytest
 
-from drafthead.training.recipe import Recipe
+from drafthead.cli import COMMANDS
+from drafthead.inference import Chunk, Completion
+from drafthead.inference.engine import Settings
+from drafthead.inference.loading import EngineArgs
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = runpy.run_path(str(ROOT / "docs/reference.py"))
 
 
 def prose(page):
@@ -31,32 +36,43 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [
-        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()
-    ] == []
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-def flags(command):
-    module = "training.command" if command == "train" else f"cli.{command}"
-    parser = ArgumentParser()
-    importlib.import_module(f"drafthead.{module}").add_arguments(parser)
-    return {name for action in parser._actions for name in action.option_strings} - {"-h"}
+def test_the_reference_is_current():
+    assert (ROOT / "docs/reference.md").read_text() == REFERENCE["page"](), "run `make docs`"
 
 
-@pytest.mark.parametrize(
-    "command", ["train", "generate", "bench", "audit", "export", "data", "serve"]
-)
-def test_the_reference_has_every_flag(command):
-    documented = set(re.findall(r"--[a-z-]+", (ROOT / "docs/commands.md").read_text()))
-    assert flags(command) - documented == set()
+def test_a_flag_needs_a_description(monkeypatch):
+    monkeypatch.setattr(COMMANDS["audit"], "add_arguments", lambda p: p.add_argument("--bare"))
+    with pytest.raises(ValueError, match="--bare BARE has no description"):
+        REFERENCE["page"]()
 
 
-def test_the_manual_lists_every_key_and_no_other():
-    listed = re.findall(
-        r"^\| (`[^|]+)\|",
-        (ROOT / "docs/recipes.md").read_text().partition("## Keys")[2],
-        re.M,
-    )
-    keys = {key for cell in listed for key in re.findall("`(.+?)`", cell)}
-    flat = Recipe().flat()
-    assert keys == {*flat, *(f"data.server.{key}" for key in flat["data.server"])} - {"data.server"}
+def test_a_key_needs_a_description():
+    with pytest.raises(ValueError, match="bare has no description"):
+        list(REFERENCE["keys"](Undescribed))
+
+
+@dataclass
+class Undescribed:
+    bare: int = 1
+    described: int = 1
+    """This text belongs to the second field alone."""
+
+
+def test_the_examples_commands_parse():
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    examples = re.findall(rf"^(?:\$ )?drafthead ({'|'.join(COMMANDS)}) ([^#\[\n]*)", text, re.M)
+    assert len(examples) > 10
+    for command, words in examples:
+        parser = ArgumentParser(allow_abbrev=False)
+        COMMANDS[command].add_arguments(parser)
+        parser.parse_intermixed_args(re.findall(r'"[^"]*"|\S+', words.replace("$WORKLOAD", "")))
+
+
+def test_the_inference_page_has_every_keyword_and_field():
+    names = [field.name for cls in (EngineArgs, Completion, Chunk) for field in fields(cls)]
+    code = " ".join(re.findall("`(.+?)`", prose(ROOT / "docs/inference.md")))
+    assert {*names, *Settings.__annotations__} - set(re.findall(r"\w+", code)) == set()

@@ -1,4 +1,4 @@
-"""Works out what a run will need, before it writes anything (see docs/scaling.md)."""
+"""Works out what a run will need, before it writes anything (see docs/training.md)."""
 
 import math
 import shutil

@@ -35,7 +35,7 @@ def start(cpu: bool, wandb: bool) -> Accelerator:
         if os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
             raise DraftheadError(
                 f"the launcher's config turns on {name}, which is not supported: a head trains under DDP. "
-                "Use a MULTI_GPU config, or an FSDP one to shard the target; see docs/scaling.md."
+                "Use a MULTI_GPU config, or an FSDP one to shard the target; see docs/training.md."
             )
     # A batch need not reach every expert.
     ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)

@@ -15,7 +15,7 @@ from drafthead.utils.schema import parse_yaml
 
 _CLIMB = 1.01  # a smaller rise between validations is taken for noise
 _FEW_PROMPTS = 20
-# Under these, a head is far from its best: see "τ against training" in docs/benchmarks.md.
+# Under these, a head is far from its best: see "Training" in docs/benchmarks.md.
 _FEW_STEPS = 200
 _FEW_TOKENS = 200_000
 _BUDGETS = ("train.max_steps", "train.minutes", "train.epochs")

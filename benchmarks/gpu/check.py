@@ -1,4 +1,4 @@
-"""Checks and times the GPU path, offline. docs/gpu.md describes it.
+"""Checks and times the GPU path, offline. docs/contributing.md describes it.
 
 Each stage is a process with a time limit, so a crash or a hang costs only that stage.
 """

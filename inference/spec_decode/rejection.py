@@ -1,4 +1,4 @@
-"""Acceptance rules, as pure functions. docs/lossless.md has the argument for each."""
+"""Acceptance rules, as pure functions. docs/design.md has the argument for each."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """Lists the targets whose hidden states each engine can hand to a head.
 
 With any other, the engine stops at its start. The names are transformers' model types.
-docs/export.md gives the releases that they were read from.
+They were read from vLLM 0.35.0, SGLang 0.5.23 and llama.cpp 0c1e57098.
 """
 
 from drafthead.heads.formats.layouts.published import BLOCK_KINDS
