@@ -7,7 +7,7 @@ from drafthead.evaluation.bench import FEWEST_PROMPTS
 from drafthead.utils.console import printable
 
 Rows = list[list[str]]
-PHASES = {"score": "verify", "graph": "captured graph"}  # where the JSON's key says less
+PHASES = {"graph": "captured graph"}  # where the JSON's key says less
 _YARDSTICKS = {"plain": "plain decoding", "lookup-only": "prompt lookup alone"}
 
 

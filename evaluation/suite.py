@@ -55,7 +55,7 @@ def run_suite(
     median = sorted(requests, key=lambda request: len(request.prompt))[len(requests) // 2]
     firsts = {task: tasks.index(task) for task in tasks}
     return {
-        "format_version": 1,
+        "format_version": 2,
         "engine": core.summary,
         "drafter": core.drafter.name if core.drafter else "prompt lookup",
         "lossy": core.lossy,

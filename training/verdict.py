@@ -120,6 +120,8 @@ def next_command(
         keys["train.max_steps"] = steps
     for key in keys.keys() & {*_BUDGETS, "data.tokens"}:
         keys[key] *= 2
+    if "engine" in keys:
+        keys["engine"] = ",".join(keys["engine"])
     words = ["--target", str(given.target)]
     if source := keys.pop("data.source", None):
         words += ["--data", source]
@@ -134,7 +136,7 @@ def _as_yaml(value: object) -> str:
     """Spells a value as YAML, without quotes if it reads back as itself."""
     if (
         isinstance(value, str)
-        and re.fullmatch(r"[A-Za-z./][\w./-]*", value)
+        and re.fullmatch(r"[A-Za-z./][\w.,/-]*", value)
         and parse_yaml(value, "a key") == value
     ):
         return value

@@ -1,1 +1,1 @@
-"""From the target's logits to accepted tokens."""
+"""Turns logits into tokens: settings, noise, logprobs and grammars."""
