@@ -17,7 +17,7 @@ from torch import Tensor
 
 BLOCK_SIZE = 16  # slots
 NULL_BLOCK = 0  # belongs to no text; tables are padded with it, so padding writes there
-_ALIGNMENT = 64  # bytes
+_ALIGNMENT = 4096  # bytes, so that one head of a block lies in as few pages of memory as it can
 
 
 def blocks_for(num_slots: int) -> int:

@@ -107,6 +107,56 @@ static float softmax(float* scores, Int stride, Int blocks, const View& view) {
     return block_sum<float>(totals);
 }
 
+constexpr Int RUN_PAGES = 4;  // of values, which stay in the first-level cache for all queries
+constexpr int MIX_QUERIES = 6;
+constexpr int MIX_VECTORS = REGISTERS / 8;  // so that the sums fill three quarters of the registers
+constexpr Int MIX_CHANNELS = MIX_VECTORS * LANES;
+
+// Some channels of a run of values, times the weights of some queries.
+struct MixProduct {
+    const float* const* pages;  // [2 * RUN_PAGES]: those of this run, and then those of the next
+    Int head_dim;
+    Int slots;
+    Int channel;
+    const float* weights;  // [blocks, count, BLOCK]
+    float* sums;           // likewise
+    Int count;
+    bool accumulate;  // whether the sums go on from what they hold
+};
+
+// Adds to the sums of QUERIES queries from `first` on. The first ones prefetch the next run.
+template <int VECTORS, int QUERIES = MIX_QUERIES>
+static void mix_tile(const MixProduct& p, Int first) {
+    if constexpr (QUERIES > 1)
+        if (p.count - first < QUERIES) return mix_tile<VECTORS, QUERIES - 1>(p, first);
+    auto sum = [&](int q, int v) {
+        size_t channel = p.channel + v * LANES;
+        return p.sums + (channel / BLOCK * p.count + first + q) * BLOCK + channel % BLOCK;
+    };
+    Floats sums[QUERIES][VECTORS];
+    UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            sums[q][v] = p.accumulate ? load(sum(q, v)) : Floats{};
+    for (size_t done = 0; Int(done) < p.slots; done += PAGE) {
+        const float* values = p.pages[done / PAGE] + p.channel;
+        const float* ahead = first ? values : p.pages[done / PAGE + RUN_PAGES] + p.channel;
+        const float* weight = p.weights + (done / BLOCK * p.count + first) * BLOCK + done % BLOCK;
+        const float* end = weight + smaller(PAGE, p.slots - Int(done));
+        for (; weight < end; weight++, values += p.head_dim, ahead += p.head_dim) {
+            Floats row[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                if (v * sizeof(Floats) % CACHE_LINE == 0) prefetch(ahead + v * LANES);
+                row[v] = load(values + v * LANES);
+            }
+            UNROLL for (int q = 0; q < QUERIES; q++)
+                UNROLL for (int v = 0; v < VECTORS; v++)
+                    sums[q][v] = multiply_add(row[v], splat(weight[q * BLOCK]), sums[q][v]);
+        }
+    }
+    UNROLL for (int q = 0; q < QUERIES; q++)
+        UNROLL for (int v = 0; v < VECTORS; v++) store(sum(q, v), sums[q][v]);
+}
+
 // Where one KV head of one request lies in the cache.
 struct PagedHead {
     const float* keys;  // [PAGE, head_dim], in block 0
@@ -158,29 +208,25 @@ struct SharedHead {
     }
 
     void mix(const float* weights, float* panel, float* mixed) const {
-        Int stride = padded_dim();
-        for (Int first = 0; first < end; first += PAGE) {
-            Int slots = smaller(PAGE, end - first);
-            Int next_slots = larger(0, smaller(PAGE, end - first - BLOCK));
-            const float* block = page(paged.values, first);
+        // A last vector that reaches past a head would read on into another slot, so such heads are
+        // first copied, with zeros behind them.
+        Int stride = divide_up(head_dim, LANES) * LANES;
+        for (Int first = 0; first < end; first += RUN_PAGES * PAGE) {
+            const float* pages[2 * RUN_PAGES];
+            for (Int i = 0; i < 2 * RUN_PAGES; i++) pages[i] = page(paged.values, first + i * PAGE);
+            Int slots = smaller(RUN_PAGES * PAGE, end - first);
             if (stride != head_dim) {
                 memset(panel, 0, slots * stride * FLOAT_BYTES);
                 for (Int slot = 0; slot < slots; slot++)
-                    memcpy(panel + slot * stride, block + slot * head_dim, head_dim * FLOAT_BYTES);
-                block = panel;
+                    memcpy(panel + slot * stride, pages[slot / PAGE] + slot % PAGE * head_dim,
+                           head_dim * FLOAT_BYTES);
+                for (Int i = 0; i < RUN_PAGES; i++) pages[i] = panel + i * PAGE * stride;
             }
-            for (Int strip = 0; strip < head_dim; strip += STRIP)
-                multiply_strip<FLOAT32>({
-                    .weights = (const char*)(block + strip),
-                    .weight_stride = stride * FLOAT_BYTES,
-                    .x = weights + place(0, first),
-                    .tokens = count,
-                    .inputs = slots,
-                    .sums = mixed + place(0, strip),
-                    .accumulate = first > 0,
-                    .ahead = (const char*)(page(paged.values, first + BLOCK) + strip * next_slots),
-                    .ahead_bytes = STRIP * next_slots * FLOAT_BYTES,
-                });
+            MixProduct p{pages, stride, slots, 0, weights + first * count, mixed, count, first > 0};
+            for (; p.channel + MIX_CHANNELS <= stride; p.channel += MIX_CHANNELS)
+                for (Int q = 0; q < count; q += MIX_QUERIES) mix_tile<MIX_VECTORS>(p, q);
+            for (; p.channel < stride; p.channel += LANES)
+                for (Int q = 0; q < count; q += MIX_QUERIES) mix_tile<1>(p, q);
         }
     }
 };
@@ -188,7 +234,8 @@ struct SharedHead {
 // The floats that `attend` needs, for queries that see `slots` slots.
 static Int attention_workspace(Int head_dim, Int slots) {
     Int channels = divide_up(head_dim, BLOCK) * BLOCK;
-    return (2 * MAX_QUERIES + BLOCK) * channels + MAX_QUERIES * divide_up(slots, BLOCK) * BLOCK;
+    return (2 * MAX_QUERIES + RUN_PAGES * PAGE) * channels +
+           MAX_QUERIES * divide_up(slots, BLOCK) * BLOCK;
 }
 
 static void attend(const Query* queries, Int count, PagedHead paged, Int head_dim,
@@ -205,7 +252,7 @@ static void attend(const Query* queries, Int count, PagedHead paged, Int head_di
     float* scaled = workspace;
     float* mixed = scaled + count * head.padded_dim();
     float* panel = mixed + count * head.padded_dim();
-    float* scores = panel + BLOCK * head.padded_dim();
+    float* scores = panel + RUN_PAGES * PAGE * head.padded_dim();
 
     float scale = 1 / __builtin_sqrtf(head_dim);
     for (Int q = 0; q < count; q++)
