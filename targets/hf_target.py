@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.targets.kernels.cpu.matrix import Matrix
-from drafthead.targets.loading.matrices import StoredModule
-from drafthead.targets.models.families import module_names, read_spec
+from drafthead.targets.loading.stored_modules import StoredModule
+from drafthead.targets.models.families import read_spec
+from drafthead.targets.models.parts import module_names, named_rows, named_weight
 from drafthead.targets.models.rotary import rope_settings
 from drafthead.targets.models.spec import DecoderSpec
 from drafthead.targets.models.windows import usable_context
@@ -38,11 +39,14 @@ class HFTarget(Target):
             return None
         names = module_names(self.model)
         lm_head = self.model.get_output_embeddings()
-        for module in self.embedding, lm_head, *map(self.model.get_submodule, spec.matrices):
-            if type(module) not in (nn.Linear, nn.Embedding) and not isinstance(
-                module, StoredModule
-            ):
+        modules = dict(self.model.named_modules())
+        # Routers and stacked experts have modules of their own family, and embeddings may scale.
+        linears = {modules.get(name) for name in {*spec.matrices} - {*spec.routers, *spec.tables}}
+        for module in filter(None, [lm_head, *linears]):
+            if type(module) is not nn.Linear and not isinstance(module, StoredModule):
                 return None
+        if not isinstance(self.embedding, nn.Embedding | StoredModule):
+            return None
         tied = lm_head.weight is self.embedding.weight and lm_head.bias is None
         return replace(
             spec,
@@ -51,12 +55,10 @@ class HFTarget(Target):
         )
 
     def vector(self, name: str) -> Tensor:
-        weight: Tensor = self.model.get_submodule(name).weight.detach()
-        return weight
+        return named_weight(self.model, name)[0].detach()
 
-    def _pack(self, name: str) -> Matrix:
-        module = self.model.get_submodule(name)
-        return Matrix(module.weight, getattr(module, "bias", None))
+    def _pack(self, name: str, rows: slice) -> Matrix:
+        return Matrix(*named_rows(self.model, name, rows))
 
     @property
     def in_one_piece(self) -> bool:  # type: ignore[override]
@@ -65,12 +67,16 @@ class HFTarget(Target):
             for weight in self.model.parameters()
         )
 
+    @property
+    def sampled_weights(self) -> tuple[str, ...]:
+        """The names of those that `sample_weights` reads, beside the lm_head."""
+        last = self.layers[-1]
+        weights = last.named_parameters(module_names(self.model)[last])
+        return tuple(name for name, weight in weights if weight.ndim > 1)[:3]
+
     def sample_weights(self) -> WeightSample:
-        matrices = [weight for weight in self.layers[-1].parameters() if weight.ndim > 1]
-        rows = [
-            self.output_weight[self.vocab_size // 2],
-            *(weight.flatten() for weight in matrices[:3]),
-        ]
+        matrices = map(self.model.get_parameter, self.sampled_weights)
+        rows = [self.output_weight[self.vocab_size // 2], *(one.flatten() for one in matrices)]
         return WeightSample([value for row in rows for value in row[:4].tolist()], 0)
 
     @property

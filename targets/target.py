@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from drafthead.targets.kernels.cpu.matrix import Matrix
+from drafthead.targets.kernels.cpu.matrix import Matrix, as_slice
 from drafthead.targets.loading.watch import ModelWatch
 from drafthead.targets.models.spec import DecoderSpec
 from drafthead.utils.errors import DraftheadError, first_line
@@ -52,7 +52,7 @@ class Target(ABC):
         self.tokenizer = tokenizer
         self.name = name
         self.fallbacks = Fallbacks()
-        self._packed: dict[str, Matrix] = {}
+        self._packed: dict[tuple[str, range | None], Matrix] = {}
 
     @cached_property
     def config(self) -> Any:
@@ -99,16 +99,16 @@ class Target(ABC):
 
     @abstractmethod
     def vector(self, name: str) -> Tensor:
-        """Returns the weight of a norm that `spec` names."""
+        """Returns a weight that `spec` names and that is no matrix, such as a norm's."""
 
     @abstractmethod
-    def _pack(self, name: str) -> Matrix: ...
+    def _pack(self, name: str, rows: slice) -> Matrix: ...
 
-    def packed(self, name: str) -> Matrix:
-        """Returns a matrix that `spec` names, packed for the C++ kernel. It is packed only once."""
-        if name not in self._packed:
-            self._packed[name] = self._pack(name)
-        return self._packed[name]
+    def packed(self, name: str, rows: range | None = None) -> Matrix:
+        """Returns a matrix that `spec` names, or some of its rows, packed once for the C++ kernel."""
+        if (name, rows) not in self._packed:
+            self._packed[name, rows] = self._pack(name, as_slice(rows))
+        return self._packed[name, rows]
 
     def made_from(self, source: "Target") -> Self:
         """Takes over what is known of the origin of `source`, another form of the same model."""

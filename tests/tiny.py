@@ -154,8 +154,39 @@ FAMILIES = {
         | {"attn_temperature_tuning": False},
     ),
     "qwen3_next": ("qwen3_next", False, LINEAR | MOE | {"shared_expert_intermediate_size": 16}),
-    "qwen3_5": ("qwen3_5_text", False, LINEAR | {"head_dim": 32}),
-    "lfm2": ("lfm2", False, {"layer_types": ["conv", "full_attention"] * 2}),
+    "qwen3_5": ("qwen3_5_text", True, LINEAR | {"head_dim": 32}),
+    "lfm2": (
+        "lfm2",
+        True,
+        {"layer_types": ["conv", "full_attention", "conv", "conv"], "conv_bias": True},
+    ),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        True,
+        LINEAR | MOE | {"head_dim": 32, "shared_expert_intermediate_size": 24},
+    ),
+    "smollm3": ("smollm3", True, {"no_rope_layer_interval": 2}),
+    "ministral": ("ministral", True, WINDOW),
+    "phi4_mini": ("phi3", True, {"sliding_window": 6, "partial_rotary_factor": 0.5}),
+    "gemma4_moe": (
+        "gemma4_text",
+        True,
+        WINDOW
+        | {
+            "global_head_dim": 16,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "hidden_size_per_layer_input": 0,
+            "final_logit_softcapping": 5.0,
+        }
+        | {
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 16,
+        },
+    ),
+    "gemma4_unified": ("gemma4_unified_text", True, WINDOW | {"global_head_dim": 16}),
     "mamba2": (
         "mamba2",
         False,
@@ -172,6 +203,26 @@ FAMILIES = {
     ),
 }
 
+# Those that have a reader.
+FAST_FAMILIES = [
+    "llama",
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen3",
+    "phi3",
+    "phi4_mini",
+    "smollm3",
+    "lfm2",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma3",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_unified",
+]
+
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m['role'][0] }}:{{ m['content'] }}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
@@ -187,11 +238,27 @@ def make_model(family="llama", seed=0, **changes):
     return randomise_norms(model).eval().requires_grad_(False)
 
 
+def quantizable_model(family, **changes):
+    """Every matrix has a multiple of 32 inputs, and none blows up the rounding of those."""
+    config = COMMON | FAMILIES[family][2]
+    widths = [
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+        "hidden_size_per_layer_input",
+        "intermediate_size",
+    ]
+    sizes = {name: 32 for name in widths if config.get(name)} | {"initializer_range": 0.05}
+    return make_model(family, **sizes | changes)
+
+
 def randomise_norms(module):
     """Norm weights and biases start as constants, which hides a missing or misplaced one."""
     for weight in module.parameters():
         if weight.numel() > 1 and weight.std() == 0:
             weight.data += 0.3 * torch.randn_like(weight)
+    for name, buffer in module.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.4)
     return module
 
 

@@ -6,6 +6,7 @@ every layer, attention and the lm_head. Each figure is the best of its repeats.
 
 import argparse
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -67,10 +68,16 @@ def random_model(shape: Shape, format: str) -> tuple[Stack, cpu.Matrix]:
         return values.to(getattr(torch, format))
 
     rope = RopeSpec(tuple((1e5 ** -torch.linspace(0, 1, HEAD_DIM // 2)).tolist()))
-    attention = AttentionSpec(shape.heads, shape.kv_heads, HEAD_DIM, rope, "q", "kv", "kv", "out")
-    layer = LayerSpec("norm", attention, "norm", MlpSpec("up", "up", "down"))
+    attention = AttentionSpec(shape.heads, shape.kv_heads, HEAD_DIM, rope, ("q", "kv", "kv"), "out")
+    layer = LayerSpec("norm", "norm", attention, mlp=MlpSpec(shape.inner, ("up", "up"), "down"))
     spec = DecoderSpec(hidden, 1e-5, (layer,) * shape.layers, "norm")
-    stack = Stack(spec, lambda name: cpu.Matrix(weight(name)), lambda name: torch.ones(hidden))
+    stack = Stack(
+        spec,
+        SimpleNamespace(
+            packed=lambda name, rows=None: cpu.Matrix(weight(name)),
+            vector=lambda name: torch.ones(hidden),
+        ),
+    )
     return stack, cpu.Matrix(weight("lm_head"))
 
 

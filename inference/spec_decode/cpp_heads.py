@@ -6,7 +6,7 @@ packed weights, and not the head that they were made from.
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,14 +16,28 @@ from torch import Tensor, nn
 from drafthead.heads.embedding import TokenTables
 from drafthead.heads.layers import select
 from drafthead.inference.spec_decode.head_drafter import AutoregressiveStep, HeadStep, ParallelStep
-from drafthead.targets.kernels.cpu.matrix import Matrix
+from drafthead.targets.kernels.cpu.matrix import Matrix, as_slice
 from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Format, quantize
 from drafthead.targets.kernels.cpu.stack import Stack
 from drafthead.targets.kv_cache.layout import AttentionLayout
-from drafthead.targets.models.families import module_names, read_spec
-from drafthead.targets.models.llama import llama_layer
+from drafthead.targets.models.families import read_spec
+from drafthead.targets.models.parts import (
+    module_names,
+    named_rows,
+    named_weight,
+    optional,
+    present,
+    read_layer,
+    read_mlp,
+)
 from drafthead.targets.models.rotary import frequencies
-from drafthead.targets.models.spec import DecoderSpec, RopeSpec
+from drafthead.targets.models.spec import (
+    AttentionSpec,
+    BlockConvSpec,
+    DecoderSpec,
+    LayerSpec,
+    RopeSpec,
+)
 
 
 def _head_spec(head: Any, final_norm: str | None) -> DecoderSpec:
@@ -32,11 +46,52 @@ def _head_spec(head: Any, final_norm: str | None) -> DecoderSpec:
     half, scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
     rope = RopeSpec(tuple(half.tolist()), scale)
     names = module_names(head)
-    layers = [
-        llama_layer(layer, names, rope, head.layer_window(index), head.layer_is_causal(index))
-        for index, layer in enumerate(head.layers)
-    ]
-    return DecoderSpec(head.hidden_size, shape.norm_epsilon, tuple(layers), final_norm)
+
+    def block_conv(conv: Any) -> BlockConvSpec | None:
+        return conv and BlockConvSpec(
+            f"{names[conv]}.base_kernel",
+            names[conv.kernel_projection],
+            conv.kernel_size,
+            conv.group_size,
+        )
+
+    def read(index: int, layer: Any) -> LayerSpec:
+        module = layer.self_attn
+        attention = AttentionSpec(
+            num_heads=shape.num_heads,
+            num_kv_heads=shape.num_kv_heads,
+            head_dim=shape.head_dim,
+            rope=rope,
+            inputs=present(module, names, "q_proj", "k_proj", "v_proj"),
+            out=names[module.o_proj],
+            q_norm=optional(module, names, "q_norm"),
+            k_norm=optional(module, names, "k_norm"),
+            window=head.layer_window(index),
+            causal=head.layer_is_causal(index),
+        )
+        return read_layer(
+            layer,
+            names,
+            attention=attention,
+            mlp=read_mlp(layer.mlp, names),
+            mixer_conv=block_conv(getattr(layer, "attention_conv", None)),
+            mlp_conv=block_conv(getattr(layer, "mlp_conv", None)),
+        )
+
+    layers = tuple(read(index, layer) for index, layer in enumerate(head.layers))
+    return DecoderSpec(head.hidden_size, shape.norm_epsilon, layers, final_norm)
+
+
+@dataclass(frozen=True)
+class _HeadWeights:
+    head: nn.Module
+    pack: Callable[[Tensor, Tensor | None], Matrix]
+
+    def packed(self, name: str, rows: range | None = None) -> Matrix:
+        return self.pack(*named_rows(self.head, name, as_slice(rows)))
+
+    def vector(self, name: str) -> Tensor:
+        return named_weight(self.head, name)[0]
 
 
 def _norm_weights(*norms: Any) -> Tensor:
@@ -79,10 +134,7 @@ class CppStep(HeadStep):
         return self._pack(linear.weight, linear.bias)
 
     def _pack_stack(self, head: Any, spec: DecoderSpec) -> Stack:
-        module = head.get_submodule
-        return Stack(
-            spec, lambda name: self._pack_linear(module(name)), lambda name: module(name).weight
-        )
+        return Stack(spec, _HeadWeights(head, self._pack))
 
 
 class _Autoregressive(CppStep, AutoregressiveStep):
@@ -165,6 +217,7 @@ def _mtp_spec(head: Any) -> DecoderSpec | None:
     if spec is None:
         return None
     (layer,) = spec.layers
+    assert layer.attention
     attention = replace(layer.attention, window=head.layer_window(0))
     return replace(spec, layers=(replace(layer, attention=attention),))
 

@@ -62,8 +62,11 @@ def model_drafter(backend: Backend, target: Target) -> ModelDrafter:
             raise DraftheadError(
                 f"{small.name} cannot draft for {target.name}: their tokenizers differ."
             )
-    if not backend.supports_trees:
-        raise DraftheadError(
-            f"{small.name} cannot draft: it allows only {backend.summary}. Train a head instead."
+    if backend.recurrent:
+        reason = (
+            "it has recurrent layers"
+            if backend.supports_trees
+            else f"it allows only {backend.summary}"
         )
+        raise DraftheadError(f"{small.name} cannot draft: {reason}. Train a head instead.")
     return ModelDrafter(backend, target.vocab_size)

@@ -106,7 +106,7 @@ class TorchBackend(TreeBackend):
     def _layer(self, layer: LayerSpec) -> _Layer:
         vector = self.target.vector
         attention = layer.attention
-        assert layer.attention_norm
+        assert layer.mixer_norm and attention and layer.mlp
         qk_norm = None
         if attention.q_norm and attention.k_norm:
             names = [attention.q_norm] * attention.num_heads
@@ -117,14 +117,14 @@ class TorchBackend(TreeBackend):
         )
         return _Layer(
             attention=attention,
-            attention_norm=vector(layer.attention_norm),
-            qkv=self._linear(attention.q, attention.k, attention.v),
+            attention_norm=vector(layer.mixer_norm),
+            qkv=self._linear(*attention.inputs),
             rope=Rope(
                 frequencies, attention.rope.scale, attention.num_kv_heads, qk_norm, self._epsilon
             ),
             out=self._linear(attention.out),
             mlp_norm=vector(layer.mlp_norm),
-            gate_up=self._linear(layer.mlp.gate, layer.mlp.up),
+            gate_up=self._linear(*layer.mlp.gate_up),
             down=self._linear(layer.mlp.down),
         )
 

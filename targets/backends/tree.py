@@ -65,7 +65,7 @@ class TreeBackend(Backend):
         new_tokens = torch.tensor([tokens[sequence.length :]], device=device)
         for chunk in new_tokens.split(PREFILL_CHUNK, 1):
             count = chunk.shape[1]
-            layout = AttentionLayout(batch, causal(1, count, device))
+            layout = AttentionLayout(batch, causal(1, count, device), is_prefill=True)
             wanted = min(max(sequence.length + count - first_with_logits, 1), count)
             outputs.append(self.forward(chunk, layout, taps, wanted, len(tokens)))
             sequence.length += count
@@ -83,7 +83,7 @@ class TreeBackend(Backend):
     ) -> TargetOutput:
         # The padding repeats a row's last token and sees what that sees, so it has its logits.
         mask = padded_causal(torch.as_tensor(counts, device=tokens.device), tokens.shape[1])
-        return self.forward(tokens, AttentionLayout(batch, mask, counts), taps, 1)
+        return self.forward(tokens, AttentionLayout(batch, mask, counts, is_prefill=True), taps, 1)
 
     def verify(self, batch: KVBatch, tokens: Tensor, mask: Tensor, taps: Taps) -> TargetOutput:
         return self.forward(tokens, AttentionLayout(batch, mask), taps, tokens.shape[1])

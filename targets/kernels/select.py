@@ -54,7 +54,7 @@ class _Trials:
     def __init__(self, target: Target) -> None:
         assert target.spec
         self._target = target
-        self._attention = target.spec.layers[0].attention
+        self._attention = next(iter(target.spec.attentions.values()))
 
     def _random(self, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))

@@ -32,12 +32,16 @@ class AttentionLayout:
     `mask` is [batch, new, scratch] over each row's scratch slots, of which the pass writes the last
     `new`. A token sees the committed tokens, its ancestors and itself, so its position follows from
     their count. With `counts`, only so many tokens of each row are real, and the rest is padding.
+    In a prefill each row is a plain run of tokens, which recurrent layers commit at once.
 
     The tensors are worked out on demand, since the C++ kernel needs none of them.
     """
 
-    def __init__(self, batch: KVBatch, mask: Tensor, counts: Counts | None = None) -> None:
+    def __init__(
+        self, batch: KVBatch, mask: Tensor, counts: Counts | None = None, is_prefill: bool = False
+    ) -> None:
         self.batch = batch
+        self.is_prefill = is_prefill
         self.cache = batch.cache
         self.mask = mask
         self.num_new = mask.shape[1]

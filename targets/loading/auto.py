@@ -136,7 +136,7 @@ def _check_shape(target: Target) -> None:
         family = target.model.config.model_type
         raise DraftheadError(
             f"cannot quantize {target.name} ({family}): the CPU kernel runs only "
-            f"{', '.join(READERS)} models with plain linear layers, SiLU "
+            f"{', '.join(READERS)} models with plain linear layers, their usual activation "
             "and a RoPE that does not change with the length."
         )
 
@@ -154,17 +154,21 @@ def _stored_form(source: str | os.PathLike[str]) -> tuple[list[Path], torch.dtyp
         config = location.file("config.json")
         # An adapter is merged in float32.
         is_whole = config and not _optional_file(location, "adapter_config.json")
-        if config and is_whole and json.loads(config.read_bytes())["model_type"] in READERS:
+        if config and is_whole and _text_model_type(config) in READERS:
             paths = _safetensors_files(location)
             dtypes = set()
             for path in paths:
                 with safe_open(path, "pt") as file:
-                    # Old checkpoints store RoPE's frequencies, which transformers computes anew.
-                    names = [name for name in file.keys() if not name.endswith("inv_freq")]  # noqa: SIM118
-                    dtypes |= {file.get_slice(name).get_dtype() for name in names}
+                    tensors = map(file.get_slice, file.keys())
+                    dtypes |= {one.get_dtype() for one in tensors if len(one.get_shape()) > 1}
             half = _HALF_DTYPES.get(dtypes.pop()) if len(dtypes) == 1 else None
             return paths, half or torch.float32
     return [], torch.float32
+
+
+def _text_model_type(config: Path) -> str:
+    values = json.loads(config.read_bytes())
+    return str((values.get("text_config") or values)["model_type"])
 
 
 def _optional_file(location: Location, name: str) -> Path | None:

@@ -1,6 +1,5 @@
 """A target for the CPU kernel, whose matrices stay in their files until they are packed."""
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -12,14 +11,11 @@ from torch import Tensor, nn
 from drafthead.targets.hf_target import HFTarget
 from drafthead.targets.kernels.cpu.matrix import Matrix
 from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Format
-from drafthead.targets.loading.matrices import (
-    FloatMatrix,
-    StoredEmbedding,
-    StoredLinear,
-    StoredMatrix,
-    StoredModule,
-)
+from drafthead.targets.loading.file_tensors import FileTensors
+from drafthead.targets.loading.matrices import FloatMatrix, StoredMatrix
+from drafthead.targets.loading.stored_modules import StoredModule, copy_with, part_of, stored_module
 from drafthead.targets.loading.watch import FileWatch
+from drafthead.targets.models.parts import module_names, named_weight
 from drafthead.targets.models.spec import DecoderSpec
 from drafthead.targets.target import Target, WeightSample
 from drafthead.utils.errors import DraftheadError
@@ -35,6 +31,8 @@ class Description:
     spec: DecoderSpec
     context: int
     quantization: Format | None
+    sampled_weights: tuple[str, ...]
+    vectors: tuple[str, ...]  # the names of the weights that are no matrices
 
 
 class MappedTarget(Target):
@@ -81,12 +79,21 @@ class MappedTarget(Target):
     ) -> Self:
         """Makes the target of a model whose matrices are stored modules."""
         described = HFTarget(model, tokenizer, name)
-        assert described.spec
-        weights = dict(model.named_parameters(remove_duplicate=False))
-        for prefix, module in model.named_modules():
-            if isinstance(module, StoredModule):
-                weights[f"{prefix}.weight"] = module.matrix
-        description = Description(name, described.spec, described.context, quantization)
+        spec = described.spec
+        assert spec
+        prefixes = (f"{module_names(model)[described.decoder]}.", f"{spec.lm_head}.")
+        tensors = model.state_dict(keep_vars=True)
+        weights = {name: one for name, one in tensors.items() if name.startswith(prefixes)}
+        for matrix in spec.matrices:
+            part = part_of(model, matrix)
+            is_stored = isinstance(part, StoredModule)
+            weights[f"{matrix}.weight"] = (
+                part.matrix if is_stored else FloatMatrix(part.weight, None)
+            )
+        vectors = tuple(name for name, one in weights.items() if isinstance(one, Tensor))
+        description = Description(
+            name, spec, described.context, quantization, described.sampled_weights, vectors
+        )
         return cls(description, weights, files, tokenizer, model.generation_config, lambda: model)
 
     @cached_property
@@ -119,32 +126,37 @@ class MappedTarget(Target):
         return matrix.in_memory() if self.files.paths else matrix
 
     def embed(self, tokens: Tensor) -> Tensor:
-        if not self.quantization:
-            return self.packed(self._embedding_name).rows(tokens)
-        # Heads read the rows that they were trained on.
-        return self._original_embedding.original(tokens.flatten()).view(*tokens.shape, -1)
+        if self.quantization:  # heads read the rows that they were trained on
+            rows = self._original_embedding.original(tokens.flatten()).view(*tokens.shape, -1)
+        else:
+            rows = self.packed(self._embedding_name).rows(tokens)
+        scale = self.spec.embedding_scale
+        return rows if scale == 1 else rows * scale
 
     def output_rows(self, tokens: Tensor) -> Tensor:
         return self._matrix(self._lm_head_name).original(tokens)
 
     def sample_weights(self) -> WeightSample:
-        names = [self._lm_head_name, *self.spec.layers[-1].matrices[:3]]
-        matrices = [self._matrix(name) for name in names]
-        rows = [self.output_rows(torch.tensor([self.vocab_size // 2]))]
-        rows += [matrix.original(slice(1)) for matrix in matrices[1:]]
-        blocks = torch.cat([row[:, :BLOCK_SIZE] for row in rows])
-        error = float(blocks.abs().max()) * max(matrix.error for matrix in matrices)
-        return WeightSample(blocks[:, :4].flatten().tolist(), error)
+        rows = [self.output_rows(torch.tensor([self.vocab_size // 2]))[0]]
+        error = self._matrix(self._lm_head_name).error
+        for name in self.description.sampled_weights:
+            weight = self.weights[name]
+            if isinstance(weight, StoredMatrix):
+                error = max(error, weight.error)
+                weight = weight.original(slice(1))
+            rows.append(weight.flatten())
+        peak = max(float(row[:BLOCK_SIZE].abs().max()) for row in rows)
+        return WeightSample([value for row in rows for value in row[:4].tolist()], peak * error)
 
     def vector(self, name: str) -> Tensor:
-        weight = self.weights[f"{name}.weight"]
+        weight = self.weights.get(f"{name}.weight", self.weights.get(name))
         assert isinstance(weight, Tensor)
         return weight
 
-    def _pack(self, name: str) -> Matrix:
+    def _pack(self, name: str, rows: slice) -> Matrix:
         bias = self.weights.get(f"{name}.bias")
         assert not isinstance(bias, StoredMatrix)
-        return Matrix(self._matrix(name).read(), bias)
+        return Matrix(self._matrix(name).read(rows), None if bias is None else bias[rows])
 
     def as_hf(self) -> Target:
         self.files.check()
@@ -153,64 +165,59 @@ class MappedTarget(Target):
         def dequantized(matrix: StoredMatrix) -> nn.Parameter:
             return nn.Parameter(matrix.dequantized(), requires_grad=False)
 
-        replacements: dict[nn.Module, nn.Module] = {}
-        for module in self.model.modules():
-            if not isinstance(module, StoredModule):
-                continue
-            matrix = module.matrix
-            plain: nn.Module
-            if isinstance(module, StoredLinear):
-                plain = nn.Linear(matrix.inputs, matrix.outputs, device="meta")
-                plain.register_parameter("bias", module.bias)
-            else:
-                plain = nn.Embedding(matrix.outputs, matrix.inputs, device="meta")
-            plain.weight = dequantized(matrix)
-            replacements[module] = plain
+        replacements = {
+            name: module.plain(dequantized(module.matrix))
+            for name, module in self.model.named_modules()
+            if isinstance(module, StoredModule)
+        }
         model = copy_with(self.model, replacements)
         return HFTarget(model, self.tokenizer, self.name).made_from(self)
 
 
-def copy_with(model: Any, replacements: Mapping[nn.Module, nn.Module]) -> Any:
-    """Copies a model with other modules in place of some, whose weights are so not copied."""
-    already_copied = {id(old): new for old, new in replacements.items()}
-    return copy.deepcopy(model, already_copied).eval()
-
-
-def matrix_format(quantization: Format | None, is_table: bool) -> Format | None:
-    """Keeps eight bits in the embedding and the lm_head, where four cost the most accuracy."""
-    return "int8" if quantization and is_table else quantization
+def matrix_format(spec: DecoderSpec, name: str, quantization: Format | None) -> Format | None:
+    """Keeps eight bits in embeddings and the lm_head, where four cost the most accuracy."""
+    if quantization is None or name in spec.routers:
+        return None
+    return "int8" if name in spec.tables else quantization
 
 
 def map_target(target: Target, quantization: Format | None, files: FileWatch) -> MappedTarget:
     """Makes a target that shares the matrices of `target`, which is left as it is."""
     model = target.model
-    tables = {target.embedding, model.get_output_embeddings()}
+    spec = target.spec
+    assert spec
+    in_files = FileTensors(files.paths)
 
-    @cache  # so that tied weights stay tied
-    def stored(weight: Tensor, format: Format | None) -> StoredMatrix:
-        return FloatMatrix(weight, format)
-
-    replacements: dict[nn.Module, nn.Module] = {}
-    for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear | nn.Embedding):
-            continue
-        inputs = module.weight.shape[1]
-        if quantization and inputs % BLOCK_SIZE:
+    def stored(name: str) -> StoredMatrix:
+        weight, _ = named_weight(model, name)
+        if quantization and weight.shape[-1] % BLOCK_SIZE:
             raise DraftheadError(
-                f"cannot quantize {target.name}: {name} has {inputs} inputs, "
+                f"cannot quantize {target.name}: {name} has {weight.shape[-1]} inputs, "
                 f"and {quantization} needs a multiple of {BLOCK_SIZE}."
             )
-        matrix = stored(module.weight, matrix_format(quantization, is_table=module in tables))
-        if isinstance(module, nn.Linear):
-            replacements[module] = StoredLinear(matrix, module.bias)
-        else:
-            replacements[module] = StoredEmbedding(matrix)
+        format = matrix_format(spec, name, quantization)
+        # Where transformers has stacked experts, its copy of them can go.
+        return (weight.ndim == 3 and in_files.experts(name, format)) or FloatMatrix(weight, format)
 
-    mapped = copy_with(model, replacements).requires_grad_(False)
+    decoder = f"{module_names(model)[target.decoder]}."
+
+    def in_float32(name: str, weight: Tensor) -> Tensor:
+        if not name.startswith(decoder):  # a vision tower never runs
+            return weight
+        # Files keep a few vectors in float32, which loading has rounded to the matrices' dtype.
+        exact = in_files.get(name)
+        is_same = exact is not None and torch.equal(exact.to(weight.dtype), weight)
+        return (exact if exact is not None and is_same else weight).to(torch.float32, copy=True)
+
+    matrices = {name: stored(name) for name in spec.matrices if name not in spec.routers}
+    assert spec.lm_head
+    matrices[module_names(model)[model.get_output_embeddings()]] = matrices[spec.lm_head]
+    replacements = {
+        name: stored_module(part_of(model, name), matrix, named_weight(model, name)[1])
+        for name, matrix in matrices.items()
+    }
+    mapped = copy_with(model, replacements, in_float32)
     mapped.config.dtype = torch.float32
-    for weight in mapped.parameters():
-        if weight.ndim == 1:
-            weight.data = weight.data.float()
     return MappedTarget.of(mapped, target.tokenizer, target.name, quantization, files).made_from(
         target
     )

@@ -1,9 +1,10 @@
-"""Weight matrices as a checkpoint stores them, and modules that compute with them in float32."""
+"""Weight matrices as a checkpoint stores them."""
 
 import copy
 from abc import ABC, abstractmethod
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from drafthead.targets.kernels.cpu.quantize import (
@@ -16,9 +17,6 @@ from drafthead.targets.kernels.cpu.quantize import (
 
 Rows = Tensor | slice
 ALL_ROWS = slice(None)
-
-# Bounds the float32 copy that a product makes, and keeps it in the processor's cache.
-_WEIGHTS_AT_ONCE = 1 << 19
 
 
 class StoredMatrix(ABC):
@@ -64,7 +62,8 @@ class StoredMatrix(ABC):
 
 class FloatMatrix(StoredMatrix):
     def __init__(self, weight: Tensor, format: Format | None) -> None:
-        super().__init__(weight, weight.shape[1], format)
+        """Takes stacked experts too, as one tall matrix."""
+        super().__init__(weight.flatten(0, -2), weight.shape[-1], format)
 
     def original(self, rows: Rows) -> Tensor:
         return self.data[rows].float()
@@ -74,32 +73,36 @@ class FloatMatrix(StoredMatrix):
         return quantize(weight, self.format) if self.format else weight
 
 
-class StoredModule(nn.Module):
-    def __init__(self, matrix: StoredMatrix) -> None:
-        super().__init__()
-        self.matrix = matrix
-        self.weight = matrix.data  # keeps the order of the model's parameters, and its ties
+class JoinedMatrix(StoredMatrix):
+    """Matrices of one shape, each below the one before. `data` is only the first one's."""
 
+    def __init__(self, parts: list[StoredMatrix]) -> None:
+        super().__init__(parts[0].data, parts[0].inputs, parts[0].format)
+        self._parts = parts
+        self._height = parts[0].outputs
+        self.outputs = len(parts) * self._height
+        self.error = max(part.error for part in parts)
 
-class StoredEmbedding(StoredModule):
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.matrix.dequantized(tokens.flatten()).view(*tokens.shape, -1)
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
 
+    def _pieces(self, rows: Rows) -> list[tuple[StoredMatrix, slice]]:
+        assert isinstance(rows, slice)
+        start, stop, _ = rows.indices(self.outputs)
+        height = self._height
+        return [
+            (self._parts[index], slice(max(start - index * height, 0), stop - index * height))
+            for index in range(start // height, (stop - 1) // height + 1)
+        ]
 
-class StoredLinear(StoredModule):
-    def __init__(self, matrix: StoredMatrix, bias: Tensor | None) -> None:
-        super().__init__(matrix)
-        self.in_features = matrix.inputs
-        self.out_features = matrix.outputs
-        self.bias = (
-            None if bias is None else nn.Parameter(bias.detach().float(), requires_grad=False)
-        )
+    def original(self, rows: Rows) -> Tensor:
+        return torch.cat([part.original(own) for part, own in self._pieces(rows)])
 
-    def forward(self, x: Tensor) -> Tensor:
-        step = max(1, _WEIGHTS_AT_ONCE // self.in_features)
-        # Allocated first: small results between the large temporaries would fragment the heap.
-        product = x.new_empty(*x.shape[:-1], self.out_features)
-        for start in range(0, self.out_features, step):
-            rows = slice(start, start + step)
-            product[..., rows] = nn.functional.linear(x, self.matrix.dequantized(rows))
-        return product if self.bias is None else product + self.bias
+    def read(self, rows: Rows = ALL_ROWS) -> Tensor | Quantized:
+        """Takes only rows that lie in one part."""
+        ((part, own),) = self._pieces(rows)
+        return part.read(own)
+
+    def dequantized(self, rows: Rows = ALL_ROWS) -> Tensor:
+        return torch.cat([part.dequantized(own) for part, own in self._pieces(rows)])

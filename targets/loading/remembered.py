@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from drafthead.targets.kernels.cpu.build import cache_folder
 from drafthead.targets.kernels.cpu.matrix import available, built_kernel
+from drafthead.targets.loading.file_tensors import FileTensors
 from drafthead.targets.loading.mapped import Description, MappedTarget, Weights, matrix_format
-from drafthead.targets.loading.matrices import FloatMatrix, StoredMatrix
+from drafthead.targets.loading.matrices import StoredMatrix
 from drafthead.targets.loading.watch import FileWatch
 from drafthead.utils.files import read_versioned, write_json
 from drafthead.utils.hub import Location
@@ -65,13 +65,14 @@ def _stamp(path: Path) -> str:
 
 
 def _read_safetensors(files: FileWatch, description: Description) -> Weights:
-    weights: dict[str, StoredMatrix | Tensor] = {}
-    tensors = {name: one for path in files.paths for name, one in load_file(path).items()}
+    tensors = FileTensors(files.paths)
     spec = description.spec
-    for name in spec.matrices:
-        format = matrix_format(description.quantization, name in (spec.embedding, spec.lm_head))
-        weights[f"{name}.weight"] = FloatMatrix(tensors[f"{name}.weight"], format)
-    return tensors | weights
+    matrices = {
+        f"{name}.weight": tensors.matrix(name, matrix_format(spec, name, description.quantization))
+        for name in spec.matrices
+    }
+    vectors = {name: one for name in description.vectors if (one := tensors.get(name)) is not None}
+    return matrices | vectors
 
 
 def _read(path: Path, record: dict[str, Any], load_model: Callable[[], Any]) -> MappedTarget:
@@ -128,7 +129,7 @@ def _traits(target: MappedTarget, names: list[str]) -> list[object]:
 def remember(source: Source, quantize: str | None, target: MappedTarget) -> None:
     """Records a target that has passed the probe, if reading it back gives the same target.
 
-    It does not where transformers renames tensors, or finds the tokenizer elsewhere.
+    It does not where transformers renames tensors in a way of its own, or finds the tokenizer elsewhere.
     """
     with suppress(*_UNUSABLE):
         path = _local_path(source)
@@ -143,8 +144,7 @@ def remember(source: Source, quantize: str | None, target: MappedTarget) -> None
             "chat_template": tokenizer and tokenizer.chat_template,
             "generation_config": target.generation_config.to_dict(),
         }
-        is_tied = target.spec.lm_head == target.spec.embedding
-        names = [name for name in target.weights if not (is_tied and name == "lm_head.weight")]
+        names = list(target.weights)
         target.files.check()
         if _traits(_read(path, record, lambda: None), names) == _traits(target, names):
             write_json(_record_path(source, quantize), record)

@@ -226,10 +226,9 @@ def test_a_target_without_mtp_weights_says_so(toy_model):
 def test_the_layer_is_the_familys_own_where_that_can_serve(family, tmp_path):
     model = tiny.make_model(family)
     head = tiny.random_head(model, "mtp")
-    foreign = "gpt2 opt gemma2 gemma4 gpt_oss longrope mamba2 mpt bloom falcon_alibi gpt_neo"
-    assert head.config.block["model_type"] == (
-        "llama" if family in foreign.split() else model.config.model_type
-    )
+    foreign = "gpt2 opt gemma2 gpt_oss longrope mamba2 mpt bloom falcon_alibi gpt_neo"
+    is_foreign = family in foreign.split() or family.startswith("gemma4")
+    assert head.config.block["model_type"] == ("llama" if is_foreign else model.config.model_type)
     save_head(head, tmp_path, {})
     assert tiny.ids(Engine.from_pretrained(tmp_path, model).generate([[1, 2]], 6)) == [
         tiny.reference(model, [1, 2], 6)

@@ -45,7 +45,7 @@ def test_decode_steps_alternate_with_the_chunks_of_a_long_prompt_and_with_many_s
 
 @pytest.mark.parametrize(
     ("family", "passes"),
-    [("llama", [4]), ("gemma2", [2, 2]), ("gpt2", [2, 2]), ("lfm2", [1] * 6)],
+    [("llama", [4]), ("gemma2", [2, 2]), ("gpt2", [2, 2]), ("lfm2", [4]), ("qwen3_next", [1] * 6)],
 )
 def test_short_prompts_share_a_pass_unless_that_computes_much_padding(family, passes):
     model = tiny.make_model(family, max_position_embeddings=128)

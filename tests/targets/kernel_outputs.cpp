@@ -22,7 +22,7 @@ static float* random_floats(Int count) {
 }
 
 static Matrix random_matrix(Int outputs, Int inputs, Int storage) {
-    Int count = outputs * inputs;
+    Int count = divide_up(outputs, PANEL) * PANEL * inputs;
     char* data = (char*)memset(aligned_alloc(CACHE_LINE, 8 * count), 0, 8 * count);
     Matrix matrix{data, random_floats(outputs + PANEL), outputs, inputs, storage};
     std::vector<uint16_t> halves(count);
@@ -38,7 +38,8 @@ static Matrix random_matrix(Int outputs, Int inputs, Int storage) {
 }
 
 // A run of tokens, or a binary tree.
-static void run(const Stack& stack, float* cache, Int start, Int tokens, bool tree) {
+static void run(const Stack& stack, float* cache, Recurrence recurrence, Int start, Int tokens,
+                bool tree) {
     bool* mask = new bool[tokens * tokens]();
     for (Int token = 0; token < tokens; token++) {
         Int parent = tree ? (token - 1) / 2 : token - 1;
@@ -48,14 +49,15 @@ static void run(const Stack& stack, float* cache, Int start, Int tokens, bool tr
     }
     std::vector<float> output(tokens * HIDDEN);
     Pass pass = {};
-    pass.cache = cache;
+    pass.recurrences = &recurrence;
+    pass.is_prefill = !tree;
     pass.starts = &start;
     pass.mask = mask;
     pass.x = random_floats(tokens * HIDDEN);
     pass.output = output.data();
     int32_t table[SLOTS / PAGE] = {3, 0, 7, 1, 6, 2, 5, 4};
-    pass.tables = table;
-    pass.table_width = SLOTS / PAGE;
+    KVGroup group = {cache, table, SLOTS / PAGE, 2 * KV_HEADS * PAGE * WIDTH};
+    pass.groups = &group;
     pass.counts = &tokens;
     pass.rows = 1;
     pass.num_new = pass.scratch = pass.num_outputs = tokens;
@@ -63,30 +65,56 @@ static void run(const Stack& stack, float* cache, Int start, Int tokens, bool tr
     fwrite(output.data(), sizeof(float), output.size(), stdout);
 }
 
+static Mlp random_mlp(Int storage, Activation activation) {
+    Matrix gate = random_matrix(INNER, HIDDEN, storage);
+    Matrix up = random_matrix(INNER, HIDDEN, storage);
+    return {gate, up, random_matrix(HIDDEN, INNER, storage), activation};
+}
+
+static Layer random_layer(Mixer mixer, Int input_width, Int storage) {
+    Layer layer = {};
+    layer.mixer = mixer;
+    layer.around_mixer.norm = layer.around_mlp.norm = random_floats(HIDDEN);
+    layer.inputs[layer.num_inputs++] = random_matrix(input_width, HIDDEN, storage);
+    layer.input_width = input_width;
+    layer.out = random_matrix(HIDDEN, HEADS * WIDTH, storage);
+    return layer;
+}
+
 int main() {
     fputs(instruction_set(), stderr);
     for (Int storage = FLOAT32; storage <= INT4; storage++) {
-        Layer layer = {};
-        layer.q = random_matrix(HEADS * WIDTH, HIDDEN, storage);
-        layer.k = random_matrix(KV_HEADS * WIDTH, HIDDEN, storage);
-        layer.v = random_matrix(KV_HEADS * WIDTH, HIDDEN, storage);
-        layer.out = random_matrix(HIDDEN, HEADS * WIDTH, storage);
-        layer.gate = random_matrix(INNER, HIDDEN, storage);
-        layer.up = random_matrix(INNER, HIDDEN, storage);
-        layer.down = random_matrix(HIDDEN, INNER, storage);
-        layer.attention_norm = layer.mlp_norm = random_floats(HIDDEN);
-        layer.q_norm = layer.k_norm = random_floats(WIDTH);
-        Stack stack = {&layer,   layer.mlp_norm, random_floats(WIDTH / 2),
-                       1,        HIDDEN,         HEADS,
-                       KV_HEADS, WIDTH,          1e-5,
-                       1};
-        std::vector<float> cache(2 * KV_HEADS * SLOTS * WIDTH);
-        run(stack, cache.data(), 0, 101, false);
-        for (Int nodes = 1; nodes <= 13; nodes++) run(stack, cache.data(), 101, nodes, true);
+        // Attention with a dense MLP, and then DeltaNet with experts.
+        constexpr Int CHANNELS = (2 * KV_HEADS + HEADS) * WIDTH, RECORD = 512;
+        Layer layers[2];
+        layers[0] = random_layer(ATTENTION, CHANNELS, storage);
+        layers[1] = random_layer(DELTA_NET, CHANNELS + HEADS * (WIDTH + 2), storage);
+        const float* norm = random_floats(WIDTH);
+        layers[0].attention = {norm, norm, nullptr, HEADS, KV_HEADS, WIDTH};
+        layers[0].attention.has_kv = 1;
+        layers[0].attention.scale = 0.2;
+        layers[1].conv = {random_floats(4 * CHANNELS), nullptr, CHANNELS, 4, 0, 0};
+        const float rates[HEADS] = {0.01, 0.1, 1, 10};
+        layers[1].delta_net = {rates, norm, norm, KV_HEADS, HEADS, WIDTH, WIDTH, 1024, 256};
+        Mlp mlps[] = {random_mlp(storage, SILU), random_mlp(storage, GELU),
+                      random_mlp(storage, SILU)};
+        Experts experts = {mlps, {random_matrix(3, HIDDEN, FLOAT32)}};
+        experts.norm = experts.router_norm = random_floats(HIDDEN);
+        experts.num_routers = 1;
+        experts.top_k = 2;
+        layers[0].mlp = mlps;
+        layers[1].experts = &experts;
+        Rope rope = {random_floats(WIDTH / 2), WIDTH / 2, 1};
+        Stack stack = {layers, &rope, experts.norm, nullptr, nullptr, 2, 1, HIDDEN, RECORD, 1e-5};
+        std::vector<float> cache(2 * KV_HEADS * SLOTS * WIDTH), state(8192), records(13 * RECORD);
+        Recurrence recurrence = {state.data(), records.data()};
+        run(stack, cache.data(), recurrence, 0, 101, false);
+        for (Int nodes = 1; nodes <= 13; nodes++)
+            run(stack, cache.data(), recurrence, 101, nodes, true);
 
         Int ids[] = {3, 95};
         std::vector<float> rows(2 * HIDDEN);
-        unpack_rows(&layer.gate, ids, 2, rows.data(), 1);
+        unpack_rows(&mlps[0].gate, ids, 2, rows.data(), 1);
         fwrite(rows.data(), sizeof(float), rows.size(), stdout);
     }
 }

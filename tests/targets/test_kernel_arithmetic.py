@@ -2,6 +2,7 @@
 
 import itertools
 from array import array
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -132,15 +133,17 @@ def random_stack(format, heads, kv_heads, width, hidden):
     def layer(**more):
         qkv = [matrix(count * width, hidden) for count in (heads, kv_heads, kv_heads)]
         out = matrix(hidden, heads * width)
-        attention = AttentionSpec(heads, kv_heads, width, rope, *qkv, out, **more)
+        attention = AttentionSpec(heads, kv_heads, width, rope, tuple(qkv), out, **more)
         gate, up = matrix(3 * hidden, hidden), matrix(3 * hidden, hidden)
-        mlp = MlpSpec(gate, up, matrix(hidden, 3 * hidden))
-        return LayerSpec(norm(hidden), attention, norm(hidden), mlp)
+        mlp = MlpSpec(3 * hidden, (gate, up), matrix(hidden, 3 * hidden))
+        return LayerSpec(norm(hidden), norm(hidden), attention, mlp=mlp)
 
     rope = RopeSpec(tuple((100 ** -torch.linspace(0, 1, width // 2)).tolist()), 1.1)
     layers = layer(), layer(q_norm=norm(width), k_norm=norm(width), window=70)
     spec = DecoderSpec(hidden, 1e-5, layers, norm(hidden))
-    return Stack(spec, weights.get, weights.get), weights
+    return Stack(
+        spec, SimpleNamespace(packed=lambda name, rows=None: weights[name], vector=weights.get)
+    ), weights
 
 
 def reference(spec, weights, x):
@@ -167,15 +170,17 @@ def reference(spec, weights, x):
     distances = torch.arange(len(x))[:, None] - torch.arange(len(x))
     for layer in spec.layers:
         attention, mlp = layer.attention, layer.mlp
-        normed = norm(x, layer.attention_norm)
-        q = rotate(norm(split(linear(attention.q, normed)), attention.q_norm))
-        k = rotate(norm(split(linear(attention.k, normed)), attention.k_norm))
-        v = split(linear(attention.v, normed))
+        normed = norm(x, layer.mixer_norm)
+        q = rotate(norm(split(linear(attention.inputs[0], normed)), attention.q_norm))
+        k = rotate(norm(split(linear(attention.inputs[1], normed)), attention.k_norm))
+        v = split(linear(attention.inputs[2], normed))
         seen = (distances >= 0) & (distances < (attention.window or len(x)))
         mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
         x = x + linear(attention.out, mixed.transpose(0, 1).flatten(1))
         normed = norm(x, layer.mlp_norm)
-        gated = torch.nn.functional.silu(linear(mlp.gate, normed)) * linear(mlp.up, normed)
+        gated = torch.nn.functional.silu(linear(mlp.gate_up[0], normed)) * linear(
+            mlp.gate_up[1], normed
+        )
         x = x + linear(mlp.down, gated)
     return norm(x, spec.final_norm)
 
@@ -218,7 +223,8 @@ def test_a_tokens_bits_depend_on_no_tree_batch_block_or_thread(format, heads, kv
     torch.set_num_threads(3)
     # Shuffled blocks, in which another request has left NaN, and one padded pass for all texts.
     cache = KVCache(36)
-    cache.buffer("all", torch.empty(width), 4 * kv_heads).fill_(torch.nan)
+    for group, num_planes in stack.spec.kv_groups.items():
+        cache.buffer(group, torch.empty(width), num_planes).fill_(torch.nan)
     tables = (torch.randperm(36) + 1).view(3, -1).tolist()
     batch = HostBatch([KVSequence(cache, array("i", table)) for table in tables])
     counts = [len(text) - depth for text in texts]

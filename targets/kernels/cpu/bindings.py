@@ -17,28 +17,98 @@ class Matrix(Structure):
     )
 
 
+class Rope(Structure):
+    _fields_ = (("frequencies", c_void_p), ("pairs", c_int64), ("scale", c_double))
+
+
+class Attention(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "q_norm k_norm v_norm"),
+        *_fields(c_int64, "heads kv_heads head_dim rope group plane has_kv"),
+        *_fields(c_int64, "window causal gated keys_as_values"),
+        ("scale", c_double),
+    )
+
+
+class Convolution(Structure):
+    _fields_ = (*_fields(c_void_p, "weights bias"), *_fields(c_int64, "channels size state record"))
+
+
+class DeltaNet(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "rates dt_bias norm"),
+        *_fields(c_int64, "key_heads value_heads key_dim value_dim state record"),
+    )
+
+
+class Mlp(Structure):
+    _fields_ = (*_fields(Matrix, "gate up down"), ("activation", c_int64))
+
+
+class Experts(Structure):
+    _fields_ = (
+        ("each", POINTER(Mlp)),
+        ("routers", Matrix * 2),
+        *_fields(c_void_p, "router_norm norm scales routed_norm dense_norm"),
+        *_fields(c_int64, "num_routers top_k normalize"),
+    )
+
+
+class LayerInput(Structure):
+    _fields_ = (*_fields(Matrix, "gate out"), ("norm", c_void_p), ("activation", c_int64))
+
+
+class BlockConv(Structure):
+    _fields_ = (("projection", Matrix), ("base", c_void_p), *_fields(c_int64, "size group_size"))
+
+
+class Sublayer(Structure):
+    _fields_ = (*_fields(c_void_p, "norm post_norm"), ("conv", POINTER(BlockConv)))
+
+
 class Layer(Structure):
     _fields_ = (
-        *_fields(Matrix, "q k v out gate up down"),
-        *_fields(c_void_p, "mlp_norm attention_norm embeds_norm q_norm k_norm"),
-        *_fields(c_int64, "norm_before_residual window causal"),
+        *_fields(Sublayer, "around_mixer around_mlp"),
+        ("inputs", Matrix * 4),
+        ("out", Matrix),
+        ("attention", Attention),
+        ("conv", Convolution),
+        ("delta_net", DeltaNet),
+        ("mlp", POINTER(Mlp)),
+        ("experts", POINTER(Experts)),
+        ("layer_input", POINTER(LayerInput)),
+        *_fields(c_void_p, "scalar embeds_norm"),
+        *_fields(c_int64, "norm_before_residual mixer num_inputs input_width"),
     )
 
 
 class Stack(Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
-        *_fields(c_void_p, "final_norm frequencies"),
-        *_fields(c_int64, "num_layers hidden heads kv_heads head_dim"),
-        *_fields(c_double, "epsilon rotary_scale"),
+        ("ropes", POINTER(Rope)),
+        ("final_norm", c_void_p),
+        ("layer_projection", POINTER(Matrix)),
+        ("layer_norm", c_void_p),
+        *_fields(c_int64, "num_layers num_ropes hidden record_size"),
+        ("epsilon", c_double),
     )
+
+
+class KVGroup(Structure):
+    _fields_ = (*_fields(c_void_p, "cache tables"), *_fields(c_int64, "table_width block_stride"))
+
+
+class Recurrence(Structure):
+    _fields_ = (*_fields(c_void_p, "state records path"), ("path_length", c_int64))
 
 
 class Pass(Structure):
     _fields_ = (
-        *_fields(c_void_p, "cache tables starts counts mask positions x input_embeds"),
+        ("groups", POINTER(KVGroup)),
+        ("recurrences", POINTER(Recurrence)),
+        *_fields(c_void_p, "starts counts mask positions x input_embeds layer_embeds"),
         *_fields(c_void_p, "taps states output"),
-        *_fields(c_int64, "table_width rows num_new scratch num_taps num_outputs is_context"),
+        *_fields(c_int64, "rows num_new scratch num_taps num_outputs is_prefill is_context"),
     )
 
 

@@ -38,6 +38,10 @@ def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
+def as_slice(rows: range | None) -> slice:
+    return slice(None) if rows is None else slice(rows.start, rows.stop)
+
+
 def check_tensor(
     tensor: Tensor, shape: Sequence[float], dtype: torch.dtype = torch.float32
 ) -> None:

@@ -14,7 +14,7 @@ from drafthead.targets.loading.gguf.header import read_header
 from drafthead.targets.loading.gguf.tensors import ROPE_DIVISORS, GgufMatrix, read_weights
 from drafthead.targets.loading.gguf.tokenizer import build_tokenizer
 from drafthead.targets.loading.mapped import MappedTarget
-from drafthead.targets.loading.matrices import StoredEmbedding, StoredLinear
+from drafthead.targets.loading.stored_modules import stored_module
 from drafthead.targets.loading.watch import FileWatch
 from drafthead.utils.errors import DraftheadError
 
@@ -49,9 +49,7 @@ def _build_model(
         if isinstance(weight, Tensor):
             module.weight = nn.Parameter(weight)
         elif weight is not None:
-            is_table = isinstance(module, nn.Embedding)
-            stored = StoredEmbedding(weight) if is_table else StoredLinear(weight, bias)
-            model.set_submodule(name, stored)
+            model.set_submodule(name, stored_module(module, weight, bias))
     if ROPE_DIVISORS in weights:
         model.get_decoder().rotary_emb.inv_freq /= weights[ROPE_DIVISORS]
     return model.eval().requires_grad_(False)

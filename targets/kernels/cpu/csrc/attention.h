@@ -238,7 +238,7 @@ static Int attention_workspace(Int head_dim, Int slots) {
            MAX_QUERIES * divide_up(slots, BLOCK) * BLOCK;
 }
 
-static void attend(const Query* queries, Int count, PagedHead paged, Int head_dim,
+static void attend(const Query* queries, Int count, PagedHead paged, Int head_dim, float scale,
                    float* workspace) {
     Int first = INT64_MAX;
     Int end = 1;
@@ -254,7 +254,6 @@ static void attend(const Query* queries, Int count, PagedHead paged, Int head_di
     float* panel = mixed + count * head.padded_dim();
     float* scores = panel + RUN_PAGES * PAGE * head.padded_dim();
 
-    float scale = 1 / __builtin_sqrtf(head_dim);
     for (Int q = 0; q < count; q++)
         for (Int i = 0; i < head_dim; i += BLOCK)
             scale_block(queries[q].vector + i, scale, head_dim - i, scaled + head.place(q, i));

@@ -57,23 +57,26 @@ INLINE void scale_block(const float* x, float factor, Int left, float* y) {
     UNROLL for (Int i = 0; i < BLOCK; i += LANES) store(y + i, load(x + i) * factor);
 }
 
-// `y` may be `x`.
-static void rms_norm(const float* x, const float* weight, Int width, float epsilon, float* y) {
-    Floats squares[BLOCK_VECTORS] = {};
-    auto add_squares = [&](const float* block) {
-        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
-            Floats values = load(block + v * LANES);
-            squares[v] = multiply_add(values, values, squares[v]);
-        }
+INLINE float dot(const float* a, const float* b, Int width) {
+    Floats sums[BLOCK_VECTORS] = {};
+    auto add = [&](const float* a, const float* b) {
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+            sums[v] = multiply_add(load(a + v * LANES), load(b + v * LANES), sums[v]);
     };
     Int whole = width / BLOCK * BLOCK;
-    for (Int i = 0; i < whole; i += BLOCK) add_squares(x + i);
+    for (Int i = 0; i < whole; i += BLOCK) add(a + i, b + i);
     if (whole < width) {
-        float rest[BLOCK] = {};
-        memcpy(rest, x + whole, (width - whole) * sizeof(float));
-        add_squares(rest);
+        float rest[2][BLOCK] = {};
+        memcpy(rest[0], a + whole, (width - whole) * sizeof(float));
+        memcpy(rest[1], b + whole, (width - whole) * sizeof(float));
+        add(rest[0], rest[1]);
     }
-    float scale = 1 / __builtin_sqrtf(block_sum<float>(squares) / width + epsilon);
+    return block_sum<float>(sums);
+}
+
+// `y` may be `x`.
+static void rms_norm(const float* x, const float* weight, Int width, float epsilon, float* y) {
+    float scale = 1 / __builtin_sqrtf(dot(x, x, width) / width + epsilon);
     for (Int i = 0; i < width; i++) y[i] = x[i] * scale * weight[i];
 }
 

@@ -1,9 +1,10 @@
-// The CPU kernel's entry points, which bindings.py declares. Those that return a bool give false if memory
-// ran out. The headers, from the bottom up: vectors, blocks, threads, matrix, products, attention,
-// layers.
+// The CPU kernel's entry points, which bindings.py declares. Those that return a bool give false if
+// memory ran out. The headers, from the bottom up: vectors, blocks, threads, matrix, products and
+// attention; model and forward; attention_layer, recurrent and mlp; buffers and layers.
 
 #include <stdlib.h>
 
+#include "buffers.h"
 #include "layers.h"
 
 // Working memory of the calling thread. It is kept between calls, since fresh pages are slow.
@@ -72,12 +73,13 @@ bool linear(const Matrix* w, const float* norm, Int norm_width, double epsilon, 
 
 bool forward(const Stack* stack, const Pass* pass, Int threads) {
     Forward work{*stack, *pass};
+    Widths widths(*stack, *pass);
     Allocator counter{nullptr};
-    work.allocate(counter, threads);
+    allocate(work, widths, counter, threads);
     Allocator allocator{workspace.reserve(counter.used)};
     if (!allocator.start) return false;
-    work.allocate(allocator, threads);
-    in_parallel(threads, [&](Worker& worker) { work.run(worker); });
+    allocate(work, widths, allocator, threads);
+    in_parallel(threads, [&](Worker& worker) { Decoder{work, worker}.run(); });
     return true;
 }
 }

@@ -346,22 +346,3 @@ static void product(Worker& worker, const Matrix* matrices, int count, const Act
         write_panel(*w, panel, x, item / panels, y + column, stride, writing);
     });
 }
-
-// y = silu(x gate') * (x up'), written as the input of the next product.
-static void gated_product(Worker& worker, const Matrix& gate, const Matrix& up,
-                          const Activations& x, const Activations& y) {
-    worker.share(x.groups() * gate.panels(), [&](Int item) {
-        Int group = item / gate.panels();
-        Int panel = item % gate.panels();
-        alignas(CACHE_LINE) float gates[GROUP * PANEL];
-        alignas(CACHE_LINE) float ups[GROUP * PANEL];
-        multiply_panel(gate, panel, x, group, gates);
-        multiply_panel(up, panel, x, group, ups);
-        Int tokens = x.group_size(group);
-        for (Int i = 0; i < tokens * PANEL; i += LANES) {
-            Floats gated = load(gates + i);
-            store(ups + i, gated / (1 + exponential(-gated)) * load(ups + i));
-        }
-        for (Int t = 0; t < tokens; t++) y.put_block(group * GROUP + t, panel, ups + t * PANEL);
-    });
-}
