@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 
 from drafthead.targets.loading.gguf.config import generation_config, model_config, weight_format
 from drafthead.targets.loading.gguf.header import read_header
-from drafthead.targets.loading.gguf.tensors import ROPE_DIVISORS, GgufMatrix, read_weights
+from drafthead.targets.loading.gguf.matrix import GgufMatrix
+from drafthead.targets.loading.gguf.tensors import ROPE_DIVISORS, read_weights
 from drafthead.targets.loading.gguf.tokenizer import build_tokenizer
 from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.stored_modules import stored_module
