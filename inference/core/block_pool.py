@@ -17,7 +17,7 @@ class BlockPool:
     def __init__(self, num_blocks: int, max_idle: int | None = None) -> None:
         self.num_blocks = num_blocks
         self._max_idle = num_blocks if max_idle is None else max_idle
-        self._untouched = iter(range(NULL_BLOCK + 1, num_blocks + 1))
+        self._last_used = NULL_BLOCK
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._references: Counter[int] = Counter()
@@ -58,7 +58,16 @@ class BlockPool:
         return blocks
 
     def _new_block(self) -> int:
-        return self._free.pop() if self._free else next(self._untouched, None) or self._evict()
+        if self._free:
+            return self._free.pop()
+        if self._last_used == self.num_blocks:
+            return self._evict()
+        self._last_used += 1
+        return self._last_used
+
+    def last_after(self, num_new: int) -> int:
+        """Returns the highest block that will have been used once `num_new` more are taken."""
+        return min(self._last_used + max(num_new - len(self._free), 0), self.num_blocks)
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)

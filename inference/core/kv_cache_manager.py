@@ -16,6 +16,8 @@ from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.kv_cache.cache import BLOCK_SIZE, KVCache, KVSequence, blocks_for
 
+_RESIDENT_AHEAD = 128  # tokens of each answer
+
 
 def _block_hash(parent: bytes, tokens: list[int], index: int) -> bytes:
     """Hashes all that a block's contents depend on.
@@ -129,6 +131,16 @@ class KVCacheManager:
         taken = self.pool.take((), num_new) if num_new else []
         blocks.extend(taken or ())
         return taken is not None
+
+    def ready_memory(self, sequences: list[Sequence]) -> None:
+        """Makes the memory for the next tokens of some answers resident, before they are decoded.
+
+        A first write to a page can take as long as a whole step, which would mislead the tuner.
+        """
+        left = (one.request.params.max_new_tokens - one.num_generated for one in sequences)
+        last = self.pool.last_after(sum(blocks_for(min(count, _RESIDENT_AHEAD)) for count in left))
+        self.target_cache.make_resident(last)
+        self.drafter_cache.make_resident(last)
 
     def snapshot_length(self, sequence: Sequence) -> int:
         """Returns where a prefill is to pause, so that a recurrent state can be saved; or 0."""

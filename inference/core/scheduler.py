@@ -102,6 +102,7 @@ class Scheduler:
             batch.ends.append(len(sequence.tokens))
             counts.append(count)
         self._num_prefilled += sum(counts)
+        self._manager.ready_memory(self.running)
         return batch
 
     def _can_join(self, sequence: Sequence, batch: Batch, counts: list[int]) -> bool:

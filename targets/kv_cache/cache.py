@@ -40,6 +40,7 @@ class KVCache:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.buffers: dict[Hashable, Tensor] = {}  # each [blocks, heads, BLOCK_SIZE, width]
+        self._num_resident = 0  # blocks
 
     @property
     def bytes_per_token(self) -> int:
@@ -52,6 +53,15 @@ class KVCache:
             shape = (self.num_blocks + 1, num_heads, BLOCK_SIZE, like.shape[-1])
             self.buffers[name] = _zeros(shape, like)
         return self.buffers[name]
+
+    def make_resident(self, last_block: int) -> None:
+        """Has the system back a CPU's buffers up to a block, whose contents stay as they are."""
+        for buffer in self.buffers.values():
+            if buffer.is_cpu and last_block > self._num_resident:
+                pages = buffer[self._num_resident + 1 : last_block + 1].view(torch.uint8)
+                pages.flatten()[::_ALIGNMENT].add_(0)
+        if self.buffers:
+            self._num_resident = max(self._num_resident, last_block)
 
     def move(self, sources: Tensor, destinations: Tensor) -> None:
         """Copies slots within every buffer. Each argument is [2, ...]: blocks, and offsets in them."""
