@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from drafthead.targets.kernels.cpu.matrix import Matrix, as_slice
 from drafthead.targets.loading.watch import ModelWatch
+from drafthead.targets.models.sizes import Sizes
 from drafthead.targets.models.spec import DecoderSpec
 from drafthead.utils.errors import DraftheadError, first_line
 from drafthead.utils.fallbacks import Fallbacks
@@ -123,6 +124,10 @@ class Target(ABC):
             raise DraftheadError(
                 f"the weights or adapters of {self.name} have changed since the engine was made. Make a new engine."
             )
+
+    @property
+    def sizes(self) -> Sizes | None:
+        return Sizes.of(self.spec, self.vocab_size) if self.spec else None
 
     @property
     def eos_ids(self) -> frozenset[int]:

@@ -45,7 +45,9 @@ class EngineCore:
     def _start(self, drafter: Drafter | None, pool: BlockPool | None) -> None:
         backend = self.backend
         config = self.config
-        planner = Planner(config, drafter, self.target.device, backend.supports_trees)
+        planner = Planner(
+            config, drafter, self.target.device, backend.supports_trees, self.target.sizes
+        )
         lookahead = planner.num_lookahead_slots
         if pool is None:
             num_blocks = blocks_for(kv_cache_tokens(backend, drafter, config) + lookahead)

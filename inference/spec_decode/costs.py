@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from drafthead.targets.models.sizes import Sizes
+
 Floats = NDArray[np.float64]
 
 # A position has a price of its own in each of these ranges, as kernels work in tiles.
@@ -21,6 +23,9 @@ _RANGES = np.diff(_EDGES)
 _FORGETTING = 0.001  # the share of its first uncertainty that the model regains in each step
 _PAUSED_FORGETTING = 0.005  # the same for a paused drafter's prices, which also drift back
 _NOISE_STEP = 1.3  # the factor by which each step moves the estimate of the noise
+# Of the experts that chance would add to a pass, since a text's tokens choose partly the same. The
+# guess is a hopeful one, so that a drafter gets its trial.
+_NEW_EXPERTS = 0.6
 _WILD = 2.5  # standard deviations
 
 
@@ -39,6 +44,7 @@ class _Parts(NamedTuple):
     further_requests: ArrayLike
     cache_read: ArrayLike  # in thousands of tokens
     attention: ArrayLike  # of each position, over a thousand tokens
+    further_experts: ArrayLike  # that the pass reads, in units of those of one position
     # The drafter's:
     commit: ArrayLike
     commit_by_request: ArrayLike
@@ -51,14 +57,18 @@ _DRAFTER = slice(len(_RANGES) + _Parts._fields.index("commit"), None)
 _NUM_PRICES = len(_RANGES) + len(_Parts._fields)
 
 
-def _amounts(work: Work) -> Floats:
-    """Returns the amounts of work: first the positions in each range, and then the `_Parts`."""
+def _amounts(work: Work, routed_share: float) -> Floats:
+    """Returns the amounts of work: first the positions in each range, and then the `_Parts`.
+
+    Each position takes `routed_share` of the experts. Fewer and fewer of them are new to the pass.
+    """
     positions = work.batch * np.asarray(work.nodes)
     drafted = np.sign(work.levels)
     parts = _Parts(
         further_requests=work.batch - 1,
         cache_read=work.batch * work.context / 1000,
         attention=positions * work.context / 1000,
+        further_experts=(1 - (1 - routed_share) ** positions) / routed_share - 1,
         commit=drafted,
         commit_by_request=drafted * work.batch,
         levels=work.levels,
@@ -72,17 +82,21 @@ def _amounts(work: Work) -> Floats:
     return amounts
 
 
-def _first_prices(cpu: bool, batched: bool) -> Floats:
-    """Guesses the prices, in units of the time to read the target's weights once."""
+def _first_prices(cpu: bool, batched: bool, sizes: Sizes) -> Floats:
+    """Guesses the prices, in units of the time to read the weights that one token needs."""
     if cpu:
         per_position = np.interp(_EDGES[:-1], [1, 4, 16], [0.03, 0.05, 0.1])
     else:
         per_position = np.interp(_EDGES[:-1], [1, 64, 256], [0.001, 0.002, 0.005])
     scale = per_position[-1]
+    # A recurrent state is in float32. Each request reads and writes it, and each node multiplies it.
+    state = 4 * sizes.state / sizes.active
+    per_position *= 1 + 3 * state
     parts = _Parts(
-        further_requests=0.1 * scale if batched else 1,
+        further_requests=0.1 * scale + 2 * state if batched else 1,
         cache_read=0.1 if cpu else 0.01,
         attention=0.5 * scale,
+        further_experts=_NEW_EXPERTS * max(sizes.routed, 1) / sizes.active,
         commit=0.02,
         commit_by_request=0.1 * scale,
         levels=0.04,
@@ -102,9 +116,11 @@ def _first_covariance() -> Floats:
 
 
 class CostModel:
-    def __init__(self, cpu: bool, batched: bool = True) -> None:
+    def __init__(self, cpu: bool, batched: bool = True, sizes: Sizes | None = None) -> None:
         """Starts from guesses. Without `batched`, the target runs once for each request."""
-        self._first_log_prices = np.log(_first_prices(cpu, batched))
+        sizes = sizes or Sizes(dense=1, experts=0, routed=0, state=0)
+        self._routed_share = sizes.routed / sizes.experts if sizes.experts else 1
+        self._first_log_prices = np.log(_first_prices(cpu, batched, sizes))
         self._log_prices = self._first_log_prices.copy()
         self._prior = _first_covariance()
         self._covariance = self._prior.copy()
@@ -112,7 +128,7 @@ class CostModel:
         self._previous: tuple[Floats, float] | None = None
 
     def cost(self, work: Work) -> Floats:
-        return 1 + _amounts(work) @ np.exp(self._log_prices)
+        return 1 + _amounts(work, self._routed_share) @ np.exp(self._log_prices)
 
     def _forget_drafter(self) -> None:
         """Lets a paused drafter's prices drift back, or one spoilt by stalls would never recover."""
@@ -124,7 +140,7 @@ class CostModel:
 
     def record(self, work: Work, seconds: float) -> None:
         previous = self._previous
-        amounts = _amounts(work)
+        amounts = _amounts(work, self._routed_share)
         self._previous = amounts, seconds
         self._covariance += _FORGETTING * (self._prior - self._covariance)
         if not work.levels:

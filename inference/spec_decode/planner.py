@@ -7,6 +7,7 @@ from drafthead.inference.spec_decode.costs import CostModel
 from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.inference.spec_decode.plan import NO_DRAFT, Builder, CostEstimates, DraftPlan
 from drafthead.inference.spec_decode.tuner import SIZES, Choice, Tuner
+from drafthead.targets.models.sizes import Sizes
 
 _FIXED_DEPTH = 6  # an accelerator pays for every level, since it cannot stop early
 MAX_FORCED = 16  # nodes that grammars may add to a step; the rows of a batch share them
@@ -26,6 +27,7 @@ class Planner:
         drafter: Drafter | None,
         device: torch.device,
         supports_trees: bool,
+        sizes: Sizes | None = None,
     ) -> None:
         self._config = config
         self._device = device
@@ -34,7 +36,7 @@ class Planner:
         self._max_depth = drafter.max_depth if drafter else None
         self.tuner: Tuner | None = None
         if config.tree_nodes is None and (drafter or config.lookup):
-            costs = CostModel(cpu=device.type == "cpu", batched=supports_trees)
+            costs = CostModel(device.type == "cpu", supports_trees, sizes)
             few_shapes = config.capture is not None
             self.tuner = Tuner(costs, self._has_drafter, config.lookup, self._max_depth, few_shapes)
 

@@ -13,6 +13,7 @@ import torch
 import tiny
 from drafthead.inference import Engine
 from drafthead.inference.core import model_runner as runner
+from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.spec_decode.costs import CostModel, Work
 from drafthead.inference.spec_decode.select import head_drafter
@@ -20,6 +21,7 @@ from drafthead.inference.spec_decode.tuner import Choice, Outcome, Tuner
 from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.loading.pretrained import load_target
+from drafthead.targets.models.sizes import Sizes
 
 MODEL = tiny.make_model(max_position_embeddings=1024, num_hidden_layers=1, initializer_range=1.0)
 
@@ -98,6 +100,54 @@ def test_shapes_for_graphs_fit_the_machine_whatever_was_first_believed(
         tuner, accepted, lambda work: machine(work, free) * rng.lognormvariate(0, 0.03), 600
     )
     assert smallest <= nodes <= largest
+
+
+def speedup_on_experts(accepted, alike, batch=1, steps=150, routed=0.35, share=1 / 32):
+    """Against plain decoding. The share `alike` of a pass's positions choose no new experts."""
+    sizes = Sizes(round(1e9 * (1 - routed)), round(1e9 * routed / share), round(1e9 * routed), 0)
+    tuner, rng = Tuner(CostModel(cpu=True, sizes=sizes), drafts=True, lookup=True), random.Random(0)
+
+    def seconds(work):
+        positions = work.batch * work.nodes
+        experts = (1 - (1 - share) ** (1 + (positions - 1) * (1 - alike))) / share
+        return (1 - routed) * max(1, positions / 8) + routed * experts + 0.08 * work.levels
+
+    tokens = total = 0
+    for _ in range(steps):
+        nodes, depth, _ = tuner.choose(batch, 100)
+        work = Work(batch, 100, nodes, depth)
+        reach = accepted * np.log(2 * nodes - 1)
+        drafts = min(reach * (1 - (reach / (1 + reach)) ** depth), nodes - 1)
+        tuner.record(Outcome(work, seconds(work) * rng.lognormvariate(0, 0.04), drafts, 0, None))
+        tokens += 1 + drafts
+        total += seconds(work)
+    return tokens / total * seconds(Work(batch, 100, 1, 0))
+
+
+@pytest.mark.parametrize("accepted", [0, 0.3, 0.8])
+@pytest.mark.parametrize(("routed", "share"), [(0.35, 1 / 32), (0.6, 1 / 16), (0.85, 1 / 4)])
+def test_drafts_that_read_more_experts_than_they_are_worth_lose_little(accepted, routed, share):
+    assert speedup_on_experts(accepted, alike=0, routed=routed, share=share) > 0.95
+
+
+def test_drafts_pay_where_nodes_share_experts_or_a_batch_reads_them_all_anyway():
+    assert speedup_on_experts(1.1, alike=0.4) > 1.2
+    assert speedup_on_experts(0.8, alike=0, batch=8, routed=0.85, share=1 / 4) > 1.3
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "lfm2"])
+def test_an_engine_prices_its_targets_experts_and_recurrent_state(family):
+    model = tiny.make_model(family)
+    core = load_core("lookup", model)
+    sizes = core.target.sizes
+    matrices = [
+        weight.numel()
+        for name, weight in model.named_parameters()
+        if weight.ndim > 1 and not name.endswith(("gate.weight", "conv.weight", "conv1d.weight"))
+    ]
+    assert sizes.dense + sizes.experts == sum(matrices) - 48 * 32  # less the embedding
+    work = Work(1, 100, 4, 0)
+    assert core.runner.planner.tuner._costs.cost(work) > CostModel(cpu=True).cost(work)
 
 
 def test_a_drafter_that_was_slow_for_a_while_is_timed_again():
