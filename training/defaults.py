@@ -23,6 +23,12 @@ def _filled(section: T, **defaults: Any) -> T:
     )
 
 
+def _num_weights(target: Target) -> int:
+    if sizes := target.sizes:  # a mapped model's parameters hold blocks of bytes, or one expert
+        return sizes.dense + sizes.experts
+    return sum(weight.numel() for weight in target.model.parameters())
+
+
 def _generation_batch_size(target: Target) -> int:
     """Chooses how many answers are written at once.
 
@@ -73,10 +79,7 @@ def complete(recipe: Recipe, head: Head, target: Target) -> Recipe:
         else max(seen // _EPOCHS, train.batch_tokens),
         batch_size=_generation_batch_size(target),
     )
-    if (
-        data.states == "auto"
-        and sum(weight.numel() for weight in target.model.parameters()) >= _BIG_TARGET
-    ):
+    if data.states == "auto" and _num_weights(target) >= _BIG_TARGET:
         data = replace(data, states="online")
     return replace(
         recipe,

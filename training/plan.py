@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from drafthead.heads.base import Head
+from drafthead.heads.config import HeadConfig, LayerShape
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.sharding import sharded_layers, weight_bytes
+from drafthead.targets.models.sizes import Sizes
 from drafthead.targets.target import Target
 from drafthead.training.data.generation.generator import stored_taps
 from drafthead.training.data.generation.teacher import TEACHER_TOP
@@ -59,6 +61,27 @@ def _mean_row(target: Target, recipe: Recipe, rows: RowIndex | None) -> tuple[Am
     return Amount(*(total / len(sample) for total in totals)), len(order)
 
 
+def _mlp_floats(config: HeadConfig) -> int:
+    """Returns what a token keeps in a head's MLP. An mtp head's may have the target's experts."""
+    block = config.block
+    if not (top_k := block.get("num_experts_per_tok")):
+        return 4 * config.layer.intermediate_size
+    width = block.get("moe_intermediate_size") or config.layer.intermediate_size
+    shared = block.get("shared_expert_intermediate_size") or 0
+    return int(top_k * (4 * width + 3 * config.target.hidden_size) + 4 * shared)
+
+
+def _text_bytes(target: Target, shape: LayerShape, length: int) -> int:
+    """Returns what the target keeps of a text while it writes that."""
+    spec = target.spec
+    if spec is None:  # a guess
+        values = 2 * target.num_layers * shape.num_kv_heads * shape.head_dim
+        return values * length * target.dtype.itemsize
+    # A recurrent state is in float32, and is saved once more for the prompt.
+    state = 2 * 4 * Sizes.of(spec, target.vocab_size).state
+    return spec.kv_values_per_token * length * target.dtype.itemsize + state
+
+
 def step_bytes(
     head: Head, recipe: TrainRecipe, slots: float, anchors: float, length: float
 ) -> float:
@@ -74,9 +97,7 @@ def step_bytes(
     # Floats: of one token in one layer, of a token's inputs, of the masks of a chunk, and of a
     # chunk of logits.
     kept_mask = groups * keys * (length <= KEPT_SLOTS)
-    layer = (
-        4 * shape.intermediate_size + 14 * hidden + 4 * shape.num_heads * shape.head_dim + kept_mask
-    )
+    layer = _mlp_floats(config) + 14 * hidden + 4 * shape.num_heads * shape.head_dim + kept_mask
     levels = 2 * layer + 6 * hidden * depth if recipe.checkpointing else (depth + 0.5) * layer
     inputs = (3 * len(config.taps) + 8) * hidden
     masks = groups * QUERY_CHUNK * keys
@@ -151,9 +172,6 @@ class Plan:
                 step_bytes(head, train, slots, anchors, length), 6 * weights
             ),
         }
-        kv_values = 2 * target.num_layers * shape.num_kv_heads * shape.head_dim  # a guess
-        if target.spec:
-            kv_values = target.spec.kv_values_per_token
         batch = 1 if data.server.url or data.answers == "data" else data.batch_size
 
         # A checkpoint and the head are each there twice while they are replaced.
@@ -169,7 +187,7 @@ class Plan:
         return cls(
             amount,
             memory,
-            kv_values * target.dtype.itemsize * batch * data.max_length,
+            batch * _text_bytes(target, shape, data.max_length),
             disk,
             cache,
             _steps(train, amount),

@@ -119,6 +119,15 @@ def test_memory_is_linear_in_length_follows_the_plan_and_falls_with_checkpointin
     )
 
 
+def test_the_plan_counts_the_experts_that_an_mtp_head_routes_to():
+    model = tiny.make_model(
+        "qwen3_moe", num_experts=8, num_experts_per_tok=6, moe_intermediate_size=128
+    )
+    head = tiny.random_head(model, "mtp")
+    found = peak(head, load_target(model), RECIPE, 300)
+    assert found == pytest.approx(plan.step_bytes(head, RECIPE, 300, 300, 300), rel=0.3)
+
+
 def test_a_150k_vocabulary_never_has_a_sequences_logits_at_once(monkeypatch):
     for module in unroll, plan:
         monkeypatch.setattr(module, "CHUNK_LOGITS", 8 * 150_000)
@@ -181,3 +190,15 @@ def test_a_dry_run_plans_a_70b_target_from_its_config_alone(cli, tmp_path):
     assert figure(whole, r"\(target") == pytest.approx(2 * 70.55e9, rel=1e-3)
     assert 141e9 / 8 < figure(sharded, r"\(target") < 141e9 / 5
     assert "states computed at each step" in whole and 'train.precision="bfloat16"' in whole
+
+
+def test_a_dry_run_counts_recurrent_states(cli, tmp_path):
+    # transformers' defaults are Qwen3.5-35B-A3B: 30 layers of DeltaNet, and 10 of attention.
+    AutoConfig.for_model("qwen3_5_moe_text", num_experts=16).save_pretrained(tmp_path / "big")
+    words = ["--cpu", "--target", tmp_path / "big", "--out", tmp_path / "out", "quantize=int8"]
+    shown = cli("train", "--dry-run", *words, "data.batch_size=10", "data.max_length=500")[1]
+    keys_and_values = 10 * 2 * 2 * 256 * 500
+    state = 30 * (32 * 128 * 128 + 3 * 8192)
+    assert figure(shown, "and up to") == pytest.approx(
+        10 * 4 * (keys_and_values + 2 * state), rel=0.04
+    )
