@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from drafthead.heads.names import LOOKUP, SHIPPED, check_head_name
+from drafthead.heads.names import AUTO, LOOKUP, NONE, SHIPPED, check_head_name
 from drafthead.utils.console import note
 from drafthead.utils.errors import DraftheadError
 
@@ -20,13 +20,14 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument
     add(
         "--head",
-        help="a folder, a hub id, lookup, target-mtp, smollm2-1.7b or smollm2-135m "
-        "(the default, unless a model is given)",
+        help="a folder, a hub id, smollm2-135m, smollm2-1.7b, target-mtp, lookup, auto, or none "
+        "for plain decoding (default: auto with a --target, else smollm2-135m)",
     )
     add(
         "--target",
         metavar="MODEL",
-        help="the model or GGUF file, if not the head's own; without a head, decoding is plain",
+        help="the model or GGUF file, if not the head's own; auto then takes a shipped head "
+        "that matches it, else its own MTP module, else lookup",
     )
     add(
         "--tokenizer", metavar="MODEL", help="take this model's tokenizer, and not the target's own"
@@ -96,7 +97,8 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
 
 
 def head_name(arguments: Namespace) -> str | None:
-    return arguments.head or (None if arguments.target or arguments.draft_model else SHIPPED)
+    default = AUTO if arguments.target else SHIPPED
+    return arguments.head or (None if arguments.draft_model else default)
 
 
 def announce_loading(arguments: Namespace) -> None:
@@ -105,7 +107,8 @@ def announce_loading(arguments: Namespace) -> None:
     for name in filter(None, names):
         check_head_name(name)
     head = names[0] and f"the head {names[0]}"
-    parts = [arguments.target, arguments.draft_model, None if names[0] == LOOKUP else head]
+    is_stored = names[0] not in (AUTO, LOOKUP, NONE)
+    parts = [arguments.target, arguments.draft_model, head if is_stored else None]
     note(f"loading {' and '.join(filter(None, parts)) or head}")
 
 

@@ -10,7 +10,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from drafthead.cli.options import add_engine_options, announce_loading, head_name, load_engine_core
+from drafthead.cli.options import add_engine_options, announce_loading, load_engine_core
+from drafthead.heads.names import AUTO, LOOKUP, NONE
 from drafthead.utils.console import note
 from drafthead.utils.errors import DraftheadError
 
@@ -129,7 +130,6 @@ def _check_same_target(learned: StoredHead, head: str) -> None:
 
 
 def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, Learning]:
-    from drafthead.heads.names import LOOKUP
     from drafthead.serving.learning.loop import Learning
     from drafthead.training.online.folder import OnlineFolder, is_trained
 
@@ -137,20 +137,21 @@ def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, 
         raise DraftheadError("--learn is empty. Give it a folder.")
     if arguments.draft_model or arguments.fixed_tree:
         raise DraftheadError("--learn goes with neither --draft-model nor --fixed-tree.")
+    if arguments.head == NONE:
+        raise DraftheadError(f"--learn drafts with what it learns. Leave out --head {NONE}.")
     folder = OnlineFolder(Path(arguments.learn))
     stack.enter_context(folder.claim())
     if stored := folder.stored():
         if is_trained(stored.provenance):
-            if arguments.head not in (None, LOOKUP) and not arguments.target:
+            if arguments.head not in (None, AUTO, LOOKUP) and not arguments.target:
                 _check_same_target(stored, arguments.head)
             instead = f", in place of {arguments.head}" if arguments.head else ""
             note(f"going on from the head in {folder.path}{instead}")
             arguments.head = str(folder.path)
-        elif arguments.head in (None, LOOKUP):
+        elif arguments.head in (None, AUTO, LOOKUP):
             arguments.target = arguments.target or stored.target_name
-    arguments.head = head_name(arguments) or LOOKUP
     core = _load(arguments)
-    learning = Learning(core, folder, arguments.head if core.drafter else None)
+    learning = Learning(core, folder, core.drafter.head_name if core.drafter else None)
     stack.enter_context(closing(learning))
     note(f"learning into {folder.path}, in process {learning.learner.pid}")
     return core, learning

@@ -13,6 +13,7 @@ from drafthead.heads.embedding import OwnEmbedding, Projections, TokenTables
 from drafthead.heads.layers import Attend
 from drafthead.heads.options import WindowOptions
 from drafthead.targets.kernels.cpu.linear import Linear, pack, pack_layers
+from drafthead.targets.kernels.cpu.matrix import Matrix
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.schema import build
@@ -37,6 +38,8 @@ class Head(nn.Module, ABC):
     max_depth: int | None = None  # the most tokens that it can draft in a row
     vocab: Tensor  # [draft vocabulary] the target's ids, ascending
     output_rows: Tensor
+    # The target's packed lm_head, with which a head that only drafts needs no `output_rows`.
+    shared_lm_head: Matrix | None = None
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__()
@@ -136,7 +139,7 @@ class Head(nn.Module, ABC):
             raise DraftheadError(
                 f"the embeddings and states of {target.name} differ in width; heads need one width."
             )
-        if not self.config.own_outputs:
+        if not (self.config.own_outputs or self.shared_lm_head):
             self.output_rows = target.output_rows(self.vocab).to(next(self.parameters()).dtype)
         if self.projections is not None:
             self.output_rows = self.projections.output_rows(self.output_rows)
@@ -157,7 +160,7 @@ class Head(nn.Module, ABC):
         )
         for layer, forward in pack_layers(self).items():
             vars(layer)["forward"] = forward
-        self._packed_output = pack(self.output_rows)
+        self._packed_output = self.shared_lm_head or pack(self.output_rows)
         return self.eval().requires_grad_(False)
 
 

@@ -28,6 +28,7 @@ from drafthead.heads.names import (
 )
 from drafthead.heads.source import CONFIG, GGUF, WEIGHTS, Source, read_object, read_tensors
 from drafthead.heads.weights import Weights
+from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.mtp_weights import read_mtp
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError
@@ -85,14 +86,27 @@ class StoredHead:
 
         Other weights only draft worse, so they get a warning unless they are expected.
         """
+        return self._built_for(target, expect_other_weights).bind(target)
+
+    def frozen(self, target: Target) -> Head:
+        """Returns the head bound and frozen, and on the target's own lm_head if it uses all that."""
+        head = self._built_for(target)
+        config = head.config
+        borrows = not (config.own_outputs or config.projected_width)
+        if borrows and len(head.vocab) == target.vocab_size and isinstance(target, MappedTarget):
+            assert target.spec.lm_head
+            head.shared_lm_head = target.packed(target.spec.lm_head)
+        return head.bind(target).freeze(target.dtype)
+
+    def _built_for(self, target: Target, expect_other_weights: bool = False) -> Head:
         content = self.content
         trained = content.config.target if isinstance(content, Head) else content.origin.target
         if trained:
             self._check_target(trained, target, expect_other_weights)
         if isinstance(content, Head):
-            return content.bind(target)
+            return content
         with _loading(self.name):
-            return content.build(target).bind(target)
+            return content.build(target)
 
     def _check_target(self, trained: TargetRecord, target: Target, any_weights: bool) -> None:
         given = TargetRecord.of(target)
@@ -109,7 +123,7 @@ class StoredHead:
                 )
         if any_weights or not trained.signature:
             return
-        if not trained.same_weights(given, target.sample_weights().error):
+        if not trained.is_of(target):
             warnings.warn(
                 f"{self.name} was trained for {trained.name}, and {given.name} has other weights. "
                 "The output stays exact, but may come no faster; `drafthead audit` tells.",
@@ -203,6 +217,17 @@ def load_head(name: str | PathLike[str]) -> StoredHead:
         subfolder = "/".join(filter(None, [source.location.subfolder, gguf]))
         provenance = provenance | {"source": str(replace(source.location, subfolder=subfolder))}
     return StoredHead(name, content, provenance)
+
+
+def shipped_head_for(target: Target) -> str | None:
+    """Returns the name of a shipped head that was trained on the weights of this target."""
+    shape = target.hidden_size, target.num_layers, target.vocab_size
+    for name in SHIPPED_HEADS:
+        trained = build(TargetRecord, read_object(_locate(name)[0].need(CONFIG))["target"])
+        is_alike = (trained.hidden_size, trained.num_layers, trained.vocab_size) == shape
+        if is_alike and trained.is_of(target):
+            return name
+    return None
 
 
 def native_head(target: Target, draft_vocab_size: int) -> StoredHead:

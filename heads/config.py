@@ -34,6 +34,10 @@ class TargetRecord:
             mine, theirs, rtol=0.01, atol=1e-6 + error
         )
 
+    def is_of(self, target: Target) -> bool:
+        """Tells whether a target has these weights, perhaps quantized."""
+        return self.same_weights(self.of(target), target.sample_weights().error)
+
 
 @dataclass(frozen=True)
 class LayerShape:

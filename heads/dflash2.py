@@ -1,5 +1,7 @@
 """DFlash 2 adds convolutions along DFlash's block, and a selector among each slot's best tokens."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -103,6 +105,20 @@ class _Selector(nn.Module):
         return scores[..., 0]
 
 
+def rescored(logits: Tensor, top_k: int, score: Callable[[Tensor], Tensor]) -> Tensor:
+    """Returns logits in which the best candidates' probability is shared out anew, by `score`.
+
+    The other tokens keep theirs, which is at most the candidates' mean. So the likeliest token is
+    always the selector's choice, and one cross-entropy trains both the body and the selector.
+    """
+    best, candidates = logits.topk(min(top_k, logits.shape[-1]))
+    best = best.float()
+    chosen = (best + score(candidates)).log_softmax(-1) + best.logsumexp(-1, keepdim=True)
+    # In drafting, one state serves several previous tokens.
+    logits = logits.expand(*chosen.shape[:-1], -1)
+    return logits.scatter(-1, candidates.expand_as(chosen), chosen.to(logits.dtype))
+
+
 class DFlash2(BlockHead):
     Options = DFlash2Options
 
@@ -123,21 +139,12 @@ class DFlash2(BlockHead):
         return [f"candidate_selector.{side}_codebook" for side in ("predecessor", "successor")]
 
     def logits(self, state: Tensor, previous: Tensor | None = None) -> Tensor:
-        """Returns logits in which the selector has shared out the best candidates' probability.
-
-        The other tokens keep theirs, which is at most the candidates' mean. So the likeliest token
-        is always the selector's choice, and one cross-entropy trains both the body and the
-        selector.
-        """
         logits = super().logits(state)
         if previous is None:
             return logits
-        best, candidates = logits.topk(min(self.options.selector_top_k, len(self.vocab)))
-        best = best.float()
-        scores = best + self.candidate_selector(
-            self.features(state), previous, self.vocab[candidates]
-        )
-        chosen = scores.log_softmax(-1) + best.logsumexp(-1, keepdim=True)
-        # In drafting, one state serves several previous tokens.
-        logits = logits.expand(*chosen.shape[:-1], -1)
-        return logits.scatter(-1, candidates.expand_as(chosen), chosen.to(logits.dtype))
+
+        def score(candidates: Tensor) -> Tensor:
+            ids = self.vocab[candidates]
+            return self.candidate_selector.forward(self.features(state), previous, ids)
+
+        return rescored(logits, self.options.selector_top_k, score)

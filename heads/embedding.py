@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.utils.fallbacks import Fallbacks
 
 _COLUMNS = 32
@@ -21,7 +22,6 @@ class TokenTables(Protocol):
     hidden_size: int
     vocab_size: int
     context: int
-    quantization: str | None
     fallbacks: Fallbacks
 
     @property
@@ -34,8 +34,8 @@ class TokenTables(Protocol):
 
 def stored_embedding(target: TokenTables, tokens: Tensor) -> Tensor:
     """Returns the rows as the checkpoint has them, which is what serving engines hand a head."""
-    if target.quantization:  # its module just looks rows up
-        return target.embed(tokens.to(target.device))
+    if isinstance(target, MappedTarget):
+        return target.embed(tokens.to(target.device)) / target.spec.embedding_scale
     weight = target.embedding.get_parameter("weight")
     return weight.detach()[tokens.to(weight.device)]
 

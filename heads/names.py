@@ -10,8 +10,10 @@ SHIPPED = "smollm2-135m"  # the default
 SHIPPED_HEADS = (SHIPPED, "smollm2-1.7b")
 LOOKUP = "lookup"  # in place of a head: prompt lookup alone
 NATIVE = "target-mtp"  # the MTP weights in the target's own checkpoint
+AUTO = "auto"  # a shipped head for the target, or else its MTP weights, or else prompt lookup
+NONE = "none"  # no drafts, for a command line
 # These win over a folder of the same name, which is asked for as ./NAME.
-BUILT_IN_NAMES = (*SHIPPED_HEADS, LOOKUP, NATIVE)
+BUILT_IN_NAMES = (*SHIPPED_HEADS, LOOKUP, NATIVE, AUTO, NONE)
 
 
 def as_head_name(path: str | os.PathLike[str]) -> str:

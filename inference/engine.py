@@ -61,9 +61,12 @@ class Engine:
     ) -> "Engine":
         """Loads a head (a folder, a hub id or "smollm2-135m") and its target, or the target given.
 
-        `head="lookup"` drafts by prompt lookup alone, and `head=None` without a draft model is
-        plain decoding. `target` is a hub id, a folder, a GGUF file or a loaded model. `options` are
-        the other fields of `EngineArgs`, such as `quantize`, `tree_nodes` and `kv_cache_tokens`.
+        `head="auto"` takes a shipped head that matches the target, or else the target's own MTP
+        module, or else prompt lookup, and `summary` says which. `head="lookup"` drafts by prompt
+        lookup alone, and `head=None` without a draft model is plain decoding.
+
+        `target` is a hub id, a folder, a GGUF file or a loaded model. `options` are the other
+        fields of `EngineArgs`, such as `quantize`, `tree_nodes` and `kv_cache_tokens`.
         """
         arguments.check_keywords(options, [field.name for field in fields(EngineArgs)])
         return cls(load_core(head, target, **options))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from drafthead.heads.checkpoint import StoredHead, load_head, native_head
-from drafthead.heads.names import LOOKUP, NATIVE
+from drafthead.heads.checkpoint import StoredHead, load_head, native_head, shipped_head_for
+from drafthead.heads.names import AUTO, LOOKUP, NATIVE, NONE
 from drafthead.inference.arguments import check_number
 from drafthead.inference.config import MAX_NODES, EngineConfig
 from drafthead.inference.core.capacity import MIN_KV_TOKENS
@@ -21,8 +21,9 @@ from drafthead.inference.spec_decode.rejection import RULES
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.backends.load import load_backend
+from drafthead.targets.loading.mtp_weights import has_mtp
 from drafthead.targets.target import Target
-from drafthead.utils.errors import DraftheadError, suggestion
+from drafthead.utils.errors import DraftheadError, first_line, suggestion
 from drafthead.utils.limits import limit_threads
 
 ModelSource = str | PathLike[str] | nn.Module
@@ -32,7 +33,8 @@ ModelSource = str | PathLike[str] | nn.Module
 class EngineArgs:
     """The arguments of `Engine.from_pretrained`, and the flags of every command that decodes."""
 
-    head: str | PathLike[str] | None  # "lookup" is prompt lookup alone, and None no drafts at all
+    # "auto" chooses for the target, "lookup" is prompt lookup alone, and None no drafts at all.
+    head: str | PathLike[str] | None
     target: ModelSource | None = None  # by default, the head's own
     _: KW_ONLY
     draft_model: ModelSource | None = None  # a smaller model, in place of a head
@@ -54,9 +56,9 @@ class EngineArgs:
             raise DraftheadError(
                 f"head is a name or a folder, not {type(head).__name__}. A model goes in target=."
             )
-        if head is None and self.target is None:
+        if head in (None, NONE) and self.target is None:
             raise DraftheadError("give a head, a target or both.")
-        if head in (LOOKUP, NATIVE) and self.target is None:
+        if head in (AUTO, LOOKUP, NATIVE) and self.target is None:
             raise DraftheadError(
                 f"{head} needs a target. For a folder of that name, give ./{head}."
             )
@@ -64,7 +66,7 @@ class EngineArgs:
             raise DraftheadError(
                 f"{LOOKUP} as the head has nothing to draft with if lookup is turned off."
             )
-        if head is not None and self.draft_model is not None:
+        if head not in (None, NONE) and self.draft_model is not None:
             raise DraftheadError("give a head or a draft model, not both.")
         if self.acceptance not in RULES:
             raise DraftheadError(
@@ -82,7 +84,7 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
     """Loads the target and what drafts for it. The arguments are those of `EngineArgs`."""
     args = EngineArgs(head, target, **options)
     limit_threads()
-    stored = None if head in (None, LOOKUP, NATIVE) else load_head(head)
+    stored = None if head in (None, NONE, AUTO, LOOKUP, NATIVE) else load_head(head)
     source = stored.target_name if stored and target is None else target
     backend = load_backend(
         source, args.dtype, args.device, args.tokenizer, args.trust_remote_code, args.quantize
@@ -90,6 +92,8 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
     model = backend.target
     if head == NATIVE:
         stored = native_head(model, model.vocab_size)
+    elif head == AUTO:
+        stored = _head_for(model)
     rank_scores = _rank_scores(stored).to(model.device) if args.fixed_tree else None
     drafter: Drafter | None = None
     if stored:
@@ -102,7 +106,7 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
         drafter = model_drafter(small, model)
     config = EngineConfig(
         tree_nodes=args.tree_nodes,
-        lookup=head == LOOKUP or bool(args.lookup and stored and not args.fixed_tree),
+        lookup=args.lookup and bool(stored or head in (AUTO, LOOKUP)) and not args.fixed_tree,
         fixed_tree=args.fixed_tree,
         acceptance=args.acceptance,
         max_batch_size=args.max_batch_size or (16 if model.device.type == "cpu" else 32),
@@ -114,9 +118,22 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
     return core
 
 
+def _head_for(target: Target) -> StoredHead | None:
+    """Finds a shipped head that matches the target, or else the target's own MTP module."""
+    if name := shipped_head_for(target):
+        return load_head(name)
+    if has_mtp(target):
+        try:
+            return native_head(target, target.vocab_size)
+        except DraftheadError as error:
+            target.fallbacks.drop("its MTP module", first_line(error))
+    return None
+
+
 def stored_drafter(stored: StoredHead, target: Target) -> Drafter:
-    drafter = head_drafter(stored.bind(target).freeze(target.dtype), target, quantized=True)
+    drafter = head_drafter(stored.frozen(target), target, quantized=True)
     drafter.name = f"the head {stored.name}"
+    drafter.head_name = stored.name
     drafter.provenance = stored.provenance
     return drafter
 

@@ -168,7 +168,7 @@ class Bench:
 
     def json(self, stack: ExitStack) -> Figures:
         """Times answers under a schema, against a server that decodes plainly under the same."""
-        plain = self.start(stack, *DRAFTHEAD, "--target", self.model)
+        plain = self.start(stack, *DRAFTHEAD, "--head", "none", "--target", self.model)
         response_format = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
 
         def ask(server: HttpServer, chat: Chat) -> Reply:

@@ -4,91 +4,40 @@ On a small target, the overhead of torch's operators outweighs a head's work. Th
 packed weights, and not the head that they were made from.
 """
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from drafthead.heads.dflash2 import rescored
 from drafthead.heads.embedding import TokenTables
 from drafthead.heads.layers import select
 from drafthead.inference.spec_decode.head_drafter import AutoregressiveStep, HeadStep, ParallelStep
+from drafthead.inference.spec_decode.head_specs import head_spec, mtp_spec
+from drafthead.inference.spec_decode.shortlist import shortlist_of
 from drafthead.targets.kernels.cpu.matrix import Matrix, as_slice
 from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Format, quantize
 from drafthead.targets.kernels.cpu.stack import Stack
 from drafthead.targets.kv_cache.layout import AttentionLayout
-from drafthead.targets.models.families import read_spec
-from drafthead.targets.models.parts import (
-    module_names,
-    named_rows,
-    named_weight,
-    optional,
-    present,
-    read_layer,
-    read_mlp,
-)
-from drafthead.targets.models.rotary import frequencies
-from drafthead.targets.models.spec import (
-    AttentionSpec,
-    BlockConvSpec,
-    DecoderSpec,
-    LayerSpec,
-    RopeSpec,
-)
+from drafthead.targets.models.parts import named_rows, named_weight
+from drafthead.targets.models.spec import DecoderSpec
 
-
-def _head_spec(head: Any, final_norm: str | None) -> DecoderSpec:
-    """Describes a head whose `layers` are those of heads/layers.py."""
-    shape = head.config.layer
-    half, scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
-    rope = RopeSpec(tuple(half.tolist()), scale)
-    names = module_names(head)
-
-    def block_conv(conv: Any) -> BlockConvSpec | None:
-        return conv and BlockConvSpec(
-            f"{names[conv]}.base_kernel",
-            names[conv.kernel_projection],
-            conv.kernel_size,
-            conv.group_size,
-        )
-
-    def read(index: int, layer: Any) -> LayerSpec:
-        module = layer.self_attn
-        attention = AttentionSpec(
-            num_heads=shape.num_heads,
-            num_kv_heads=shape.num_kv_heads,
-            head_dim=shape.head_dim,
-            rope=rope,
-            inputs=present(module, names, "q_proj", "k_proj", "v_proj"),
-            out=names[module.o_proj],
-            q_norm=optional(module, names, "q_norm"),
-            k_norm=optional(module, names, "k_norm"),
-            window=head.layer_window(index),
-            causal=head.layer_is_causal(index),
-        )
-        return read_layer(
-            layer,
-            names,
-            attention=attention,
-            mlp=read_mlp(layer.mlp, names),
-            mixer_conv=block_conv(getattr(layer, "attention_conv", None)),
-            mlp_conv=block_conv(getattr(layer, "mlp_conv", None)),
-        )
-
-    layers = tuple(read(index, layer) for index, layer in enumerate(head.layers))
-    return DecoderSpec(head.hidden_size, shape.norm_epsilon, layers, final_norm)
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
 class _HeadWeights:
     head: nn.Module
-    pack: Callable[[Tensor, Tensor | None], Matrix]
+    spec: DecoderSpec
+    pack: Callable[[Tensor, Tensor | None, bool], Matrix]
 
     def packed(self, name: str, rows: range | None = None) -> Matrix:
-        return self.pack(*named_rows(self.head, name, as_slice(rows)))
+        return self.pack(*named_rows(self.head, name, as_slice(rows)), name in self.spec.routers)
 
     def vector(self, name: str) -> Tensor:
         return named_weight(self.head, name)[0]
@@ -109,10 +58,20 @@ class CppStep(HeadStep):
         if head.projections is not None:
             projection = self._pack(head.projections.embedding)
             self._embed = lambda tokens: projection(target.embed(tokens))
-        self._lm_head = self._pack(
+        shared: Matrix | None = head.shared_lm_head
+        self._lm_head = shared or self._pack(
             head.own_rows[0] if head.config.own_outputs else head.output_rows
         )
+        # Each draft reads all rows, and that is twice as quick from a quantized copy.
+        if shared and format and not shared.quantized and shortlist_of(head) is None:
+            self._lm_head = self._pack_outputs(head.vocab)
         self._load(head)
+
+    def among(self, tokens: Tensor) -> Self:
+        """Returns a step on the same layers, which gives the logits of some tokens alone."""
+        step = copy.copy(self)
+        step._lm_head = step._pack_outputs(tokens)
+        return step
 
     @abstractmethod
     def _load(self, head: Any) -> None:
@@ -122,19 +81,25 @@ class CppStep(HeadStep):
         self.nbytes += embedding.weight.nbytes
         return embedding.weight.detach()
 
-    def _pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        if self._format and weight.shape[1] % BLOCK_SIZE == 0:
+    def _pack(self, weight: Tensor, bias: Tensor | None = None, exact: bool = False) -> Matrix:
+        if self._format and not exact and weight.shape[1] % BLOCK_SIZE == 0:
             matrix = Matrix(quantize(weight, self._format), bias)
         else:
             matrix = Matrix(weight, bias)
         self.nbytes += matrix.nbytes
         return matrix
 
+    def _pack_outputs(self, tokens: Tensor) -> Matrix:
+        rows = torch.empty(len(tokens), self._lm_head.inputs, dtype=torch.bfloat16)
+        for part, ids in zip(rows.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True):
+            part.copy_(self._lm_head.rows(ids))
+        return self._pack(rows)
+
     def _pack_linear(self, linear: nn.Linear) -> Matrix:
         return self._pack(linear.weight, linear.bias)
 
     def _pack_stack(self, head: Any, spec: DecoderSpec) -> Stack:
-        return Stack(spec, _HeadWeights(head, self._pack))
+        return Stack(spec, _HeadWeights(head, spec, self._pack))
 
 
 class _Autoregressive(CppStep, AutoregressiveStep):
@@ -161,7 +126,7 @@ class _Eagle3(_Autoregressive):
         options = head.options
         self._fc = self._pack_linear(head.fc)
         self._tap_norms = _norm_weights(*head.tap_norms) if head.tap_norms else None
-        spec = _head_spec(head, "norm" if options.norm_output else None)
+        spec = head_spec(head, "norm" if options.norm_output else None)
         first = replace(
             spec.layers[0],
             embeds_norm="embedding_norm",
@@ -182,7 +147,7 @@ class _Eagle3(_Autoregressive):
 class _Eagle(_Autoregressive):
     def _load(self, head: Any) -> None:
         self._fc = self._pack_linear(head.fc)
-        self._stack = self._pack_stack(head, _head_spec(head, None))
+        self._stack = self._pack_stack(head, head_spec(head, None))
 
     def _run(
         self, tokens: Tensor, state: Tensor, layout: AttentionLayout, num_outputs: int | None
@@ -194,7 +159,7 @@ class _Eagle(_Autoregressive):
 class _Mtp(_Autoregressive):
     def _load(self, head: Any) -> None:
         module = head.layers[0]
-        spec = _mtp_spec(head)
+        spec = mtp_spec(head)
         assert spec
         self._zero_first_embedding = head.options.zero_first_embedding
         self._input_norms = _norm_weights(module.enorm, module.hnorm)
@@ -209,17 +174,6 @@ class _Mtp(_Autoregressive):
             embedded = embedded * (layout.positions != 0)[..., None]
         x = self._eh_proj(torch.cat([embedded, state], -1), self._input_norms, self._epsilon)
         return self._stack(x, layout, (), num_outputs)[0]
-
-
-def _mtp_spec(head: Any) -> DecoderSpec | None:
-    """Describes the layer of a head with one module, if the target's family has a reader."""
-    spec = None if head.cascade else read_spec(head.layers[0].block.model, head)
-    if spec is None:
-        return None
-    (layer,) = spec.layers
-    assert layer.attention
-    attention = replace(layer.attention, window=head.layer_window(0))
-    return replace(spec, layers=(replace(layer, attention=attention),))
 
 
 class _Parallel(CppStep, ParallelStep):
@@ -266,7 +220,7 @@ class _Block(_Parallel):
         self._tap_scale = head.tap_scale
         self._fc = self._pack_linear(head.fc)
         self._context_norm = head.hidden_norm.weight.detach()
-        self._stack = self._pack_stack(head, _head_spec(head, "norm"))
+        self._stack = self._pack_stack(head, head_spec(head, "norm"))
         self._embedding_factor = head.embedding_factor
         self._masks = head.mask_embedding.detach().expand(1, self.num_block_slots - 1, -1)
         self._places = torch.arange(self.num_block_slots)
@@ -283,7 +237,9 @@ class _Block(_Parallel):
             embedded = embedded * self._embedding_factor
         x = torch.cat([embedded, self._masks.expand(len(roots), -1, -1)], 1)
         positions = layout.starts + self._places
-        normed, _ = self._stack(x, layout, (), self._max_depth, positions=positions)
+        return self._output(self._stack(x, layout, (), self._max_depth, positions=positions)[0])
+
+    def _output(self, normed: Tensor) -> Tensor:
         logits = self._lm_head(normed)
         if self._options.logit_scale != 1:
             logits *= self._options.logit_scale
@@ -317,6 +273,31 @@ class _DSpark(_Block):
             self._bias = self._pack_linear(head.markov_w2)
 
 
+class _DFlash2(_Block):
+    """Its output is the logits, and behind them what the selector reads of the state."""
+
+    def _load(self, head: Any) -> None:
+        super()._load(head)
+        selector = head.candidate_selector
+        dtype = torch.bfloat16 if self._format else torch.float32
+        self._projection = self._pack_linear(selector.hidden_projection)
+        self._predecessors = selector.predecessor_codebook.detach().to(dtype)
+        self._successors = selector.successor_codebook.detach().to(dtype)[head.vocab]
+        self.nbytes += self._predecessors.nbytes + self._successors.nbytes
+
+    def _output(self, normed: Tensor) -> Tensor:
+        return torch.cat([super()._output(normed), self._projection(normed)], -1)
+
+    def logits(self, output: Tensor, previous: Tensor) -> Tensor:
+        size = len(self._successors)
+        queries = self._predecessors[previous] * output[:, None, size:]
+
+        def score(candidates: Tensor) -> Tensor:
+            return torch.bmm(queries, self._successors[candidates[:, 0]].float().mT)
+
+        return rescored(output[:, None, :size], self._options.selector_top_k, score)
+
+
 _STEPS: dict[str, type[CppStep]] = {
     "eagle3": _Eagle3,
     "eagle": _Eagle,
@@ -324,10 +305,11 @@ _STEPS: dict[str, type[CppStep]] = {
     "medusa": _Medusa,
     "dflash": _DFlash,
     "dspark": _DSpark,
+    "dflash2": _DFlash2,
 }
 
 
 def cpp_step_for(head: Any) -> type[CppStep] | None:
     """Returns the step that runs a head in the kernel, if its kind has one."""
     kind = head.config.kind
-    return None if kind == "mtp" and _mtp_spec(head) is None else _STEPS.get(kind)
+    return None if kind == "mtp" and mtp_spec(head) is None else _STEPS.get(kind)

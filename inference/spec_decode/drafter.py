@@ -27,6 +27,7 @@ class Drafter(ABC):
     """Holds weights alone. What it has read of a text lies in a `KVSequence`."""
 
     name = "a drafter"  # for the engine's summary
+    head_name: str | None = None  # that a stored head was loaded by
     provenance: Mapping[str, Any] = {}  # of a stored head
     taps: tuple[int, ...] = ()  # the target's hidden states that it reads
     vocab: Tensor | None = None  # the target's id for each of its logits; None if they are the same

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from drafthead.heads.base import Head
 from drafthead.heads.embedding import TokenTables
-from drafthead.inference.spec_decode.cpp_heads import cpp_step_for
+from drafthead.inference.spec_decode.cpp_heads import CppStep, cpp_step_for
 from drafthead.inference.spec_decode.drafter import Drafter
-from drafthead.inference.spec_decode.head_drafter import drafter_for
+from drafthead.inference.spec_decode.head_drafter import AutoregressiveStep, drafter_for
+from drafthead.inference.spec_decode.shortlist import ShortlistDrafter, shortlist_of
 from drafthead.inference.spec_decode.torch_heads import torch_drafter
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.select import logit_error, tolerance
@@ -18,10 +19,12 @@ from drafthead.targets.kernels.cpu.quantize import Format
 from drafthead.targets.kernels.select import REFERENCE
 from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.cache import KVSequence
+from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.utils.fallbacks import failure_of
 
 # The `logit_error` against the head's own forward that rounding explains.
 _EXACT_TOLERANCE = 1e-4
+_SHARED_TOLERANCE = 0.01  # a quantized lm_head rounds its input, which magnifies any difference
 _QUANTIZED_TOLERANCE = 0.1
 
 
@@ -48,23 +51,33 @@ def head_drafter(head: Head, target: TokenTables, quantized: bool = False) -> Dr
     """
     reference = torch_drafter(head, target)
     is_float32_on_cpu = target.device.type == "cpu" and target.dtype == torch.float32
-    step = cpp_step_for(head) if is_float32_on_cpu and available() else None
-    if step is None:
+    make_step = cpp_step_for(head) if is_float32_on_cpu and available() else None
+    if make_step is None:
         return reference
     expected = sample_draft(reference, target)
 
     @cache
-    def drafter(format: Format | None) -> Drafter:
-        return drafter_for(head, step(head, target, format))
+    def step(format: Format | None) -> CppStep:
+        return make_step(head, target, format)
 
     def error(format: Format | None) -> float:
-        return logit_error(sample_draft(drafter(format), target), expected)
+        return logit_error(sample_draft(drafter_for(head, step(format)), target), expected)
 
-    name = "the CPU kernel for the head"
-    if not target.fallbacks.passes(name, lambda: error(None), _EXACT_TOLERANCE):
+    rounds = head.shared_lm_head and head.shared_lm_head.quantized
+    allowed = _SHARED_TOLERANCE if rounds else _EXACT_TOLERANCE
+    if not target.fallbacks.passes("the CPU kernel for the head", lambda: error(None), allowed):
         return reference
     is_close = quantized and not failure_of(lambda: error("int8"), _QUANTIZED_TOLERANCE)
-    return drafter("int8" if is_close else None)
+    chosen = step("int8" if is_close else None)
+    shortlist = shortlist_of(head)
+    if shortlist is None:
+        return drafter_for(head, chosen)
+    assert (
+        isinstance(target, MappedTarget) and target.sizes and isinstance(chosen, AutoregressiveStep)
+    )
+    # Missing a share of the tokens loses about as much as a level that costs that share of a pass.
+    lm_head_share = target.vocab_size * target.hidden_size / target.sizes.active
+    return ShortlistDrafter(head, chosen, chosen.among(shortlist), shortlist, lm_head_share)
 
 
 def try_kernels(drafter: Drafter, backend: Backend) -> None:

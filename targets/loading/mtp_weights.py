@@ -2,15 +2,19 @@
 
 import copy
 import re
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from safetensors import safe_open
 from torch import Tensor
 
+from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError, first_line
 
 _PLACES = {"mtp_block.": "block.model.layers.0.", "post_norm.": "block.model.norm."}
+COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 
 
 class _Declared(SimpleNamespace):
@@ -18,6 +22,24 @@ class _Declared(SimpleNamespace):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.wrapped, name)
+
+
+def _holds_mtp(path: Path) -> bool:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            return any("mtp" in name.split(".") for name in file.keys())  # noqa: SIM118
+    from drafthead.targets.loading.gguf.header import read_header
+
+    return any(".nextn." in name for name in read_header(path).tensors)
+
+
+def has_mtp(target: Target) -> bool:
+    """Tells whether a checkpoint seems to carry an MTP module, without loading its model."""
+    if not isinstance(target, MappedTarget):
+        return any(getattr(target.config, key, None) for key in COUNT_KEYS)
+    # Of the kernel's families only Qwen3.5 has one, and its config says so even where it was cut.
+    is_qwen3_5 = any(layer.delta_net for layer in target.spec.layers)
+    return is_qwen3_5 and any(map(_holds_mtp, target.files.paths))
 
 
 def looks_for_mtp(target: Target, prefix: str) -> bool:

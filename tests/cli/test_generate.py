@@ -2,11 +2,15 @@ import io
 import re
 import subprocess
 import sys
+from importlib.resources import files
 
 import pytest
 
 import tiny
+from drafthead.heads import checkpoint
+from drafthead.heads.checkpoint import save_head
 from drafthead.inference import Engine
+from gguf_files import write_gguf
 
 
 def test_the_answer_goes_to_stdout_and_drafts_are_coloured_on_request(cli, toy_head):
@@ -30,6 +34,31 @@ def test_the_answer_goes_to_stdout_and_drafts_are_coloured_on_request(cli, toy_h
     assert re.sub(r"\x1b\[\d+m", "", coloured) == text
     assert coloured.count("\x1b[32m") >= 19 - done.steps > 0
     assert cli(*words, "--acceptance", "typical")[2].count("LOSSY") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ([], "drafts from prompt lookup"),
+        (["--head", "none"], "no drafts"),
+        (["--no-lookup"], "no drafts"),
+    ],
+)
+def test_a_target_without_a_head_drafts_by_lookup_unless_told_not_to(flags, said, cli, toy_model):
+    status, _, remarks = cli("generate", "w1", "--target", toy_model, "--max-new-tokens", 2, *flags)
+    assert status == 0 and said in remarks
+
+
+def test_a_shipped_head_is_chosen_by_the_targets_weights(tmp_path, monkeypatch):
+    models = [tiny.quantizable_model("llama", seed=seed, head_dim=8) for seed in (0, 1)]
+    save_head(tiny.random_head(models[0]), tmp_path / "smollm2-1.7b", {})
+    (tmp_path / "smollm2-135m").symlink_to(files("drafthead.recipes") / "smollm2-135m")
+    monkeypatch.setattr(checkpoint, "files", lambda _: tmp_path)
+    write_gguf(tmp_path / "same.gguf", models[0])
+    same, other = (tiny.save(model, tmp_path / str(i)) for i, model in enumerate(models))
+    for target, matches in (same, True), (tmp_path / "same.gguf", True), (other, False):
+        summary = Engine.from_pretrained("auto", target, device="cpu").summary
+        assert ("the head smollm2-1.7b and" in summary) == matches and "lookup" in summary
 
 
 def test_a_models_control_characters_stay_text(cli, chat_model):
@@ -69,7 +98,8 @@ def test_chat_keeps_the_conversation(cli, chat_model, monkeypatch):
         ),
         (["generate", "w1 " * 60, "--target", "TOY"], "has 60 tokens"),
         (["generate", "hello", "--target", "TOY"], "cannot tokenize"),
-        (["bench", "--target", "TOY"], "nothing to draft with"),
+        (["bench", "--target", "TOY", "--head", "none"], "nothing to draft with"),
+        (["generate", "w1", "--head", "auto"], "auto needs a target"),
         (["bench", "--prompts", "absent.jsonl"], "there is no file"),
         (["train"], "no target"),
     ],

@@ -12,7 +12,17 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference import Engine
+from drafthead.inference.loading import load_core
+from drafthead.inference.spec_decode.cpp_heads import CppStep
+from drafthead.inference.spec_decode.select import head_drafter, sample_draft
+from drafthead.targets.backends.select import logit_error
 from drafthead.targets.loading.pretrained import load_target
+
+GEMMA_ASSISTANT = {
+    "architectures": ["Gemma4AssistantForCausalLM"],
+    "model_type": "gemma4_assistant",
+    "text_config": {"model_type": "gemma4_text"},
+}
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -91,19 +101,37 @@ def test_nested_layer_ids_are_read_as_sglang_reads_them_for_the_family(family, i
     assert load_head(tmp_path).bind(target).config.taps == taps
 
 
-@pytest.mark.parametrize("name", ["EAGLE-3", "EAGLE", "DeepSpec's DSpark", "DFlash 2"])
-def test_a_published_head_drafts_for_a_quantized_target(name, tmp_path):
-    publish(tmp_path / "head", name)
-    model = tiny.save(
-        tiny.make_model(num_hidden_layers=8, intermediate_size=64), tmp_path / "model"
-    )
-    plain, drafting = (
-        Engine.from_pretrained(
-            head, model, device="cpu", quantize="int8", tree_nodes=4, lookup=False
-        )
-        for head in (None, tmp_path / "head")
-    )
+@pytest.mark.parametrize(
+    ("name", "family", "quantize"),
+    [
+        ("EAGLE", "llama", "int8"),
+        ("EAGLE-3", "gemma3", "int8"),
+        ("speculators", "qwen3_moe", None),
+        ("SpecForge", "qwen3_5", "int8"),
+        ("DFlash", "gemma4", "int8"),
+        ("DFlash with scales", "gemma3", None),
+        ("DFlash with a sliding layer", "qwen3_5_moe", None),
+        ("DeepSpec's DSpark", "qwen3_moe", "int8"),
+        ("DFlash 2", "qwen3_5", "int8"),
+    ],
+)
+def test_a_published_head_drafts_in_the_kernel_for_a_mapped_target(
+    name, family, quantize, tmp_path
+):
+    publish(tmp_path / "head", name, lambda _, tensors: tensors.pop("embed_tokens.weight", None))
+    kinds = tiny.FAMILIES[family][2].get("layer_types")
+    depth = {"num_hidden_layers": 8} | ({"layer_types": kinds * 2} if kinds else {})
+    model = tiny.quantizable_model(family, **depth)
+    folder = tiny.save(model, tmp_path / "model")
+    core = load_core(tmp_path / "head", folder, device="cpu", quantize=quantize, tree_nodes=4)
+    assert isinstance(core.drafter.step, CppStep)
+    plain, drafting = Engine(core.without_drafter()), Engine(core)
     assert tiny.ids(drafting.generate([TEXT], 6)) == tiny.ids(plain.generate([TEXT], 6))
+    # It drafts as it does on transformers' own embedding and lm_head.
+    stock = load_target(model)
+    head = load_head(tmp_path / "head").bind(stock).freeze(torch.float32)
+    expected = sample_draft(head_drafter(head, stock), stock)
+    assert logit_error(sample_draft(core.drafter, core.target), expected) < 0.1
 
 
 class Reshaped(torch.nn.Embedding):
@@ -214,6 +242,11 @@ class Hostile:
             "missing. .* is Eagle3NovelModel",
         ),
         ("DeepSpec's EAGLE-3", setting(architectures=["Gemma4Eagle3Model"]), "Gemma4Eagle3Model"),
+        (
+            "Medusa",
+            lambda config, _: config.clear() or config.update(GEMMA_ASSISTANT),
+            "attends to the target's KV cache",
+        ),
         ("DeepSpec's EAGLE-3", setting(num_hidden_layers=2), "several layers"),
         ("EAGLE", setting(architectures=["NovelDraftModel"]), "NovelDraftModel"),
         (

@@ -14,6 +14,13 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.heads.checkpoint import load_head, native_head, save_head
 from drafthead.inference import Engine
+from drafthead.inference.loading import load_core
+from drafthead.inference.spec_decode import shortlist
+from drafthead.inference.spec_decode.cpp_heads import CppStep
+from drafthead.targets.backends.select import logit_error
+from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.cache import KVSequence
+from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.collate import collate
 from drafthead.training.data.store import Example
@@ -93,19 +100,14 @@ def test_a_module_for_each_depth_equals_transformers(family):
     )
 
 
-@pytest.fixture(params=OWN_NAMES)
-def shipping(request, tmp_path):
+def ship(family, model, folder):
     """A checkpoint with MTP weights in its family's own layout, its model, and the layer that they
     came from.
     """
-    if request.param == "qwen3_5" and Version(transformers.__version__) < Version("5.27"):
+    if family != "deepseek_v3" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("older releases cannot read this layout")
-    # transformers looks for DeepSeek's module behind layer 60 only.
-    model = tiny.make_model(
-        request.param, **({"num_hidden_layers": 61} if request.param == "deepseek_v3" else {})
-    )
-    folder, layer = tiny.save(model, tmp_path / "model"), oracle_layer(model)
-    block, prefix, *names = OWN_NAMES[request.param]
+    folder, layer = tiny.save(model, folder), oracle_layer(model)
+    block, prefix, *names = OWN_NAMES[family.removesuffix("_moe")]
     tensors = {name: x.clone() for name, x in load_file(f"{folder}/model.safetensors").items()}
     for name, part in zip(
         names, (layer.enorm, layer.hnorm, layer.eh_proj, layer.post_norm), strict=True
@@ -121,6 +123,74 @@ def shipping(request, tmp_path):
                 tensors[f"{block}mlp.experts.{expert}.{part}.weight"] = rows.clone()
     save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
     return folder, model, layer
+
+
+@pytest.fixture(params=OWN_NAMES)
+def shipping(request, tmp_path):
+    # transformers looks for DeepSeek's module behind layer 60 only.
+    depth = {"num_hidden_layers": 61} if request.param == "deepseek_v3" else {}
+    return ship(request.param, tiny.make_model(request.param, **depth), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"), [("qwen3_5", "int8"), ("qwen3_5_moe", "int8"), ("qwen3_5_moe", None)]
+)
+def test_a_mapped_targets_module_is_found_and_drafts_in_the_kernel_on_its_lm_head(
+    family, quantize, tmp_path, monkeypatch
+):
+    folder, model, layer = ship(family, tiny.quantizable_model(family), tmp_path)
+    monkeypatch.setattr(MappedTarget, "as_hf", None)
+    for _ in "first start", "second start":
+        core = load_core("auto", folder, device="cpu", quantize=quantize, tree_nodes=6)
+        assert "drafts from the head target-mtp and prompt lookup" in core.summary
+    target, drafter = core.target, core.drafter
+    assert isinstance(drafter.step, CppStep) and drafter.step._format == "int8"
+    assert (drafter.step._lm_head is core.backend.lm_head) == bool(quantize)
+    assert not native_head(target, 48).frozen(target).output_rows.numel()
+    with torch.no_grad():
+        sequence = KVSequence.alone(16)
+        drafter.prefill(sequence, TEXT[:-1].tolist(), model.model(TEXT[None, :-2])[0])
+        logits = drafter.begin(HostBatch([sequence]), TEXT[-2:-1]).logits
+        assert logit_error(logits[0, 0], oracle_logits(model, [layer])[0][-1]) < 0.05
+    prompts = tiny.random_prompts(3)
+    plain = Engine(core.without_drafter()).generate(prompts, 8)
+    assert tiny.ids(Engine(core).generate(prompts, 8)) == tiny.ids(plain)
+
+
+def test_common_tokens_are_drafted_from_a_shortlist_until_a_text_leaves_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(shortlist, "_FIRST", 100)
+    monkeypatch.setattr(shortlist, "_LAST", 4)
+    folder, *_ = ship("qwen3_5", tiny.quantizable_model("qwen3_5", vocab_size=300), tmp_path)
+    core = load_core("target-mtp", folder, device="cpu", quantize="int8", tree_nodes=6)
+    drafter, listed = core.drafter, [*range(100), *range(296, 300)]
+    states = torch.randn(1, 40, 32, generator=torch.Generator().manual_seed(0))
+
+    @torch.no_grad()
+    def logits(text):
+        sequence = KVSequence.alone(48)
+        drafter.prefill(sequence, text, states)
+        return drafter.begin(HostBatch([sequence]), torch.tensor(text[-1:])).logits[0, 0]
+
+    common = [*range(39), 200, 299]
+    short = logits(common)
+    assert drafter.vocab_ids == drafter.vocab.tolist() == listed
+    assert len(logits(list(range(150, 191)))) == len(drafter.vocab_ids) == 300
+    drafter._most_missed = 0
+    assert logit_error(short, logits(common)[listed]) < 0.02
+    drafter._most_missed = 0.2  # which these answers pass on their way
+    for settings in {}, {"temperature": 1.0, "seed": 1, "repetition_penalty": 1.2}:
+        plain = Engine(core.without_drafter()).generate([[1, 2], [3]], 30, **settings)
+        assert tiny.ids(Engine(core).generate([[1, 2], [3]], 30, **settings)) == tiny.ids(plain)
+        assert len(drafter.vocab) == 300
+
+
+def test_auto_goes_on_with_lookup_if_the_module_is_damaged(tmp_path):
+    folder, *_ = ship("qwen3_5", tiny.make_model("qwen3_5"), tmp_path)
+    tensors = {name: x.clone() for name, x in load_file(f"{folder}/model.safetensors").items()}
+    del tensors["mtp.fc.weight"]
+    save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
+    summary = Engine.from_pretrained("auto", folder, device="cpu").summary
+    assert "drafts from prompt lookup" in summary and "without its MTP module" in summary
 
 
 def test_weights_that_ship_with_the_target_are_used_as_they_are_or_fine_tuned(

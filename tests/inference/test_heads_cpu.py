@@ -29,6 +29,9 @@ VARIANTS = {
     "eagle": ("qwen2", "eagle", {"fc_bias": True}),
     "mtp": ("qwen2", "mtp", {}),
     "mtp with qk norms": ("qwen3", "mtp", {}),
+    "mtp with a gate and partial RoPE": ("qwen3_5", "mtp", {}),
+    "mtp with a shared expert": ("qwen3_5_moe", "mtp", {}),
+    "mtp on Gemma 3's layer": ("gemma3", "mtp", {}),
     "medusa": ("llama", "medusa", {"num_layers": 2}),
     "dflash": ("llama", "dflash", {}),
     "dflash with a bias": ("yarn", "dflash", {"previous_token_rank": 8}),
@@ -38,6 +41,12 @@ VARIANTS = {
         {"embedding_scale": 3, "logit_scale": 2, "logit_softcap": 4},
     ),
     "dspark": ("llama", "dspark", {"markov_rank": 32}),
+    "dflash2": ("llama", "dflash2", {"selector_top_k": 5}),
+    "dflash2 with a long convolution": (
+        "gemma4",
+        "dflash2",
+        {"conv_kernel_size": 3, "conv_group_size": 4, "sliding_window": 5, "logit_softcap": 4},
+    ),
     "eagle3 with a window": (
         "llama",
         "eagle3",
@@ -59,6 +68,9 @@ def frozen_head(family, kind, options):
         for weight in head.parameters():
             if not weight.any():  # a layer that starts as zeros would go unchecked
                 weight.normal_(std=0.2)
+        if kind == "dflash2":  # and so would a selector that hardly counts
+            for weight in head.candidate_selector.parameters():
+                weight.mul_(5)
     return head.freeze(torch.float32), load_target(model)
 
 
@@ -114,8 +126,6 @@ def test_a_head_that_the_kernel_would_change_keeps_its_forward_and_says_why(capl
     assert "the CPU kernel for the head is not used" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "variant", [("llama", "mtp", {"modules": 2}), ("mixtral", "mtp", {}), ("llama", "dflash2", {})]
-)
+@pytest.mark.parametrize("variant", [("llama", "mtp", {"modules": 2}), ("mixtral", "mtp", {})])
 def test_layers_of_other_shapes_keep_their_forward(variant):
     assert not isinstance(head_drafter(*frozen_head(*variant)).step, CppStep)

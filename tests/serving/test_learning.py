@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 import tiny
 from drafthead.cli import serve as command
 from drafthead.heads.checkpoint import load_head, save_head
+from drafthead.inference import loading
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.serving.learning import process as learner
@@ -106,6 +107,15 @@ def test_the_folder_is_the_first_head_until_a_better_one_comes(toy_model, tmp_pa
     torch.testing.assert_close(stored.head.state_dict(), head.state_dict(), rtol=0, atol=0)
     assert [stage["name"] for stage in stored.provenance["lineage"]] == ["first"]
     assert cli("export", tmp_path / "a", "--format", "vllm", "--out", tmp_path / "out")[0] == 0
+
+
+def test_learning_starts_from_the_head_that_was_chosen(toy_model, tmp_path, monkeypatch):
+    head = tiny.random_head(AutoModelForCausalLM.from_pretrained(toy_model), vocab=8)
+    save_head(head, tmp_path / "first", {})
+    monkeypatch.setattr(loading, "shipped_head_for", lambda _: str(tmp_path / "first"))
+    with ExitStack() as stack:
+        start(stack, "--target", toy_model, "--learn", tmp_path / "a")
+    torch.testing.assert_close(load_head(tmp_path / "a").head.state_dict(), head.state_dict())
 
 
 def test_a_restart_refuses_a_head_for_another_model(toy_model, chat_model, tmp_path, monkeypatch):

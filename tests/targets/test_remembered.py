@@ -62,6 +62,14 @@ def test_a_second_start_gives_the_same_bits_without_a_probe(
     assert slow_starts == [folder]
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_choosing_a_drafter_keeps_the_second_start_quick(family, tmp_path, slow_starts):
+    folder = tiny.save(tiny.make_model(family), tmp_path)
+    for _ in range(2):
+        assert "drafts from prompt lookup" in load_core("auto", folder, device="cpu").summary
+    assert slow_starts == [folder]
+
+
 def test_a_gguf_file_is_remembered_too(tmp_path, slow_starts):
     path = tmp_path / "model.gguf"
     gguf_files.write_gguf(path, tiny.make_model(**SIZES))

@@ -7,6 +7,9 @@ import torch
 
 import tiny
 from drafthead.heads.checkpoint import load_head
+from drafthead.inference import Engine
+from drafthead.inference.loading import load_core
+from drafthead.inference.spec_decode.cpp_heads import CppStep
 from drafthead.targets.kernels.cpu.build import library
 from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.pretrained import load_target
@@ -69,3 +72,27 @@ def test_a_head_trains_on_a_gguf_file(train, tmp_path):
     out = train("head", "train.max_steps=2", "data.states=online", "--target", tmp_path / "m.gguf")
     assert load_head(out).target_name == str(tmp_path / "m.gguf")
     assert origin(out / "checkpoints/data")["quantize"] == "int8"
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "quantize"),
+    [
+        ("qwen3_5_moe", "mtp", "int8"),
+        ("qwen3_5", "eagle3", "null"),
+        ("gemma3", "dflash2", "int8"),
+        ("gemma4", "dspark", "null"),
+        ("lfm2", "eagle", "int8"),
+    ],
+)
+def test_a_head_trains_on_a_hybrid_or_windowed_family(
+    family, kind, quantize, train, tmp_path, caplog
+):
+    folder = tiny.save(tiny.quantizable_model(family, vocab_size=12), tmp_path / family)
+    keys = f"head.kind={kind}", f"quantize={quantize}", "train.max_steps=2", "data.tokens=60"
+    out = train("head", *keys, "--target", folder)
+    assert "verifies trees" in train.errors and "is not used" not in caplog.text
+    options = {"device": "cpu", "quantize": None if quantize == "null" else quantize}
+    core = load_core(out, tree_nodes=5, **options)
+    assert isinstance(core.drafter.step, CppStep)
+    plain, drafted = (Engine(one).generate([[1, 2]], 12) for one in (core.without_drafter(), core))
+    assert tiny.ids(drafted) == tiny.ids(plain)

@@ -19,7 +19,6 @@ class TargetTables:
 
     device = torch.device("cpu")
     dtype = torch.float32
-    quantization: str | None = None
 
     def __init__(self, source: Target) -> None:
         self.name = source.name

@@ -13,6 +13,7 @@ from drafthead.heads.formats.layouts.mtp_families import MIMO, NATIVE, Family, f
 from drafthead.heads.formats.layouts.published import Published, body, check_sizes
 from drafthead.heads.kinds import build_head, new_head
 from drafthead.heads.weights import Weights
+from drafthead.targets.loading.mtp_weights import COUNT_KEYS
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError
 
@@ -42,8 +43,7 @@ def stored_family(config: dict[str, Any]) -> tuple[Family, str] | None:
 
 
 def declares_module(config: dict[str, Any]) -> bool:
-    count_keys = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers"
-    return any(_text_config(config).get(key) for key in count_keys)
+    return any(_text_config(config).get(key) for key in COUNT_KEYS)
 
 
 def check_quantization(config: dict[str, Any]) -> list[int] | None:

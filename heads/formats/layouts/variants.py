@@ -22,6 +22,8 @@ def _architectures(config: dict[str, Any]) -> list[str]:
 def _variant(config: dict[str, Any]) -> str | None:
     architecture = " ".join(_architectures(config))
     values = flat_config(config)
+    if "Gemma4" in architecture and "Assistant" in architecture:
+        return f"{architecture}, Gemma 4's own drafter, which attends to the target's KV cache"
     if "Gemma4" in architecture:
         return f"{architecture}, a head on Gemma 4's own layers"
     if str(values.get("model_type")).startswith("deepseek_v4"):
