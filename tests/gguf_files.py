@@ -96,7 +96,7 @@ def write_gguf(path, model, kind=Type.Q8_0, kinds=None, keys=None, tensors=None)
         own = (kinds or {}).get(name, kind) if weight.ndim == 2 else Type.F32
         stored[name] = gguf.quantize(values.numpy(), own), own
         weight.copy_(rounded(weight, own))
-        if own not in (Type.F32, Type.Q8_0, Type.Q4_0):
+        if own not in (Type.F32, Type.Q8_0, Type.Q4_0, Type.Q5_0):
             weight.copy_(rounded(weight, Type.Q8_0))
     for name, values in (tensors or {}).items():
         stored[name] = None if values is None else (values.numpy(), Type.F32)

@@ -12,7 +12,7 @@ from drafthead.benchmarks.gpu.report import Report
 from drafthead.evaluation.timing import seconds
 from drafthead.inference.cuda.capture import cuda_capture
 from drafthead.targets.backends.select import logit_error
-from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Quantized
+from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE
 
 _ROWS = (1, 8, 32, 64, 256)
 _LAYERS = 8  # in one timing, so that its launch and its wait count for little
@@ -43,7 +43,7 @@ def _int4(outputs: int, inputs: int) -> Product:
     else:
         packed = torch._convert_weight_to_int4pack_for_cpu(unsigned.int(), _INNER_TILES)
         multiply = torch._weight_int4pack_mm_for_cpu
-    weight = Quantized("int4", values, scales).dequantize()
+    weight = values * scales.float().repeat_interleave(BLOCK_SIZE, 1)
     return Product(lambda x: multiply(x, packed, BLOCK_SIZE, scales_offsets), weight)
 
 

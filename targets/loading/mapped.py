@@ -156,7 +156,7 @@ class MappedTarget(Target):
     def _pack(self, name: str, rows: slice) -> Matrix:
         bias = self.weights.get(f"{name}.bias")
         assert not isinstance(bias, StoredMatrix)
-        return Matrix(self._matrix(name).read(rows), None if bias is None else bias[rows])
+        return self._matrix(name).packed(rows, None if bias is None else bias[rows])
 
     def as_hf(self) -> Target:
         self.files.check()

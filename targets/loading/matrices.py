@@ -7,27 +7,29 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from drafthead.targets.kernels.cpu.matrix import PANEL, Matrix, dequantize
 from drafthead.targets.kernels.cpu.quantize import (
-    BLOCK_BYTES,
-    BLOCK_SIZE,
+    BlockFormat,
     Format,
     Quantized,
     quantize,
+    row_bytes,
 )
 
 Rows = Tensor | slice
 ALL_ROWS = slice(None)
+_WEIGHTS_AT_ONCE = 1 << 22
 
 
 class StoredMatrix(ABC):
     """A matrix whose `data` may be a view of its file."""
 
-    error = (
-        0.0  # how far a stored weight may be from the original's, relative to its block's largest
-    )
+    # How far a stored weight may be from the original's, relative to its block's largest.
+    error = 0.0
+    file_type: str | None = None  # in a GGUF file, such as "Q4_K"
     widened_from: str | None = None  # the file's type, if the kernel lacks that and takes int8
 
-    def __init__(self, data: Tensor, inputs: int, format: Format | None) -> None:
+    def __init__(self, data: Tensor, inputs: int, format: BlockFormat | None) -> None:
         self.data = nn.Parameter(data.detach(), requires_grad=False)
         self.outputs = len(data)
         self.inputs = inputs
@@ -38,7 +40,7 @@ class StoredMatrix(ABC):
         """The size of the kernel's copy."""
         if self.format is None:
             return self.data.nbytes
-        return self.outputs * self.inputs // BLOCK_SIZE * BLOCK_BYTES[self.format]
+        return self.outputs * row_bytes(self.format, self.inputs)
 
     def in_memory(self) -> Self:
         """Returns a copy that no longer reads its file."""
@@ -57,10 +59,25 @@ class StoredMatrix(ABC):
     def dequantized(self, rows: Rows = ALL_ROWS) -> Tensor:
         """Returns what `read` does, in float32."""
         weight = self.read(rows)
-        return weight.dequantize() if isinstance(weight, Quantized) else weight.float()
+        return dequantize(weight) if isinstance(weight, Quantized) else weight.float()
+
+    def packed(self, rows: slice = ALL_ROWS, bias: Tensor | None = None) -> Matrix:
+        """Makes the kernel's copy of some rows. Quantized ones are read a piece at a time."""
+        if self.format is None:
+            return Matrix(self.read(rows), bias)
+        start, stop, _ = rows.indices(self.outputs)
+        step = max(1, _WEIGHTS_AT_ONCE // self.inputs // PANEL) * PANEL
+        pieces = (self.read(slice(row, min(row + step, stop))) for row in range(start, stop, step))
+        matrix = Matrix(next(pieces), bias, stop - start)
+        for piece in pieces:
+            assert isinstance(piece, Quantized)
+            matrix.append(piece)
+        return matrix
 
 
 class FloatMatrix(StoredMatrix):
+    format: Format | None
+
     def __init__(self, weight: Tensor, format: Format | None) -> None:
         """Takes stacked experts too, as one tall matrix."""
         super().__init__(weight.flatten(0, -2), weight.shape[-1], format)

@@ -26,14 +26,20 @@ static Matrix random_matrix(Int outputs, Int inputs, Int storage) {
     char* data = (char*)memset(aligned_alloc(CACHE_LINE, 8 * count), 0, 8 * count);
     Matrix matrix{data, random_floats(outputs + PANEL), outputs, inputs, storage};
     std::vector<uint16_t> halves(count);
-    std::vector<int8_t> bytes(count);
-    for (Int i = 0; i < count; i++) {
-        halves[i] = (random_bits() & 0x83ff) | (storage == BFLOAT16 ? 0x3c00 : 0x2000);
-        bytes[i] = int8_t(random_bits()) >> (storage == INT4 ? 4 : 0);
+    for (uint16_t& half : halves)
+        half = (random_bits() & 0x83ff) | (storage == BFLOAT16 ? 0x3c00 : 0x2000);
+    if (matrix.quantized()) {
+        std::vector<uint8_t> bytes(2 * count);
+        for (uint8_t& byte : bytes) byte = random_bits();
+        with_format(storage, [&](auto format) {
+            Int factors = storage == Q6_K ? format.BYTES - 2 : 0;
+            for (Int i = 0; i < count / format.WIDTH; i++)
+                memcpy(&bytes[i * format.BYTES + factors], &halves[2 * i], 2 * format.FACTORS);
+        });
+        pack(&matrix, bytes.data(), 1);
+    } else {
+        pack(&matrix, storage == FLOAT32 ? (void*)random_floats(count) : halves.data(), 1);
     }
-    if (storage == FLOAT32) pack(&matrix, random_floats(count), nullptr, 1);
-    else if (matrix.quantized()) pack(&matrix, bytes.data(), halves.data(), 1);
-    else pack(&matrix, halves.data(), nullptr, 1);
     return matrix;
 }
 
@@ -111,10 +117,18 @@ int main() {
         run(stack, cache.data(), recurrence, 0, 101, false);
         for (Int nodes = 1; nodes <= 13; nodes++)
             run(stack, cache.data(), recurrence, 101, nodes, true);
-
-        Int ids[] = {3, 95};
-        std::vector<float> rows(2 * HIDDEN);
-        unpack_rows(&mlps[0].gate, ids, 2, rows.data(), 1);
-        fwrite(rows.data(), sizeof(float), rows.size(), stdout);
+    }
+    for (Int storage = FLOAT32; storage <= Q6_K; storage++) {
+        constexpr Int OUTPUTS = 40, INPUTS = 512;
+        Matrix matrix = random_matrix(OUTPUTS, INPUTS, storage);
+        std::vector<float> floats(2 * INPUTS);
+        for (Int tokens = 1; tokens <= 9; tokens++) {
+            const float* x = random_floats(tokens * INPUTS);
+            linear(&matrix, nullptr, 0, 0, x, tokens, floats.data(), 1);
+            fwrite(floats.data(), sizeof(float), tokens * OUTPUTS, stdout);
+        }
+        Int ids[] = {3, OUTPUTS - 1};
+        unpack_rows(&matrix, ids, 2, floats.data(), 1);
+        fwrite(floats.data(), sizeof(float), floats.size(), stdout);
     }
 }

@@ -72,7 +72,7 @@ def test_matrices_of_another_type_become_int8_and_the_summary_says_so(tmp_path):
     }
     expected = write_gguf(tmp_path / "m.gguf", tiny.make_model(**SIZES), Type.Q4_0, kinds)
     target = open_target(tmp_path / "m.gguf")
-    assert target.precision == "int4 (with its F16 and Q4_1 and Q5_0 tensors as int8)"
+    assert target.precision == "int4 (with its F16 and Q4_1 tensors as int8)"
     assert_same_logits(target, expected)
 
 

@@ -4,6 +4,7 @@ import itertools
 from array import array
 from types import SimpleNamespace
 
+import gguf
 import pytest
 import torch
 
@@ -15,10 +16,15 @@ from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.cache import KVCache, KVSequence
 from drafthead.targets.kv_cache.layout import AttentionLayout, causal
 from drafthead.targets.models.spec import AttentionSpec, DecoderSpec, LayerSpec, MlpSpec, RopeSpec
+from drafthead.tests.random_blocks import random_blocks
 
 pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
 
-FORMATS = ["float32", "float16", "bfloat16", "int8", "int4"]
+GGUF_TYPES = {
+    format: gguf.GGMLQuantizationType[{"int8": "Q8_0", "int4": "Q4_0"}.get(format, format)]
+    for format in ("int8", "int4", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+}
+FORMATS = ["float32", "float16", "bfloat16", *GGUF_TYPES]
 # Each instruction set, with the processor's flag that it needs and the options that rule out better
 # ones.
 X86_BUILDS = {
@@ -52,12 +58,16 @@ def seeded():
 
 
 def random_weight(outputs, inputs, format):
+    if format.startswith("Q"):
+        return Quantized(format, random_blocks(GGUF_TYPES[format], outputs, inputs))
     weight = torch.randn(outputs, inputs) / inputs**0.5
     return quantize(weight, format) if "int" in format else weight.to(getattr(torch, format))
 
 
 def in_float64(weight):
-    return (weight.dequantize() if isinstance(weight, Quantized) else weight).double()
+    if isinstance(weight, Quantized):
+        weight = torch.from_numpy(gguf.dequantize(weight.data.numpy(), GGUF_TYPES[weight.format]))
+    return weight.double()
 
 
 def rounded_to_int8(x):
@@ -69,14 +79,16 @@ def rounded_to_int8(x):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_products_equal_float64_and_have_the_same_bits_in_any_batch(format):
-    shapes = [(70, 32), (33, 1056)] if "int" in format else [(1, 1), (70, 37), (33, 1056)]
+    shapes = [(1, 1), (70, 37), (33, 1056)]
+    if format in GGUF_TYPES:
+        shapes = [(70, 256), (33, 768)] if "_K" in format else [(70, 32), (33, 1056)]
     for (outputs, inputs), biased in itertools.product(shapes, (False, True)):
         weight = random_weight(outputs, inputs, format)
         bias = torch.randn(outputs) if biased else None
         matrix = cpu.Matrix(weight, bias)
         x = torch.randn(inputs, 205).T
         x[3] = 0
-        seen = rounded_to_int8(x) if "int" in format else x.double()
+        seen = rounded_to_int8(x) if format in GGUF_TYPES else x.double()
         expected = seen @ in_float64(weight).T + (bias if biased else 0)
         torch.set_num_threads(3)
         whole = matrix(x)
@@ -88,27 +100,29 @@ def test_products_equal_float64_and_have_the_same_bits_in_any_batch(format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_rows_come_back_exactly_from_a_copy_of_the_stated_size(format):
-    weight = random_weight(64, 96, format)
+    weight = random_weight(64, 512, format)
     matrix = cpu.Matrix(weight)
     ids = torch.randperm(64).view(2, 32)
     assert torch.equal(matrix.rows(ids).double(), in_float64(weight)[ids])
-    bits = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.5, "int4": 4.5}[format]
-    assert matrix.nbytes == 64 * 96 * bits / 8
+    if isinstance(weight, Quantized):
+        assert torch.equal(cpu.dequantize(weight).double(), in_float64(weight))
+    assert matrix.nbytes == weight.data.nbytes
     for id in -1, 64:
         with pytest.raises(IndexError):
             matrix.rows(torch.tensor([id]))
 
 
-@pytest.mark.parametrize(
-    ("format", "value"), [("int8", -128), ("int8", 127), ("int4", -8), ("int4", 7)]
-)
-def test_the_largest_integers_do_not_overflow_and_nan_is_not_lost(format, value):
-    values = torch.full((1, 32), value, dtype=torch.int8)
-    matrix = cpu.Matrix(Quantized(format, values, torch.ones(1, 1).half()))
-    x = torch.tensor([[127.0], [-127.0], [1.0]]).repeat(1, 32)
+@pytest.mark.parametrize("format", GGUF_TYPES)
+def test_the_largest_integers_do_not_overflow_and_nan_is_not_lost(format):
+    fills = torch.tensor([[0x00], [0x7F], [0x80], [0xFF]], dtype=torch.uint8)
+    data = random_blocks(GGUF_TYPES[format], 4, 256, fills)
+    weight = Quantized(format, data)
+    x = torch.tensor([[127.0], [-127.0], [1.0]]).repeat(2, 256)
     x[2, 5] = torch.nan
-    expected = torch.tensor([[127.0], [-127.0], [torch.nan]]) * 32 * value
-    torch.testing.assert_close(matrix(x), expected, atol=0, rtol=0, equal_nan=True)
+    expected = x.double() @ in_float64(weight).T
+    for tokens in 3, 6:
+        product = cpu.Matrix(weight)(x[:tokens]).double()
+        torch.testing.assert_close(product, expected[:tokens], atol=1e-3, rtol=1e-5, equal_nan=True)
 
 
 def test_float16_extremes_are_widened_exactly():

@@ -9,15 +9,6 @@ from drafthead.targets.kernels.cpu.quantize import FORMATS, quantize
 GGUF_TYPES = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
 
 
-def as_gguf_bytes(quantized):
-    scales = quantized.scales.numpy().reshape(-1, 1).view(np.uint8)
-    values = quantized.values.numpy().reshape(-1, 32)
-    if quantized.format == "int4":
-        nibbles = (values + 8).astype(np.uint8)
-        values = nibbles[:, :16] | (nibbles[:, 16:] << 4)
-    return np.concatenate([scales, values.view(np.uint8)], 1).reshape(quantized.shape[0], -1)
-
-
 def awkward_weight():
     """Several chunks long, with zero blocks, tied extremes, and values on and beside a rounding
     tie.
@@ -38,8 +29,7 @@ def test_blocks_equal_those_of_the_gguf_package(format, dtype):
     weight = awkward_weight().to(dtype)
     expected = gguf.quantize(weight.float().numpy(), GGUF_TYPES[format])
     quantized = quantize(weight, format)
-    assert np.array_equal(as_gguf_bytes(quantized), expected)
-    assert np.array_equal(quantized.dequantize(), gguf.dequantize(expected, GGUF_TYPES[format]))
+    assert np.array_equal(quantized.data, expected)
     assert torch.equal(weight, awkward_weight().to(dtype))
 
 

@@ -15,11 +15,9 @@ from torch import Tensor
 
 from drafthead.targets.kernels.cpu import bindings, huge_pages
 from drafthead.targets.kernels.cpu.build import library
-from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Quantized
+from drafthead.targets.kernels.cpu.quantize import STORAGES, Quantized, row_bytes
 
-_PANEL = 32  # outputs that are stored together
-# Bytes for 32 weights, in the order of `Storage` in matrix.h.
-_BLOCK_BYTES = {"float32": 128, "float16": 64, "bfloat16": 64, "int8": 34, "int4": 18}
+PANEL = 32  # outputs that are stored together
 
 
 def built_kernel() -> ctypes.CDLL:
@@ -68,39 +66,61 @@ def storage_dtype(weight: Tensor) -> torch.dtype:
     return torch.float16 if survives_float16(weight) else torch.float32
 
 
+def dequantize(weight: Quantized) -> Tensor:
+    """Returns the matrix in float32."""
+    floats = torch.empty(weight.shape, dtype=torch.float32, device="cpu")
+    source = STORAGES.index(weight.format), weight.data.data_ptr(), *weight.shape
+    built_kernel().dequantize(*source, floats.data_ptr(), torch.get_num_threads())
+    return floats
+
+
 class Matrix:
     """`x @ weight.T + bias` without gradients, on a packed copy of the weight.
 
     Float weights give float32 arithmetic. For quantized ones, each block of 32 of a token's inputs
-    is first rounded to int8.
+    is first rounded to int8. If there are more `outputs` than `weight` has, `append` gives the rest.
     """
 
-    def __init__(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, outputs: int | None = None
+    ) -> None:
         self._kernel = built_kernel()
-        self.outputs, self.inputs = weight.shape
+        self.outputs = outputs or weight.shape[0]
+        self.inputs = weight.shape[1]
         self.quantized = isinstance(weight, Quantized)
         self.format: str
         if isinstance(weight, Quantized):
             self.format = weight.format
-            values = weight.values.contiguous()
-            scales = weight.scales.contiguous()
-            check_tensor(scales, (self.outputs, self.inputs // BLOCK_SIZE), torch.float16)
-            check_tensor(values, (self.outputs, scales.shape[1] * BLOCK_SIZE), torch.int8)
+            rows = weight.data
         else:
             dtype = storage_dtype(weight.detach())
             self.format = str(dtype).removeprefix("torch.")
-            values = weight.detach().to("cpu", dtype).contiguous()
-            scales = None
-        panels = math.ceil(self.outputs / _PANEL)
+            rows = weight.detach().to("cpu", dtype).contiguous()
+        padded = math.ceil(self.outputs / PANEL) * PANEL
         self._bias = None
         if bias is not None:
-            self._bias = torch.zeros(panels * _PANEL, dtype=torch.float32)
+            self._bias = torch.zeros(padded, dtype=torch.float32)
             self._bias[: self.outputs] = bias.detach()
-        self._data = huge_pages.zeros(panels * self.inputs * _BLOCK_BYTES[self.format])
-        storage = list(_BLOCK_BYTES).index(self.format)
+        self._data = huge_pages.zeros(padded * row_bytes(self.format, self.inputs))
         addresses = (self._data.data_ptr(), address(self._bias))
+        storage = STORAGES.index(self.format)
         self.struct = bindings.Matrix(*addresses, self.outputs, self.inputs, storage)
-        self._kernel.pack(self.struct, values.data_ptr(), address(scales), torch.get_num_threads())
+        self._filled = 0
+        self._pack(rows)
+
+    def append(self, weight: Quantized) -> None:
+        """Packs further rows, behind a whole number of panels."""
+        if (weight.format, weight.shape[1]) != (self.format, self.inputs):
+            raise RuntimeError(f"expected rows of {self.inputs} inputs in {self.format}")
+        self._pack(weight.data)
+
+    def _pack(self, rows: Tensor) -> None:
+        if self._filled % PANEL or self._filled + len(rows) > self.outputs:
+            raise RuntimeError(f"{len(rows)} rows do not fit behind {self._filled}")
+        start = self._data.data_ptr() + self._filled * row_bytes(self.format, self.inputs)
+        part = bindings.Matrix(start, None, len(rows), self.inputs, self.struct.storage)
+        self._kernel.pack(part, rows.data_ptr(), torch.get_num_threads())
+        self._filled += len(rows)
 
     @property
     def nbytes(self) -> int:

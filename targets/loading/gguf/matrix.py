@@ -1,66 +1,73 @@
-"""A matrix in one of GGUF's types."""
+"""A matrix in any of GGUF's types. Those that the kernel lacks are widened to int8."""
+
+import math
+from collections.abc import Callable
 
 import gguf
 import torch
 from torch import Tensor
 
-from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, Format, Quantized, quantize
+from drafthead.targets.kernels.cpu.quantize import BLOCK_SIZE, BlockFormat, Quantized, quantize
 from drafthead.targets.loading.gguf.header import StoredTensor, dequantize
 from drafthead.targets.loading.matrices import ALL_ROWS, Rows, StoredMatrix
 
-_FORMATS: dict[gguf.GGMLQuantizationType, Format] = {
-    gguf.GGMLQuantizationType.Q8_0: "int8",
-    gguf.GGMLQuantizationType.Q4_0: "int4",
+_NATIVE: dict[str, BlockFormat] = {
+    "Q8_0": "int8",
+    "Q4_0": "int4",
+    "Q5_0": "Q5_0",
+    "Q4_K": "Q4_K",
+    "Q5_K": "Q5_K",
+    "Q6_K": "Q6_K",
 }
-_QUANTIZATION_ERROR = {"int8": 1 / 127, "int4": 1.01 / 8}  # 1% is for the scale
-_SCALE_BYTES = 2
-_ROWS_AT_ONCE = 64
+# Types whose weights are small whole numbers times one scale, and that scale in a block's bytes.
+_OWN_SCALES: dict[str, Callable[[Tensor], Tensor]] = {
+    "IQ4_NL": lambda blocks: blocks[..., :2].view(torch.float16),
+    "TQ1_0": lambda blocks: blocks[..., -2:].view(torch.float16),
+    "TQ2_0": lambda blocks: blocks[..., -2:].view(torch.float16),
+    "MXFP4": lambda blocks: torch.exp2(blocks[..., :1] - 128.0).half(),
+}
+
+
+def _error(kind: gguf.GGMLQuantizationType) -> float:
+    """Bounds a type's rounding, relative to the largest weight of a block.
+
+    Plain blocks are off by one step at most. Other quantizers search for scales, and clip more.
+    """
+    weights, nbytes = gguf.GGML_QUANT_SIZES[kind]
+    bits: int = math.ceil(8 * nbytes / weights) - 1  # less those of the scales
+    step = 1.01 * 2.0 ** (1 - bits)  # 1% is for the scale
+    return step if kind.name in ("Q8_0", "Q5_0", "Q4_0") else 2 * step
 
 
 class GgufMatrix(StoredMatrix):
     """A matrix that stays in its file. `order` is the file's row for each of ours."""
 
+    format: BlockFormat
+
     def __init__(self, tensor: StoredTensor, order: Tensor | None) -> None:
         self.type = tensor.type
-        # Files keep a few matrices in a type of higher precision, which the kernel does not have.
-        format = _FORMATS.get(self.type, "int8")
-        super().__init__(torch.from_numpy(tensor.data), tensor.shape[1], format)
-        self.widened_from = None if self.type in _FORMATS else self.type.name
-        self.error = _QUANTIZATION_ERROR[format]
+        self.file_type = name = tensor.type.name
+        super().__init__(torch.from_numpy(tensor.data), tensor.shape[1], _NATIVE.get(name, "int8"))
+        self.widened_from = None if name in _NATIVE else name
+        self.error = _error(self.type)
         self._order = order
 
     def _bytes(self, rows: Rows) -> Tensor:
-        ids = torch.arange(self.outputs)[rows] if isinstance(rows, slice) else rows
-        return self.data.index_select(0, ids if self._order is None else self._order[ids])
+        return self.data[rows if self._order is None else self._order[rows]].contiguous()
 
     def original(self, rows: Rows) -> Tensor:
         if self.widened_from:
             return torch.from_numpy(dequantize(self._bytes(rows).numpy(), self.type))
-        return self._unpack(rows).dequantize()
+        return self.dequantized(rows)
 
     def read(self, rows: Rows = ALL_ROWS) -> Quantized:
-        assert self.format
-        ids = torch.arange(self.outputs)[rows]
-        values = torch.empty(len(ids), self.inputs, dtype=torch.int8)
-        scales = torch.empty(len(ids), self.inputs // BLOCK_SIZE, dtype=torch.float16)
-        for start in range(0, len(ids), _ROWS_AT_ONCE):
-            part = slice(start, start + _ROWS_AT_ONCE)
-            some = self._convert(ids[part]) if self.widened_from else self._unpack(ids[part])
-            values[part] = some.values
-            scales[part] = some.scales
-        return Quantized(self.format, values, scales)
-
-    def _convert(self, rows: Rows) -> Quantized:
-        return quantize(self.original(rows), "int8")
-
-    def _unpack(self, rows: Rows) -> Quantized:
-        """Splits each block into its float16 scale and the values behind it."""
-        assert self.format
-        data = self._bytes(rows)
-        blocks = data.view(len(data), self.inputs // BLOCK_SIZE, -1)
-        scales = blocks.view(torch.float16)[..., 0].contiguous()
-        values = blocks[..., _SCALE_BYTES:]
-        if self.format == "int4":
-            # Byte i holds value i in its low half and value i + 16 in its high half, each plus 8.
-            values = torch.cat([values & 15, values >> 4], -1).sub_(8)
-        return Quantized(self.format, values.flatten(1).view(torch.int8), scales)
+        if not self.widened_from:
+            return Quantized(self.format, self._bytes(rows))
+        weight = self.original(rows)
+        if self.widened_from not in _OWN_SCALES:
+            return quantize(weight, "int8")
+        weights, nbytes = gguf.GGML_QUANT_SIZES[self.type]
+        scales = _OWN_SCALES[self.widened_from](self._bytes(rows).unflatten(1, (-1, nbytes)))
+        scales = scales.repeat_interleave(weights // BLOCK_SIZE, 1)
+        values = (weight.unflatten(1, (-1, BLOCK_SIZE)) / scales).nan_to_num_(0, 0, 0)
+        return Quantized.of_blocks("int8", scales, values.to(torch.int8))

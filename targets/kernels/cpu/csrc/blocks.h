@@ -84,15 +84,15 @@ static void rms_norm(const float* x, const float* weight, Int width, float epsil
 struct QuantizedBlock {
     int8_t values[BLOCK];
     float scale;
-    // These cancel the bias with which weights are stored.
+    float sum;  // of the values
+    // These cancel the bias with which weights are stored: in 8 bits, and then in 4, in 5, and in 6
+    // for either half of the block.
     int32_t int8_start;
-    int32_t int4_start;
-#ifdef USE_PAIRS
-    int32_t pairs[BLOCK / 2];  // the `even_bytes` of the values, and then the `odd_bytes`
-#endif
+    int32_t starts[4];
+    int32_t pairs[SUMS_PAIRS ? BLOCK / 2 : 1];  // the values' `even_bytes`, and then `odd_bytes`
 };
 
-INLINE void quantize(const float* x, QuantizedBlock& block) {
+__attribute__((noinline)) static void quantize(const float* x, QuantizedBlock& block) {
     // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
     Ints bits[BLOCK_VECTORS];
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) bits[v] = load<Ints>(x + v * LANES) & 0x7fffffff;
@@ -105,18 +105,28 @@ INLINE void quantize(const float* x, QuantizedBlock& block) {
         values[v] = (Ints)((Bits)rounded - (Bits)splat(ROUNDER));
         store_int8(block.values + v * LANES, values[v]);
     }
-    uint32_t sum = block_sum<uint32_t>(values);
+    uint32_t sums[2][2] = {};  // for either half of the block, and either pair of a quad
+    typedef uint32_t Quad __attribute__((vector_size(16)));
+    Quad quads[2][4];
+    memcpy(quads, values, sizeof quads);
+    UNROLL for (int half = 0; half < 2; half++) {
+        Quad quad = quads[half][0] + quads[half][1] + quads[half][2] + quads[half][3];
+        UNROLL for (int i = 0; i < 4; i++) sums[half][i / 2] += quad[i];
+        block.starts[2 + half] = narrow_start(-32 * sums[half][0], -32 * sums[half][1]);
+    }
+    uint32_t first = sums[0][0] + sums[1][0];
+    uint32_t second = sums[0][1] + sums[1][1];
+    block.starts[0] = narrow_start(-8 * first, -8 * second);
+    block.starts[1] = narrow_start(-16 * first, -16 * second);
+    block.int8_start = -INT8_BIAS * (first + second);
+    block.sum = int32_t(first + second);
     block.scale = peak / 127;
-    block.int8_start = -INT8_BIAS * sum;
-    block.int4_start = -8 * sum;
-#ifdef USE_PAIRS
-    Ints quads = {};
-    memcpy(&quads, block.values, BLOCK);
-    Ints even = even_bytes(quads);
-    Ints odd = odd_bytes(quads);
-    memcpy(block.pairs, &even, BLOCK);
-    memcpy(block.pairs + BLOCK / 4, &odd, BLOCK);
-#endif
+    if constexpr (SUMS_PAIRS) {
+        Ints bytes = {};
+        memcpy(&bytes, block.values, smaller(BLOCK, sizeof bytes));
+        Ints halves[] = {even_bytes(bytes), odd_bytes(bytes)};
+        for (int i = 0; i < 2; i++) memcpy(block.pairs + i * BLOCK / 4, halves + i, BLOCK);
+    }
 }
 
 // So many tokens share one read of the weights. Their inputs stay in the cache meanwhile.

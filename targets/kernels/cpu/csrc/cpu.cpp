@@ -1,6 +1,7 @@
 // The CPU kernel's entry points, which bindings.py declares. Those that return a bool give false if
-// memory ran out. The headers, from the bottom up: vectors, blocks, threads, matrix, products and
-// attention; model and forward; attention_layer, recurrent and mlp; buffers and layers.
+// memory ran out. The headers, from the bottom up: vectors, blocks and threads; formats, tiles,
+// matrix, quantized_products, products and attention; model and forward; attention_layer, recurrent
+// and mlp; buffers and layers.
 
 #include <stdlib.h>
 
@@ -35,9 +36,22 @@ void use_runtime(decltype(Runtime::parallel) parallel, int (*thread_number)(),
     runtime = {parallel, thread_number, thread_count};
 }
 
-void pack(const Matrix* w, const void* weights, const uint16_t* scales, Int threads) {
+void pack(const Matrix* w, const void* weights, Int threads) {
     in_parallel(threads, [&](Worker& worker) {
-        worker.share(w->panels(), [&](Int panel) { pack_panel(*w, panel, weights, scales); });
+        worker.share(w->panels(), [&](Int panel) { pack_panel(*w, panel, weights); });
+    });
+}
+
+// Rows of GGUF's bytes in float32.
+void dequantize(Int storage, const uint8_t* bytes, Int count, Int inputs, float* rows,
+                Int threads) {
+    in_parallel(count > 1 ? threads : 1, [&](Worker& worker) {
+        worker.share(count, [&](Int i) {
+            with_format(storage, [&](auto format) {
+                const uint8_t* from = bytes + i * (inputs / format.WIDTH) * format.BYTES;
+                dequantize_row(format, from, inputs, rows + i * inputs);
+            });
+        });
     });
 }
 

@@ -18,8 +18,10 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
+#define INLINE_METHOD inline __attribute__((always_inline))
+#define INLINE static INLINE_METHOD
 #define UNROLL _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1")
 
 using Int = int64_t;
 
@@ -40,6 +42,7 @@ constexpr int REGISTERS = 16;
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
 template <class Vector = Floats>
 INLINE Vector load(const void* from) {
@@ -50,11 +53,18 @@ INLINE Vector load(const void* from) {
 
 INLINE void store(float* to, Floats vector) { memcpy(to, &vector, sizeof vector); }
 INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats to_floats(Ints a) { return __builtin_convertvector(a, Floats); }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 INLINE Int smaller(Int a, Int b) { return a < b ? a : b; }
 INLINE Int larger(Int a, Int b) { return a > b ? a : b; }
 INLINE Int divide_up(Int a, Int b) { return (a + b - 1) / b; }
+
+constexpr Int CACHE_LINE = 64;
+constexpr Int PREFETCH_DISTANCE = 8192;  // in bytes
+
+// Into the second-level cache, which takes more requests at once than the first.
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // Each instruction set defines:
 //   multiply_add(a, b, c)      a * b + c
@@ -201,39 +211,56 @@ constexpr int INT8_BIAS = 128;  // VNNI multiplies unsigned bytes with signed on
 constexpr int INT8_BIAS = 0;
 #endif
 
-// A step adds, in each lane, the products of four weights with four inputs. In int8 the weights are
-// signed values plus INT8_BIAS. In int4 they are 0..15, and `int4_total` follows eight steps.
-#if (defined(USE_AVX512) || defined(USE_AVX2)) && !defined(USE_VNNI)
-
-#define USE_PAIRS  // products are summed in pairs, and not in quads
-typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-
-INLINE Ints add_pairs(Ints a) { return short_pairs(a, (Ints)(Shorts{} + 1)); }
-
 // The first and third byte of each quad, and the second and fourth, in 16 bits each.
 INLINE Ints even_bytes(Ints quads) { return (Ints)((Shorts)((Bits)quads << 8) >> 8); }
 INLINE Ints odd_bytes(Ints quads) { return (Ints)((Shorts)quads >> 8); }
+
+// A step adds, in each lane, the products of four weights with four inputs. In int8 the weights are
+// signed values plus INT8_BIAS. Narrow ones have up to six bits and no sign. Their steps begin from
+// `narrow_start`, with the sums for a quad's first and second pair, and end in `narrow_total`.
+#if (defined(USE_AVX512) || defined(USE_AVX2)) && !defined(USE_VNNI)
+
+constexpr bool SUMS_PAIRS = true;  // products are summed in pairs, and not in quads
+
+INLINE Ints add_pairs(Ints a) { return short_pairs(a, (Ints)(Shorts{} + 1)); }
+INLINE Ints int16_step(Ints sum, Ints weights, Ints inputs) {
+    return sum + short_pairs(weights, inputs);
+}
 
 // Pairs of products are summed in 16 bits, which unsigned weights up to 255 would overflow.
 INLINE Ints int8_step(Ints sum, Ints weights, Ints inputs) {
     return sum + add_pairs(byte_pairs(magnitudes(weights), times_sign(inputs, weights)));
 }
 
-// 16 products of at most 15 * 127 fit in 16 bits.
-INLINE Ints int4_step(Ints sum, Ints weights, Ints inputs) {
-    return (Ints)((Shorts)sum + (Shorts)byte_pairs(weights, inputs));
+// These sums wrap around, so only their totals must fit in 16 bits. Those of 16 products of at most
+// 16 * 127 do, and those of 8 products of at most 32 * 127.
+INLINE Ints narrow_step(Ints sum, Ints weights, Ints inputs) {
+    typedef uint16_t Wrapping __attribute__((vector_size(4 * LANES)));
+    return (Ints)((Wrapping)sum + (Wrapping)byte_pairs(weights, inputs));
 }
 
-INLINE Ints int4_total(Ints sum) { return add_pairs(sum); }
+INLINE int32_t narrow_start(uint16_t first, uint32_t second) { return first | second << 16; }
+INLINE Ints narrow_total(Ints sum) { return add_pairs(sum); }
+
+// Keeps GCC from reordering a chain of sums, with which it runs out of registers.
+INLINE Ints in_order(Ints sum) {
+    asm("" : "+v"(sum));
+    return sum;
+}
 
 #else
 
+constexpr bool SUMS_PAIRS = false;
+
+Ints int16_step(Ints sum, Ints weights, Ints inputs);  // only for sums of pairs
 INLINE Ints int8_step(Ints sum, Ints weights, Ints inputs) {
     return byte_quads(sum, weights, inputs);
 }
-INLINE Ints int4_step(Ints sum, Ints weights, Ints inputs) {
+INLINE Ints narrow_step(Ints sum, Ints weights, Ints inputs) {
     return byte_quads(sum, weights, inputs);
 }
-INLINE Ints int4_total(Ints sum) { return sum; }
+INLINE int32_t narrow_start(uint32_t first, uint32_t second) { return first + second; }
+INLINE Ints narrow_total(Ints sum) { return sum; }
+INLINE Ints in_order(Ints sum) { return sum; }
 
 #endif
