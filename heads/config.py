@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from drafthead.targets.models.rotary import rope_settings
+from drafthead.targets.models.rotary import frequencies, rope_settings
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.schema import bounded
@@ -53,6 +53,12 @@ class LayerShape:
     qkv_bias: bool = False  # as in Qwen2
     qk_norm: bool = False  # as in Qwen3
     output_bias: bool = False  # in the attention's last projection
+
+    def rope(self) -> tuple[torch.Tensor, float]:
+        """Returns the frequencies of RoPE, which may cover only a part of a head, and its scale."""
+        parameters = dict(self.rope_parameters)
+        width = int(self.head_dim * parameters.pop("partial_rotary_factor", 1))
+        return frequencies(width, self.max_positions, parameters)
 
     @classmethod
     def like(cls, target: Target) -> "LayerShape":

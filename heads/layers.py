@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.heads.config import LayerShape
-from drafthead.targets.models.rotary import frequencies
 
 # (layer, query, keys, values) -> output. The inputs are [batch, heads, tokens, head_dim], and the
 # output is [batch, queries, heads, head_dim].
@@ -51,7 +50,8 @@ class Rotary(nn.Module):
 
     def __init__(self, shape: LayerShape) -> None:
         super().__init__()
-        half, self.scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
+        half, self.scale = shape.rope()
+        self.is_partial = 2 * len(half) < shape.head_dim
         self.register_buffer(
             "bits", torch.cat([-half, half]).float().view(torch.int32), persistent=False
         )
@@ -62,6 +62,12 @@ class Rotary(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         """Rotates x [batch, heads, tokens, head_dim] by its positions [batch, tokens]."""
+        if not self.is_partial:
+            return self._rotate(x, positions)
+        width = len(self.bits)
+        return torch.cat([self._rotate(x[..., :width], positions), x[..., width:]], -1)
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         angles = positions[:, None, :, None] * self.frequencies
         rotated = x * angles.cos() + x.roll(x.shape[-1] // 2, -1) * angles.sin()
         return (rotated if self.scale == 1 else rotated * self.scale).to(x.dtype)

@@ -78,6 +78,14 @@ def unrolled(step, states, ids):
     return torch.stack(result)
 
 
+def on_a_part(config, rope):
+    """Returns the RoPE and the attention of a family that is Llama but for a partial RoPE."""
+    sizes = {key: getattr(config, key) for key in SIZES if key != "rope_theta"}
+    built = AutoConfig.for_model("stablelm", **sizes, rope_parameters=rope, initializer_range=0.2)
+    model = AutoModel.from_config(built, attn_implementation="eager")
+    return model.rotary_emb, model.layers[0].self_attn
+
+
 def eagle3(taps=(2, 4, 5), prefix="midlayer.", model_type="llama", own_embedding=False, **keys):
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -87,6 +95,8 @@ def eagle3(taps=(2, 4, 5), prefix="midlayer.", model_type="llama", own_embedding
     } | keys
     model, width = stock(model_type, config), config["hidden_size"]
     (layer,), ids = model.layers, torch.randperm(48)[:20]  # not ascending
+    if rope := keys.get("rope_parameters"):
+        model.rotary_emb, layer.self_attn = on_a_part(model.config, rope)
     for name in "q_proj", "k_proj", "v_proj":
         outputs = getattr(layer.self_attn, name).out_features
         setattr(
@@ -401,6 +411,9 @@ PUBLISHED = {
 }
 IN_SAFETENSORS = {
     "EAGLE-3 with a window": lambda: eagle3(layer_types=[SLIDING], sliding_window=2),
+    "EAGLE-3 with partial RoPE": lambda: eagle3(
+        rope_parameters={"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
+    ),
     "EAGLE-3 with biases": lambda: eagle3(attention_bias=True),
     "EAGLE-3 on the last layer": lambda: eagle3(
         (4, 6, LAST_OUTPUT), eagle_config={"eagle_aux_hidden_state_layer_ids": [4, 6, 8]}

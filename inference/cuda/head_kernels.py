@@ -35,7 +35,7 @@ def use_kernels(head: nn.Module, kernels: Kernels | None) -> None:
                 vars(module).pop("forward", None)
         elif type(module) is Norm:
             vars(module)["forward"] = _norm(module, kernels)
-        elif type(module) is Rotary:
+        elif type(module) is Rotary and not module.is_partial:
             vars(module)["forward"] = _rotary(module, kernels)
         elif type(module) is GatedMLP:
             vars(module)["forward"] = _mlp(module, kernels)

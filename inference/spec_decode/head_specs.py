@@ -11,7 +11,6 @@ from drafthead.targets.models.parts import (
     read_layer,
     read_mlp,
 )
-from drafthead.targets.models.rotary import frequencies
 from drafthead.targets.models.spec import (
     AttentionSpec,
     BlockConvSpec,
@@ -24,7 +23,7 @@ from drafthead.targets.models.spec import (
 def head_spec(head: Any, final_norm: str | None) -> DecoderSpec:
     """Describes a head whose `layers` are those of heads/layers.py."""
     shape = head.config.layer
-    half, scale = frequencies(shape.head_dim, shape.max_positions, shape.rope_parameters)
+    half, scale = shape.rope()
     rope = RopeSpec(tuple(half.tolist()), scale)
     names = module_names(head)
 

@@ -107,7 +107,7 @@ def test_nested_layer_ids_are_read_as_sglang_reads_them_for_the_family(family, i
         ("EAGLE", "llama", "int8"),
         ("EAGLE-3", "gemma3", "int8"),
         ("speculators", "qwen3_moe", None),
-        ("SpecForge", "qwen3_5", "int8"),
+        ("EAGLE-3 with partial RoPE", "qwen3_5", "int8"),
         ("DFlash", "gemma4", "int8"),
         ("DFlash with scales", "gemma3", None),
         ("DFlash with a sliding layer", "qwen3_5_moe", None),
@@ -196,6 +196,15 @@ def test_sglang_s_other_spellings_give_the_same_head(change, tmp_path):
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
 
 
+def test_a_block_head_rotates_all_channels_whatever_its_config_took_from_qwen3_5(tmp_path):
+    rope = {"rope_theta": 50.0, "partial_rotary_factor": 0.25, "mrope_section": [1, 0, 0]}
+    expected = publish(tmp_path, "DeepSpec's DSpark", setting(rope_parameters=rope))
+    with pytest.warns(UserWarning, match="partial_rotary_factor is ignored"):
+        chains = Chains(load_head(tmp_path).bind(TARGET), TARGET, TEXT)
+    logits = chains.at(len(TEXT) - 1, len(expected))[1]
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
+
+
 class Hostile:
     def __reduce__(self):
         return os.getcwd, ()
@@ -234,6 +243,7 @@ class Hostile:
             setting(eagle_aux_hidden_state_layer_ids=[1, 2, 9]),
             "output of layer 8.* --target",
         ),
+        ("EAGLE-3", setting(partial_rotary_factor=0.3), "partial_rotary_factor of 0.3"),
         ("EAGLE-3", setting(kv_lora_rank=8), "latent attention"),
         ("EAGLE-3", setting(parallel_drafting=True), "P-EAGLE"),
         (

@@ -62,6 +62,8 @@ def _attention_traits(config: HeadConfig, target: Target) -> Iterator[Trait]:
     rope = layer.rope_parameters.get("rope_type", "default")
     if rope != "default":
         yield Trait(f"rope_{rope}", f"RoPE scaling of the type {rope}")
+    if "partial_rotary_factor" in layer.rope_parameters:
+        yield Trait("partial_rope", "RoPE on only a part of each attention head")
     if layer.qkv_bias and layer.output_bias:
         yield Trait("attention_bias", "biases on all four projections of its attention")
     elif layer.qkv_bias:

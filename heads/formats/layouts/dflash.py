@@ -3,6 +3,7 @@
 DSpark and DFlash 2 add to this layout.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -138,6 +139,12 @@ def read_body(
             tensors[name] = x.float() + 1
     weights = Weights(tensors, published.spell)
     layer = replace(llama.shape_of(weights), qk_norm=False)  # the kind has these norms anyway
+    if layer.rope_parameters.pop("partial_rotary_factor", None):
+        warnings.warn(
+            "the head's partial_rotary_factor is ignored: the trainers of this kind copy it from "
+            "the target's config, but rotate all channels.",
+            stacklevel=2,
+        )
     embedding = weights.get(EMBEDDING)
     tables = Tables.take(weights, target, llama.hidden_size, keys.draft_vocab_size)
     tables = replace(tables, embedding=_own_embedding(embedding, target))

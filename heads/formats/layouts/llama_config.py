@@ -8,7 +8,6 @@ from drafthead.heads.base import Head
 from drafthead.heads.config import LayerShape
 from drafthead.heads.formats.layouts.published import pick, require
 from drafthead.heads.weights import Weights
-from drafthead.targets.models.rotary import frequencies
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError, first_line
 from drafthead.utils.schema import bounded
@@ -31,6 +30,7 @@ class LlamaKeys:
     max_position_embeddings: int = bounded(2048)
     rms_norm_eps: float = bounded(1e-6, low=0)
     rope_theta: float = bounded(10000.0)
+    partial_rotary_factor: float = 1.0
     rope_dim: int | None = bounded(None)
     rope_scaling: dict[str, Any] = field(default_factory=dict)
     rope_parameters: dict[str, Any] = field(default_factory=dict)
@@ -47,20 +47,29 @@ class LlamaKeys:
         rope = {"rope_theta": self.rope_theta} | self.rope_parameters | self.rope_scaling
         older = rope.pop("type", "default")
         rope["rope_type"] = rope.get("rope_type") or older
-        require(rope, partial_rotary_factor=1)
+        share = rope.pop("partial_rotary_factor", None) or self.partial_rotary_factor
         require({"rope_dim": rope.pop("rope_dim", self.rope_dim)}, rope_dim=head_dim)
         if rope.pop("mrope_section", None):  # which is plain RoPE on text
             rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
         if rope["rope_type"] == "yarn":
             rope.setdefault("original_max_position_embeddings", context)
+        if share != 1:
+            if not (isinstance(share, float) and 0 < share < 1 and head_dim * share % 2 == 0):
+                raise DraftheadError(
+                    f"a partial_rotary_factor of {share!r} does not fit its heads."
+                )
+            rope["partial_rotary_factor"] = share
+        epsilon = self.rms_norm_eps
+        shape = LayerShape(
+            heads, kv_heads, head_dim, self.intermediate_size, context, epsilon, rope
+        )
         try:
-            frequencies(head_dim, context, rope)
+            shape.rope()
         except Exception as error:  # configs are checked by several libraries
             raise DraftheadError(
                 f"cannot use its RoPE settings {rope}: {first_line(error)}"
             ) from error
-        epsilon = self.rms_norm_eps
-        return LayerShape(heads, kv_heads, head_dim, self.intermediate_size, context, epsilon, rope)
+        return shape
 
     def shape_of(self, weights: Weights) -> LayerShape:
         """Returns the shape with the first layer's biases and norms, which configs misstate."""
@@ -82,13 +91,7 @@ class _WindowKeys:
 
 
 def read_llama(config: dict[str, Any]) -> LlamaKeys:
-    require(
-        config,
-        hidden_act="silu",
-        partial_rotary_factor=1,
-        rope_is_neox_style=True,
-        is_neox_style=True,
-    )
+    require(config, hidden_act="silu", rope_is_neox_style=True, is_neox_style=True)
     return pick(LlamaKeys, config)
 
 

@@ -286,9 +286,7 @@ def read_gguf(path: Path) -> Published:
     require(own, **{"attention.value_scale": 1, "hyper_connection.count": 0})
     config = {ours: own.get(theirs) for ours, theirs in _KEYS.items()}
     config["head_dim"] = config["head_dim"] or own.get("rope.dimension_count")
-    config["partial_rotary_factor"] = (
-        None if own.get("rope.dimension_count") in (None, config["head_dim"]) else "a part"
-    )
+    require(own, **{"rope.dimension_count": config["head_dim"]})
     config["rope_scaling"] = _read_rope(own.get, tensors.pop(_DIVISORS, None))
     if "d2t" in tensors:
         config["draft_vocab_size"] = len(tensors["d2t"])
