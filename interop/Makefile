@@ -1,5 +1,5 @@
-# Exports against the engines that consume them, GGUF tokenizers against llama.cpp's, and the server
-# against others' clients.
+# Exports against the engines that consume them, GGUF targets and tokenizers against llama.cpp's, and
+# the server against others' clients.
 # docs/contributing.md says what each check shows.
 WORK ?= .work
 PYTHON ?= python3
@@ -22,14 +22,17 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_PROGRESS_BARS := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: all tokenizers llama-drafts llama-tau speculators dflash vllm lm-eval guidellm llama-tools gguf
+.PHONY: all tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm llama-tools gguf
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: tokenizers llama-drafts llama-tau speculators dflash vllm lm-eval guidellm
+all: tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm
 
 tokenizers: $(WORK)/llama_tokenize $(WORK)/ggml-vocab-tekken.gguf
 	$(CHECK) tokenizers_check.py $< $(SOURCE)/models $(WORK)/ggml-vocab-tekken.gguf
+
+gguf-files: $(WORK)/llama_logits $(BUILD)/bin/llama-quantize $(BUILD)/bin/llama-gguf-split $(WORK)/tools/installed
+	$(CHECK) gguf_check.py $< $(BUILD)/bin $(SOURCE) $(TOOLS)/python $(CASES)
 
 llama-drafts: $(BUILD)/bin/llama-speculative-simple $(WORK)/smollm2-135m-f32.gguf
 	$(CHECK) llama_drafts.py $^ $(CASES)
@@ -53,7 +56,7 @@ guidellm: $(WORK)/clients/installed
 	$(OURS) guidellm_check.py $(CLIENTS)/guidellm
 
 # For benchmarks against llama.cpp.
-llama-tools: $(addprefix $(BUILD)/bin/llama-,speculative-simple quantize server perplexity)
+llama-tools: $(addprefix $(BUILD)/bin/llama-,speculative-simple quantize server perplexity bench) $(WORK)/tools/installed
 gguf: $(WORK)/smollm2-135m-f16.gguf
 
 $(SOURCE)/CMakeLists.txt:
@@ -67,7 +70,7 @@ $(BUILD)/CMakeCache.txt: | $(SOURCE)/CMakeLists.txt
 $(BUILD)/bin/llama-%: | $(BUILD)/CMakeCache.txt
 	cmake --build $(BUILD) --parallel $(JOBS) --target llama-$*
 
-$(WORK)/llama_tokenize: llama_tokenize.cpp | $(BUILD)/CMakeCache.txt
+$(WORK)/llama_%: llama_%.cpp | $(BUILD)/CMakeCache.txt
 	cmake --build $(BUILD) --parallel $(JOBS) --target llama
 	$(CXX) -std=c++17 $< -o $@ -I$(SOURCE)/include -I$(SOURCE)/ggml/include \
 		-L$(BUILD)/bin -Wl,-rpath,$(BUILD)/bin -lllama

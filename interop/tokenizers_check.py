@@ -8,12 +8,17 @@ hold added tokens. Usage: tokenizers_check.py LLAMA_TOKENIZE MODELS_FOLDER TEKKE
 import random
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
+
+import gguf
+from gguf import TokenType
 
 from drafthead.targets.loading.gguf.header import Header, read_header
 from drafthead.targets.loading.gguf.pre_tokenizers import PRE_TOKENIZERS
 from drafthead.targets.loading.gguf.tokenizer import build_tokenizer, end_ids
+from gguf_files import add_keys, finish
 
 FILES = """llama-spm phi-3 gemma-4 llama-bpe qwen2 qwen35 gpt-2 mpt starcoder refact command-r
 deepseek-coder"""
@@ -24,6 +29,11 @@ PIECES = [
 ]
 # llama.cpp's pattern for tekken differs from Mistral's on these.
 MARKS_AND_CASE = [" हिन्दी", "ไทยนี้", "e\u0301", "приВет"]
+GEMMA_3_NAMES = {
+    "<|turn>": "<start_of_turn>",
+    "<turn|>": "<end_of_turn>",
+    "<|tool_response>": "<unused>",
+}
 
 
 def with_keys(header: Header, **keys: object) -> Header:
@@ -72,9 +82,36 @@ def check_against_llama(program: str, path: Path, header: Header, pre: str, spac
         check=True,
     )
     ends, *lines = ([int(word) for word in line.split()] for line in done.stdout.splitlines())
+    if "gemma-3" in path.name:  # an HTML tag, at which the original does not stop
+        ends.remove(tokenizer.convert_tokens_to_ids("</s>"))
     checks = [("the ends", sorted(end_ids(header, len(tokenizer))), ends)]
     checks += [(text, tokenizer.encode(text), ids) for text, ids in zip(texts, lines, strict=True)]
     return report(f"  llama.cpp as {pre}{' with a space prefix' * space}", checks)
+
+
+def write_gemma_3(path: Path, gemma_4: Header) -> None:
+    """llama.cpp ships no vocabulary of Gemma 3. This is Gemma 4's, in the form of Gemma 3's files.
+
+    They are SentencePiece with scores, and their runs of white space are added tokens.
+    """
+    tokens, types = [], []
+    stated = [gemma_4.metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type")]
+    for token, kind in zip(*stated, strict=True):
+        is_run = token != "▁" and not token.strip("▁\n\t") and len(set(token)) == 1
+        tokens.append(token.replace("▁", " ") if is_run else GEMMA_3_NAMES.get(token, token))
+        types.append(TokenType.USER_DEFINED if is_run else kind)
+    keys = {
+        "tokenizer_model": "llama",
+        "token_list": tokens,
+        "token_types": types,
+        "token_scores": [-float(index) for index in range(len(tokens))],
+        "bos_token_id": 2,
+        "eos_token_id": 1,
+        "unk_token_id": 3,
+    }
+    writer = gguf.GGUFWriter(path, "gemma3")
+    add_keys(writer, keys)
+    finish(writer)
 
 
 def main(program: str, models: str, tekken: str) -> None:
@@ -94,6 +131,11 @@ def main(program: str, models: str, tekken: str) -> None:
             unchecked.pop(name, None)
             for space in (True, False) if model == "llama" else (False,):
                 passed &= check_against_llama(program, path, header, name, space)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "gemma-3.gguf")
+        write_gemma_3(path, read_header(Path(models, "ggml-vocab-gemma-4.gguf")))
+        print(path.name)
+        passed &= check_against_llama(program, path, read_header(path), "default", False)
     if unchecked:
         sys.exit(f"No vocabulary file has the rule of {', '.join(unchecked)}.")
     if not passed:

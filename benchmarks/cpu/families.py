@@ -163,7 +163,9 @@ def passes(arguments: Namespace) -> list[list[str]]:
     for shape, (one, *larger) in zip(cores, in_turns(runs, arguments.rounds), strict=True):
         ratios = [seconds / one for seconds in larger]
         base = base or ratios
-        cells = [f"{own:.2f}× ({own / other:.2f}×)" for own, other in zip(ratios, base, strict=True)]
+        cells = [
+            f"{own:.2f}× ({own / other:.2f}×)" for own, other in zip(ratios, base, strict=True)
+        ]
         rows.append([shape, f"{1000 * one:.1f}", *cells])
     return rows
 

@@ -192,6 +192,7 @@ def _open_gguf(
     source: str | os.PathLike[str], tokenizer: PreTrainedTokenizerBase | None, format: Format | None
 ) -> Target:
     try:
+        from drafthead.targets.loading.gguf.header import part_names
         from drafthead.targets.loading.gguf.model import read_gguf
     except ModuleNotFoundError as error:
         raise DraftheadError(
@@ -199,21 +200,16 @@ def _open_gguf(
         ) from error
     location = Location.parse(source)
     # Not the real path: in the hub's cache that is a blob, whose name does not end in .gguf.
-    path: Path | None = Path(source).expanduser().absolute()
-    name = str(path)
-    if not location.local and location.subfolder:
-        name = str(location)
+    named = Path(source).expanduser().absolute()
+    is_on_hub = not location.local and location.subfolder
+    paths = []
+    for part in part_names(location.subfolder if is_on_hub else str(named)):
         try:
-            path = replace(location, subfolder="").file(location.subfolder)
+            path = replace(location, subfolder="").file(part) if is_on_hub else Path(part)
         except OSError as error:
             raise DraftheadError(f"cannot load {source}: {hub_problem(error)}") from error
-    if path is None or not path.is_file():
-        raise DraftheadError(f"there is no file {source}.")
-    target = read_gguf(path, name, tokenizer)
-    if format not in (None, target.quantization):
-        raise DraftheadError(f"{source} is already in {target.quantization}, not {format}.")
-    if not _kernel_takes(target):
-        raise DraftheadError(
-            f"cannot load {source}: the CPU kernel does not run layers of its sizes."
-        )
-    return target
+        if path is None or not path.is_file():
+            missing = replace(location, subfolder=part) if is_on_hub else part
+            raise DraftheadError(f"there is no file {missing}.")
+        paths.append(path)
+    return read_gguf(paths, str(location if is_on_hub else named), tokenizer, format)

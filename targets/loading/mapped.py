@@ -30,7 +30,8 @@ class Description:
     name: str
     spec: DecoderSpec
     context: int
-    quantization: Format | None
+    quantization: str | None
+    precision: str | None  # in words, where a GGUF file mixes formats
     sampled_weights: tuple[str, ...]
     vectors: tuple[str, ...]  # the names of the weights that are no matrices
 
@@ -75,7 +76,13 @@ class MappedTarget(Target):
 
     @classmethod
     def of(
-        cls, model: Any, tokenizer: Any, name: str, quantization: Format | None, files: FileWatch
+        cls,
+        model: Any,
+        tokenizer: Any,
+        name: str,
+        quantization: str | None,
+        files: FileWatch,
+        precision: str | None = None,
     ) -> Self:
         """Makes the target of a model whose matrices are stored modules."""
         described = HFTarget(model, tokenizer, name)
@@ -92,7 +99,13 @@ class MappedTarget(Target):
             )
         vectors = tuple(name for name, one in weights.items() if isinstance(one, Tensor))
         description = Description(
-            name, spec, described.context, quantization, described.sampled_weights, vectors
+            name,
+            spec,
+            described.context,
+            quantization,
+            precision,
+            described.sampled_weights,
+            vectors,
         )
         return cls(description, weights, files, tokenizer, model.generation_config, lambda: model)
 
@@ -115,10 +128,19 @@ class MappedTarget(Target):
 
     @property
     def precision(self) -> str:
-        matrices = [one for one in self.weights.values() if isinstance(one, StoredMatrix)]
-        widened = sorted({matrix.widened_from for matrix in matrices if matrix.widened_from})
-        remark = f" (with its {' and '.join(widened)} tensors as int8)" if widened else ""
-        return super().precision + remark
+        return self.description.precision or super().precision
+
+    @property
+    def is_from_gguf(self) -> bool:
+        return any(path.suffix.lower() == ".gguf" for path in self.files.paths)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight. Stacked experts count as one tall matrix."""
+        return {
+            name: (one.outputs, one.inputs) if isinstance(one, StoredMatrix) else tuple(one.shape)
+            for name, one in self.weights.items()
+        }
 
     @cached_property
     def _original_embedding(self) -> StoredMatrix:

@@ -53,8 +53,22 @@ def looks_for_mtp(target: Target, prefix: str) -> bool:
     )
 
 
+def _absent(target: Target, error: Exception) -> DraftheadError:
+    return DraftheadError(
+        f"found no MTP weights that can be read in {target.name} ({first_line(error)[:200]}).\n"
+        "Train a head instead: drafthead train head.kind=mtp --target ..."
+    )
+
+
 def read_mtp(target: Target) -> list[dict[str, Tensor]]:
-    """Reads each module's tensors, under the names of `heads.mtp`, through transformers."""
+    """Reads each module's tensors, under the names of `heads.mtp`."""
+    if isinstance(target, MappedTarget) and target.is_from_gguf:
+        from drafthead.targets.loading.gguf.mtp import read_module
+
+        try:
+            return [read_module(target)]
+        except DraftheadError as error:
+            raise _absent(target, error) from error
     config = copy.deepcopy(target.model.config)
     text = config.get_text_config(decoder=True)
     count = (
@@ -68,10 +82,7 @@ def read_mtp(target: Target) -> list[dict[str, Tensor]]:
 
         loaded = MtpModel.from_pretrained(_Declared(wrapped=target.model, config=config))
     except Exception as error:  # absent weights show in many ways
-        raise DraftheadError(
-            f"found no MTP weights that transformers can read in {target.name} ({first_line(error)[:200]}).\n"
-            "Train a head instead: drafthead train head.kind=mtp --target ..."
-        ) from error
+        raise _absent(target, error) from error
     modules = []
     for layer in loaded.layers:
         tensors = {name: value.float().cpu() for name, value in layer.state_dict().items()}

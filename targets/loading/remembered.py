@@ -20,6 +20,7 @@ from torch import Tensor
 
 from drafthead.targets.kernels.cpu.build import cache_folder
 from drafthead.targets.kernels.cpu.matrix import available, built_kernel
+from drafthead.targets.kernels.cpu.quantize import Format
 from drafthead.targets.loading.file_tensors import FileTensors
 from drafthead.targets.loading.mapped import Description, MappedTarget, Weights, matrix_format
 from drafthead.targets.loading.matrices import StoredMatrix
@@ -53,9 +54,10 @@ def _local_path(source: Source) -> Path:
     return Path(found) if is_gguf else Path(found).parent
 
 
-def _stamp(path: Path) -> str:
-    """Digests all that the probe's verdict depends on."""
-    inputs = [*path.iterdir(), *path.glob("*/*.jinja")] if path.is_dir() else [path]
+def _stamp(path: Path, names: list[str]) -> str:
+    """Digests all that the probe's verdict depends on. `names` are those of the weights' files."""
+    parts = map(path.with_name, names)
+    inputs = [*path.iterdir(), *path.glob("*/*.jinja")] if path.is_dir() else parts
     code = Path(__file__).parents[1].rglob("*.py")
     stats = {str(file): file.stat() for file in (*inputs, *code) if file.is_file()}
     files = sorted((name, one.st_size, one.st_ctime_ns) for name, one in stats.items())
@@ -64,11 +66,11 @@ def _stamp(path: Path) -> str:
     return hashlib.sha256(ascii(stamp).encode()).hexdigest()
 
 
-def _read_safetensors(files: FileWatch, description: Description) -> Weights:
+def _read_safetensors(files: FileWatch, description: Description, format: Format | None) -> Weights:
     tensors = FileTensors(files.paths)
     spec = description.spec
     matrices = {
-        f"{name}.weight": tensors.matrix(name, matrix_format(spec, name, description.quantization))
+        f"{name}.weight": tensors.matrix(name, matrix_format(spec, name, format))
         for name in spec.matrices
     }
     vectors = {name: one for name in description.vectors if (one := tensors.get(name)) is not None}
@@ -83,17 +85,18 @@ def _read(path: Path, record: dict[str, Any], load_model: Callable[[], Any]) -> 
     tokenizer = None
     if path.is_dir():
         files = FileWatch(path / name for name in record["files"])
-        weights = _read_safetensors(files, description)
+        weights = _read_safetensors(files, description, record["quantize"])
         if record["tokenizer"]:
             tokenizer = getattr(transformers, record["tokenizer"]).from_pretrained(path)
             tokenizer.chat_template = record["chat_template"]
     else:
-        from drafthead.targets.loading.gguf import config, header, tensors
+        from drafthead.targets.loading.gguf import header, tensors
         from drafthead.targets.loading.gguf.tokenizer import build_tokenizer
 
-        files = FileWatch([path])
-        parsed = header.read_header(path)
-        weights = tensors.read_weights(parsed, config.model_config(parsed))
+        files = FileWatch(map(path.with_name, record["files"]))
+        parsed = header.read_parts(files.paths)
+        reader = tensors.TensorReader(parsed, description.spec, record["quantize"])
+        weights = reader.read_all(record["shapes"])
         tokenizer = build_tokenizer(parsed)
     generation_config = transformers.GenerationConfig.from_dict(record["generation_config"])
     target = MappedTarget(description, weights, files, tokenizer, generation_config, load_model)
@@ -108,7 +111,7 @@ def recall(
     with suppress(*_UNUSABLE):
         record = read_versioned(_record_path(source, quantize), _VERSION)
         path = _local_path(source)
-        if available() and record["stamp"] == _stamp(path):
+        if available() and record["stamp"] == _stamp(path, record["files"]):
             return _read(path, record, load_model)
     return None
 
@@ -134,12 +137,15 @@ def remember(source: Source, quantize: str | None, target: MappedTarget) -> None
     with suppress(*_UNUSABLE):
         path = _local_path(source)
         tokenizer = target.tokenizer
+        files = [file.name for file in target.files.paths]
         record = {
             "format_version": _VERSION,
-            "stamp": _stamp(path),
+            "stamp": _stamp(path, files),
+            "quantize": quantize,
+            "shapes": target.shapes,
             "description": asdict(target.description),
             "revision": target.revision,
-            "files": [file.name for file in target.files.paths],
+            "files": files,
             "tokenizer": tokenizer and type(tokenizer).__name__,
             "chat_template": tokenizer and tokenizer.chat_template,
             "generation_config": target.generation_config.to_dict(),

@@ -24,7 +24,7 @@ from drafthead.targets.loading.auto import open_target
 from drafthead.targets.loading.gguf.header import read_header
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training.data.generation.teacher import read_pieces
-from gguf_files import sentencepiece, vocabulary, write_gguf
+from gguf_files import AS_IN_FILES, sentencepiece, vocabulary, write_gguf
 
 pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")
 
@@ -72,7 +72,7 @@ def test_matrices_of_another_type_become_int8_and_the_summary_says_so(tmp_path):
     }
     expected = write_gguf(tmp_path / "m.gguf", tiny.make_model(**SIZES), Type.Q4_0, kinds)
     target = open_target(tmp_path / "m.gguf")
-    assert target.precision == "int4 (with its F16 and Q4_1 tensors as int8)"
+    assert target.precision == "Q5_0 and int4 (with F16 and Q4_1 tensors as int8)"
     assert_same_logits(target, expected)
 
 
@@ -172,20 +172,21 @@ def test_a_head_knows_its_target_in_a_file_and_no_other(tmp_path, kind):
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("llama", {"kind": Type.Q5_0}, "it is in Q5_0, and only Q8_0 and Q4_0"),
-        ("llama", {"kind": Type.F16}, "it is in F16"),
         ("granite", {}, "its architecture is granite"),
         (
             "llama",
-            {"keys": {"rope_scaling_type": gguf.RopeScalingType.YARN}},
-            "rope.scaling.type is yarn",
+            {"keys": {"rope_scaling_type": gguf.RopeScalingType.LONGROPE}},
+            "it has LongRoPE",
         ),
+        ("phi3", {"tensors": {"rope_factors_long.weight": torch.ones(8)}}, "it has LongRoPE"),
+        ("qwen3_moe", {"keys": {"expert_used_count": 5}, "kind": Type.F32}, "must be at most 4"),
+        ("qwen3", {"keys": {"sliding_window": 4}}, "sliding_window is 4"),
         ("llama", {"keys": {"expert_count": 8}}, "expert_count is 8"),
         ("llama", {"keys": {"sampling_mirostat": 2}}, "mirostat is 2"),
         ("llama", {"keys": {"head_count": 0}}, "head_count is 0, and must be positive"),
         ("llama", {"keys": {"head_count": [4, 4]}}, r"head_count is \[4, 4\], which is no int"),
         ("llama", {"keys": {"head_count_kv": 3}}, "no model has 4 query heads and 3 KV heads"),
-        ("llama", {"keys": {"embedding_length": 33}}, r"and not \[260, 33\]"),
+        ("llama", {"keys": {"embedding_length": 32}}, r"and not \[260, 32\]"),
         ("llama", {"keys": {"block_count": 1 << 24}}, "lacks the tensor blk.2.attn_norm"),
         ("llama", {"keys": {"rope_freq_base": math.nan}}, "freq_base is nan"),
         (
@@ -277,20 +278,25 @@ def test_a_count_past_the_limit_is_refused_before_anything_is_read(tmp_path, sta
         open_target(tmp_path / "m.gguf")
 
 
-@pytest.fixture(scope="module", params=["llama-bpe", "sentencepiece"])
+@pytest.fixture(scope="module", params=["llama", "qwen3_5_moe", "gemma4_moe", "lfm2"])
 def whole_file(request, tmp_path_factory):
     """A file's folder and bytes, and the places in its header where each key or tensor is."""
     path = tmp_path_factory.mktemp("damaged") / "whole.gguf"
-    keys = vocabulary(request.param) if request.param == "llama-bpe" else sentencepiece()
-    model = tiny.make_model(**SIZES | {"num_hidden_layers": 1, "vocab_size": 288})
-    write_gguf(path, model, keys=keys | {"sampling_temp": 0.5, "rope_scaling_factor": 2.0})
+    family = request.param
+    keys = sentencepiece() if family == "gemma4_moe" else vocabulary("llama-bpe")
+    keys |= {"sampling_temp": 0.5, "rope_scaling_factor": 2.0 if family == "llama" else None}
+    kinds = tiny.FAMILIES[family][2].get("layer_types")
+    sizes = {"vocab_size": 288, "num_hidden_layers": 2, "layer_types": kinds and kinds[:2]}
+    write_gguf(
+        path, tiny.quantizable_model(family, **sizes, **AS_IN_FILES.get(family, {})), keys=keys
+    )
     reader = gguf.GGUFReader(path)
     fields = [*reader.fields.values(), *(tensor.field for tensor in reader.tensors)]
     ends = [field.offset + sum(part.nbytes for part in field.parts) for field in fields]
     return path.parent, path.read_bytes(), [0, *ends]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(data=st.data())
 def test_any_bytes_give_a_target_or_a_clear_error(whole_file, data):
     folder, whole, ends = whole_file

@@ -96,7 +96,8 @@ def test_sentencepiece_decodes_to_the_text_that_it_encoded(header_of, space_pref
 @pytest.mark.parametrize(
     ("ends", "others"),
     [
-        (["<|end|>", "<end_of_turn>", "<|file_sep|>", "<EOT>", "</s>"], ["<|user|>"]),
+        (["<|end|>", "<|im_end|>", "<|file_sep|>", "<EOT>", "</s>"], ["<|user|>"]),
+        (["<end_of_turn>", "<eos>"], ["</s>"]),
         (["<|return|>", "<|call|>"], ["<|end|>"]),
     ],
 )

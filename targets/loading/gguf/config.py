@@ -1,98 +1,78 @@
 """Turns a GGUF file's metadata into the settings of config.json and generation_config.json."""
 
-import math
-from typing import Any, TypeVar
+from typing import Any
 
-import gguf
-
-from drafthead.targets.kernels.cpu.quantize import Format
+from drafthead.targets.loading.gguf.architectures import Settings, architecture_of
 from drafthead.targets.loading.gguf.header import Header
+from drafthead.targets.loading.gguf.keys import Keys
 from drafthead.targets.loading.gguf.tokenizer import end_ids, stated_id
 from drafthead.utils.errors import DraftheadError
 
-Number = TypeVar("Number", int, float)
-
-_FILE_TYPES: dict[int, Format] = {
-    gguf.LlamaFileType.MOSTLY_Q8_0: "int8",
-    gguf.LlamaFileType.MOSTLY_Q4_0: "int4",
-}
-# Mistral's files say "llama". Each name is also the model type in transformers.
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _SAMPLING_KEYS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_YARN = {"beta_fast": 32, "beta_slow": 1, "ext_factor": 1, "attn_factor": 1, "log_multiplier": 0}
 
 
-def weight_format(header: Header) -> Format:
-    """Returns the kernel's format for the file's type, and refuses other types and split files."""
-    if header.get("split.count", int, 1) > 1:
-        raise DraftheadError("it is one part of a split file. Join them with llama-gguf-split.")
-    file_type = header.get("general.file_type", int)
-    if file_type in _FILE_TYPES:
-        return _FILE_TYPES[file_type]
-    labels = {known.value: known.name.partition("_")[2] for known in gguf.LlamaFileType}
-    label = labels.get(file_type, f"type {file_type}")
-    raise DraftheadError(
-        f"it is in {label}, and only Q8_0 and Q4_0 files are supported.\n"
-        "Use one of those, or the original model with or without --quantize."
-    )
-
-
-def model_config(header: Header) -> dict[str, Any]:
+def model_config(header: Header) -> Settings:
     """Returns what the model's config.json would hold, and refuses what the kernel cannot run."""
-    architecture = header.get("general.architecture", str)
-    if architecture not in _ARCHITECTURES:
-        raise DraftheadError(
-            f"its architecture is {architecture:.40}. Supported: {', '.join(_ARCHITECTURES)}."
-        )
-
-    def positive(key: str, kind: type[Number], default: Number | None = None) -> Number:
-        value = header.get(f"{architecture}.{key}", kind, default)
-        if not 0 < value < math.inf:
-            raise DraftheadError(f"its {architecture}.{key} is {value}, and must be positive.")
-        return value
-
-    hidden_size = positive("embedding_length", int)
-    num_heads = positive("attention.head_count", int)
-    num_kv_heads = positive("attention.head_count_kv", int, num_heads)
-    head_dim = positive("attention.key_length", int, hidden_size // num_heads)
-    if num_heads % num_kv_heads or head_dim % 2:
-        raise DraftheadError(
-            f"no model has {num_heads} query heads and {num_kv_heads} KV heads of size {head_dim}."
-        )
-    # Each of these changes the forward, and the kernel computes only the value here.
-    assumed: dict[str, object] = {
-        "expert_count": 0,
-        "attention.causal": True,
-        "attention.sliding_window": 0,
-        "rope.dimension_count": head_dim,
-        "rope.scaling.attn_factor": 1,
-    }
-    _require(header, architecture, assumed)
-
-    rope = {"rope_type": "default", "rope_theta": positive("rope.freq_base", float, 10000.0)}
-    # As in llama.cpp, a factor without a type is linear scaling, and a factor of 0 is none.
-    scaling = header.get(f"{architecture}.rope.scaling.type", str, "linear")
-    if scaling != "none":
-        _require(header, architecture, {"rope.scaling.type": "linear"})
-        for key in "rope.scale_linear", "rope.scaling.factor":
-            if header.get(f"{architecture}.{key}", float, 0.0):
-                rope |= {"rope_type": "linear", "factor": positive(key, float)}
-
-    return {
-        "model_type": architecture,
+    architecture = architecture_of(header)
+    keys = Keys(header)
+    for index in range(keys.num_layers):  # before anything takes time by their number
+        header.tensor(f"blk.{index}.attn_norm.weight")
+    hidden_size = keys.size("embedding_length")
+    num_heads = keys.size("attention.head_count")
+    kv_heads = set(keys.by_layer("attention.head_count_kv", num_heads)) - {0} or {num_heads}
+    head_dim = keys.size("attention.key_length", hidden_size // num_heads)
+    for count in kv_heads:
+        if num_heads % count or head_dim % 2:
+            raise DraftheadError(
+                f"no model has {num_heads} query heads and {count} KV heads of size {head_dim}."
+            )
+    keys.require({"attention.causal": True})
+    config = {
+        "model_type": architecture.model_type,
         "vocab_size": _vocab_size(header),
         "hidden_size": hidden_size,
-        "intermediate_size": positive("feed_forward_length", int),
-        "num_hidden_layers": positive("block_count", int),
+        "num_hidden_layers": keys.num_layers,
         "num_attention_heads": num_heads,
-        "num_key_value_heads": num_kv_heads,
+        "num_key_value_heads": max(kv_heads),
         "head_dim": head_dim,
-        "max_position_embeddings": positive("context_length", int),
-        "rms_norm_eps": positive("attention.layer_norm_rms_epsilon", float),
-        "rope_parameters": rope,
-        "attention_bias": architecture != "qwen2" and "blk.0.attn_output.bias" in header.tensors,
-        "mlp_bias": architecture == "llama" and "blk.0.ffn_down.bias" in header.tensors,
+        "max_position_embeddings": keys.positive("context_length", int),
+        "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon", float),
+        "rope_parameters": _rope(keys),
         "tie_word_embeddings": "output.weight" not in header.tensors,
+        "pad_token_id": None,
     } | _token_ids(header)
+    for settings in architecture.settings:
+        config |= settings(keys, config)
+    return config
+
+
+def _rope(keys: Keys) -> Settings:
+    # As in llama.cpp, a factor without a type is linear scaling, and a factor of 0 is none.
+    scaling = keys.header.get(f"{keys.prefix}.rope.scaling.type", str, "linear")
+    if scaling == "longrope" or "rope_factors_long.weight" in keys.header.tensors:
+        raise DraftheadError(
+            "it has LongRoPE, whose frequencies change with the text's length, and the CPU kernel "
+            "does not run that. Use the original model."
+        )
+    keys.require({"rope.scaling.attn_factor": 1})
+    rope = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base", float, 10000.0)}
+    if scaling == "yarn":
+        keys.require({f"rope.scaling.yarn_{key}": value for key, value in _YARN.items()})
+        context = keys.positive("context_length", int)
+        original = keys.positive("rope.scaling.original_context_length", int, context)
+        factor = keys.positive("rope.scaling.factor", float)
+        return rope | {
+            "rope_type": "yarn",
+            "factor": factor,
+            "original_max_position_embeddings": original,
+        }
+    if scaling != "none":
+        keys.require({"rope.scaling.type": "linear"})
+        for key in "rope.scale_linear", "rope.scaling.factor":
+            if keys.get(key, float, 0.0):
+                rope |= {"rope_type": "linear", "factor": keys.positive(key, float)}
+    return rope
 
 
 def generation_config(header: Header) -> dict[str, Any]:
@@ -100,7 +80,7 @@ def generation_config(header: Header) -> dict[str, Any]:
 
     A file that states no way to sample decodes greedily.
     """
-    _require(header, "general.sampling", {"mirostat": 0, "xtc_probability": 0})
+    Keys(header, "general.sampling").require({"mirostat": 0, "xtc_probability": 0})
 
     def stated(key: str) -> float:
         # Rounding undoes float32's, and llama.cpp takes a negative value for "off".
@@ -121,20 +101,8 @@ def generation_config(header: Header) -> dict[str, Any]:
     return config | _token_ids(header)
 
 
-def _require(header: Header, prefix: str, assumed: dict[str, object]) -> None:
-    """Refuses a key that is stated with another value than the assumed one."""
-    for key, value in assumed.items():
-        stated = header.metadata.get(f"{prefix}.{key}", value)
-        if stated != value:
-            raise DraftheadError(
-                f"its {prefix}.{key} is {stated!s:.40}, and only {value} is supported."
-            )
-
-
 def _vocab_size(header: Header) -> int:
-    if "token_embd.weight" not in header.tensors:
-        raise DraftheadError("it lacks the tensor token_embd.weight.")
-    return header.tensors["token_embd.weight"].shape[0]
+    return header.tensor("token_embd.weight").shape[0]
 
 
 def _token_ids(header: Header) -> dict[str, Any]:

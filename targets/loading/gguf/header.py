@@ -4,7 +4,9 @@ The gguf package's reader makes arrays for every token, and takes half a minute 
 """
 
 import math
+import re
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,6 +64,41 @@ class Header:
         if values and type(values[0]) is not kind and (kind, type(values[0])) != (float, int):
             raise DraftheadError(f"its {key} is no list of {kind.__name__}.")
         return values
+
+    def tensor(self, name: str) -> StoredTensor:
+        if name not in self.tensors:
+            raise DraftheadError(f"it lacks the tensor {name}.")
+        return self.tensors[name]
+
+
+def part_names(name: str) -> list[str]:
+    """Returns the names of all parts of a split file, given any one. Other names stay alone."""
+    found = re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", name, re.IGNORECASE)
+    if not found or not int(found[3]):
+        return [name]
+    return [f"{found[1]}-{index + 1:05}{found[2]}" for index in range(int(found[3]))]
+
+
+def read_parts(paths: Sequence[Path]) -> Header:
+    """Reads a model's file, or all parts of a split one. The first holds the metadata."""
+    parts = []
+    for index, path in enumerate(paths):
+        try:
+            part = read_header(path)
+            place = part.get("split.no", int, 0), part.get("split.count", int, 1) or 1
+            if place != (index, len(paths)):
+                raise DraftheadError(
+                    f"it is part {place[0] + 1} of {place[1]} of a split file. Keep the parts "
+                    f"together, under names that end as in -00001-of-{place[1]:05}.gguf."
+                )
+            _check_complete(part)
+        except DraftheadError as error:
+            raise DraftheadError(f"{path.name}: {error}" if paths[1:] else str(error)) from error
+        parts.append(part)
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    if len(tensors) != sum(len(part.tensors) for part in parts):
+        raise DraftheadError("two of its parts hold the same tensor, so they are not of one file.")
+    return Header(parts[0].metadata, tensors)
 
 
 def read_header(path: Path) -> Header:
@@ -167,7 +204,7 @@ def _parse(file: NDArray[np.uint8]) -> Header:
     return header
 
 
-def check_complete(header: Header) -> None:
+def _check_complete(header: Header) -> None:
     """Refuses a file that has zeros where a stopped download reserved room for its weights.
 
     A model's own zeros are a bias or whole rows, such as those that pad the vocabulary.

@@ -32,8 +32,13 @@ _END_NAMES = frozenset(
     """.split()  # noqa: SIM905
 )
 # Beside the first token, the second ends no turn: it is gpt-oss's and Solar's end of one message
-# among several, or an HTML tag in Gemma 4.
-_NOT_ENDS = {"<|return|>": "<|end|>", "<|flush|>": "<|end|>", "<|tool_response>": "</s>"}
+# among several, or an HTML tag in Gemma. llama.cpp does stop at Gemma 3's, unlike the original.
+_NOT_ENDS = {
+    "<|return|>": "<|end|>",
+    "<|flush|>": "<|end|>",
+    "<|tool_response>": "</s>",
+    "<end_of_turn>": "</s>",
+}
 # Phi-3's other added tokens swallow the white space behind them, which its files do not record.
 _PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
