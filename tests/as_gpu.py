@@ -86,7 +86,9 @@ def small(family="llama", **changes):
     sizes = {"vocab_size": 8, "max_position_embeddings": 512}
     if "layer_types" not in tiny.FAMILIES[family][2]:
         sizes["num_hidden_layers"] = 2
-    return tiny.make_model(family, **sizes | changes)
+    model = tiny.make_model(family, **sizes | changes)
+    model.config._experts_implementation = "eager"  # the default asks for a GPU's bandwidth
+    return model
 
 
 def random_drafter(model, kind, target):

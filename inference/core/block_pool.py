@@ -2,9 +2,12 @@
 
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
-from drafthead.targets.kv_cache.cache import NULL_BLOCK, KVCache
+from drafthead.targets.kv_cache.cache import NULL_BLOCK
+
+T = TypeVar("T")
 
 
 class BlockPool:
@@ -16,18 +19,21 @@ class BlockPool:
 
     def __init__(self, num_blocks: int, max_idle: int | None = None) -> None:
         self.num_blocks = num_blocks
-        self._max_idle = num_blocks if max_idle is None else max_idle
+        self.max_idle = num_blocks if max_idle is None else max_idle
         self._last_used = NULL_BLOCK
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._references: Counter[int] = Counter()
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
-        self._caches: weakref.WeakKeyDictionary[object, KVCache] = weakref.WeakKeyDictionary()
+        self._memories: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
 
-    def cache_of(self, model: object) -> KVCache:
-        """Returns the memory in which a back end or a drafter keeps these blocks."""
-        return self._caches.setdefault(model, KVCache(self.num_blocks))
+    def memory_of(self, model: object, make: Callable[[], T]) -> T:
+        """Returns the memory in which a back end or a drafter keeps these blocks, made only once."""
+        if model not in self._memories:
+            self._memories[model] = make()
+        memory: T = self._memories[model]
+        return memory
 
     @property
     def num_held(self) -> int:
@@ -46,10 +52,13 @@ class BlockPool:
             blocks.append(self._by_hash[key])
         return blocks
 
+    def has_room(self, shared: Sequence[int], num_new: int) -> bool:
+        num_revived = sum(block in self._idle for block in shared)
+        return self.num_held + num_revived + num_new <= self.num_blocks
+
     def take(self, shared: Sequence[int], num_new: int, spare: int = 0) -> list[int] | None:
         """Holds some found blocks and `num_new` more, unless fewer than `spare` would be left."""
-        num_revived = sum(block in self._idle for block in shared)
-        if self.num_held + num_revived + num_new + spare > self.num_blocks:
+        if not self.has_room(shared, num_new + spare):
             return None
         for block in shared:
             self._idle.pop(block, None)
@@ -76,13 +85,17 @@ class BlockPool:
 
     def publish(self, block: int, key: bytes) -> None:
         """Lets others find a full block, in place of any earlier one with the same hash."""
-        earlier = self._by_hash.get(key, block)
-        self._hashes.pop(earlier, None)
-        if earlier in self._idle:
-            del self._idle[earlier]
-            self._free.append(earlier)
+        self.forget(key)
         self._by_hash[key] = block
         self._hashes[block] = key
+
+    def forget(self, key: bytes) -> None:
+        """Lets nobody find a hash any more. Its block, if it is idle, is free again."""
+        if block := self._by_hash.pop(key, None):
+            del self._hashes[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._free.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         """Lets go of a text's blocks. Its last ones will be evicted first."""
@@ -94,7 +107,7 @@ class BlockPool:
                     self._idle[block] = None
                 else:
                     self._free.append(block)
-        self.evict_idle(keep=self._max_idle)
+        self.evict_idle(keep=self.max_idle)
 
     def evict_idle(self, keep: int = 0) -> None:
         while len(self._idle) > keep:

@@ -54,9 +54,7 @@ class EngineCore:
             max_idle = config.max_idle_tokens and blocks_for(config.max_idle_tokens)
             pool = BlockPool(num_blocks, max_idle)
         self.drafter = drafter
-        self.kv_cache_manager = KVCacheManager(
-            pool, backend, drafter, lookahead, config.max_batch_size
-        )
+        self.kv_cache_manager = KVCacheManager(pool, backend, drafter, lookahead, config)
         self.scheduler = Scheduler(backend, self.kv_cache_manager, config)
         graphs = None
         if config.capture and backend.capturable and (drafter is None or drafter.capturable):
@@ -97,6 +95,9 @@ class EngineCore:
             f"verifies {self.backend.summary}",
             f"a KV cache of {self.kv_cache_manager.max_length:,} tokens",
         ]
+        states = self.kv_cache_manager.states
+        if states and 0 < states.num_places < self.config.max_batch_size:
+            parts.append(f"recurrent states for a batch of {states.num_places}")
         if target.device.type == "cpu":
             parts.append(f"threads: {torch.get_num_threads()}")
         if self.runner.captured:
@@ -156,7 +157,7 @@ class EngineCore:
         try:
             outputs = self.runner.run(batch)
         except torch.OutOfMemoryError as error:
-            if self.backend.recurrent:  # its states may have moved on
+            if not self.backend.supports_trees:  # its states may have moved on
                 raise
             shortage = error.with_traceback(None)  # whose frames hold the step's tensors
         else:

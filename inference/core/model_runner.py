@@ -31,6 +31,7 @@ class _Decoded(NamedTuple):
     """A decode step between `run` and `commit`."""
 
     spec: StepSpec
+    batch: HostBatch  # the target's
     accepted: Accepted
     paths: list[Path]
     in_graph: bool
@@ -144,20 +145,21 @@ class ModelRunner:
         accepted = self.graphs.decode(sequences, spec) if self.graphs and not has_grammar else None
         in_graph = accepted is not None
         search = num_valid = None
+        batch = HostBatch([sequence.target_kv for sequence in sequences])
         if accepted is None:
-            accepted, search, num_valid = self._eager_step(sequences, spec, has_grammar)
+            accepted, search, num_valid = self._eager_step(sequences, batch, spec, has_grammar)
         paths, logprobs = accepted.read(spec.num_logprobs is not None)
         del paths[len(sequences) :]  # a graph's padding
         if num_valid:
             paths = [path.within(count) for path, count in zip(paths, num_valid, strict=True)]
         self._lap("graph" if in_graph else "accept")
-        self._decoded = _Decoded(spec, accepted, paths, in_graph, search, started)
+        self._decoded = _Decoded(spec, batch, accepted, paths, in_graph, search, started)
         return [
             self._output(self._decoded, logprobs, row, one) for row, one in enumerate(sequences)
         ]
 
     def _eager_step(
-        self, sequences: list[Sequence], spec: StepSpec, has_grammar: bool
+        self, sequences: list[Sequence], batch: HostBatch, spec: StepSpec, has_grammar: bool
     ) -> tuple[Accepted, TreeSearch | None, list[int] | None]:
         """Drafts, verifies and accepts. Under grammars, it also says how many nodes are valid."""
         target = self.backend.target
@@ -178,7 +180,6 @@ class ModelRunner:
             grammars = [sequence.grammar for sequence in sequences]
             tree, forbidden, num_valid = guide_tree(tree, grammars, target.vocab_size, max_forced)
         self._lap("draft")
-        batch = HostBatch([sequence.target_kv for sequence in sequences])
         output = self.backend.verify(batch, tree.tokens, tree.mask, spec.taps)
         self._lap("verify")
         accepted = accept(tree, output, spec, sampler, self.config.acceptance, forbidden)
@@ -205,7 +206,7 @@ class ModelRunner:
     def _commit_caches(
         self, decoded: _Decoded, sequences: list[Sequence], counts: list[int]
     ) -> None:
-        batch = HostBatch([sequence.target_kv for sequence in sequences])
+        batch = decoded.batch
         if decoded.in_graph:  # it has moved the paths already
             batch.advance(counts)
         else:

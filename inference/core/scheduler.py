@@ -81,36 +81,56 @@ class Scheduler:
         for sequence in self._decoding():
             if sequence.is_prefilled and sequence.target_kv.length == self._backend.reread_at:
                 self._preempt(sequence)
-            while sequence.is_prefilled and not self._manager.grow(sequence):
-                self._preempt(self._victim() or sequence)
+            if sequence.is_prefilled:
+                self._grow(sequence)
         sequences = self._decoding()
         return Batch("decode", sequences, []) if sequences else None
 
     def _schedule_prefill(self) -> Batch | None:
-        """Takes one prompt's next chunk, and any whole short prompts that can share its pass."""
-        unfinished = [sequence for sequence in self.running if not sequence.is_prefilled]
-        first = unfinished[0] if unfinished else self._next_waiting()
-        if first is None or not (unfinished or self._admit(first)):
-            return None
-        batch = Batch("prefill", [first], [self._chunk_end(first)])
-        counts = [batch.ends[0] - first.target_kv.length]
-        while batch.ends[0] == len(first.tokens) and (sequence := self._next_waiting()):
-            count = self._manager.num_uncached_tokens(sequence)
-            if not (self._can_join(sequence, batch, [*counts, count]) and self._admit(sequence)):
-                break
+        """Takes one prompt's next chunk, and those of any short prompts that can share its pass."""
+        manager = self._manager
+        batch = Batch("prefill", [], [])
+        counts: list[int] = []
+
+        def add(sequence: Sequence) -> None:
             batch.sequences.append(sequence)
-            batch.ends.append(len(sequence.tokens))
-            counts.append(count)
+            batch.ends.append(self._chunk_end(sequence))
+            counts.append(batch.ends[-1] - sequence.target_kv.length)
+
+        unfinished = [sequence for sequence in self.running if not sequence.is_prefilled]
+        for paused in unfinished:
+            count = len(paused.tokens) - paused.target_kv.length
+            if self._can_join(paused, batch, [*counts, count]) and self._grow(paused):
+                add(paused)
+        while len(unfinished) <= len(counts) and (sequence := self._next_waiting()):
+            count = manager.num_uncached_tokens(sequence)
+            if (
+                not self._can_join(sequence, batch, [*counts, count])
+                or any(manager.would_repeat(sequence, other) for other in batch.sequences)
+                or not self._admit(sequence)
+            ):
+                break
+            add(sequence)
+        if not counts:
+            return self._schedule_prefill() if unfinished else None
         self._num_prefilled += sum(counts)
-        self._manager.ready_memory(self.running)
+        manager.ready_memory(self.running)
         return batch
 
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds blocks for a request's next pass. Returns whether it is still running."""
+        while not self._manager.grow(sequence):
+            victim = self._victim() or sequence
+            self._preempt(victim)
+            if victim is sequence:
+                return False
+        return True
+
     def _can_join(self, sequence: Sequence, batch: Batch, counts: list[int]) -> bool:
-        return (
+        return not batch.sequences or (
             sum(counts) <= min(self._prefill_chunk, PREFILL_CHUNK)
             and not (sequence.scores_prompt or batch.sequences[0].scores_prompt)
             and self._backend.can_prefill_together(counts)
-            and not any(self._manager.would_repeat(sequence, other) for other in batch.sequences)
         )
 
     def _chunk_end(self, sequence: Sequence) -> int:
@@ -123,8 +143,7 @@ class Scheduler:
             if (reread_at := self._backend.reread_at) and first_pass <= reread_at:
                 first_pass = reread_at + 1
             return max(first_pass, start + 1)
-        pause = self._manager.snapshot_length(sequence)
-        return int(min(start + self._prefill_chunk, pause if pause > start else length))
+        return int(min(start + self._prefill_chunk, self._manager.next_pause(sequence)))
 
     def _next_waiting(self) -> Sequence | None:
         ready = [

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from drafthead.inference.core.detokenizer import Detokenizer
+from drafthead.inference.core.window_pool import WindowTable
 from drafthead.inference.outputs import Completion, FinishReason, StepOutput, TokenLogprobs
 from drafthead.inference.request import Request
 from drafthead.inference.sampling.grammar_state import GrammarState
@@ -53,6 +54,9 @@ class Sequence:
         self.num_cached_tokens = 0  # of the prompt, that another request had computed
         self.block_hashes: list[bytes] = []
         self.num_shared_blocks = 0  # from its first on, that other requests can find
+        self.origin: bytes | None = None  # the hash of the last block that it has reused
+        self.checkpoints: list[int] = []  # numbers of blocks, after which others may want to start
+        self.windows: list[WindowTable] = []
         self.pending: list[Tensor] = []  # hidden states that the drafter has yet to read
         self.lookup = Lookup.empty()
         self._logprobs: list[TokenLogprobs] = []

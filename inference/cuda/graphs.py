@@ -26,7 +26,6 @@ from drafthead.inference.spec_decode.step import Accepted, StepSpec, accept
 from drafthead.inference.spec_decode.topk import LookupChains
 from drafthead.targets.backends.base import Backend, Taps, TargetOutput, select_taps
 from drafthead.targets.kernels.select import REFERENCE, Kernels
-from drafthead.targets.kv_cache.batch import StaticBatch
 from drafthead.targets.kv_cache.cache import KVSequence, blocks_for
 
 _MOST_GRAPHS = 256  # further shapes run eagerly
@@ -105,14 +104,15 @@ class Graphs:
             chains = LookupChains(
                 tensors["lookup_tokens"][:, :length], tensors["lookup_scores"][:, :length]
             )
-        target_batch = StaticBatch(self._manager.target_cache, tensors["starts"], tensors["tables"])
-        draft_batch = StaticBatch(self._manager.drafter_cache, tensors["starts"], tensors["tables"])
+        target_batch, draft_batch = inputs.batches()
         tree = propose_static(drafter, draft_batch, tensors["roots"], plan, sampler, chains)
         output = self._backend.verify(target_batch, tree.tokens, tree.mask, spec.taps)
         accepted = accept(tree, output, spec, sampler, self._config.acceptance)
         paths = accepted.paths
         if plan.nodes > 1:
             target_batch.compact(paths.nodes)
+        if target_batch.form_states:
+            target_batch.form_states(paths.nodes.gather(1, paths.lengths[:, None] - 1)[:, 0])
         if drafter and plan.depth:
             states = select_taps(accepted.hidden_states, spec.taps, drafter.taps)
             drafter.extend_cache(draft_batch, paths.tokens, states, paths.lengths)
@@ -136,7 +136,8 @@ class Graphs:
         target = self._backend.target
         shape = (key.rows, key.table_width, key.stages)
         if shape not in self._inputs:
-            self._inputs[shape] = StepInputs(target, *shape)
+            caches = [self._manager.target_cache, self._manager.drafter_cache]
+            self._inputs[shape] = StepInputs(target, caches, *shape)
         inputs = self._inputs[shape]
         if key not in self.steps:
             name = f"the CUDA graph of {key.rows} rows of {key.spec.plan.nodes} nodes"
@@ -161,7 +162,7 @@ class Graphs:
 
     def prefill(self, sequence: KVSequence, tokens: list[int], taps: Taps) -> TargetOutput | None:
         """Does the back end's `prefill`, or returns None if that has to run without a graph."""
-        if self.works and _reads_lengths(self._backend.kernels):
+        if self.works and self._backend.captures_prefills and _reads_lengths(self._backend.kernels):
             return self.prefills.run(sequence, tokens, taps)
         return None
 

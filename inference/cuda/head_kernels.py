@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from drafthead.heads.layers import GatedMLP, Norm, Rotary
-from drafthead.targets.backends.torch import joined
+from drafthead.targets.backends.torch_weights import joined
 from drafthead.targets.kernels.reference import Rope
 from drafthead.targets.kernels.select import Kernels
 

@@ -9,16 +9,21 @@ from drafthead.inference.core.sequence import Sequence
 from drafthead.inference.request import SamplingParams
 from drafthead.inference.sampling.sampler import Stages, sampling_numbers
 from drafthead.inference.spec_decode.plan import LOOKUP_LENGTH
-from drafthead.targets.kv_cache.batch import HostBatch
+from drafthead.targets.kv_cache.batch import HostBatch, StaticBatch
+from drafthead.targets.kv_cache.cache import KVCache
 from drafthead.targets.target import Target
 
 _ALIGNMENT = 16  # bytes
+_WINDOW_TABLES = ("target_window_tables", "drafter_window_tables")
 
 
 class StepInputs:
     """Holds a number of rows. Those past the requests are padding: greedy, with an empty text."""
 
-    def __init__(self, target: Target, rows: int, table_width: int, stages: Stages) -> None:
+    def __init__(
+        self, target: Target, caches: list[KVCache], rows: int, table_width: int, stages: Stages
+    ) -> None:
+        self._caches = caches  # the target's and the drafter's
         self._padding_numbers = list(sampling_numbers(SamplingParams(), target.vocab_size).values())
         fields = {
             "starts": (torch.int64, (rows, 1)),
@@ -27,8 +32,12 @@ class StepInputs:
             "lookup_scores": (torch.float32, (rows, LOOKUP_LENGTH)),
             "keys": (torch.int64, (rows, 2)),
             "numbers": (torch.float32, (rows, len(self._padding_numbers))),
+            "state_slots": (torch.int64, (rows,)),
             "tables": (torch.int32, (rows, table_width)),
         }
+        for name, cache in zip(_WINDOW_TABLES, caches, strict=True):
+            if cache.windowed:
+                fields[name] = fields["tables"]
         spans = {}
         size = 0
         for name, (dtype, shape) in fields.items():
@@ -55,6 +64,14 @@ class StepInputs:
         if stages.penalties:
             self.tensors["counts"] = self._zeros.repeat(rows, 1, 1)
 
+    def batches(self) -> list[StaticBatch]:
+        """Returns the rows as they lie in the target's cache, and in the drafter's."""
+        starts, tables, slots = (self.tensors[name] for name in ("starts", "tables", "state_slots"))
+        return [
+            StaticBatch(cache, starts, tables, self.tensors.get(name), slots)
+            for name, cache in zip(_WINDOW_TABLES, self._caches, strict=True)
+        ]
+
     def send(self, sequences: list[Sequence], lookup_length: int) -> None:
         """Fills the first rows from the requests, and copies them to the device.
 
@@ -62,7 +79,13 @@ class StepInputs:
         """
         host = self._host
         count = len(sequences)
-        HostBatch([sequence.target_kv for sequence in sequences]).fill_tables(host["tables"])
+        cached = [one.target_kv for one in sequences], [one.drafter_kv for one in sequences]
+        HostBatch(cached[0]).fill_tables(host["tables"])
+        for name, rows in zip(_WINDOW_TABLES, cached, strict=True):
+            if name in host:
+                HostBatch(rows).in_window().fill_tables(host[name])
+        host["state_slots"][:count] = [row.state_slot for row in cached[0]]
+        host["state_slots"][count:] = 0
         host["starts"][count:] = 0
         host["lookup_scores"][count:] = 0  # the remains of two chains need not form a tree
         host["starts"][:count, 0] = [len(sequence.tokens) - 1 for sequence in sequences]

@@ -14,6 +14,12 @@ from drafthead.targets.kv_cache.cache import NULL_BLOCK, KVCache, KVSequence, bl
 LENGTHS = (32, 64, 128, 256, PREFILL_CHUNK)
 
 
+def _fill(table: Tensor, sequence: KVSequence) -> None:
+    blocks = sequence.blocks[: table.shape[1]]
+    table.fill_(NULL_BLOCK)
+    table[0, : len(blocks)] = torch.tensor(blocks)
+
+
 class PrefillGraphs:
     """Pads one request's chunk to the next length. The padding lands in scratch slots or block 0."""
 
@@ -24,8 +30,12 @@ class PrefillGraphs:
         self._tokens = zeros(1, max(LENGTHS))
         self._count = zeros(1)
         self._start = zeros(1, 1)
-        self._table = zeros(1, blocks_for(max_length + max(LENGTHS)), dtype=torch.int32)
-        self._batch = StaticBatch(cache, self._start, self._table)
+        self._state_slot = zeros(1)
+        width = blocks_for(max_length + max(LENGTHS))
+        self._table, self._window_table = (zeros(1, width, dtype=torch.int32) for _ in range(2))
+        self._batch = StaticBatch(
+            cache, self._start, self._table, self._window_table, self._state_slot
+        )
         self.graphs: dict[tuple[int, Taps], CheckedGraph[TargetOutput]] = {}
 
     def _work(self, length: int, taps: Taps) -> TargetOutput:
@@ -45,16 +55,17 @@ class PrefillGraphs:
             work = partial(self._work, length, taps)
             fallbacks = self._backend.target.fallbacks
             self.graphs[length, taps] = CheckedGraph(name, work, self._capture, fallbacks)
-        blocks = sequence.blocks[: self._table.shape[1]]
         self._tokens[0, :length] = torch.tensor(new + new[-1:] * (length - count))
         self._count.fill_(count)
         self._start.fill_(sequence.length)
-        self._table.fill_(NULL_BLOCK)
-        self._table[0, : len(blocks)] = torch.tensor(blocks)
+        self._state_slot.fill_(sequence.state_slot)
+        _fill(self._table, sequence)
+        if sequence.cache.windowed:
+            _fill(self._window_table, sequence.in_window())
 
         def compared(output: TargetOutput) -> list[Tensor]:
             return [output.logits, output.hidden_states[:, :count]]
 
         logits, hidden_states = compared(self.graphs[length, taps].run(compared))
-        sequence.length += count
+        sequence.advance(count)
         return TargetOutput(logits, hidden_states)

@@ -74,7 +74,8 @@ def _peak_step_bytes(backend: Backend, drafter: Drafter | None, config: EngineCo
             core.runner.graphs.run_largest(sequence)
     except torch.OutOfMemoryError:
         return math.inf
-    return torch.cuda.max_memory_allocated(device) - before
+    states = core.kv_cache_manager.target_cache.states.values()  # they count as part of the cache
+    return torch.cuda.max_memory_allocated(device) - before - sum(one.nbytes for one in states)
 
 
 def _allocated(

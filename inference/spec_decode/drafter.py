@@ -35,6 +35,7 @@ class Drafter(ABC):
     # For a fixed tree: [depth, rank], the log of how often a draft of that rank was accepted.
     rank_scores: Tensor | None = None
     capturable = False  # whether it can draft inside a CUDA graph
+    window = 0  # the longest of its layers that can forget what lies behind their window
     kernels = REFERENCE
     nbytes = 0  # of its weights
 
@@ -93,9 +94,9 @@ class Drafter(ABC):
         return other
 
     @torch.inference_mode()
-    def bytes_per_token(self, target: Target) -> int:
-        """Returns how much memory its cache takes for each token."""
-        sequence = KVSequence.alone(2)
+    def bytes_per_token(self, target: Target, window: int = 0) -> int:
+        """Returns the memory that a token takes in the layers that see further than `window`."""
+        sequence = KVSequence.alone(2, window)
         width = len(self.taps) * target.hidden_size
         states = torch.zeros(1, 1, width, dtype=target.dtype, device=target.device)
         self.prefill(sequence, [0, 0], states)

@@ -78,6 +78,8 @@ class HeadDrafter(Drafter, Generic[S]):
         self.max_depth = head.max_depth
         self.nbytes = step.nbytes
         self.capturable = step.head is not None
+        layers = range(len(getattr(head, "layers", ())))
+        self.window = max((head.layer_window(layer) or 0 for layer in layers), default=0)
 
     def prefill(self, sequence: KVSequence, tokens: list[int], hidden_states: Tensor) -> None:
         batch = HostBatch([sequence])

@@ -21,6 +21,7 @@ class ModelDrafter(Drafter):
         self.backend = backend
         self.name = f"the model {backend.target.name}"
         self.nbytes = backend.target.nbytes
+        self.window = backend.window
         # The two may be padded differently. A padding id is never drafted, and is read as some
         # other id.
         self._size = min(backend.target.vocab_size, target_vocab_size)

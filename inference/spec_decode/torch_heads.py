@@ -55,6 +55,7 @@ class _TorchStep(HeadStep):
     ) -> Tensor:
         """Caches the keys and values. A query sees its row of `mask`, from position `first` on."""
         query, keys, values = qkv
+        layout = layout.through(self.head.layer_window(layer))
         buffer = _store(layout, layer, keys, values)
         width = buffer.shape[-1]
         if query.shape[-1] < width:  # attention scales by the padded width
@@ -146,7 +147,7 @@ class _Parallel(_TorchStep, ParallelStep):
     def read(self, tokens: Tensor, hidden_states: Tensor, layout: AttentionLayout) -> Tensor:
         state = self.head.fuse(hidden_states)
         for layer, (keys, values) in enumerate(self.head.context(state, layout.positions)):
-            _store(layout, layer, keys, values)
+            _store(layout.through(self.head.layer_window(layer)), layer, keys, values)
         return select(state, layout.last_tokens)
 
     def forward(self, roots: Tensor, state: Tensor, layout: AttentionLayout) -> Tensor:

@@ -43,7 +43,10 @@ class Backend(ABC):
     supports_trees: bool
     # Whether it keeps a state that no block holds, so that a prefix is reused only from a snapshot.
     recurrent = False
-    capturable = False  # whether a pass can run as a CUDA graph
+    state_bytes = 0  # of that state, where its size is known and fixed
+    window = 0  # the longest of its layers that can forget what lies behind their window
+    capturable = False  # whether a step can run as a CUDA graph
+    captures_prefills = True  # whether a prefill then can too
     kernels = REFERENCE  # for a head to use too
     # The text length past which RoPE's frequencies, and so all keys, depend on that length.
     rope_threshold: int | None = None
@@ -57,8 +60,8 @@ class Backend(ABC):
     def summary(self) -> str: ...
 
     @abstractmethod
-    def bytes_per_token(self) -> int:
-        """Returns how much memory the cache of a text takes for each token."""
+    def bytes_per_token(self, window: int = 0) -> int:
+        """Returns the memory that a token takes in the layers that see further than `window`."""
 
     @abstractmethod
     def prefill(

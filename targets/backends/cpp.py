@@ -5,32 +5,43 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from drafthead.targets.backends.base import Taps, TargetOutput
-from drafthead.targets.backends.tree import TreeBackend
+from drafthead.targets.backends.tree import SpecBackend
 from drafthead.targets.kernels.cpu.stack import Stack
 from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.layout import AttentionLayout
 from drafthead.targets.target import Target
 
 
-class CppBackend(TreeBackend):
+class CppBackend(SpecBackend):
     """Computes in float32 on a CPU, with packed copies of the weights."""
 
     label = "native kernel"
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        spec = target.spec
-        assert spec and spec.embedding and spec.lm_head
+        spec = self.spec
+        assert spec.embedding and spec.lm_head
         # The largest matrices go first, while there is the most room for their temporary copies.
         self.lm_head = target.packed(spec.lm_head)
         # `target.embed` gives a quantized target's original rows, for heads.
         self._embedding = target.packed(spec.embedding) if target.quantization else None
         self._layer_embedding = spec.layer_inputs and target.packed(spec.layer_inputs.embedding)
         self.stack = Stack(spec, target)
-        self.recurrent = spec.is_recurrent
 
     def can_prefill_together(self, counts: Sequence[int]) -> bool:
         return True  # the kernel skips padding
+
+    def prefill_together(
+        self, batch: HostBatch, texts: Sequence[list[int]], taps: Taps
+    ) -> list[TargetOutput]:
+        """Leaves the texts as they were if it fails, though the kernel advances states in place."""
+        saved = {one: one.saved_state() for one in batch.sequences if self.recurrent and one.length}
+        try:
+            return super().prefill_together(batch, texts, taps)
+        except Exception:
+            for sequence, state in saved.items():
+                sequence.restore_state(state)
+            raise
 
     def forward(
         self,
@@ -40,17 +51,13 @@ class CppBackend(TreeBackend):
         num_logits: int,
         prompt_length: int = 0,
     ) -> TargetOutput:
-        spec = self.stack.spec
         if self._embedding is None:
             x = self.target.embed(tokens)
         else:
-            x = self._embedding.rows(tokens).mul_(spec.embedding_scale)
+            x = self._embedding.rows(tokens).mul_(self.spec.embedding_scale)
         layer_embeds = self._layer_embedding.rows(tokens) if self._layer_embedding else None
         normed, states = self.stack(x, layout, taps, num_logits, layer_embeds=layer_embeds)
-        logits = self.lm_head(normed)
-        if cap := spec.logit_softcap:
-            logits.div_(cap).tanh_().mul_(cap)
-        return TargetOutput(logits, states)
+        return TargetOutput(self._capped(self.lm_head(normed)), states)
 
     def commit(self, batch: HostBatch, paths: list[list[int]]) -> None:
         batch.commit(paths)

@@ -51,7 +51,7 @@ class HFRecurrentBackend(Backend):
         return f"chains, as {self.reason}{cost}"
 
     @torch.inference_mode()
-    def bytes_per_token(self) -> int:
+    def bytes_per_token(self, window: int = 0) -> int:
         sequence = KVSequence.alone(1)
         self.prefill(sequence, [0], ())
         layers = sequence.state.cache.layers

@@ -24,7 +24,11 @@ from drafthead.utils.errors import DraftheadError
 from drafthead.utils.fallbacks import failure_of
 
 _PROMPT_LENGTH = 4
-_TEXT_LENGTH = 8
+_NUM_DECODED = 4
+# A prompt reaches past a window if that costs no more multiplications than these, some seconds' worth.
+_CPU_PROBE_WORK = 2e11
+_ACCELERATOR_PROBE_WORK = 1e14
+_LONGEST_WINDOW = 2048  # since a plain forward may hold all of its attention's scores
 # Unused slots before a tree's nodes expose a model that goes by slot and not by position, as ALiBi
 # does. Our own forwards need few, and a large model's KV cache for many is hundreds of megabytes.
 _OWN_GAP = 64
@@ -58,20 +62,37 @@ def _centered(logits: Tensor) -> Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
-def reference_logits(target: Target, tokens: list[int]) -> Tensor:
+def reference_logits(target: Target, tokens: list[int], **options: int) -> Tensor:
     """Returns [tokens, vocabulary] from the model's own forward, with nothing of ours in it."""
     input_ids = torch.tensor([tokens], device=target.device)
     with model_lock(target.model):
-        logits: Tensor = target.model(input_ids=input_ids, use_cache=False).logits
+        logits: Tensor = target.model(input_ids=input_ids, use_cache=False, **options).logits
     return logits[0].to(target.device)
+
+
+def _prompt_length(target: Target) -> int:
+    """Returns the length of the probe's prompt: past the longest window that is affordable."""
+    spec = target.spec
+    if spec is None:
+        return _PROMPT_LENGTH
+    width = 0  # of all the matrices that a token passes
+    for layer in spec.layers:
+        width += layer.mixer.input_width + layer.mixer.output_width
+        width += 3 * layer.mlp.width if layer.mlp else 0
+        width += 3 * layer.experts.mlp.width * layer.experts.top_k if layer.experts else 0
+    work = _CPU_PROBE_WORK if target.device.type == "cpu" else _ACCELERATOR_PROBE_WORK
+    longest = min(work / (width * spec.hidden_size), target.context - 2 * _NUM_DECODED)
+    windows = [group.window or 0 for group in spec.kv_groups]
+    lengths = [window + window // 4 for window in windows if window <= _LONGEST_WINDOW]
+    return max([_PROMPT_LENGTH, *(length for length in lengths if length <= longest)])
 
 
 def _probe(backend: Backend, text: list[int], decoy: int, gap: int) -> Tensor:
     """Returns the logits of `text` from the prompt's end on, past rejected nodes and a commit."""
     device = backend.target.device
-    a, b, c, d = text[_PROMPT_LENGTH:]
+    a, b, c, d = text[-_NUM_DECODED:]
     if backend.supports_trees:
-        gap = min(gap, max(backend.target.context - 2 * _TEXT_LENGTH, 0))
+        gap = min(gap, max(backend.target.context - 2 * len(text), 0))
         nodes = [a, decoy, b, decoy]
         path = [0, 2]
         tree = [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]
@@ -81,9 +102,9 @@ def _probe(backend: Backend, text: list[int], decoy: int, gap: int) -> Tensor:
         nodes = [a, b, decoy, decoy]
         path = [0, 1]
         mask = causal(1, 4, device)
-    sequence = KVSequence.alone(gap + _TEXT_LENGTH)
+    sequence = KVSequence.alone(gap + len(text))
     batch = HostBatch([sequence])
-    first = backend.prefill(sequence, text[:_PROMPT_LENGTH], ()).logits[0]
+    first = backend.prefill(sequence, text[:-_NUM_DECODED], ()).logits[0]
     second = backend.verify(batch, torch.tensor([nodes], device=device), mask, ()).logits[0, path]
     backend.commit(batch, [[gap + node for node in path]])
     third = backend.verify(batch, torch.tensor([[c, d]], device=device), causal(1, 2, device), ())
@@ -140,9 +161,12 @@ def _candidates(target: Target) -> Iterator[_Candidate]:
 def choose_backend(target: Target) -> Backend:
     """Returns the first candidate whose logits are those of a plain forward."""
     generator = torch.Generator().manual_seed(0)
-    draws = torch.randperm(max(target.vocab_size, _TEXT_LENGTH + 1), generator=generator)
-    decoy, *text = (draws[: _TEXT_LENGTH + 1] % min(target.vocab_size, 4096)).tolist()
-    expected = reference_logits(target, text)[_PROMPT_LENGTH - 1 :]
+    length = _prompt_length(target) + _NUM_DECODED
+    draws = torch.randperm(max(target.vocab_size, length + 1), generator=generator)
+    decoy, *text = (draws[: length + 1] % min(target.vocab_size, 4096)).tolist()
+    # Every family with a spec takes this option.
+    options = {"logits_to_keep": _NUM_DECODED + 1} if target.spec else {}
+    expected = reference_logits(target, text, **options)[-_NUM_DECODED - 1 :]
 
     def error(build: Callable[[], Backend], gap: int) -> float:
         return logit_error(_probe(build(), text, decoy, gap), expected)

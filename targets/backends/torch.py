@@ -1,155 +1,111 @@
 """Runs a target's `DecoderSpec` in torch: on a GPU, or on a CPU without the C++ kernel."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from drafthead.targets.backends.base import Taps, TargetOutput, join_taps
-from drafthead.targets.backends.tree import TreeBackend, packs
-from drafthead.targets.kernels.attention import attend, without_cudnn
-from drafthead.targets.kernels.cpu.linear import Linear, can_pack, pack
-from drafthead.targets.kernels.reference import CacheWrite, Rope
+from drafthead.targets.backends.torch_mixers import mixer_for
+from drafthead.targets.backends.torch_mlp import ACTIVATIONS, Experts, dense_mlp, groups_on_device
+from drafthead.targets.backends.torch_passes import CachedPass, PackedPass, Pass
+from drafthead.targets.backends.torch_weights import Weights
+from drafthead.targets.backends.tree import SpecBackend, packs
+from drafthead.targets.kernels.attention import without_cudnn
 from drafthead.targets.kernels.select import REFERENCE, Kernels
+from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.layout import AttentionLayout
-from drafthead.targets.models.spec import AttentionSpec, LayerSpec
+from drafthead.targets.models.spec import LayerInputSpec, LayerInputsSpec, LayerSpec
 from drafthead.targets.target import Target
 from drafthead.utils.device import send
 
 _PACK = 16384  # tokens of finished texts that share a pass
 
 
-def _as_one(weights: list[Tensor]) -> Tensor | None:
-    """Returns the joined matrix, if these already lie one after the other in the same storage."""
-    first = weights[0]
-    offset = first.storage_offset()
-    for weight in weights:
-        same_storage = weight.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-        if not same_storage or weight.storage_offset() != offset or not weight.is_contiguous():
-            return None
-        offset += weight.numel()
-    return first.detach().as_strided((sum(map(len, weights)), first.shape[1]), first.stride())
+def _layer_inputs(spec: LayerInputsSpec, weights: Weights) -> Callable[[Tensor, Tensor], Tensor]:
+    """Makes what turns tokens and their embeddings into inputs [batch, tokens, layers, width]."""
+    table = weights.tensor(spec.embedding)
+    projection = weights.linear(spec.projection)
+    norm = weights.norm(spec.norm)
+
+    def inputs(tokens: Tensor, x: Tensor) -> Tensor:
+        projected = norm((projection(x) * x.shape[-1] ** -0.5).unflatten(-1, (-1, spec.width)))
+        return projected.add(table[tokens].view_as(projected), alpha=spec.width**0.5).mul(0.5**0.5)
+
+    return inputs
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
-def joined(linears: list[nn.Linear]) -> Linear:
-    """Makes one product of several, whose weights become views of the joined one."""
-    weights: list[Tensor] = [linear.weight for linear in linears]
-    weight = _as_one(weights)
-    if weight is None:
-        weight = torch.cat(weights)
-        for old, part in zip(weights, weight.split([len(old) for old in weights]), strict=True):
-            old.data = part
-    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    return partial(nn.functional.linear, weight=weight, bias=bias)
+def _input_gate(spec: LayerInputSpec, weights: Weights) -> Callable[[Tensor, Tensor], Tensor]:
+    """Makes what a layer adds to its state for its own input."""
+    gate, out, norm = weights.linear(spec.gate), weights.linear(spec.out), weights.norm(spec.norm)
+    return lambda x, layer_input: norm(out(ACTIVATIONS[spec.activation](gate(x)) * layer_input))
 
 
-class _Layer(NamedTuple):
-    attention: AttentionSpec
-    attention_norm: Tensor
-    qkv: Linear
-    rope: Rope
-    out: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+class _Layer:
+    def __init__(self, index: int, spec: LayerSpec, weights: Weights) -> None:
+        assert spec.mixer_norm
+        self._index = index
+        self.mixer_norm = weights.add_norm(spec.mixer_norm)
+        self._inputs = weights.linear(*spec.mixer.inputs)
+        self._mixer = mixer_for(spec.mixer, weights)
+        self._out = weights.linear(spec.mixer.out)
+        self._post_mixer_norm = weights.norm(spec.post_mixer_norm)
+        self._mlp_norm = weights.add_norm(spec.mlp_norm)
+        self._mlp = dense_mlp(spec.mlp, weights) if spec.mlp else None
+        self._experts = Experts(spec.experts, weights) if spec.experts else None
+        self._post_mlp_norm = weights.norm(spec.post_mlp_norm)
+        self._input_gate = _input_gate(spec.layer_input, weights) if spec.layer_input else None
+        self._scalar = weights.tensor(spec.scalar) if spec.scalar else None
+
+    def __call__(
+        self, x: Tensor, normed: Tensor, work: Pass, layer_inputs: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the state, and what is yet to be added to it, which the next norm does."""
+        mixed = self._out(self._mixer(self._inputs(normed), work, self._index))
+        x, normed = self._mlp_norm(x, self._post_mixer_norm(mixed))
+        delta = self._mlp(normed) if self._mlp else None
+        if self._experts:
+            delta = self._experts(x, delta, work.is_captured)
+        assert delta is not None
+        delta = self._post_mlp_norm(delta)
+        if self._input_gate and layer_inputs is not None:
+            x = x + delta
+            delta = self._input_gate(x, layer_inputs[:, :, self._index])
+        return (x, delta) if self._scalar is None else ((x + delta) * self._scalar, None)
 
 
-def _attend_alone(qkv: Tensor, spec: AttentionSpec) -> Tensor:
-    """Attends within one text [1, tokens, heads, head_dim]. With no mask, flash attention serves."""
-    heads = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-    query, keys, values = qkv.transpose(1, 2).split_with_sizes(heads, 1)
-    length = qkv.shape[1]
-    if spec.window and length > spec.window:
-        seen = qkv.new_ones(1, 1, length, length, dtype=torch.bool).tril().triu(1 - spec.window)
-        return attend(query, keys, values, seen)
-    output = nn.functional.scaled_dot_product_attention(
-        query, keys, values, is_causal=True, enable_gqa=True
-    )
-    return output.transpose(1, 2)
-
-
-class TorchBackend(TreeBackend):
+class TorchBackend(SpecBackend):
     """Runs few, joined matrix products, with `kernels` between them."""
 
     capturable = True
 
     def __init__(self, target: Target, kernels: Kernels = REFERENCE) -> None:
         super().__init__(target)
-        spec = target.spec
-        assert spec and spec.lm_head and spec.final_norm
+        spec = self.spec
+        assert spec.lm_head and spec.final_norm
         self.kernels = kernels
         self.label = "torch forward" if kernels == REFERENCE else "torch forward, Triton kernels"
-        self._epsilon = spec.norm_epsilon
-        self._layers = [self._layer(layer) for layer in spec.layers]
-        self._final_norm = target.vector(spec.final_norm)
-        self._lm_head = self._linear(spec.lm_head)
+        self.captures_prefills = not spec.routers or groups_on_device(target)
+        weights = Weights(target, kernels)
+        self._layers = [_Layer(index, layer, weights) for index, layer in enumerate(spec.layers)]
+        self._layer_inputs = spec.layer_inputs and _layer_inputs(spec.layer_inputs, weights)
+        self._final_norm = weights.add_norm(spec.final_norm)
+        self._lm_head = weights.linear(spec.lm_head)
 
-    def _linear(self, *names: str) -> Linear:
-        """Makes one product of some matrices that share their input."""
-        modules = [self.target.model.get_submodule(name) for name in names]
-        weights = [module.weight for module in modules]
-        biases = [getattr(module, "bias", None) for module in modules]
-        if can_pack(weights[0]):
-            bias = None if biases[0] is None else torch.cat([module.bias for module in modules])
-            return pack(torch.cat(weights), bias)
-        if len(names) == 1:
-            return partial(nn.functional.linear, weight=weights[0], bias=biases[0])
-        # A model that the caller still holds is never changed, and a joined copy would double it.
-        if self.target.watch:
-            return lambda x: torch.cat([module(x) for module in modules], -1)
-        return joined(modules)
-
-    def _layer(self, layer: LayerSpec) -> _Layer:
-        vector = self.target.vector
-        attention = layer.attention
-        assert layer.mixer_norm and attention and layer.mlp
-        qk_norm = None
-        if attention.q_norm and attention.k_norm:
-            names = [attention.q_norm] * attention.num_heads
-            names += [attention.k_norm] * attention.num_kv_heads
-            qk_norm = torch.stack([vector(name) for name in names])
-        frequencies = torch.tensor(
-            attention.rope.frequencies, dtype=torch.float32, device=self.target.device
-        )
-        return _Layer(
-            attention=attention,
-            attention_norm=vector(layer.mixer_norm),
-            qkv=self._linear(*attention.inputs),
-            rope=Rope(
-                frequencies, attention.rope.scale, attention.num_kv_heads, qk_norm, self._epsilon
-            ),
-            out=self._linear(attention.out),
-            mlp_norm=vector(layer.mlp_norm),
-            gate_up=self._linear(*layer.mlp.gate_up),
-            down=self._linear(layer.mlp.down),
-        )
-
-    def _decode(
-        self, tokens: Tensor, attend: Callable[[int, Tensor], Tensor], taps: Taps
-    ) -> dict[int, Tensor]:
-        """Runs the layers as far as the last tap, and returns the hidden states by tap.
-
-        `attend` takes a layer's index and its qkv [batch, tokens, heads, head_dim], before RoPE.
-        """
-        add_norm = self.kernels.add_norm
+    def _decode(self, tokens: Tensor, work: Pass, taps: Taps) -> dict[int, Tensor]:
+        """Runs the layers as far as the last tap, and returns the hidden states by tap."""
         x = self.target.embed(tokens)
-        delta = None  # what the layer before adds to x
+        layer_inputs = self._layer_inputs(tokens, x) if self._layer_inputs else None
+        delta = None
         states = {}
         for index, layer in enumerate(self._layers):
-            x, normed = add_norm(x, delta, layer.attention_norm, self._epsilon)
+            x, normed = layer.mixer_norm(x, delta)
             if index in taps:
                 states[index] = x
             if index == max(taps):
                 return states
-            qkv = layer.qkv(normed).unflatten(-1, (-1, layer.attention.head_dim))
-            attn_output = layer.out(attend(index, qkv).flatten(2))
-            x, normed = add_norm(x, attn_output, layer.mlp_norm, self._epsilon)
-            delta = layer.down(self.kernels.silu_mul(layer.gate_up(normed)))
-        x, normed = add_norm(x, delta, self._final_norm, self._epsilon)
+            x, delta = layer(x, normed, work, layer_inputs)
+        x, normed = self._final_norm(x, delta)
         return states | {len(self._layers): normed, len(self._layers) + 1: x}
 
     def forward(
@@ -160,40 +116,26 @@ class TorchBackend(TreeBackend):
         num_logits: int,
         prompt_length: int = 0,
     ) -> TargetOutput:
-        spec = self._layers[0].attention
-        # One buffer for all layers' keys and values, so that a commit is one copy.
-        slot = tokens.new_empty(0, spec.head_dim, dtype=self.target.dtype)
-        num_layers = len(self._layers)
-        buffers = layout.cache.buffer("all", slot, num_layers * 2 * spec.num_kv_heads)
-        by_window = {
-            window: self.kernels.paged_attention(layout, layout.mask, layout.first_seen(window))
-            for window in {layer.attention.window for layer in self._layers}
-        }
-
-        def attend(index: int, qkv: Tensor) -> Tensor:
-            layer = self._layers[index]
-            buffer = buffers.narrow(1, index * 2 * spec.num_kv_heads, 2 * spec.num_kv_heads)
-            write = CacheWrite(buffer, *layout.new_slots)
-            query = self.kernels.rope(qkv, layout.positions, layer.rope, write)
-            return by_window[layer.attention.window](query[:, :, : spec.num_heads], buffer)
-
-        states = self._decode(tokens, attend, (*taps, num_layers))
-        logits = self._lm_head(states[num_layers][:, layout.num_new - num_logits :])
+        last = len(self._layers)
+        states = self._decode(tokens, CachedPass(self.spec, self.kernels, layout), (*taps, last))
+        logits = self._capped(self._lm_head(states[last][:, layout.num_new - num_logits :]))
         return TargetOutput(logits, join_taps([states[tap] for tap in taps], tokens))
+
+    def commit(self, batch: HostBatch, paths: list[list[int]]) -> None:
+        if self.recurrent:
+            assert batch.form_states, "a commit takes the batch that was verified"
+            batch.form_states(torch.tensor([path[-1] for path in paths], device=self.target.device))
+            batch.form_states = None
+        batch.commit(paths)
 
     def _packed_states(self, texts: list[list[int]], taps: Taps) -> list[Tensor]:
         device = self.target.device
         lengths = [len(text) for text in texts]
         tokens = send(torch.tensor([[token for text in texts for token in text]]), device)
         positions = send(torch.cat([torch.arange(length) for length in lengths])[None], device)
-
-        def attend(index: int, qkv: Tensor) -> Tensor:
-            layer = self._layers[index]
-            parts = self.kernels.rope(qkv, positions, layer.rope, None).split(lengths, 1)
-            return torch.cat([_attend_alone(part, layer.attention) for part in parts], 1)
-
+        work = PackedPass(self.spec, self.kernels, lengths, positions)
         with without_cudnn(device):
-            states = self._decode(tokens, attend, taps)
+            states = self._decode(tokens, work, taps)
         return list(join_taps([states[tap] for tap in taps], tokens)[0].split(lengths))
 
     @torch.inference_mode()

@@ -10,6 +10,7 @@ from drafthead.targets.backends.base import PREFILL_CHUNK, Backend, Taps, Target
 from drafthead.targets.kv_cache.batch import Counts, HostBatch, KVBatch
 from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.kv_cache.layout import AttentionLayout, causal, padded_causal
+from drafthead.targets.target import Target
 
 # The padding that is worth computing to save a pass, in tokens.
 _CPU_PADDING = 16
@@ -48,10 +49,8 @@ class TreeBackend(Backend):
         return f"trees ({self.label})"
 
     @torch.inference_mode()
-    def bytes_per_token(self) -> int:
-        if spec := self.target.spec:
-            return spec.kv_values_per_token * self.target.dtype.itemsize
-        sequence = KVSequence.alone(1)
+    def bytes_per_token(self, window: int = 0) -> int:
+        sequence = KVSequence.alone(1, window)
         self.prefill(sequence, [0], ())
         return sequence.cache.bytes_per_token
 
@@ -68,7 +67,7 @@ class TreeBackend(Backend):
             layout = AttentionLayout(batch, causal(1, count, device), is_prefill=True)
             wanted = min(max(sequence.length + count - first_with_logits, 1), count)
             outputs.append(self.forward(chunk, layout, taps, wanted, len(tokens)))
-            sequence.length += count
+            sequence.advance(count)
         logits = torch.cat([output.logits for output in outputs], 1)
         hidden_states = torch.cat([output.hidden_states for output in outputs], 1)
         return TargetOutput(logits[:, -num_logits:], hidden_states)
@@ -95,3 +94,32 @@ class TreeBackend(Backend):
 
     def commit(self, batch: HostBatch, paths: list[list[int]]) -> None:
         batch.commit(paths)
+
+
+class SpecBackend(TreeBackend):
+    """A forward of our own, which runs the target's `DecoderSpec`."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        assert target.spec
+        self.spec = spec = target.spec
+        self.recurrent = spec.is_recurrent
+        windows = [group.window or 0 for group in spec.kv_groups]
+        self.window = max((size for size in windows if size < target.context), default=0)
+        for layer in spec.layers:
+            if mixer := layer.delta_net or layer.short_conv:
+                tail = (mixer.conv.size - 1) * mixer.conv.channels
+                self.state_bytes += tail * target.dtype.itemsize
+            if net := layer.delta_net:
+                self.state_bytes += net.key_dim * net.output_width * torch.float32.itemsize
+
+    def bytes_per_token(self, window: int = 0) -> int:
+        return self.target.dtype.itemsize * sum(
+            planes * group.head_dim
+            for group, planes in self.spec.kv_groups.items()
+            if not group.window or group.window > window
+        )
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        cap = self.spec.logit_softcap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits

@@ -1,7 +1,7 @@
 """The texts that one forward pass continues, as the host or a CUDA graph knows them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -30,6 +30,16 @@ class KVBatch(ABC):
 
     cache: KVCache
     sequences: Sequence[KVSequence]  # none in a CUDA graph
+    # Left by a pass whose recurrent states wait for the last node of each accepted path, [batch].
+    form_states: Callable[[Tensor], None] | None = None
+
+    @abstractmethod
+    def in_window(self) -> "KVBatch":
+        """Returns the same texts in `cache.windowed`."""
+
+    @abstractmethod
+    def state_slots(self, device: torch.device) -> Tensor:
+        """Returns the slot of each row's committed recurrent state, [batch]."""
 
     @abstractmethod
     def on_device(self, num_scratch: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -50,6 +60,12 @@ class HostBatch(KVBatch):
     def __init__(self, sequences: Sequence[KVSequence]) -> None:
         self.sequences = sequences
         self.cache = sequences[0].cache
+
+    def in_window(self) -> "HostBatch":
+        return HostBatch([sequence.in_window() for sequence in self.sequences])
+
+    def state_slots(self, device: torch.device) -> Tensor:
+        return torch.tensor([sequence.state_slot for sequence in self.sequences], device=device)
 
     def fill_tables(self, tables: NDArray[np.int32]) -> NDArray[np.int32]:
         """Writes the block tables into the first rows of an array, and pads the rest."""
@@ -82,7 +98,7 @@ class HostBatch(KVBatch):
     def advance(self, counts: Sequence[int]) -> None:
         """Commits each row's first scratch slots, where they lie."""
         for sequence, count in zip(self.sequences, counts, strict=True):
-            sequence.length += count
+            sequence.advance(count)
 
     def commit(self, paths: Sequence[Sequence[int]]) -> None:
         """Commits, for each row, the scratch slots that its path lists."""
@@ -94,6 +110,8 @@ class HostBatch(KVBatch):
         ]
         if moves:
             self.cache.move(*torch.from_numpy(np.array(moves).transpose(1, 2, 0)))
+            if self.cache.windowed:
+                self.in_window().commit(paths)
         self.advance([len(path) for path in paths])
 
 
@@ -102,10 +120,27 @@ class StaticBatch(KVBatch):
 
     sequences = ()
 
-    def __init__(self, cache: KVCache, starts: Tensor, tables: Tensor) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        starts: Tensor,
+        tables: Tensor,
+        window_tables: Tensor | None = None,
+        state_slots: Tensor | None = None,
+    ) -> None:
         self.cache = cache
         self._starts = starts
         self._tables = tables
+        self._window_tables = window_tables
+        self._state_slots = state_slots
+
+    def in_window(self) -> "StaticBatch":
+        assert self.cache.windowed and self._window_tables is not None
+        return StaticBatch(self.cache.windowed, self._starts, self._window_tables)
+
+    def state_slots(self, device: torch.device) -> Tensor:
+        assert self._state_slots is not None
+        return self._state_slots
 
     def on_device(self, num_scratch: int, device: torch.device) -> tuple[Tensor, Tensor]:
         return self._starts, self._tables
@@ -126,3 +161,5 @@ class StaticBatch(KVBatch):
             torch.stack(locate(self._tables, self._starts + paths)),
             torch.stack(locate(self._tables, self._starts + depths)),
         )
+        if self.cache.windowed:
+            self.in_window().compact(paths)

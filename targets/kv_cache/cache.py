@@ -3,13 +3,18 @@
 A text's slots are numbered from 0, and its block table says where each run of BLOCK_SIZE slots
 lies. A committed token lives in the slot that equals its position. The slots past a text's length
 are scratch space for a draft, and a commit moves the accepted path to the front of that space.
+
+Layers with a window may keep their slots in a second cache, under a second table, in which the
+blocks behind the window are gone. A text's recurrent state has two slots of its own, which take
+turns: a pass reads the committed one and writes the other.
 """
 
+import copy
 import math
 from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -37,8 +42,15 @@ def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
 class KVCache:
     """Holds what one model keeps for each slot, in blocks 1 to `num_blocks`."""
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(
+        self, num_blocks: int, num_texts: int = 0, window: int = 0, num_window_blocks: int = 0
+    ) -> None:
         self.num_blocks = num_blocks
+        # Text i has the state slots 2i and 2i + 1. Slot 0 stays zero, and padding writes to slot 1.
+        self._num_state_slots = 2 * (num_texts + 1)
+        self.states: dict[Hashable, Tensor] = {}  # each [state slots, ...]
+        self.window = window
+        self.windowed = KVCache(num_window_blocks) if window else None  # for windows up to that
         self.buffers: dict[Hashable, Tensor] = {}  # each [blocks, heads, BLOCK_SIZE, width]
         self._num_resident = 0  # blocks
 
@@ -53,6 +65,12 @@ class KVCache:
             shape = (self.num_blocks + 1, num_heads, BLOCK_SIZE, like.shape[-1])
             self.buffers[name] = _zeros(shape, like)
         return self.buffers[name]
+
+    def state_buffer(self, name: Hashable, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        """Returns a recurrent layer's states, and allocates them at first."""
+        if name not in self.states:
+            self.states[name] = _zeros((self._num_state_slots, *shape), like)
+        return self.states[name]
 
     def make_resident(self, last_block: int) -> None:
         """Has the system back a CPU's buffers up to a block, whose contents stay as they are."""
@@ -71,6 +89,11 @@ class KVCache:
             buffer[new_blocks, :, new_offsets] = buffer[blocks, :, offsets]
 
 
+class SavedState(NamedTuple):
+    state: Any
+    in_slot: dict[Hashable, Tensor]
+
+
 @dataclass(eq=False, slots=True)
 class KVSequence:
     """What one model has cached of one text. A target and its drafter share the block table."""
@@ -78,23 +101,47 @@ class KVSequence:
     cache: KVCache
     blocks: "array[int]"
     length: int = 0  # committed tokens
-    state: Any = None  # what the model does not keep by slot, such as a recurrent state
+    state: Any = None  # what the model keeps outside the cache, such as a recurrent state
+    state_slot: int = 0  # the committed one
+    window_blocks: "array[int] | None" = None  # its table in `cache.windowed`
 
     @classmethod
-    def alone(cls, num_slots: int) -> Self:
+    def alone(cls, num_slots: int, window: int = 0) -> Self:
         """Makes an empty one with a cache of its own, for work outside an engine."""
-        return cls.several([num_slots])[0]
+        return cls.several([num_slots], window)[0]
 
     @classmethod
-    def several(cls, num_slots: list[int]) -> list[Self]:
+    def several(cls, num_slots: list[int], window: int = 0) -> list[Self]:
         """Makes empty ones that share a cache of their own."""
-        cache = KVCache(sum(map(blocks_for, num_slots)))
+        num_blocks = sum(map(blocks_for, num_slots))
+        cache = KVCache(num_blocks, len(num_slots), window, num_blocks)
         sequences = []
         first = NULL_BLOCK + 1
-        for count in map(blocks_for, num_slots):
-            sequences.append(cls(cache, array("i", range(first, first + count))))
+        for text, count in enumerate(map(blocks_for, num_slots), 1):
+            blocks = array("i", range(first, first + count))
+            sequences.append(cls(cache, blocks, state_slot=2 * text, window_blocks=blocks))
             first += count
         return sequences
+
+    def advance(self, count: int) -> None:
+        """Commits the first scratch slots where they lie, and the state that was written for them."""
+        self.length += count
+        self.state_slot ^= 1
+
+    def saved_state(self) -> SavedState:
+        """Returns a copy of all that no block holds."""
+        in_slot = {name: one[self.state_slot].clone() for name, one in self.cache.states.items()}
+        return SavedState(copy.deepcopy(self.state), in_slot)
+
+    def restore_state(self, saved: SavedState) -> None:
+        self.state = copy.deepcopy(saved.state)
+        for name, state in saved.in_slot.items():
+            self.cache.states[name][self.state_slot] = state
+
+    def in_window(self) -> "KVSequence":
+        """Returns the text, at its present length, as the layers with a window keep it."""
+        assert self.cache.windowed and self.window_blocks is not None
+        return KVSequence(self.cache.windowed, self.window_blocks, self.length)
 
     def locate(self, slot: int) -> tuple[int, int]:
         """Returns a slot's block, and its offset in that."""

@@ -38,8 +38,15 @@ class AttentionLayout:
     """
 
     def __init__(
-        self, batch: KVBatch, mask: Tensor, counts: Counts | None = None, is_prefill: bool = False
+        self,
+        batch: KVBatch,
+        mask: Tensor,
+        counts: Counts | None = None,
+        is_prefill: bool = False,
+        window: int | None = None,
     ) -> None:
+        self._window = window
+        self._by_window: dict[int, AttentionLayout] = {}
         self.batch = batch
         self.is_prefill = is_prefill
         self.cache = batch.cache
@@ -51,6 +58,18 @@ class AttentionLayout:
         for row, sequence in enumerate(batch.sequences):
             end = sequence.length + self.num_scratch - self.num_new + self.counts[row]
             assert end <= len(sequence.blocks) * BLOCK_SIZE, "a text has outgrown its blocks"
+
+    def through(self, window: int | None) -> "AttentionLayout":
+        """Returns the layout for layers with a window. It gathers only the slots that they can see."""
+        if not window:
+            return self
+        if window not in self._by_window:
+            batch = self.batch.in_window() if window <= self.cache.window else self.batch
+            counts = self.counts if self._is_padded else None
+            self._by_window[window] = AttentionLayout(
+                batch, self.mask, counts, self.is_prefill, window
+            )
+        return self._by_window[window]
 
     @cached_property
     def _on_device(self) -> tuple[Tensor, Tensor]:
@@ -92,7 +111,13 @@ class AttentionLayout:
 
     @cached_property
     def _slots(self) -> Tensor:
-        return torch.arange(self.tables.shape[1] * BLOCK_SIZE, device=self.mask.device)
+        """The slots that `gather` copies, [batch or 1, slots]."""
+        count = self.tables.shape[1] * BLOCK_SIZE
+        if not self._window:
+            return torch.arange(count, device=self.mask.device)[None]
+        count = min(count, self._window - 1 + self.num_scratch)
+        first = (self.starts - (self._window - 1)).clamp(min=0)
+        return first + torch.arange(count, device=self.mask.device)
 
     @cached_property
     def _gathered_slots(self) -> tuple[Tensor, Tensor]:
@@ -123,8 +148,8 @@ class AttentionLayout:
         """
         seen = (self._slots < self.starts)[:, None].repeat(1, mask.shape[1], 1)
         if first is not None:
-            seen &= self._slots >= first[..., None]
-        scratch = self.starts + self._slots[: mask.shape[2]]
+            seen &= self._slots[:, None] >= first[..., None]
+        scratch = self.starts - self._slots[:, :1] + torch.arange(mask.shape[2], device=mask.device)
         return seen.scatter_(2, scratch[:, None].expand_as(mask), mask)
 
     def first_seen(self, window: int | None) -> Tensor | None:

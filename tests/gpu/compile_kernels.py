@@ -59,14 +59,15 @@ def floats(*shape):
     return torch.empty(shape, dtype=torch.float32)
 
 
-def attend():
+def attend(head_dim=128):
     mask = torch.empty(1, 32, 32, dtype=torch.bool)
     layout = AttentionLayout(StaticBatch(KVCache(1), integers(1, 1), integers(1, 8192).int()), mask)
-    launch.paged_attention(layout, mask, integers(1, 32))(torch.empty(1, 32, 32, 128), cache())
+    query = torch.empty(1, 32, 32, head_dim)
+    launch.paged_attention(layout, mask, integers(1, 32))(query, cache(head_dim))
 
 
-def cache():
-    return torch.empty(1 << 14, 32 * 16, 16, 128)[:, :16]
+def cache(head_dim=128):
+    return torch.empty(1 << 14, 32 * 16, 16, head_dim)[:, :16]
 
 
 launch.launch = compile_only
@@ -74,7 +75,8 @@ torch.set_default_device("meta")
 torch.set_default_dtype(torch.float32)
 attend()
 torch.set_default_dtype(torch.bfloat16)
-attend()
+for head_dim in 128, 256, 512:
+    attend(head_dim)
 launch.add_norm(torch.empty(8, 4096), torch.empty(8, 4096), torch.empty(4096), 1e-5)
 launch.silu_mul(torch.empty(8, 2 * 14336))
 settings = Rope(floats(64), 1, 8, torch.empty(40, 128), 1e-6)

@@ -56,11 +56,11 @@ def test_graphs_on_reused_prefixes_give_the_tokens_and_the_steps_of_requests_alo
     assert tiny.is_idle(core) and not caplog.messages
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_requests_that_are_preempted_under_graphs_lose_nothing(family, caplog):
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5"])
+def test_requests_that_are_preempted_under_graphs_lose_nothing(family):
     model = small(family)
     backend = (
-        parts(model, None, KERNELS)[0] if family == "llama" else choose_backend(load_target(model))
+        choose_backend(load_target(model)) if family == "gpt2" else parts(model, None, KERNELS)[0]
     )
     core = core_of(backend, random_drafter(model, "eagle3", backend.target), 3, kv_cache_tokens=200)
     prompts = [text(18 + seed, seed) for seed in range(4)]
@@ -68,8 +68,8 @@ def test_requests_that_are_preempted_under_graphs_lose_nothing(family, caplog):
     outputs = [output for step in iter(lambda: tiny.step(core), []) for output in step]
     done = {output.request_id: output.completion.token_ids for output in outputs if output.is_last}
     assert done == dict(enumerate(references(model, prompts, 36)))
-    assert sum(output.phase == "prefill" for output in outputs) > 4
-    assert core.runner.captured and not caplog.messages
+    assert sum(output.phase == "prefill" and bool(output.tokens) for output in outputs) > 4
+    assert core.runner.captured and not core.target.fallbacks.dropped
 
 
 def test_without_triton_a_graphs_tables_are_as_long_as_its_batch_needs():
@@ -115,13 +115,16 @@ def test_graphs_cache_what_a_prefill_would_under_aborts_pauses_and_a_full_pool(k
             output = core.backend.prefill(target_kv, tokens[:-1], core.drafter.taps)
             core.drafter.prefill(drafter_kv, tokens, output.hidden_states)
             for name, kept, fresh in (
-                ("all", sequence.target_kv, target_kv),
+                (*core.target.spec.kv_groups, sequence.target_kv, target_kv),
                 (0, sequence.drafter_kv, drafter_kv),
             ):
+                first = 0
+                if window := kept.cache.window:
+                    first, kept = max(kept.length - window, 0), kept.in_window()
                 slots = [
                     one.cache.buffers[name][list(one.blocks)]
                     .transpose(0, 1)
-                    .flatten(1, 2)[:, : kept.length]
+                    .flatten(1, 2)[:, first : kept.length]
                     for one in (kept, fresh)
                 ]
                 torch.testing.assert_close(*slots, atol=1e-3, rtol=1e-3)
@@ -144,7 +147,7 @@ def test_nans_that_others_left_in_stale_slots_and_the_null_block_change_nothing(
                 buffer.fill_(torch.nan)
     assert Engine(core).generate(prompts, 3) == expected and not caplog.messages
     assert tiny.ids(expected) == references(model, prompts, 3)
-    assert manager.target_cache.buffers["all"][NULL_BLOCK].isnan().any()
+    assert all(one[NULL_BLOCK].isnan().any() for one in manager.target_cache.buffers.values())
 
 
 @on_each_attention
@@ -157,7 +160,7 @@ def test_padded_prefills_through_a_window_give_the_states_and_logits_of_transfor
     backend, _ = parts(model, None, kernels)
     texts = [text(19), text(9, 1)]
     rows = KVSequence.several([19, 9])  # a graph's padding reaches past their blocks
-    rows[0].cache.buffer("all", torch.empty(16), 4).fill_(torch.nan)
+    rows[0].cache.buffer(*backend.spec.kv_groups, torch.empty(16), 4).fill_(torch.nan)
     graphs = prefill_graphs.PrefillGraphs(backend, rows[0].cache, 32, Recording)
 
     def check(output, tokens, count):

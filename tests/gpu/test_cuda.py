@@ -48,7 +48,7 @@ def test_graphs_give_the_tokens_of_generate_and_of_plain_sampling(
     assert "CUDA graphs" in core.summary and ("Triton" in core.summary) == (family != "gemma2")
 
 
-@pytest.mark.parametrize(("family", "drafts"), [("llama", "model"), ("lfm2", "lookup")])
+@pytest.mark.parametrize(("family", "drafts"), [("llama", "model"), ("qwen3_next", "lookup")])
 def test_what_cannot_be_captured_runs_eagerly(family, drafts, cuda):
     model, prompts = small(family).to(cuda), [[5], [1, 2, 3] * 8]
     if drafts == "model":

@@ -64,6 +64,8 @@ def test_attention_sees_the_text_and_the_path_and_nothing_else(dtype, windowed):
         own = torch.randn(4, start + 4, 24).to(dtype)
         for slot in range(start + 4):
             cache[tables[row, slot // 16], :, slot % 16] = own[:, slot]
+        for slot in range(min(int(first[row].min()), start)):  # released behind the window
+            cache[tables[row, slot // 16], :, slot % 16] = torch.nan
         for node in range(3):
             path = [*range(start), *(start + mask[row, node].nonzero()[:, 0])]
             seen = path[max(first[row, node], 0) :]
@@ -75,7 +77,9 @@ def test_attention_sees_the_text_and_the_path_and_nothing_else(dtype, windowed):
     )
     layout = AttentionLayout(StaticBatch(KVCache(15), starts, tables), mask)
     for kernels in TRITON, REFERENCE:
-        attend = kernels.paged_attention(layout, mask, first if windowed else None)
+        attend = kernels.paged_attention(
+            layout.through(71 * windowed), mask, first if windowed else None
+        )
         assert_close(attend(query, cache).cpu(), expected)
 
 
@@ -100,11 +104,14 @@ def test_a_cache_of_more_than_two_billion_elements():
 @on_triton
 @in_each_dtype
 @torch.inference_mode()
-def test_the_kernels_pass_their_trials_and_give_the_hidden_states_of_transformers(dtype):
-    model = tiny.make_model("qwen3", num_hidden_layers=2, num_key_value_heads=1).to(DEVICE, dtype)
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5", "gemma4"])
+def test_the_kernels_pass_their_trials_and_give_the_hidden_states_of_transformers(family, dtype):
+    model = tiny.make_model(family, num_key_value_heads=1).to(DEVICE, dtype)
     target = load_target(model)
     assert choose_kernels(target) == TRITON
-    got = tiny.prefill(TorchBackend(target, TRITON), [3, 9, 4], (1, 2))[0].hidden_states.float()
+    got = tiny.prefill(TorchBackend(target, TRITON), [3, 9, 4], (1, 2, 3, 4))[
+        0
+    ].hidden_states.float()
     states = model(torch.tensor([[3, 9, 4]], device=DEVICE), output_hidden_states=True)
     expected = torch.cat(states.hidden_states[1:], -1).float()
     assert (got - expected).norm() / expected.norm() < (1e-5 if dtype == torch.float32 else 0.05)
@@ -216,7 +223,7 @@ def test_joined_weights_are_held_once_and_a_callers_model_is_left_alone(cpu_as_g
     target.check_unchanged()
     target.watch = None
     for backend in [TorchBackend(target) for _ in range(2)]:
-        joined = backend._layers[0].qkv.keywords["weight"]
+        joined = backend._layers[0]._inputs.keywords["weight"]
         assert joined.data_ptr() == model.model.layers[0].self_attn.q_proj.weight.data_ptr()
         assert_close(tiny.prefill(backend, [1, 2])[0].logits, expected)
     assert stored_bytes() == before

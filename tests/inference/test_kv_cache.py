@@ -39,21 +39,21 @@ def cached(engine, prompt, **settings):
     return engine.generate([prompt], 1, **settings)[0].cached_tokens
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3", "lfm2"])
 @pytest.mark.parametrize("drafts", ["head", "model"])
 def test_three_chats_in_turn_each_reuse_their_own_history(family, drafts):
     model = long_model(family)
     core = drafted_core(model)
     if drafts == "model":
-        core = load_core(None, model, draft_model=long_model(seed=1), tree_nodes=3)
+        core = load_core(None, model, draft_model=long_model("mistral", seed=1), tree_nodes=3)
     engine = Engine(core)
     chats = [text(40, seed) for seed in range(3)]
     for turn in range(3):
         for chat in chats:
             (done,) = engine.generate([chat], 20)
             assert done.token_ids == tiny.reference(model, chat, 20)
-            # A recurrent state is saved near the end of each prompt, and keys all through the answer.
-            known = len(chat) - 5 - (20 if family == "lfm2" else 0)
+            # A recurrent state is saved 8 tokens before a prompt's end, and keys all through the answer.
+            known = len(chat) - 5 - (20 + 8 if family == "lfm2" else 0)
             assert done.cached_tokens == ((known - 1) // 16 * 16 if turn else 0)
             chat += [*done.token_ids, *text(5, turn)]
 
@@ -192,21 +192,22 @@ def test_cores_that_share_a_pool_share_no_prefix_and_lose_no_block():
 
 
 @pytest.mark.parametrize(
-    ("kind", "make", "head"),
+    ("family", "kind", "make", "head"),
     [
-        ("eagle3", head_drafter, {}),
-        ("dflash", head_drafter, {}),
-        ("eagle3", torch_drafter, {"sliding_window": 20}),
-        ("mtp", torch_drafter, {"modules": 2}),
+        ("llama", "eagle3", head_drafter, {}),
+        ("llama", "dflash", head_drafter, {}),
+        ("llama", "eagle3", torch_drafter, {"sliding_window": 20}),
+        ("llama", "mtp", torch_drafter, {"modules": 2}),
+        ("gemma3", "dflash", head_drafter, {"sliding_window": 20}),
+        ("qwen3_5", "eagle3", head_drafter, {"sliding_window": 20}),
     ],
 )
 @torch.inference_mode()
 def test_shared_blocks_serve_as_a_whole_prefill_would_under_aborts_pauses_and_a_full_pool(
-    kind, make, head
+    family, kind, make, head
 ):
-    core = drafted_core(long_model(), kind, make, head, kv_cache_tokens=300).with_config(
-        prefill_chunk=40
-    )
+    core = drafted_core(long_model(family), kind, make, head, kv_cache_tokens=300)
+    core = core.with_config(prefill_chunk=40)
     drafting = core.runner.planner.plan(1, 0, False, False)
     rng = random.Random(1)
     # While the head is paused, its part of a block lags behind the target's.
@@ -237,6 +238,7 @@ def test_shared_blocks_serve_as_a_whole_prefill_would_under_aborts_pauses_and_a_
     assert most_shared > 4 and waited
     core.clear()
     assert sorted(core.kv_cache_manager.pool.take((), 21)) == list(range(1, 22))
+    assert not any(pool.num_held for pool in core.kv_cache_manager.window_pools)
 
 
 def next_logits(core, tokens, target_kv, drafter_kv):

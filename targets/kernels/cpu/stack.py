@@ -105,10 +105,14 @@ class Stack:
         if not is_padded_right or new > scratch or mask.dtype != torch.bool:
             raise RuntimeError("the mask, the counts and the outputs do not fit the new tokens")
         check_tensor(x, (rows, new, self.spec.hidden_size))
-        tables = batch.tables(scratch)
         groups = []
+        all_tables = []  # kept for as long as the kernel reads them
         for group, num_planes in self.spec.kv_groups.items():
-            cache = layout.cache.buffer(group, self._slots[group], num_planes)
+            own = layout.through(group.window).batch
+            assert isinstance(own, HostBatch)
+            tables = own.tables(scratch)
+            all_tables.append(tables)
+            cache = own.cache.buffer(group, self._slots[group], num_planes)
             check_tensor(cache, (len(cache), num_planes, BLOCK_SIZE, group.head_dim))
             addresses = (cache.data_ptr(), tables.ctypes.data)
             groups.append(bindings.KVGroup(*addresses, tables.shape[1], cache.stride(0)))

@@ -64,13 +64,16 @@ def attend_split(
     query_offsets = row * query_row_stride + tokens * query_token_stride + heads * query_head_stride
     queries = tl.load(query + query_offsets[:, None] + channels, real[:, None] & in_head, 0.0)
     mask_lines = (mask + row * mask_row_stride + tokens * mask_query_stride)[:, None]
-    if first is not None:
-        first_seen = tl.load(first + row * num_queries + tokens, real, 0)[:, None]
     start = tl.load(starts + row).to(tl.int32)
     end = tl.load(ends + row).to(tl.int32)
+    lowest = 0
+    if first is not None:
+        firsts = tl.load(first + row * num_queries + tokens, real, 0).to(tl.int32)
+        first_seen = firsts[:, None]
+        lowest = tl.maximum(tl.minimum(tl.min(tl.where(real, firsts, start), 0), start), 0)
     num_tiles = (end + TILE - 1) // TILE
-    tiles_per_split = (num_tiles + num_splits - 1) // num_splits
-    first_tile = split * tiles_per_split
+    tiles_per_split = (num_tiles - lowest // TILE + num_splits - 1) // num_splits
+    first_tile = lowest // TILE + split * tiles_per_split
     end_tile = tl.minimum(first_tile + tiles_per_split, num_tiles)
 
     highest = tl.full([BLOCK_LINES], _UNSEEN, tl.float32)
@@ -78,8 +81,10 @@ def attend_split(
     attn_output = tl.full([BLOCK_LINES, BLOCK_DIM], 0, tl.float32)
     for tile in range(first_tile, end_tile):
         slots = tile * TILE + tl.arange(0, TILE)
-        # A slot past the end holds what another request left there, which may be NaN.
+        # A slot past the end or behind the window may hold another request's NaN.
         written = slots < end
+        if first is not None:
+            written = written & (slots >= lowest)
         blocks = tl.load(tables + row * table_stride + slots // CACHE_BLOCK, written, 0)
         offsets = blocks.to(tl.int64) * cache_block_stride + slots % CACHE_BLOCK * HEAD_DIM
         places = cache + offsets[:, None] + channels

@@ -16,7 +16,8 @@ from drafthead.targets.kv_cache.layout import AttentionLayout
 
 _WANTED_PROGRAMS = 1024  # several for each multiprocessor, so that one long request is spread out
 _MOST_SPLITS = 16
-_TILE = 64  # slots that attention reads at a time
+_TILE = 64  # slots that attention reads at a time, and the most lines that it has
+_TILE_WIDTH = 128  # wider heads get smaller tiles, to fit into shared memory
 _FEWEST_TILES_PER_SPLIT = 2
 _LEAST_DOT_SIZE = 16
 # The leading bits of a float32 that a value of each dtype can set, in whole passes of the search.
@@ -118,12 +119,13 @@ def _attend(
     lines = queries * heads // kv_heads
     # float32 has no tensor cores. With more lines or stages it spills, and outgrows shared memory.
     is_float32 = query.dtype == torch.float32
-    block_lines = min(_power_of_two(lines, _LEAST_DOT_SIZE), 16 if is_float32 else 64)
     block_dim = _power_of_two(head_dim, _LEAST_DOT_SIZE)
+    tile = max(_TILE // _blocks(block_dim, _TILE_WIDTH), _LEAST_DOT_SIZE)
+    block_lines = min(_power_of_two(lines, _LEAST_DOT_SIZE), 16 if is_float32 else tile)
     line_blocks = _blocks(lines, block_lines)
     splits = min(
         _blocks(_WANTED_PROGRAMS, line_blocks * batch * kv_heads),
-        _blocks(tables.shape[1] * BLOCK_SIZE, _FEWEST_TILES_PER_SPLIT * _TILE),
+        _blocks(tables.shape[1] * BLOCK_SIZE, _FEWEST_TILES_PER_SPLIT * tile),
         _MOST_SPLITS,
     )
     num_lines = batch * queries * heads
@@ -154,7 +156,7 @@ def _attend(
         GROUP=heads // kv_heads,
         HEAD_DIM=head_dim,
         CACHE_BLOCK=BLOCK_SIZE,
-        TILE=_TILE,
+        TILE=tile,
         BLOCK_LINES=block_lines,
         BLOCK_DIM=block_dim,
         num_warps=4,
