@@ -27,7 +27,7 @@ from drafthead.utils.files import write_json
 RANDOM_HEAD = "random-head"
 AGAINST = ["plain", "transformers", "head-only", "lookup-only", "transformers-lookup", RANDOM_HEAD]
 DRAFTING = ["", "+head", "+ngram", "+short-ngram"]
-LLAMA = [kind + drafting for kind in ("f16", "q8_0", "q4_0") for drafting in DRAFTING]
+LLAMA = [kind + drafting for kind in ("f16", "q8_0", "q4_0", "q4_k_m") for drafting in DRAFTING]
 USUAL_LLAMA = ["f16", "q8_0", "f16+head", "q8_0+ngram", "q8_0+short-ngram"]
 
 
@@ -78,6 +78,7 @@ def main() -> None:
     add_prompt_options(parser)
     add = parser.add_argument
     add("--head", default="smollm2-135m")
+    add("--target", help="another than the head's own, such as its GGUF file")
     add("--quantize", choices=["int8", "int4"], help="for every row but llama.cpp's")
     add("--against", nargs="*", choices=AGAINST, default=AGAINST)
     add("--llama", nargs="*", choices=LLAMA, default=USUAL_LLAMA)
@@ -86,7 +87,7 @@ def main() -> None:
     add("--max-new-tokens", type=int, default=128)
     add("--out", type=Path, default=Path("runs/everything"))
     arguments = parser.parse_args()
-    core = load_core(arguments.head, device="cpu", quantize=arguments.quantize)
+    core = load_core(arguments.head, arguments.target, device="cpu", quantize=arguments.quantize)
     tasks, requests = Workload(arguments).requests(core.target, arguments.max_new_tokens)
     built_in = [name for name in arguments.against if name != RANDOM_HEAD]
     others = {}

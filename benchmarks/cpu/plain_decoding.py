@@ -25,8 +25,9 @@ from drafthead.benchmarks.cpu.llama_server import LlamaServer, add_llama_options
 from drafthead.evaluation.report import table
 from drafthead.inference import Engine
 
-# llama.cpp's type, and our `quantize`.
+# llama.cpp's type, and our `quantize`. In the other types both engines read llama.cpp's file.
 FORMATS = {"f16": None, "q8_0": "int8", "q4_0": "int4"}
+FILE_TYPES = ["q4_k_m", "q5_k_m", "q6_k"]
 WARM_UP = [1000] * 16
 
 
@@ -76,7 +77,8 @@ def serve(connection: Connection, target: str, quantize: str | None) -> None:
 def start_ours(stack: ExitStack, arguments: Namespace, kind: str, measures: Measures) -> Connection:
     context = multiprocessing.get_context("spawn")
     connection, theirs = context.Pipe()
-    process = context.Process(target=serve, args=(theirs, arguments.target, FORMATS[kind]))
+    target = arguments.target if kind in FORMATS else str(gguf_file(arguments, kind))
+    process = context.Process(target=serve, args=(theirs, target, FORMATS.get(kind)))
     process.start()
     theirs.close()
     stack.callback(process.join)
@@ -126,7 +128,7 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add_llama_options(parser)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=[*FORMATS, *FILE_TYPES], default=list(FORMATS))
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=33)
     parser.add_argument("--rounds", type=int, default=2, help="the median is shown")
@@ -134,7 +136,7 @@ def main() -> None:
     rows = [["engine", "decoding, tokens/s", "prefill, tokens/s", "load, s", "peak memory, GB"]]
     for kind in arguments.formats:
         ours, llama = measure_in_turns(arguments, kind)
-        rows.append([f"drafthead {FORMATS[kind] or 'unquantized'}", *ours.cells()])
+        rows.append([f"drafthead {FORMATS.get(kind, kind) or 'unquantized'}", *ours.cells()])
         rows.append([f"llama.cpp {kind}", *llama.cells()])
     print(table(rows))
 
