@@ -128,7 +128,9 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add_llama_options(parser)
-    parser.add_argument("--formats", nargs="+", choices=[*FORMATS, *FILE_TYPES], default=list(FORMATS))
+    parser.add_argument(
+        "--formats", nargs="+", choices=[*FORMATS, *FILE_TYPES], default=list(FORMATS)
+    )
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=33)
     parser.add_argument("--rounds", type=int, default=2, help="the median is shown")

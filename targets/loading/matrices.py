@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from drafthead.targets.kernels.cpu.matrix import PANEL, Matrix, dequantize
+from drafthead.targets.kernels.cpu.matrix import PANEL, Matrix
 from drafthead.targets.kernels.cpu.quantize import (
     BlockFormat,
     Format,
@@ -59,7 +59,7 @@ class StoredMatrix(ABC):
     def dequantized(self, rows: Rows = ALL_ROWS) -> Tensor:
         """Returns what `read` does, in float32."""
         weight = self.read(rows)
-        return dequantize(weight) if isinstance(weight, Quantized) else weight.float()
+        return weight.dequantize() if isinstance(weight, Quantized) else weight.float()
 
     def packed(self, rows: slice = ALL_ROWS, bias: Tensor | None = None) -> Matrix:
         """Makes the kernel's copy of some rows. Quantized ones are read a piece at a time."""

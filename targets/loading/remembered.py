@@ -18,8 +18,8 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from torch import Tensor
 
-from drafthead.targets.kernels.cpu.build import cache_folder
-from drafthead.targets.kernels.cpu.matrix import available, built_kernel
+from drafthead.targets.kernels.cpu.build import built_kernel, cache_folder
+from drafthead.targets.kernels.cpu.matrix import available
 from drafthead.targets.kernels.cpu.quantize import Format
 from drafthead.targets.loading.file_tensors import FileTensors
 from drafthead.targets.loading.mapped import Description, MappedTarget, Weights, matrix_format

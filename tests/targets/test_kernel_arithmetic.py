@@ -44,7 +44,7 @@ def instruction_set(request):
         if request.param != "native":
             command = [*build.compiler(), *X86_BUILDS[request.param][1]]
             kernel = build._load(build._build(command, build.cache_folder()))
-            patch.setattr(cpu, "library", lambda: kernel)
+            patch.setattr(build, "library", lambda: kernel)
             assert cpu.instruction_set() == request.param
         yield
 
@@ -105,7 +105,7 @@ def test_rows_come_back_exactly_from_a_copy_of_the_stated_size(format):
     ids = torch.randperm(64).view(2, 32)
     assert torch.equal(matrix.rows(ids).double(), in_float64(weight)[ids])
     if isinstance(weight, Quantized):
-        assert torch.equal(cpu.dequantize(weight).double(), in_float64(weight))
+        assert torch.equal(weight.dequantize().double(), in_float64(weight))
     assert matrix.nbytes == weight.data.nbytes
     for id in -1, 64:
         with pytest.raises(IndexError):

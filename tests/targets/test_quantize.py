@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from drafthead import DraftheadError
+from drafthead.targets.kernels.cpu import build
 from drafthead.targets.kernels.cpu.quantize import FORMATS, quantize
+
+pytestmark = pytest.mark.skipif(build.compiler() is None, reason="needs a C++ compiler")
 
 GGUF_TYPES = {"int8": gguf.GGMLQuantizationType.Q8_0, "int4": gguf.GGMLQuantizationType.Q4_0}
 
@@ -14,7 +17,7 @@ def awkward_weight():
     tie.
     """
     torch.manual_seed(0)
-    weight = torch.randn(1500, 96) * torch.logspace(-9, 3, 1500)[:, None]
+    weight = torch.randn(6000, 96) * torch.logspace(-9, 3, 6000)[:, None]
     weight[0] = 0
     weight[1:200] = torch.randint(-16, 17, (199, 96)) / 2
     weight[200:400] = torch.randint(-254, 255, (200, 96)) / 2

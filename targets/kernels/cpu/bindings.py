@@ -119,6 +119,7 @@ def declare(library: CDLL) -> None:
         "instruction_set": (c_char_p, []),
         "use_runtime": (None, [c_void_p, c_void_p, c_void_p]),
         "pack": (None, [matrix, c_void_p, c_int64]),
+        "round_blocks": (None, [c_int64, c_void_p, c_int64, c_void_p, c_void_p]),
         "dequantize": (None, [c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int64]),
         "unpack_rows": (c_bool, [matrix, c_void_p, c_int64, c_void_p, c_int64]),
         "linear": (

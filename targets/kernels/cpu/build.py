@@ -145,3 +145,10 @@ def library() -> ctypes.CDLL | None:
         message = f"{command[0]} cannot build the CPU kernel, so decoding is slower: {cause}"
         warnings.warn(message, stacklevel=2)
         return None
+
+
+def built_kernel() -> ctypes.CDLL:
+    kernel = library()
+    if kernel is None:
+        raise RuntimeError("the CPU kernel is not built")
+    return kernel

@@ -3,7 +3,6 @@
 The kernel trusts the addresses that it is given, so every shape and type is checked here.
 """
 
-import ctypes
 import logging
 import math
 import timeit
@@ -14,17 +13,10 @@ import torch
 from torch import Tensor
 
 from drafthead.targets.kernels.cpu import bindings, huge_pages
-from drafthead.targets.kernels.cpu.build import library
+from drafthead.targets.kernels.cpu.build import built_kernel, library
 from drafthead.targets.kernels.cpu.quantize import STORAGES, Quantized, row_bytes
 
 PANEL = 32  # outputs that are stored together
-
-
-def built_kernel() -> ctypes.CDLL:
-    kernel = library()
-    if kernel is None:
-        raise RuntimeError("the CPU kernel is not built")
-    return kernel
 
 
 def instruction_set() -> str:
@@ -64,14 +56,6 @@ def storage_dtype(weight: Tensor) -> torch.dtype:
     if torch.equal(weight.bfloat16().float(), weight):
         return torch.bfloat16
     return torch.float16 if survives_float16(weight) else torch.float32
-
-
-def dequantize(weight: Quantized) -> Tensor:
-    """Returns the matrix in float32."""
-    floats = torch.empty(weight.shape, dtype=torch.float32, device="cpu")
-    source = STORAGES.index(weight.format), weight.data.data_ptr(), *weight.shape
-    built_kernel().dequantize(*source, floats.data_ptr(), torch.get_num_threads())
-    return floats
 
 
 class Matrix:

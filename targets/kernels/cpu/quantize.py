@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from drafthead.targets.kernels.cpu.build import built_kernel
 from drafthead.utils.errors import DraftheadError
 
 Format = Literal["int8", "int4"]  # what `quantize` makes
@@ -26,10 +27,7 @@ _SIZES = {
 }
 STORAGES = tuple(_SIZES)
 
-# Few enough that the float32 temporaries stay in the processor's cache.
-_BLOCKS_AT_ONCE = 4096
-# The largest float32 below one half. Adding it and truncating is C's roundf.
-_ALMOST_HALF = 0.5 - 2**-25
+_BLOCKS_AT_ONCE = 1 << 14  # few enough that they stay in the processor's cache in float32
 
 
 def row_bytes(format: str, inputs: int) -> int:
@@ -64,47 +62,26 @@ class Quantized:
         weights, nbytes = _SIZES[self.format]
         return len(self.data), self.data.shape[1] // nbytes * weights
 
+    def dequantize(self) -> Tensor:
+        """Returns the matrix in float32."""
+        weight = torch.empty(self.shape, dtype=torch.float32, device="cpu")
+        source = STORAGES.index(self.format), self.data.data_ptr(), *self.shape
+        built_kernel().dequantize(*source, weight.data_ptr(), torch.get_num_threads())
+        return weight
+
 
 def quantize(weight: Tensor, format: Format) -> Quantized:
     """Quantizes a weight [outputs, inputs] of any float type, without copying it whole."""
     outputs, inputs = weight.shape
     if inputs % BLOCK_SIZE:
         raise DraftheadError(f"{format} needs a multiple of {BLOCK_SIZE} inputs, not {inputs}.")
-    quantize_blocks = {"int8": _int8_blocks, "int4": _int4_blocks}[format]
     blocks = weight.detach().reshape(-1, BLOCK_SIZE)
-    values = torch.empty(len(blocks), row_bytes(format, BLOCK_SIZE) - 2, dtype=torch.int8)
-    scales = torch.empty(len(blocks), 1, dtype=torch.float16)
+    shape = outputs, inputs // BLOCK_SIZE
+    scales = torch.empty(*shape, 1, dtype=torch.float32, device="cpu")
+    values = scales.new_empty(*shape, row_bytes(format, BLOCK_SIZE) - 2, dtype=torch.uint8)
     for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
-        part = slice(start, start + _BLOCKS_AT_ONCE)
-        values[part], scales[part] = quantize_blocks(blocks[part].float())
-    rows = outputs, inputs // BLOCK_SIZE
-    return Quantized.of_blocks(format, scales.unflatten(0, rows), values.unflatten(0, rows))
-
-
-def _inverse(scales: Tensor) -> Tensor:
-    return scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
-
-
-def _int8_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    scales = blocks.abs().amax(1, keepdim=True) / 127
-    scaled = blocks * _inverse(scales)
-    scaled.add_(blocks.sign(), alpha=_ALMOST_HALF)
-    return scaled.to(torch.int8), scales
-
-
-def _int4_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    scales = _extremes(blocks) / -8
-    scaled = blocks * _inverse(scales)
-    low, high = scaled.add_(8.5).to(torch.int8).clamp_(max=15).chunk(2, 1)
-    return low | high << 4, scales
-
-
-def _extremes(blocks: Tensor) -> Tensor:
-    """Finds each block's first entry of the largest magnitude. Only ties need the slow argmax."""
-    highest = blocks.amax(1, keepdim=True)
-    lowest = blocks.amin(1, keepdim=True)
-    extremes = torch.where(highest > -lowest, highest, lowest)
-    tied = (highest == -lowest).flatten().nonzero().flatten()
-    tied_blocks = blocks[tied]
-    extremes[tied] = tied_blocks.gather(1, tied_blocks.abs().argmax(1, keepdim=True))
-    return extremes
+        part = blocks[start : start + _BLOCKS_AT_ONCE].to("cpu", torch.float32).contiguous()
+        source = STORAGES.index(format), part.data_ptr(), len(part)
+        results = (one.flatten(0, 1)[start].data_ptr() for one in (scales, values))
+        built_kernel().round_blocks(*source, *results)
+    return Quantized.of_blocks(format, scales, values)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from drafthead.targets.kernels.cpu import bindings
-from drafthead.targets.kernels.cpu.matrix import address, available, built_kernel, check_tensor
+from drafthead.targets.kernels.cpu.build import built_kernel
+from drafthead.targets.kernels.cpu.matrix import address, available, check_tensor
 from drafthead.targets.kernels.cpu.packed_spec import PackedSpec, Weights, is_regular
 from drafthead.targets.kernels.cpu.recurrent_state import RecurrentState
 from drafthead.targets.kv_cache.batch import HostBatch

@@ -92,12 +92,16 @@ struct QuantizedBlock {
     int32_t pairs[SUMS_PAIRS ? BLOCK / 2 : 1];  // the values' `even_bytes`, and then `odd_bytes`
 };
 
-__attribute__((noinline)) static void quantize(const float* x, QuantizedBlock& block) {
-    // Magnitudes are compared as integers, so that a NaN wins and reaches the output.
+// The largest magnitude in a block. They are compared as integers, so that a NaN wins.
+INLINE float block_peak(const float* x) {
     Ints bits[BLOCK_VECTORS];
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) bits[v] = load<Ints>(x + v * LANES) & 0x7fffffff;
-    int32_t peak_bits = block_max<int32_t>(bits);
-    float peak = load<float>(&peak_bits);
+    int32_t peak = block_max<int32_t>(bits);
+    return load<float>(&peak);
+}
+
+__attribute__((noinline)) static void quantize(const float* x, QuantizedBlock& block) {
+    float peak = block_peak(x);
     float factor = peak > 1e-30f ? 127 / peak : 0;
     Ints values[BLOCK_VECTORS];
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {

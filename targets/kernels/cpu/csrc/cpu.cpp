@@ -42,6 +42,14 @@ void pack(const Matrix* w, const void* weights, Int threads) {
     });
 }
 
+// Blocks of floats as their scales, and the bytes that follow each scale in Q8_0 or Q4_0.
+void round_blocks(Int storage, const float* weights, Int blocks, float* scales, int8_t* bytes) {
+    for (Int i = 0; i < blocks; i++, weights += BLOCK) {
+        if (storage == INT8) scales[i] = round_to_int8(weights, bytes + i * BLOCK);
+        else scales[i] = round_to_int4(weights, bytes + i * BLOCK / 2);
+    }
+}
+
 // Rows of GGUF's bytes in float32.
 void dequantize(Int storage, const uint8_t* bytes, Int count, Int inputs, float* rows,
                 Int threads) {

@@ -133,3 +133,33 @@ static void dequantize_row(F, const uint8_t* from, Int inputs, float* row) {
         superblock.dequantize(row + input);
     }
 }
+
+INLINE float inverse_or_zero(float x) { return __builtin_fabsf(x) > 0x1p-128f ? 1 / x : 0; }
+
+// These round a block as llama.cpp does, and return its scale.
+INLINE float round_to_int8(const float* weights, int8_t* bytes) {
+    constexpr float ALMOST_HALF = 0.5f - 0x1p-25f;  // adding it and truncating is roundf
+    float scale = block_peak(weights) / 127;
+    UNROLL for (Int i = 0; i < BLOCK; i += LANES) {
+        Floats scaled = load(weights + i) * inverse_or_zero(scale);
+        scaled += scaled < 0 ? splat(-ALMOST_HALF) : splat(ALMOST_HALF);
+        store_int8(bytes + i, __builtin_convertvector(scaled, Ints));
+    }
+    return scale;
+}
+
+// The first weight of the largest magnitude becomes -8.
+INLINE float round_to_int4(const float* weights, int8_t* bytes) {
+    float peak = block_peak(weights);
+    if (peak != peak) return peak;
+    const float* extreme = weights;
+    while (__builtin_fabsf(*extreme) < peak) extreme++;
+    float scale = *extreme / -8;
+    int8_t codes[BLOCK];
+    UNROLL for (Int i = 0; i < BLOCK; i += LANES) {
+        Floats scaled = load(weights + i) * inverse_or_zero(scale) + 8.5f;
+        store_int8(codes + i, __builtin_convertvector(smaller(scaled, splat(15)), Ints));
+    }
+    for (Int i = 0; i < BLOCK / 2; i++) bytes[i] = codes[i] | codes[i + BLOCK / 2] << 4;
+    return scale;
+}
