@@ -108,6 +108,7 @@ def write_gemma_3(path: Path, gemma_4: Header) -> None:
         "bos_token_id": 2,
         "eos_token_id": 1,
         "unk_token_id": 3,
+        "add_space_prefix": False,
     }
     writer = gguf.GGUFWriter(path, "gemma3")
     add_keys(writer, keys)

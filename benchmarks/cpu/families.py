@@ -37,7 +37,8 @@ DECODED = 32
 BATCH = 8
 SHORT_PROMPT = 16
 NODES = (1, 4, 8)
-PASSES = 6  # of one size in a row, since a recurrent layer finishes a commit in the next pass
+TURNS = 5  # that each size of tree has
+PASSES = 3  # in a turn. The first does not count: it finishes the commit of another size
 RNG = random.Random(0)
 
 Figures = Sequence[float]
@@ -139,7 +140,7 @@ def against_base(arguments: Namespace) -> list[list[str]]:
 @torch.inference_mode()
 def pass_seconds(backend: Backend) -> Figures:
     """Times a binary tree of each size, with the commit of its longest path."""
-    sequence = KVSequence.alone(CONTEXT + PASSES * sum(NODES) + max(NODES))
+    sequence = KVSequence.alone(CONTEXT + TURNS * PASSES * sum(NODES) + max(NODES))
     batch = HostBatch([sequence])
     backend.prefill(sequence, prompt(CONTEXT), ())
 
@@ -152,7 +153,11 @@ def pass_seconds(backend: Backend) -> Figures:
         backend.commit(batch, [path])
         return time.perf_counter() - started
 
-    return [median(timed(nodes) for _ in range(PASSES)) for nodes in NODES]
+    def turn(nodes: int) -> Figures:
+        _, *counted = (timed(nodes) for _ in range(PASSES))
+        return [median(counted)]
+
+    return [seconds for (seconds,) in in_turns([partial(turn, size) for size in NODES], TURNS)]
 
 
 def passes(arguments: Namespace) -> list[list[str]]:
