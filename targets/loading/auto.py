@@ -115,14 +115,16 @@ def _format(quantize: str | None) -> Format | None:
 
 def _check_placement(dtype: str | torch.dtype | None, device: str | torch.device | None) -> None:
     if device is not None and str(device).partition(":")[0] != "cpu":
-        raise DraftheadError(f"quantized weights run only on a CPU, not on {device}.")
+        raise DraftheadError(
+            f"GGUF files and quantized weights run only on a CPU, not on {device}."
+        )
     if resolve_dtype(dtype, torch.device("cpu")) != torch.float32:
         raise DraftheadError(
-            f"a quantized target computes in float32, not {dtype}. Leave out dtype."
+            f"a GGUF file or a quantized target computes in float32, not {dtype}. Leave out dtype."
         )
     if not available():
         raise DraftheadError(
-            "quantized weights run only in the CPU kernel, which is not available. "
+            "GGUF files and quantized weights run only in the CPU kernel, which is not available. "
             "It needs a C++ compiler, and DRAFTHEAD_NATIVE must not be 0."
         )
 
