@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from drafthead.targets.target import Target
 
 
-def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
+def add_engine_options(parser: ArgumentParser, max_new_tokens: int | None) -> None:
     add = parser.add_argument
     add(
         "--head",
@@ -92,7 +92,7 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int) -> None:
         type=int,
         default=max_new_tokens,
         metavar="N",
-        help="the longest answer (default: %(default)s)",
+        help=f"the longest answer (default: {max_new_tokens or 'what the context leaves'})",
     )
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import re
 import signal
 import socket
 from argparse import ArgumentParser, Namespace
@@ -20,12 +22,27 @@ if TYPE_CHECKING:
     from drafthead.inference.core.engine_core import EngineCore
     from drafthead.serving.learning.loop import Learning
 
-HELP = "serve a model over OpenAI's HTTP API"
+HELP = "serve a model over OpenAI's and Anthropic's HTTP APIs"
 _KEY_VARIABLE = "DRAFTHEAD_API_KEY"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_engine_options(parser, max_new_tokens=1024)
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --target")
+    add_engine_options(parser, max_new_tokens=None)
+    parser.add_argument(
+        "--served-model-name",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="the model's id for clients; may be repeated for further names (default: its hub id, "
+        "or the last part of its path)",
+    )
+    parser.add_argument(
+        "--response-template",
+        metavar="FILE",
+        help="how the model writes reasoning and tool calls: a response template in JSON or YAML, "
+        "or a built-in dialect's name (default: recognised)",
+    )
     parser.add_argument(
         "--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)"
     )
@@ -43,11 +60,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a further name of this server, such as its proxy's; may be repeated",
     )
     parser.add_argument(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="let web pages of this origin, such as http://localhost:3000, use the server; may be "
+        "repeated; * allows all",
+    )
+    parser.add_argument(
         "--api-key",
         action="append",
         default=[],
         metavar="KEY",
-        help=f"a bearer token for clients; may be repeated; {_KEY_VARIABLE} keeps keys out of the "
+        help=f"a key for clients; may be repeated; {_KEY_VARIABLE} keeps keys out of the "
         "process list",
     )
     parser.add_argument(
@@ -157,32 +182,64 @@ def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, 
     return core, learning
 
 
-def run(arguments: Namespace) -> None:
-    keys = _api_keys(arguments)
-    if arguments.max_new_tokens < 1:
+def _check(arguments: Namespace) -> None:
+    if arguments.model and arguments.target:
+        raise DraftheadError("give the model once: as MODEL, or with --target.")
+    if not all(name.strip() for name in arguments.served_model_name):
+        raise DraftheadError("--served-model-name is empty.")
+    for origin in arguments.allow_origin:
+        if not re.fullmatch(r"\*|null|[\w+.-]+://[^/*\s]+/?", origin):
+            raise DraftheadError(
+                f"--allow-origin takes * or an origin such as http://localhost:3000, not {origin}."
+            )
+    if arguments.max_new_tokens is not None and arguments.max_new_tokens < 1:
         raise DraftheadError(
             f"--max-new-tokens must be at least 1, not {arguments.max_new_tokens}."
         )
+
+
+def _log_requests(stack: ExitStack) -> None:
+    from drafthead.serving.responses import REQUEST_LOG
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    REQUEST_LOG.setLevel(logging.INFO)
+    REQUEST_LOG.addHandler(handler)
+    stack.callback(REQUEST_LOG.removeHandler, handler)
+
+
+def run(arguments: Namespace) -> None:
+    keys = _api_keys(arguments)
+    _check(arguments)
+    arguments.target = arguments.target or arguments.model
     announce_loading(arguments)
     # Before the model loads, so that a port in use is found at once.
     with _listen(arguments.host, arguments.port) as listener, ExitStack() as stack:
         from drafthead.serving.access import Access
         from drafthead.serving.app import make_server
+        from drafthead.serving.served_model import ServedModel
+        from drafthead.targets.chat.dialects import named_dialect
 
+        named = arguments.response_template
+        dialect = None if named is None else named_dialect(named)
         learning = None
         if arguments.learn is None:
             core = _load(arguments)
         else:
             core, learning = _load_to_learn(arguments, stack)
-        access = Access(keys, arguments.host, arguments.allow_host)
-        server = make_server(core, access, arguments.max_new_tokens, learning)
+        access = Access(keys, arguments.host, arguments.allow_host, arguments.allow_origin)
+        model = ServedModel(core, arguments.max_new_tokens, arguments.served_model_name, dialect)
+        server = make_server(model, access, learning)
+        _log_requests(stack)
         # uvicorn takes the signal over while it runs, and passes it on once the requests in flight
         # are done.
         previous = signal.signal(signal.SIGTERM, server.handle_exit)
         try:
             host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
             note(core.summary)
-            note(f"serving {core.target.name} at http://{host}:{listener.getsockname()[1]}/v1")
+            if core.target.has_template:
+                note(model.dialect.summary)
+            note(f"serving {model.id} at http://{host}:{listener.getsockname()[1]}/v1")
             server.run([listener])
         finally:
             signal.signal(signal.SIGTERM, previous)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
+from drafthead.inference.sampling.triggers import Grammar
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class SamplingParams:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: bool = False  # `logprobs` also covers the prompt, which then reuses no prefix
     show_special_tokens: bool = False  # in the text, but for EOS
-    grammar: LLMatcher | None = None  # at its start, and compiled for `eos_ids`
+    grammar: Grammar | None = None  # compiled for `eos_ids`
 
     @property
     def penalised(self) -> bool:

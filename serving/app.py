@@ -11,16 +11,18 @@ from typing import TypeVar
 
 import uvicorn
 from fastapi import Depends, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from drafthead.inference.core.engine_core import EngineCore
 from drafthead.serving.access import Access
+from drafthead.serving.anthropic_messages import MessagesReply
 from drafthead.serving.connections import TimedProtocol
 from drafthead.serving.learning.loop import Learning
 from drafthead.serving.metrics import Metrics
+from drafthead.serving.openai_responses import ResponsesReply
 from drafthead.serving.protocol import (
     MAX_BODY_BYTES,
     MAX_CHOICES,
@@ -29,19 +31,40 @@ from drafthead.serving.protocol import (
     Body,
     ChatBody,
     CompletionBody,
+    Fields,
+    Json,
+    read_object,
 )
+from drafthead.serving.replies import Reply
 from drafthead.serving.requests import ParsedRequest, parse_chat, parse_completion
 from drafthead.serving.responses import (
     CompletionResponse,
     api_error,
-    error_response,
+    log_request,
     while_connected,
+)
+from drafthead.serving.served_model import ServedModel
+from drafthead.serving.token_counts import (
+    DetokenizeBody,
+    TokenizeBody,
+    count_tokens,
+    detokenize,
+    tokenize,
 )
 from drafthead.serving.worker import Worker
 
 B = TypeVar("B", bound=Body)
+F = TypeVar("F", bound=Fields)
+T = TypeVar("T")
+_APIS: dict[str, type[Reply]] = {"/v1/responses": ResponsesReply, "/v1/messages": MessagesReply}
 _UPLOAD_SECONDS = 30
+_KEEP_ALIVE_SECONDS = 10  # longer than clients keep a connection, or one may close as it is reused
 _SCHEMA_THREADS = 2
+
+
+def _api(request: Request) -> type[Reply]:
+    """Returns the API that a request's route belongs to."""
+    return _APIS.get("/".join(request.scope["path"].split("/")[:3]), Reply)
 
 
 async def _read_body(request: Request) -> bytes:
@@ -61,21 +84,18 @@ async def _read_body(request: Request) -> bytes:
 
 
 class _Routes:
-    def __init__(
-        self, core: EngineCore, access: Access, max_tokens: int, learning: Learning | None
-    ) -> None:
-        self._core = core
+    def __init__(self, model: ServedModel, access: Access, learning: Learning | None) -> None:
+        self._model = model
         self._access = access
-        self._max_tokens = max_tokens
-        self._model = core.target.name
         self._description = {
-            "id": self._model,
+            "id": model.id,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "drafthead",
+            "max_model_len": model.max_length,
         }
         self._metrics = Metrics()
-        self._worker = Worker(core, self._metrics.observe, learning)
+        self._worker = Worker(model.core, self._metrics.observe, learning)
         if learning:
             self._metrics.registry.register(learning.metrics.registry)
         # Choices that run or wait, by API key: each has a queue of its own.
@@ -89,14 +109,8 @@ class _Routes:
         with self._worker, self._schema_threads:
             yield
 
-    def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._model):
-            raise ApiError(
-                404, f"this server has only the model {self._model}.", "model", "model_not_found"
-            )
-
-    def _admit(self, body: Body, key: int) -> None:
-        self._check_model(body.model)
+    def _admit(self, body: Fields, key: int) -> None:
+        self._model.check_name(body.model)
         if body.num_choices > MAX_CHOICES:
             raise ApiError(
                 400, f"a request may have at most {MAX_CHOICES} choices: n for each prompt.", "n"
@@ -112,43 +126,83 @@ class _Routes:
     def _release(self, key: int, num_choices: int) -> None:
         self._num_in_flight[key] -= num_choices
 
+    async def _prepare(
+        self, request: Request, read: Callable[[Json], F], work: Callable[[F, int], T]
+    ) -> tuple[F, int, T] | None:
+        """Returns a request's body, its key and the result of `work`, or None if the client goes.
+
+        With a result, the request holds its places in the queue.
+        """
+        key = self._access.check_key(request)
+        body = read(_api(request).translate(read_object(await _read_body(request))))
+        self._admit(body, key)
+        result = None
+        try:
+            # Tokenizing, and compiling a grammar, hold up neither the engine nor other streams.
+            threads = self._schema_threads if body.has_schema else None
+            working = asyncio.get_running_loop().run_in_executor(threads, work, body, key)
+            result = await while_connected(request.receive, working)
+        finally:
+            if result is None:
+                self._release(key, body.num_choices)
+        return None if result is None else (body, key, result)
+
     async def _complete(
-        self,
-        request: Request,
-        kind: type[B],
-        parse: Callable[[EngineCore, B, int, str], ParsedRequest],
+        self, request: Request, kind: type[B], parse: Callable[[ServedModel, B, str], ParsedRequest]
     ) -> Response:
         arrived = time.perf_counter()
-        key = num_admitted = 0
         try:
-            key = self._access.check_key(request)
-            body = kind.parse(await _read_body(request))
-            self._admit(body, key)
-            num_admitted = body.num_choices
-            # Tokenizing, and compiling a grammar, hold up neither the engine nor other streams.
-            parsing = asyncio.get_running_loop().run_in_executor(
-                self._schema_threads if body.has_schema else None,
-                partial(parse, self._core, body, self._max_tokens, body.cache_scope(key)),
+            prepared = await self._prepare(
+                request,
+                kind.parse,
+                lambda body, key: parse(self._model, body, body.cache_scope(key)),
             )
-            if parsed := await while_connected(request.receive, parsing):
-                release = partial(self._release, key)
-                return CompletionResponse(
-                    body, parsed, self._model, self._worker, self._metrics, arrived, release
-                )
-            response = Response()
-            outcome = "aborted"
         except Exception as error:
-            response = error_response(api_error(error))
+            response = await _refuse(request, error)
             outcome = "refused" if response.status_code < 500 else "failed"
-        self._release(key, num_admitted)
+        else:
+            if prepared:
+                body, key, parsed = prepared
+                reply = _api(request)(body, parsed, self._model.id)
+                release = partial(self._release, key)
+                return CompletionResponse(reply, self._worker, self._metrics, arrived, release)
+            response, outcome = Response(), "aborted"
+            log_request(request.scope, outcome)
         self._metrics.requests.labels(outcome).inc()
         return response
 
-    async def chat_completions(self, request: Request) -> Response:
+    async def _look_up(
+        self, request: Request, read: Callable[[Json], F], answer: Callable[[ServedModel, F], Json]
+    ) -> Response:
+        """Answers a request that runs no model."""
+        try:
+            prepared = await self._prepare(request, read, lambda body, _: answer(self._model, body))
+        except Exception as error:
+            return await _refuse(request, error)
+        log_request(request.scope, "finished" if prepared else "aborted")
+        if not prepared:
+            return Response()
+        body, key, result = prepared
+        self._release(key, body.num_choices)
+        return JSONResponse(result)
+
+    async def chat(self, request: Request) -> Response:
         return await self._complete(request, ChatBody, parse_chat)
 
     async def completions(self, request: Request) -> Response:
         return await self._complete(request, CompletionBody, parse_completion)
+
+    async def count_tokens(self, request: Request) -> Response:
+        return await self._look_up(request, ChatBody.parse, count_tokens)
+
+    async def tokenize(self, request: Request) -> Response:
+        def read(given: Json) -> ChatBody | TokenizeBody:
+            return ChatBody.parse(given) if "messages" in given else TokenizeBody.parse(given)
+
+        return await self._look_up(request, read, tokenize)
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._look_up(request, DetokenizeBody.parse, detokenize)
 
     async def models(self, request: Request) -> Response:
         self._access.check_key(request)
@@ -156,7 +210,7 @@ class _Routes:
 
     async def model(self, request: Request, name: str) -> Response:
         self._access.check_key(request)
-        self._check_model(name)
+        self._model.check_name(name)
         return JSONResponse(self._description)
 
     async def health(self) -> Response:
@@ -176,29 +230,46 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = ApiError(
             error.status_code, f"{error.detail}: {request.method} {request.url.path[:100]}"
         )
-    return error_response(api_error(error))
+    refusal = api_error(error)
+    log_request(request.scope, refusal)
+    return JSONResponse(_api(request).error(refusal), refusal.status)
 
 
 def make_server(
-    core: EngineCore, access: Access, max_tokens: int, learning: Learning | None = None
+    model: ServedModel, access: Access, learning: Learning | None = None
 ) -> uvicorn.Server:
-    """Returns a server that finishes the requests in flight when it is told to exit.
-
-    `max_tokens` is for requests that set no limit.
-    """
-    routes = _Routes(core, access, max_tokens, learning)
+    """Returns a server that finishes the requests in flight when it is told to exit."""
+    routes = _Routes(model, access, learning)
     app = FastAPI(
         lifespan=routes.lifespan, dependencies=[Depends(access.check_site)], openapi_url=None
     )
-    app.post("/v1/chat/completions")(routes.chat_completions)
+    for path in "/v1/chat/completions", *_APIS:
+        app.post(path)(routes.chat)
     app.post("/v1/completions")(routes.completions)
+    app.post("/v1/messages/count_tokens")(routes.count_tokens)
+    app.post("/tokenize")(routes.tokenize)
+    app.post("/detokenize")(routes.detokenize)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     for kind in ApiError, HTTPException:
         app.add_exception_handler(kind, _refuse)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+        )
     config = uvicorn.Config(
-        app, lifespan="on", http=TimedProtocol, ws="none", log_config=None, access_log=False
+        app,
+        lifespan="on",
+        http=TimedProtocol,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
     return uvicorn.Server(config)

@@ -38,6 +38,13 @@ def _add(total: Json, chunk: Json) -> None:
         if isinstance(value, dict):
             total[key] = total.get(key) or {}
             _add(total[key], value)
+        elif key == "tool_calls":
+            calls = total.setdefault(key, [])
+            for call in value:
+                if calls and calls[-1]["index"] == call["index"]:
+                    _add(calls[-1], call)
+                else:
+                    calls.append(call)
         elif isinstance(value, str | list) and total.get(key):
             total[key] += value
         elif total.get(key) is None or value is not None:
@@ -51,6 +58,9 @@ class Choice(ABC):
         self.request = request
         self.num_tokens = 0
         self.num_cached = 0
+        self.num_reasoning = 0
+        self.stop_string: str | None = None  # which has ended it
+        self._target = target
         has_logprobs = request.params.logprobs is not None
         self._pieces = vocabulary(target, target.eos_ids) if has_logprobs else None
 
@@ -68,6 +78,10 @@ class Choice(ABC):
         self.num_tokens += len(output.tokens)
         if output.completion:
             self.num_cached = output.completion.cached_tokens
+            if stops := self.request.params.stop:
+                text = self._target.decode(output.completion.token_ids)
+                found = [stop for stop in stops if stop in text]
+                self.stop_string = min(found, key=text.index, default=None)
 
     def _piece(self, token: int) -> bytes:
         assert self._pieces
@@ -179,12 +193,15 @@ class ChatChoice(Choice):
             return None
         delta: Json = {} if self.num_tokens else {"role": "assistant", "content": ""}
         self._count(output)
-        parts = [part for text in output.texts for part in self._reader.read(text)]
+        parts = []
+        for text in output.texts:
+            parts += self._reader.read(text)
+            self.num_reasoning += self._reader.is_reasoning
         finish_reason: str | None = None
         if output.completion:
             parts += self._reader.finish()
             finish_reason = output.completion.finish_reason
-            if finish_reason == "stop" and self._reader.num_calls:
+            if finish_reason == "stop" and self._reader.num_calls and not self._reader.is_in_call:
                 finish_reason = "tool_calls"
         for part in parts:
             _add(delta, part)

@@ -1,10 +1,12 @@
 """Defines OpenAI's requests and errors, and the limits on a request."""
 
+import difflib
 import hashlib
 import json
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json
 
 Json = dict[str, Any]
@@ -21,24 +23,69 @@ _MAX_STOPS = 16
 _MAX_STOP_LENGTH = 256
 
 # Fields that cannot change an answer, and those that do not at one value.
-_IGNORED = {"metadata", "store", "service_tier", "prediction"}
-_NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"]}
+_IGNORED = {
+    *("metadata", "store", "service_tier", "prompt_cache_retention", "prompt_cache_options"),
+    *("verbosity", "keep_alive", "cache_prompt", "id_slot", "timings_per_token", "request_id"),
+}
+_NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"], "options": {}, "min_tokens": 0}
+# Other servers' names for our fields.
+_OTHER_NAMES = {
+    "repeat_penalty": "repetition_penalty",
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "stop_sequences": "stop",
+    **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens"), "max_tokens"),
+    **dict.fromkeys(("format", "json_schema", "guided_json"), "response_format"),
+    **dict.fromkeys(("think", "thinking", "reasoning", "enable_thinking"), "reasoning_effort"),
+}
+_CODES = {
+    400: "invalid_value",
+    404: "not_found",
+    405: "method_not_allowed",
+    408: "timeout",
+    413: "request_too_large",
+    503: "unavailable",
+}
 
 _Stop = Annotated[str, Field(min_length=1, max_length=_MAX_STOP_LENGTH)]
-_TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)]
 
 
 class ApiError(Exception):
+    """A refusal or a failure. `param` is the field that is at fault, if one is."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
         self.status = status
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.body: Json = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+        self.param = param
+        self.code = code or _CODES.get(status, "server_error")
+
+
+def unsupported(
+    name: str, known: Collection[str] = (), other_names: Mapping[str, str] = {}, hint: str = ""
+) -> ApiError:
+    """Returns the refusal of a field, with the name that was most likely meant."""
+    name = name[:100]
+    if name in known:
+        return ApiError(400, f"{name} is not supported with that value.", name)
+    meant = other_names.get(name) or _OTHER_NAMES.get(name)
+    close = [meant] if meant in known else difflib.get_close_matches(name, known, 1, 0.75)
+    hint = hint or (f"Did you mean {close[0]}?" if close else "")
+    return ApiError(400, f"{name} is not supported. {hint}".strip(), name, "unsupported_parameter")
+
+
+def read_object(data: bytes) -> Json:
+    """Returns a body's fields. One that is null counts as absent."""
+    try:
+        given = from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, f"the body is not JSON: {error}", code="invalid_json") from error
+    if not isinstance(given, dict):
+        raise ApiError(400, "the body must be a JSON object.", code="invalid_json")
+    return {name: value for name, value in given.items() if value is not None}
 
 
 class _Strict(BaseModel):
@@ -52,16 +99,67 @@ class StreamOptions(_Strict):
     continuous_usage_stats: bool | None = None
 
 
-class Body(_Strict):
-    """Holds what both routes take. The engine checks the ranges of the sampling settings."""
+class _TextPart(_Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(_Strict):
+    """Text that much of the answer is expected to repeat."""
+
+    type: Literal["content"]
+    content: str | Annotated[list[_TextPart], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
+class Fields(_Strict):
+    """Holds the fields of any route's body."""
 
     model: str | None = None
+
+    @classmethod
+    def parse(cls, given: Json) -> Self:
+        fields = {}
+        for name, value in given.items():
+            if value is None or name in _IGNORED or value == _NEUTRAL.get(name):
+                continue
+            if name not in cls.model_fields:
+                hint = f"It may only be {json.dumps(_NEUTRAL[name])}." if name in _NEUTRAL else ""
+                if name == "options":
+                    hint = "Give its settings as fields of the request itself."
+                raise unsupported(name, cls.model_fields, hint=hint)
+            is_listed = issubclass(cls, Body) and _stands_alone(name, value)
+            fields[name] = [value] if is_listed else value
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors(include_input=False)[0]
+            place = ".".join(str(part)[:100] for part in problem["loc"])
+            raise ApiError(400, f"{place}: {problem['msg']}.", str(problem["loc"][0])) from None
+
+    @property
+    def num_choices(self) -> int:
+        """The places that it takes in the queue."""
+        return 1
+
+    @property
+    def has_schema(self) -> bool:
+        return False
+
+
+class Body(Fields):
+    """Holds what chats and completions both take. The engine checks the sampling settings' ranges."""
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = None
-    max_tokens: int | None = Field(None, ge=0)
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=-1)  # -1 is llama-server's word for no limit
+    max_completion_tokens: int | None = Field(None, ge=-1)
     temperature: float | None = None
     top_k: int | None = Field(None, ge=-1, lt=2**31)  # -1 is vLLM's word for none
     top_p: float | None = None
@@ -75,44 +173,24 @@ class Body(_Strict):
     stop: list[_Stop] | None = Field(None, max_length=_MAX_STOPS, fail_fast=True)
     ignore_eos: bool = False
     response_format: Json | None = None
+    prediction: Prediction | None = None
     # Requests share cached prefixes only if they agree in all of these.
     user: Any = None
     safety_identifier: Any = None
     prompt_cache_key: Any = None
     cache_salt: str | None = None
 
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        """Returns the checked body, in which a field that is null counts as absent."""
-        try:
-            given = from_json(data, allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(400, f"the body is not JSON: {error}") from error
-        if not isinstance(given, dict):
-            raise ApiError(400, "the body must be a JSON object.")
-        fields = {}
-        for name, value in given.items():
-            if value is None or name in _IGNORED or value == _NEUTRAL.get(name):
-                continue
-            if name not in cls.model_fields:
-                unless = f", unless it is {json.dumps(_NEUTRAL[name])}" if name in _NEUTRAL else ""
-                message = f"{name[:100]} is not supported{unless}."
-                raise ApiError(400, message, name[:100], "unsupported_parameter")
-            fields[name] = [value] if _stands_alone(name, value) else value
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            problem = error.errors(include_input=False)[0]
-            place = ".".join(str(part)[:100] for part in problem["loc"])
-            raise ApiError(400, f"{place}: {problem['msg']}.", str(problem["loc"][0])) from None
-
     @property
     def num_choices(self) -> int:
         return self.n
 
     @property
-    def has_schema(self) -> bool:
+    def has_response_schema(self) -> bool:
         return self.response_format not in (None, {"type": "text"})
+
+    @property
+    def has_schema(self) -> bool:
+        return self.has_response_schema
 
     def cache_scope(self, key: int) -> str:
         """Returns the engine's `cache_salt` for this request, sent with the API key of that index."""
@@ -128,7 +206,7 @@ def _stands_alone(name: str, value: object) -> bool:
 
 
 class CompletionBody(Body):
-    prompt: list[str | _TokenIds] = Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)
+    prompt: list[str | TokenIds] = Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)
     echo: bool = False
     logprobs: _TopLogprobs | None = None
 
@@ -147,19 +225,60 @@ class Function(_Strict):
 class Tool(_Strict):
     type: Literal["function"]
     function: Function
+    cache_control: Any = None  # ignored
+
+    def for_template(self) -> Json:
+        """Returns the tool as chat templates take it. Some fail without a description."""
+        function = self.function
+        fields: Json = {"name": function.name, "description": function.description or ""}
+        if function.parameters is not None:
+            fields["parameters"] = function.parameters
+        return {"type": "function", "function": fields}
+
+
+_Tools = Annotated[list[Tool], Field(max_length=_MAX_TOOLS, fail_fast=True)]
+
+
+class _Allowed(_Strict):
+    mode: Literal["auto", "required"]
+    tools: _Tools
+
+
+class AllowedTools(_Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
 
 
 class ChatBody(Body):
+    """Holds a chat request. Those of the other APIs are translated to it."""
+
     messages: list[Json] = Field(min_length=1, max_length=_MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: _TopLogprobs = 0
-    tools: list[Tool] = Field([], max_length=_MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: _Tools = []
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
     chat_template_kwargs: Json | None = None
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None  # vLLM's clients send it beside that
+    # Without either, a final message of the assistant is continued.
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    @field_validator("tools")
+    @classmethod
+    def _check_names(cls, tools: list[Tool]) -> list[Tool]:
+        if len({tool.function.name for tool in tools}) < len(tools):
+            raise ValueError("two of the tools have the same name")
+        return tools
+
+    @property
+    def must_call(self) -> bool:
+        choice = self.tool_choice
+        mode = choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice
+        return mode not in ("none", "auto")
 
     @property
     def has_schema(self) -> bool:
-        return super().has_schema or self.tool_choice not in ("none", "auto")
+        return self.has_response_schema or bool(self.tools)

@@ -1,32 +1,32 @@
 """Turns a request's body into the engine's requests, one for each choice. No model is run here."""
 
-import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-
-from llguidance import LLMatcher
 
 from drafthead.inference.arguments import sampling_params
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
-from drafthead.inference.sampling.grammar import call_grammar, response_grammar
+from drafthead.inference.sampling.chat_grammar import Function, Wanted, call_schema, chat_grammar
+from drafthead.inference.sampling.grammar import response_grammar, response_schema
+from drafthead.serving.chat_prompts import ChatPrompt, chat_prompt
 from drafthead.serving.choices import ChatChoice, Choice, TextChoice
 from drafthead.serving.protocol import (
     MAX_LOGPROBS,
+    AllowedTools,
     ApiError,
     Body,
     ChatBody,
     CompletionBody,
-    Json,
     Tool,
 )
-from drafthead.serving.tool_calls import ForcedCall, MessageReader, ParsedMessage
-from drafthead.targets.chat.control_tokens import template_source
-from drafthead.targets.chat.messages import Messages, checked, text_of
-from drafthead.targets.chat.template import TOOLS_LEFT_OUT, Template
+from drafthead.serving.served_model import ServedModel
+from drafthead.serving.tool_calls import HeldCalls, MessageReader, ParsedMessage
+from drafthead.targets.chat.dialects import REASONING_FIELDS, Dialect
+from drafthead.targets.chat.template import PromptTooLong, Template
 from drafthead.targets.target import Target
-
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+from drafthead.utils.errors import DraftheadError
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,40 @@ class ParsedRequest:
     requests: list[Request]  # the id of each is the index of its choice
     choices: list[Choice]
     prompt_length: int  # of all its prompts, each counted once
+    n: int  # choices for each prompt
+
+    @property
+    def num_generated(self) -> int:
+        return sum(choice.num_tokens for choice in self.choices)
+
+    @property
+    def num_reasoning(self) -> int:
+        return sum(choice.num_reasoning for choice in self.choices)
+
+    @property
+    def num_cached(self) -> int:
+        """Counts the prompts' reused tokens, as the first choice of each found them."""
+        return sum(choice.num_cached for choice in self.choices[:: self.n])
 
 
-def _max_tokens(body: Body, default: int, may_be_zero: bool = False) -> int:
-    limits = {body.max_tokens, body.max_completion_tokens} - {None}
+@contextmanager
+def refusing(param: str | None = None) -> Iterator[None]:
+    """Blames a refusal on a field: by default, the first that its message names."""
+    try:
+        yield
+    except PromptTooLong as error:
+        # Clients know a full context by this code, or by these words.
+        problem = f"the prompt is too long: {str(error).replace('the prompt has', 'it has', 1)}"
+        raise ApiError(400, problem, param, "context_length_exceeded") from None
+    except DraftheadError as error:
+        named = (word for word in re.findall(r"\w+", str(error)) if word in ChatBody.model_fields)
+        raise ApiError(400, str(error), param or next(named, None)) from None
+
+
+def _max_tokens(
+    model: ServedModel, body: Body, logprobs: int | None, may_be_zero: bool = False
+) -> int:
+    limits = {body.max_tokens, body.max_completion_tokens} - {None, -1}
     if len(limits) > 1:
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
     limit = next(iter(limits), None)
@@ -45,9 +75,15 @@ def _max_tokens(body: Body, default: int, may_be_zero: bool = False) -> int:
         raise ApiError(
             400, "max_tokens must be at least 1, unless the prompt is echoed.", "max_tokens"
         )
-    return default if limit is None else limit
+    if limit is not None:
+        return limit
+    limit = model.max_tokens or model.max_length
+    if logprobs is None:
+        return limit
+    return max(min(limit, MAX_LOGPROBS // (body.num_choices * (1 + logprobs))), 1)
 
 
+@refusing()
 def _params(
     target: Target, body: Body, max_tokens: int, logprobs: int | None
 ) -> list[SamplingParams]:
@@ -80,10 +116,13 @@ def _requests(
     cache_salt: str,
 ) -> list[Request]:
     """Returns a request for each of the prompts with the settings beside it."""
-    requests = [
-        core.fit(Request(id, tuple(prompt), params, cache_salt=cache_salt))
-        for id, (prompt, params) in enumerate(zip(prompts, all_params, strict=True))
-    ]
+    try:
+        requests = [
+            core.fit(Request(id, tuple(prompt), params, cache_salt=cache_salt))
+            for id, (prompt, params) in enumerate(zip(prompts, all_params, strict=True))
+        ]
+    except DraftheadError as error:
+        raise PromptTooLong(*error.args) from None
     if (num_top := all_params[0].logprobs) is not None:
         count = sum(request.params.max_new_tokens for request in requests) * (1 + num_top)
         if count > MAX_LOGPROBS:
@@ -108,27 +147,27 @@ def _check_prompt_logprobs(core: EngineCore, prompts: list[list[int]], per_token
         )
 
 
-def parse_completion(
-    core: EngineCore, body: CompletionBody, default_max_tokens: int, cache_salt: str
-) -> ParsedRequest:
-    target = core.target
+@refusing("prompt")
+def parse_completion(model: ServedModel, body: CompletionBody, cache_salt: str) -> ParsedRequest:
+    target = model.target
     template = Template(target)
     prompts = [
         template.encode(template.plain(prompt) if isinstance(prompt, str) else prompt)
         for prompt in body.prompt
     ]
-    max_tokens = _max_tokens(body, default_max_tokens, may_be_zero=body.echo)
+    max_tokens = _max_tokens(model, body, body.logprobs, may_be_zero=body.echo)
     scores_prompt = body.echo and body.logprobs is not None
     if scores_prompt:
-        _check_prompt_logprobs(core, prompts, body.n * (1 + (body.logprobs or 0)))
+        _check_prompt_logprobs(model.core, prompts, body.n * (1 + (body.logprobs or 0)))
     eos_ids = frozenset() if body.ignore_eos else target.eos_ids
-    grammar = response_grammar(target, eos_ids, body.response_format)
+    with refusing("response_format"):
+        grammar = response_grammar(target, eos_ids, body.response_format)
     all_params = [
         replace(params, grammar=grammar, prompt_logprobs=scores_prompt)
         for params in _params(target, body, max(max_tokens, 1), body.logprobs)
     ]
     repeated = [prompt for prompt in prompts for _ in range(body.n)]
-    requests = _requests(core, repeated, all_params, cache_salt)
+    requests = _requests(model.core, repeated, all_params, cache_salt)
     echoes = [
         (given if isinstance(given, str) else target.decode(given)) if body.echo else None
         for given in body.prompt
@@ -137,130 +176,83 @@ def parse_completion(
         TextChoice(target, request, echoes[request.id // body.n], generates=max_tokens > 0)
         for request in requests
     ]
-    return ParsedRequest(requests, choices, sum(map(len, prompts)))
+    return ParsedRequest(requests, choices, sum(map(len, prompts)), body.n)
 
 
-def _forced_tools(body: ChatBody) -> list[Tool]:
-    """Returns the tools of which the answer must call one, or none if it need not."""
-    if body.tool_choice in ("none", "auto"):
-        return []
-    if not body.tools:
+def _wanted(body: ChatBody) -> Wanted:
+    choice = body.tool_choice
+    tools = [] if choice == "none" else body.tools
+    if not isinstance(choice, str):
+        chosen = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else [choice]
+        names = {tool.function.name for tool in chosen}
+        tools = [tool for tool in tools if tool.function.name in names]
+        if len(tools) < len(names):
+            problem = "tool_choice asks for a function that is not among the tools."
+            raise ApiError(400, problem, "tool_choice")
+    if body.must_call and not tools:
         raise ApiError(400, "tool_choice asks for a call, but there are no tools.", "tool_choice")
-    if body.continue_final_message:
-        problem = "a forced call is a whole answer, so it cannot continue the final message."
-        raise ApiError(400, problem, "tool_choice")
-    if len({tool.function.name for tool in body.tools}) < len(body.tools):
-        raise ApiError(400, "two of the tools have the same name.", "tools")
-    forced = body.tools
-    if isinstance(body.tool_choice, Tool):
-        forced = [tool for tool in forced if tool.function.name == body.tool_choice.function.name]
-    if not forced:
-        raise ApiError(
-            400, "tool_choice asks for a function that is not among the tools.", "tool_choice"
-        )
-    return forced
-
-
-def _check_free_calls(target: Target, body: ChatBody, has_parser: bool) -> None:
-    way_out = 'Set tool_choice to "required", "none" or a function.'
-    if not has_parser:
-        cause = f"the tokenizer of {target.name} has no response_template to find calls with"
-        raise ApiError(
-            400, f'tool_choice "auto" is not supported, as {cause}. {way_out}', "tool_choice"
-        )
-    if body.has_schema:
-        raise ApiError(
-            400, f'response_format leaves no room for the calls of "auto". {way_out}', "tool_choice"
-        )
-
-
-def _messages(target: Target, body: ChatBody) -> list[Json]:
-    """Returns the messages, but refuses a role or content that a template would print mistyped."""
-    knows_developer = "developer" in template_source(target.tokenizer)
-    messages = []
-    for index, message in enumerate(body.messages):
-        role = message.get("role")
-        if role not in _ROLES:
-            problem = f"message {index} needs one of the roles {', '.join(_ROLES)}."
-            raise ApiError(400, problem, "messages")
-        if role != "tool" and not isinstance(message.get("content"), str | list | None):
-            problem = f"the content of message {index} must be a string or a list of text parts."
-            raise ApiError(400, problem, "messages")
-        if role == "developer" and not knows_developer:
-            role = "system"
-        messages.append(message | {"role": role})
-    return messages
-
-
-def _with_tools_described(messages: list[Json], tools: list[Json]) -> Messages:
-    """Returns the messages with the tools in the system message, for a template without tools."""
-    lines = ["Functions:", *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)]
-    first, *others = checked(messages)
-    if first["role"] not in ("system", "developer"):
-        return [{"role": "system", "content": "\n".join(lines)}, *messages]
-    return [
-        {**first, "role": "system", "content": "\n".join([text_of(first) + "\n", *lines])},
-        *others,
+    functions = [
+        Function(one.name, call_schema(one.parameters), bool(one.strict))
+        for one in (tool.function for tool in tools)
     ]
+    with refusing("response_format"):
+        schema = response_schema(body.response_format)
+    parallel_calls = body.parallel_tool_calls and not isinstance(choice, Tool)
+    return Wanted(functions, body.must_call, parallel_calls, schema)
 
 
-def _chat_prompt(target: Target, body: ChatBody, forced: bool) -> list[int]:
-    if body.add_generation_prompt == body.continue_final_message:
-        problem = "add_generation_prompt must be the opposite of continue_final_message."
-        raise ApiError(400, problem, "add_generation_prompt")
-    template = Template(target, body.chat_template_kwargs)
-    tools = (
-        []
-        if body.tool_choice == "none"
-        else [tool.model_dump(exclude_none=True) for tool in body.tools]
+def _dialect(model: ServedModel, body: ChatBody) -> Dialect:
+    """Returns the dialect for a request, whose response template finds only what it may meet."""
+    dialect = model.dialect
+    has_tools = bool(body.tools) and body.tool_choice != "none"
+    is_held = body.must_call or body.has_response_schema
+    if has_tools and not dialect.syntax and (is_held or body.tool_choice != "auto"):
+        dialect = dialect.with_generic_calls()
+    if is_held and not dialect.reasoning:  # the grammar cannot wait for its end
+        dialect = dialect.without(*REASONING_FIELDS)
+    return dialect.without("tool_calls") if dialect.syntax or not has_tools else dialect
+
+
+@refusing("messages")
+def prompt_of(model: ServedModel, body: ChatBody) -> ChatPrompt:
+    return chat_prompt(model.target, _dialect(model, body), body)
+
+
+def _reader(target: Target, dialect: Dialect, prompt: ChatPrompt, wanted: Wanted) -> MessageReader:
+    template = dict(dialect.response_template)
+    if not wanted.functions and not any(template["fields"].values()):
+        return MessageReader()
+    prefix: str | list[int] = prompt.tokens
+    if dialect.is_built_in:  # whose anchor need not be this model's
+        prefix = dialect.reasoning[0] if dialect.reasoning and prompt.stage == "reasoning" else ""
+    elif wanted.schema is not None and not dialect.reasoning and not wanted.functions:
+        return MessageReader()
+    parser = target.tokenizer.get_response_parser(
+        template,
+        prefix=prefix,
+        tools=[{"name": one.name, "parameters": one.parameters} for one in wanted.functions],
     )
-    messages = _messages(target, body)
-    if forced and TOOLS_LEFT_OUT in template.render(messages, tools, must_fit=True).changes:
-        return template.encode(_with_tools_described(messages, tools))
-    return template.encode(messages, tools, body.continue_final_message)
+    kind = HeldCalls if dialect.syntax and wanted.functions else ParsedMessage
+    return kind(parser, dialect, prompt.stage, wanted)
 
 
-def parse_chat(
-    core: EngineCore, body: ChatBody, default_max_tokens: int, cache_salt: str
-) -> ParsedRequest:
-    target = core.target
+@refusing("messages")
+def parse_chat(model: ServedModel, body: ChatBody, cache_salt: str) -> ParsedRequest:
+    target = model.target
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-    has_parser = bool(getattr(target.tokenizer, "response_template", None))
-    forced = _forced_tools(body)
-    may_call = bool(body.tools) and body.tool_choice == "auto"
-    if may_call:
-        _check_free_calls(target, body, has_parser)
-    prompt = _chat_prompt(target, body, bool(forced))
-    all_params = _params(
-        target,
-        body,
-        _max_tokens(body, default_max_tokens),
-        body.top_logprobs if body.logprobs else None,
-    )
-    eos_ids = all_params[0].eos_ids
-    if forced:
-        schemas = {
-            tool.function.name: {"type": "object"} | (tool.function.parameters or _NO_PARAMETERS)
-            for tool in forced
-        }
-        grammar: LLMatcher | None = call_grammar(target, eos_ids, schemas)
-    else:
-        grammar = response_grammar(target, eos_ids, body.response_format)
-    parsed = has_parser and grammar is None
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
-
-    def reader() -> MessageReader:
-        if not parsed:
-            return ForcedCall() if forced else MessageReader()
-        parser = target.tokenizer.get_response_parser(prefix=prompt, tools=tools)
-        return ParsedMessage(
-            parser, may_call, body.parallel_tool_calls, body.continue_final_message
-        )
-
+    dialect = _dialect(model, body)
+    prompt = chat_prompt(target, dialect, body)
+    wanted = _wanted(body)
+    logprobs = body.top_logprobs if body.logprobs else None
+    all_params = _params(target, body, _max_tokens(model, body, logprobs), logprobs)
+    with refusing("tools" if wanted.functions else "response_format"):
+        grammar = chat_grammar(target, all_params[0].eos_ids, dialect, prompt.stage, wanted)
+    readers = [_reader(target, dialect, prompt, wanted) for _ in range(body.n)]
+    shows_markers = model.has_special_markers and isinstance(readers[0], ParsedMessage)
     all_params = [
-        replace(params, grammar=grammar, show_special_tokens=parsed) for params in all_params
+        replace(params, grammar=grammar, show_special_tokens=shows_markers) for params in all_params
     ]
-    requests = _requests(core, [prompt] * body.n, all_params, cache_salt)
-    choices: list[Choice] = [ChatChoice(target, request, reader()) for request in requests]
-    return ParsedRequest(requests, choices, len(prompt))
+    requests = _requests(model.core, [prompt.tokens] * body.n, all_params, cache_salt)
+    choices: list[Choice] = [ChatChoice(target, one, readers[one.id]) for one in requests]
+    return ParsedRequest(requests, choices, len(prompt.tokens), body.n)

@@ -1,9 +1,7 @@
 """Sends the response to a completion request, whole or as a stream."""
 
 import asyncio
-import json
 import logging
-import secrets
 import time
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -14,16 +12,27 @@ from starlette.types import Receive, Scope, Send
 
 from drafthead.inference.outputs import StepOutput
 from drafthead.serving.metrics import Metrics
-from drafthead.serving.protocol import ApiError, Body, ChatBody, Json
-from drafthead.serving.requests import ParsedRequest
+from drafthead.serving.protocol import ApiError, ChatBody, Json
+from drafthead.serving.replies import Reply
 from drafthead.serving.worker import Worker
 from drafthead.utils.errors import DraftheadError
 
 T = TypeVar("T")
+REQUEST_LOG = logging.getLogger("drafthead.requests")
+
+
+def log_request(scope: Scope, outcome: str | ApiError) -> None:
+    """Logs a line without anything that the client wrote, apart from the route."""
+    if isinstance(outcome, ApiError):
+        field = (
+            f" in {outcome.param}" if outcome.param in {*ChatBody.model_fields, "prompt"} else ""
+        )
+        outcome = f"{outcome.status} {outcome.code}{field}"
+    REQUEST_LOG.info("%s %s: %s", scope["method"], ascii(scope["path"][:100])[1:-1], outcome)
 
 
 def api_error(error: Exception) -> ApiError:
-    """Returns an error in OpenAI's shape.
+    """Returns the error that a client is to see.
 
     An unforeseen one is logged without its message, which might quote a prompt.
     """
@@ -35,15 +44,6 @@ def api_error(error: Exception) -> ApiError:
     frames = "".join(traceback.format_tb(error.__traceback__))
     logging.getLogger("drafthead").error("a request failed with %s:\n%s", name, frames.rstrip())
     return ApiError(500, f"the server failed with {name}. Its log says where.")
-
-
-def error_response(error: ApiError) -> JSONResponse:
-    return JSONResponse(error.body, error.status)
-
-
-def _event(data: Json) -> str:
-    """Returns a server-sent event in ASCII, since some clients split at Unicode's line ends."""
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
 async def _disconnect(receive: Receive) -> None:
@@ -68,9 +68,7 @@ class CompletionResponse(Response):
 
     def __init__(
         self,
-        body: Body,
-        parsed: ParsedRequest,
-        model: str,
+        reply: Reply,
         worker: Worker,
         metrics: Metrics,
         arrived: float,
@@ -78,23 +76,17 @@ class CompletionResponse(Response):
     ) -> None:
         """Prepares the response. `release` gives a number of places back to the queue."""
         super().__init__()
-        self._body = body
-        self._parsed = parsed
+        self._reply = reply
+        self._parsed = reply.parsed
         self._worker = worker
         self._metrics = metrics
-        self._arrived: float | None = arrived  # until the first token
+        self._arrived = arrived
+        self._has_begun = False
         self._release = release
-        self._num_in_flight = len(parsed.choices)
+        self._num_in_flight = len(reply.parsed.choices)
         self._outcome = "aborted"
+        self._error: ApiError | None = None
         self._outputs: asyncio.Queue[StepOutput | Exception] = asyncio.Queue()
-        if isinstance(body, ChatBody):
-            prefix = "chatcmpl"
-            kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        else:
-            prefix = "cmpl"
-            kind = "text_completion"
-        id = f"{prefix}-{secrets.token_hex(12)}"
-        self._header = {"id": id, "object": kind, "created": int(time.time()), "model": model}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
@@ -108,6 +100,20 @@ class CompletionResponse(Response):
             self._release(self._num_in_flight)
             self._num_in_flight = 0
             self._metrics.requests.labels(self._outcome).inc()
+            log_request(scope, self._error or self._summary())
+
+    def _summary(self) -> str:
+        parsed = self._parsed
+        return (
+            f"{self._outcome} in {time.perf_counter() - self._arrived:.2f} s, with "
+            f"{parsed.prompt_length} tokens of prompt ({parsed.num_cached} cached) and "
+            f"{parsed.num_generated} of answer"
+        )
+
+    def _failure(self, error: Exception) -> ApiError:
+        self._outcome = "failed"
+        self._error = api_error(error)
+        return self._error
 
     def _put(self, output: StepOutput | Exception) -> None:
         """Queues an output. A choice leaves its place when it ends, however slowly it is read."""
@@ -117,17 +123,19 @@ class CompletionResponse(Response):
             self._release(1)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._body.stream:
+        if self._reply.body.stream:
             headers = {"Cache-Control": "no-cache"}
             await StreamingResponse(
                 self._events(), 200, headers, "text/event-stream"
             ).stream_response(send)
             return
         try:
-            response = JSONResponse(await self._whole())
+            async for chunk in self._chunks():
+                self._reply.add(chunk)
+            response = JSONResponse(self._reply.whole())
         except Exception as error:
-            self._outcome = "failed"
-            response = error_response(api_error(error))
+            failure = self._failure(error)
+            response = JSONResponse(self._reply.error(failure), failure.status)
         await response(scope, receive, send)
 
     async def _chunks(self) -> AsyncIterator[Json]:
@@ -137,44 +145,23 @@ class CompletionResponse(Response):
             output = await self._outputs.get()
             if isinstance(output, Exception):
                 raise api_error(output)
-            if self._arrived and output.tokens:
+            if output.tokens and not self._has_begun:
                 self._metrics.first_token.observe(time.perf_counter() - self._arrived)
-                self._arrived = None
+                self._has_begun = True
             if output.completion:
                 num_unfinished -= 1
             if chunk := self._parsed.choices[output.request_id].push(output):
                 yield chunk
         self._outcome = "finished"
 
-    async def _whole(self) -> Json:
-        chunks: list[list[Json]] = [[] for _ in self._parsed.choices]
-        async for chunk in self._chunks():
-            chunks[chunk["index"]].append(chunk)
-        choices = [
-            choice.whole(own) for choice, own in zip(self._parsed.choices, chunks, strict=True)
-        ]
-        return self._header | {"choices": choices, "usage": self._usage()}
-
     async def _events(self) -> AsyncIterator[str]:
+        reply = self._reply
         try:
+            for event in reply.start():
+                yield reply.event(event)
             async for chunk in self._chunks():
-                yield _event(self._header | {"choices": [chunk]})
-            if self._body.stream_options.include_usage:
-                yield _event(self._header | {"choices": [], "usage": self._usage()})
+                yield "".join(map(reply.event, reply.add(chunk)))
+            last = reply.end()
         except Exception as error:
-            self._outcome = "failed"
-            yield _event(api_error(error).body)
-        yield "data: [DONE]\n\n"
-
-    def _usage(self) -> Json:
-        """Returns the usage, in which a prompt counts once, as its first choice found it."""
-        choices = self._parsed.choices
-        num_generated = sum(choice.num_tokens for choice in choices)
-        return {
-            "prompt_tokens": self._parsed.prompt_length,
-            "completion_tokens": num_generated,
-            "total_tokens": self._parsed.prompt_length + num_generated,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(choice.num_cached for choice in choices[:: self._body.n])
-            },
-        }
+            last = reply.fail(self._failure(error))
+        yield "".join(map(reply.event, last)) + reply.END_OF_STREAM

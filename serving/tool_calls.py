@@ -1,17 +1,17 @@
 """Splits an answer's text, as it comes, into deltas of content, reasoning and tool calls."""
 
-import json
 import secrets
 from collections.abc import Iterable
 from typing import Protocol
 
+from drafthead.inference.sampling.chat_grammar import Function, Stage, Wanted
+from drafthead.serving.call_arguments import Arguments, XmlArguments
 from drafthead.serving.protocol import Json
+from drafthead.targets.chat.dialects import REASONING_FIELDS, Dialect, around
 from drafthead.targets.chat.messages import arguments_text, checked_call, function_of
 
 # The names that response templates give their fields, and ours.
-_TEXT_FIELDS = {"content": "content"} | dict.fromkeys(
-    ("thinking", "reasoning", "reasoning_content"), "reasoning_content"
-)
+_TEXT_FIELDS = {"content": "content"} | dict.fromkeys(REASONING_FIELDS, "reasoning_content")
 
 
 class ResponseParser(Protocol):
@@ -26,6 +26,8 @@ class MessageReader:
     """Takes all the text as content."""
 
     num_calls = 0
+    is_in_call = False
+    is_reasoning = False
 
     def read(self, text: str) -> list[Json]:
         return [{"content": text}] if text else []
@@ -45,64 +47,56 @@ class MessageReader:
         return {"tool_calls": [call]}
 
 
-class ForcedCall(MessageReader):
-    """Reads what `call_grammar` allows. A call that was cut short comes as content."""
-
-    def __init__(self) -> None:
-        self._text = ""
-
-    def read(self, text: str) -> list[Json]:
-        self._text += text
-        return []
-
-    def finish(self) -> list[Json]:
-        try:
-            name = json.loads(self._text)["name"]
-        except (ValueError, RecursionError):
-            return super().read(self._text)
-        arguments = self._text.partition('"arguments": ')[2].removesuffix("}")
-        return [self._call(name, arguments)]
-
-
 class ParsedMessage(MessageReader):
-    """Reads by the tokenizer's response template.
+    """Reads by a response template, which gives a call only once it is whole.
 
-    From where that fails, the text comes as content.
+    From where the template fails, the text comes as content.
     """
 
     def __init__(
-        self, parser: ResponseParser, may_call: bool, parallel_calls: bool, continued: bool
+        self, parser: ResponseParser, dialect: Dialect, stage: Stage, wanted: Wanted
     ) -> None:
-        self._parser = parser
-        self._may_call = may_call
-        self._parallel_calls = parallel_calls
-        self._failed = False
+        self.is_reasoning = stage == "reasoning"
+        self._parser: ResponseParser | None = parser
+        self._wanted = wanted
         self._unsent = ""  # what the parser was fed since the last delta
         # By field that has begun, its trailing whitespace. A prompt may have begun the content.
-        self._spaces = {"content": ""} if continued else {}
+        self._spaces = {"content": ""} if stage == "text" else {}
+        # Whether a marker is mere text once the content has begun.
+        has_end = dialect.response_template["fields"].get("content")
+        self._ends_plain = wanted.schema is not None or (dialect.is_built_in and not has_end)
+
+    @property
+    def _has_content(self) -> bool:
+        return "content" in self._spaces
 
     def read(self, text: str) -> list[Json]:
-        if self._failed:
-            return super().read(text)
-        self._unsent += text
-        try:
-            return self._deltas(self._parser.feed(text))
-        except Exception:  # what the model wrote goes through a template's own transforms
-            self._failed = True
-            return super().read(self._unsent)
+        deltas = self._parsed(None) if self._has_content and self._ends_plain else []
+        return deltas + self._parsed(text)
 
     def finish(self) -> list[Json]:
-        if self._failed:
-            return []
+        return self._parsed(None)
+
+    def _parsed(self, text: str | None) -> list[Json]:
+        """Feeds the parser some text, or with None takes what it holds back and retires it."""
+        parser = self._parser
+        if parser is None:
+            return self._stripped("content", text or "")
+        self._unsent += text or ""
         try:
-            return self._deltas(self._parser.finalize()[1])
-        except Exception:
-            return super().read(self._unsent)
+            if text is None:
+                self._parser = None
+            return self._deltas(parser.finalize()[1] if text is None else parser.feed(text))
+        except Exception:  # what the model wrote goes through a template's own transforms
+            self._parser = None
+            return self._stripped("content", self._unsent)
 
     def _deltas(self, events: Iterable[Json]) -> list[Json]:
         deltas: list[Json] = []
         for event in events:
             field = event["field"]
+            if field in REASONING_FIELDS:
+                self.is_reasoning = event["type"] != "region_close"
             if field == "tool_calls" and event["type"] == "region_close":
                 deltas += self._calls(event["value"])
                 self._unsent = ""
@@ -120,12 +114,94 @@ class ParsedMessage(MessageReader):
         return [{field: kept}] if kept else []
 
     def _calls(self, value: Json | list[Json]) -> list[Json]:
-        if not self._may_call:
-            raise ValueError("no tool was offered")
         calls = value if isinstance(value, list) else [value]
         functions = [function_of(checked_call(call, "the answer")) for call in calls]
         deltas = []
         for function in functions:
-            if self._parallel_calls or not self.num_calls:
+            if self._wanted.parallel_calls or not self.num_calls:
                 deltas.append(self._call(function["name"], arguments_text(function)))
         return deltas
+
+
+class HeldCalls(ParsedMessage):
+    """Also streams the calls that a grammar holds. A call begins once its head names a function.
+
+    The parser's template must have no field for calls.
+    """
+
+    def __init__(
+        self, parser: ResponseParser, dialect: Dialect, stage: Stage, wanted: Wanted
+    ) -> None:
+        super().__init__(parser, dialect, stage, wanted)
+        assert dialect.syntax
+        self._syntax = dialect.syntax
+        self._knows_reasoning = bool(dialect.reasoning)
+        self._brace = "" if dialect.syntax.arguments == "xml" else "{"  # which ends a name
+        self._heads = self._heads_of(dialect.syntax.calls)
+        self._initials = {head[0] for head in self._heads}
+        self._pending = ""  # what may become a head
+        self._arguments: Arguments | None = None
+
+    def _heads_of(self, forms: Iterable[str | None]) -> dict[str, Function]:
+        return {
+            around(form, function.name)[0] + self._brace: function
+            for form in filter(None, forms)
+            for function in self._wanted.functions
+        }
+
+    def read(self, text: str) -> list[Json]:
+        self._pending += text
+        deltas = [] if self.num_calls else self._read_text()
+        while self.num_calls or self._head():
+            if self._arguments is None:
+                if not (head := self._head()):
+                    break
+                deltas += self._begin_call(head)
+            assert self._arguments
+            if piece := self._arguments.read(self._pending):
+                call = {"index": self.num_calls - 1, "function": {"arguments": piece}}
+                deltas.append({"tool_calls": [call]})
+            self._pending = ""
+            if not self._arguments.is_complete:
+                break
+            self._pending, self._arguments, self.is_in_call = self._arguments.rest, None, False
+        return deltas
+
+    def finish(self) -> list[Json]:
+        return [] if self.num_calls else super().read(self._pending) + super().finish()
+
+    def _may_open(self, text: str) -> bool:
+        """Returns whether the grammar would hold a call that begins here with that text."""
+        if not self._has_content:
+            if self.is_reasoning and self._knows_reasoning:
+                return False
+        elif text.startswith("{") or self._wanted.schema is not None:
+            return False
+        return any(head.startswith(text[: len(head)]) for head in self._heads)
+
+    def _read_text(self) -> list[Json]:
+        """Reads the pending text up to where a call may begin."""
+        deltas = []
+        text = self._pending
+        start = 0
+        for place in (place for place, one in enumerate(text) if one in self._initials):
+            deltas += super().read(text[start:place])
+            start = place
+            if self._may_open(text[place:]):
+                self._pending = text[place:]
+                return deltas
+        self._pending = ""
+        return deltas + super().read(text[start:])
+
+    def _head(self) -> str | None:
+        """Returns the first whole head in the pending text."""
+        found = [head for head in self._heads if head in self._pending] if self._pending else []
+        return min(found, key=self._pending.index, default=None)
+
+    def _begin_call(self, head: str) -> list[Json]:
+        function = self._heads[head]
+        self._pending = self._brace + self._pending.partition(head)[2]
+        self._arguments = (Arguments if self._brace else XmlArguments)(function.parameters)
+        self._heads = self._heads_of([self._syntax.further_call])
+        self.is_in_call = True
+        return [*super().finish(), self._call(function.name, "")]

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from drafthead.inference.request import SamplingParams
+from drafthead.inference.sampling.triggers import Place
 from drafthead.inference.spec_decode.tree import Tree
 from drafthead.utils.errors import DraftheadError
 
@@ -31,9 +32,10 @@ class GrammarState:
 
     def __init__(self, params: SamplingParams, vocab_size: int) -> None:
         assert params.grammar
-        self._start = params.grammar  # shared by requests, and never advanced
-        self._matcher = self._start.deep_copy()
-        self._consumed: list[int] = []  # the output, and during a walk the path behind it
+        self._grammar = params.grammar
+        self._place = params.grammar.start
+        self._matcher = params.grammar.matcher.deep_copy()
+        self._consumed: list[int] = []  # the held output, and during a walk the path behind it
         self._vocab_size = vocab_size
         self._eos_ids = params.eos_ids
         self._banned = [token for token, bias in params.logit_bias.items() if bias == -math.inf]
@@ -70,12 +72,23 @@ class GrammarState:
         mask[self._banned] = False
         return mask if mask.any() and not self._matcher.is_error() else None
 
+    def _read(self) -> None:
+        for token in self._unread:
+            before, self._place = self._place, self._grammar.after(self._place, token)
+            if before.is_held:
+                self._forced_token()  # so that a run begins at the same token with drafts as without
+                self._consume(token)
+            elif self._place.is_held:
+                self._consumed = list(self._place.entry)
+                self._runs = []
+                self._restart()
+        self._unread = []
+
     def next_mask(self) -> Mask | None:
         """Returns the mask for the token after the output, or None, and then `error` says why."""
-        for token in self._unread:
-            self._forced_token()  # so that a run begins at the same token with drafts as without
-            self._consume(token)
-        self._unread = []
+        self._read()
+        if not self._place.is_held:
+            return numpy.ones(self._vocab_size, numpy.bool_)
         mask = self._mask()
         if mask is None:
             cause = (
@@ -96,17 +109,38 @@ class GrammarState:
         if self._runs and self._runs[-1][0] > len(self._consumed):
             self._runs.pop()
         if not self._matcher.rollback(1):  # a matcher never leaves its error state
-            self._matcher = self._start.deep_copy()
-            self._matcher.consume_tokens(self._consumed)
+            self._restart()
+
+    def _restart(self) -> None:
+        self._matcher = self._grammar.matcher.deep_copy()
+        self._matcher.consume_tokens(self._consumed)
+
+    def _walk_free_text(self, tokens: list[int], parents: list[int]) -> list[_Node]:
+        nodes = [_Node(tokens[0], 0)]
+        kept = {0: (0, self._place)}  # for each node of the draft: its new index, and its place
+        for index in range(1, len(tokens)):
+            if parents[index] in kept:
+                parent, before = kept[parents[index]]
+                place = self._grammar.after(before, tokens[index])
+                if not place.is_held:
+                    kept[index] = len(nodes), place
+                    nodes.append(_Node(tokens[index], parent))
+        return nodes
 
     def walk(self, tokens: list[int], parents: list[int], max_forced: int) -> list[_Node]:
-        """Returns the drafted nodes that the grammar allows, and up to `max_forced` that it forces."""
+        """Returns the drafted nodes that the grammar allows, and up to `max_forced` that it forces.
+
+        A token that begins or ends free text gets no node. Its parent draws it, and the step ends.
+        """
+        self._read()
+        if not self._place.is_held:
+            return self._walk_free_text(tokens, parents)
         children = defaultdict(list)
         for index in range(1, len(tokens)):
             children[parents[index]].append(index)
         nodes = [_Node(tokens[0], 0, self.next_mask())]
 
-        def descend(parent: int, mask: Mask, drafts: list[int]) -> None:
+        def descend(parent: int, mask: Mask, drafts: list[int], before: Place) -> None:
             nonlocal max_forced
             options = {
                 tokens[draft]: children[draft] for draft in reversed(drafts) if mask[tokens[draft]]
@@ -115,23 +149,24 @@ class GrammarState:
                 options = {int(mask.argmax()): []}
                 max_forced -= 1
             for token in reversed(options):
-                if token in self._eos_ids:  # nothing follows it, and the parent draws it anyway
+                place = self._grammar.after(before, token)
+                if token in self._eos_ids or not place.is_held:
                     continue
                 self._consume(token)
                 child_mask = self._mask()
                 if child_mask is not None:
                     nodes.append(_Node(token, parent, child_mask))
-                    descend(len(nodes) - 1, child_mask, options[token])
+                    descend(len(nodes) - 1, child_mask, options[token], place)
                 self._roll_back()
 
         if nodes[0].mask is not None:
-            descend(0, nodes[0].mask, children[0])
+            descend(0, nodes[0].mask, children[0], self._place)
         return nodes
 
 
 class GuidedTree(NamedTuple):
     tree: Tree
-    forbidden: Tensor  # [batch, nodes, vocabulary]
+    forbidden: Tensor | None  # [batch, nodes, vocabulary]; None while all the text is free
     # For each request, how many of its first nodes may emit a token. The others have no mask, since
     # an empty one would give NaN.
     num_valid: list[int]
@@ -156,6 +191,9 @@ def guide_tree(
                 [_Node(token, parent) for token, parent in zip(tokens, parents, strict=True)]
             )
     num_valid = [len(row) for row in rows]
+    is_free = all(row[0].mask is None for row in rows)
+    if is_free and min(num_valid) == tree.tokens.shape[1]:
+        return GuidedTree(tree, None, num_valid)
     size = tree.tokens.shape[1] if sampled else max(num_valid)
 
     forbidden = numpy.zeros((len(rows), size, vocab_size), numpy.bool_)

@@ -6,20 +6,21 @@ file as a program with a time limit, and it imports nothing of the package.
 
 import json
 import math
+import re
 import signal
 import sys
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # One line with fixed separators forces more tokens, and a model cannot lose itself in whitespace.
-# A keyword that llguidance cannot enforce is an error, whatever the schema's own options say.
+# They replace a schema's own options, which could let keywords pass unenforced.
 _OPTIONS = {
     "item_separator": ", ",
     "key_separator": ": ",
     "whitespace_flexible": False,
-    "lenient": False,
 }
 _BYTES = LLTokenizer("byte")
 _DATA = ("const", "enum", "default", "examples")
@@ -57,8 +58,9 @@ class Refusal(Exception):
     """Says why a schema cannot be enforced."""
 
 
-def _rule(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
+def _rule(schema: dict[str, Any], lenient: bool = False) -> str:
+    options = _OPTIONS | {"lenient": lenient}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 def _matcher(grammar: str) -> LLMatcher:
@@ -162,16 +164,44 @@ def _merge_spent_patterns(schema: dict[str, Any]) -> None:
         schema["properties"] = properties
 
 
-def build_grammar(rules: list[str], schemas: dict[str, Any]) -> str:
-    """Returns a grammar in Lark that compiles: the rules, and one for each named schema."""
-    rules = rules + [f"{name}: {_rule(_rewritten(schema))}" for name, schema in schemas.items()]
-    grammar = "\n".join(rules)
-    matcher = _matcher(grammar)
+def _checked(lines: list[str]) -> str:
+    """Returns the rules as one grammar, if it compiles."""
+    grammar = "\n".join(lines)
+    # The model's own tokens are unknown here.
+    matcher = _matcher(re.sub(r"<\[\d+\]>", "/~/", grammar))
     matcher.compute_bitmask()  # some schemas fail only here
     if matcher.is_error():
         cause = matcher.get_error().splitlines()[0].split("failed to compile JSON schema: ")[-1]
         raise Refusal(_ONE_OF if "coerce_one_of" in cause else cause)
     return grammar
+
+
+def _loosened(schema: dict[str, Any], fallback: dict[str, Any]) -> str:
+    """Returns the rule for as much of a schema as can be enforced."""
+    for lenient in False, True:
+        with suppress(Refusal):
+            rule = _rule(_rewritten(schema), lenient)
+            _checked([f"start: {rule}"])
+            return rule
+    return _rule(fallback)
+
+
+def build_grammar(
+    rules: list[str], schemas: dict[str, Any], fallbacks: dict[str, Any] | None = None
+) -> str:
+    """Returns a grammar in Lark that compiles: the rules, and one for each named schema.
+
+    A schema that has a fallback is loosened where it must be.
+    """
+    try:
+        return _checked(
+            rules + [f"{key}: {_rule(_rewritten(one))}" for key, one in schemas.items()]
+        )
+    except Refusal:
+        if not fallbacks:
+            raise
+    loose = [f"{key}: {_loosened(schemas.pop(key), one)}" for key, one in fallbacks.items()]
+    return build_grammar(rules + loose, schemas)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,10 @@ _PIECE_SLACK = 64  # tokens that a cut between two pieces may add
 _NAMES_OWN_MARKER = re.compile("think|thought|reason|tool_call", re.IGNORECASE)
 
 
+class PromptTooLong(DraftheadError):
+    """A prompt that was refused by its size alone."""
+
+
 @dataclass(frozen=True)
 class Rendering:
     text: str  # in which the control tokens that users wrote are escaped
@@ -118,10 +122,10 @@ class Template:
             )
         return tokens
 
-    def plain(self, text: str) -> list[int]:
+    def plain(self, text: str, special_tokens: bool = True) -> list[int]:
         """Returns the tokens of a text as it stands, without the chat template."""
         self._refuse_oversized(text)
-        return self.target.tokenize(text)
+        return self.target.tokenize(text, special_tokens)
 
     def _encode_messages(self, messages: Messages, tools: Tools, continued: bool) -> list[int]:
         name = self.target.name
@@ -168,8 +172,8 @@ class Template:
                 raise self._too_long(f"{len(text):,} characters and more than {count} tokens")
             start = end
 
-    def _too_long(self, size: str) -> DraftheadError:
-        return DraftheadError(
+    def _too_long(self, size: str) -> PromptTooLong:
+        return PromptTooLong(
             f"the prompt has {size}, which leaves no room for an answer in the context of "
             f"{self.target.name} ({self.target.context} tokens). Shorten it."
         )

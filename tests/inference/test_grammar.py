@@ -66,7 +66,7 @@ def head(model):
 
 def masked_reference(core, prompt):
     """transformers' own `generate`, with llguidance's own mask for each token."""
-    matcher = response_grammar(core.target, EOS, under(SCHEMA))
+    matcher = response_grammar(core.target, EOS, under(SCHEMA)).matcher.deep_copy()
     bits = allocate_token_bitmask(1, 260)
 
     def allowed(_, text):

@@ -11,11 +11,12 @@ from drafthead.serving.access import Access
 
 TEXT = "/v1/completions"
 BODY = {"prompt": "a", "max_tokens": 1}
+CHAT = {"messages": [{"role": "user", "content": "a"}]}
 
 
 @pytest.mark.parametrize(
     ("path", "body"),
-    [(TEXT, BODY), ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]})],
+    [(TEXT, BODY), ("/v1/chat/completions", CHAT), ("/v1/responses", {"input": "a"})],
 )
 def test_requests_share_a_cache_only_with_the_same_key_and_names(served, path, body):
     def salt(key, fields):
@@ -29,6 +30,40 @@ def test_requests_share_a_cache_only_with_the_same_key_and_names(served, path, b
     salts = [salt(key, fields) for key in (served.key, "another key") for fields in scopes]
     assert len(set(salts)) == len(salts)
     assert [salt(served.key, fields) for fields in scopes] == salts[: len(scopes)]
+
+
+def test_anthropics_key_and_user_name_a_scope_too(served):
+    def salt(key, user):
+        headers = {"Authorization": "", "x-api-key": key}
+        with mock.patch.object(served.core, "add", wraps=served.core.add) as add:
+            body = CHAT | {"metadata": {"user_id": user}}
+            status = served.http.post("/v1/messages", json=body, headers=headers).status_code
+        return add.call_args.args[0][0].cache_salt if status == 200 else status
+
+    salts = [salt(key, user) for key in (served.key, "another key") for user in ("Ada", "Bob")]
+    assert len(set(salts)) == 4 and salt(served.key, "Ada") == salts[0]
+    assert salt("wrong", "Ada") == 401
+
+
+def test_only_a_listed_origin_may_read_answers(served, serve):
+    def allowed(server, origin):
+        asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "a"}
+        responses = [
+            server.http.options(TEXT, headers={"Origin": origin} | asked),
+            server.http.post(TEXT, json=BODY, headers={"Origin": origin}),
+            server.http.post("/v1/messages", json=CHAT, headers={"Origin": origin}),
+        ]
+        return {
+            (one.is_success, one.headers.get("access-control-allow-origin")) for one in responses
+        }
+
+    page = "http://page.example:3000"
+    listing = serve(served.core.with_config(), access=Access(origins=[page + "/"]))
+    assert allowed(listing, page) == {(True, page)}
+    assert allowed(listing, "http://page.example") == allowed(served, page) == {(False, None)}
+    assert allowed(serve(served.core.with_config(), access=Access(origins="*")), page) == {
+        (True, "*")
+    }
 
 
 @pytest.fixture(scope="module")

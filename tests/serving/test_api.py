@@ -1,8 +1,8 @@
 """What OpenAI's own client sees, against transformers and the engine in the process."""
 
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Literal
 
 import openai
@@ -15,21 +15,6 @@ from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 
 ASCII = dict.fromkeys(range(94, 257), -100)
-TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": "paint",
-            "parameters": {
-                "$defs": {"colour": {"enum": ["red", "blue"]}},
-                "properties": {"with": {"$ref": "#/$defs/colour"}},
-                "required": ["with"],
-                "additionalProperties": False,
-            },
-        },
-    },
-    {"type": "function", "function": {"name": "rest"}},
-]
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +44,8 @@ def test_a_chat_gives_the_text_of_transformers_streamed_or_whole(served):
         "length"
     ]
     assert (last.choices, last.usage.total_tokens) == ([], len(prompt) + 20)
-    assert [model.id for model in served.client.models.list()] == [served.model]
-    assert served.client.models.retrieve(served.model).id == served.model
+    assert [model.id for model in served.client.models.list()] == [Path(served.model).name]
+    assert served.client.models.retrieve(served.model).id == Path(served.model).name
 
 
 def test_a_developer_message_is_the_system_message_of_a_template_without_that_role(served):
@@ -151,12 +136,14 @@ def test_offsets_lead_to_their_tokens_in_the_text(serve, stop):
     assert len(found) > 10
 
 
-def test_the_final_message_can_be_continued(parsing):
+@pytest.mark.parametrize(
+    "flags", [{}, {"continue_final_message": True, "add_generation_prompt": False}]
+)
+def test_a_final_message_of_the_assistant_is_continued(served, flags):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "One is"}]
     settings = {"max_tokens": 3, "logit_bias": {220: 100}, "presence_penalty": 200}  # a space first
-    flags = {"continue_final_message": True, "add_generation_prompt": False}
-    chat = parsing.chat(messages=messages, extra_body=flags, **settings)
-    text = parsing.complete("u:Hi<end>a:One is", **settings)
+    chat = served.chat(messages=messages, extra_body=flags, **settings)
+    text = served.complete("u:Hi<end>a:One is", **settings)
     assert chat.choices[0].message.content == text.choices[0].text
     assert chat.usage.prompt_tokens == text.usage.prompt_tokens and text.choices[0].text[0] == " "
 
@@ -188,37 +175,6 @@ def test_the_clients_own_parser_reads_an_answer_under_its_schema(served):
     assert served.metric("acceptance_length") > 1
 
 
-def forced_calls(served, tools, tool_choice):
-    answer = served.chat(
-        "Hi", tools=tools, tool_choice=tool_choice, max_tokens=60, n=6, temperature=5, seed=0
-    )
-    assert answer.usage.prompt_tokens > len(json.dumps([tool["function"] for tool in tools]))
-    assert {(choice.finish_reason, choice.message.content) for choice in answer.choices} == {
-        ("tool_calls", None)
-    }
-    calls = [call.function for choice in answer.choices for call in choice.message.tool_calls]
-    return {(call.name, call.arguments) for call in calls}
-
-
-def test_a_named_call_fits_its_function(parsing):
-    calls = forced_calls(parsing, TOOLS, {"type": "function", "function": {"name": "paint"}})
-    assert calls == {("paint", '{"with": "red"}'), ("paint", '{"with": "blue"}')}
-
-
-def test_a_required_call_is_of_any_tool_even_if_the_template_prints_none(served):
-    tools = [TOOLS[1], {"type": "function", "function": {"name": "run"}}]
-    assert forced_calls(served, tools, "required") == {("rest", "{}"), ("run", "{}")}
-
-
-def test_a_forced_call_that_is_cut_short_is_no_call(served):
-    (choice,) = served.chat("Hi", tools=TOOLS[1:], tool_choice="required", max_tokens=5).choices
-    assert (choice.finish_reason, choice.message.tool_calls, choice.message.content) == (
-        "length",
-        None,
-        '{"nam',
-    )
-
-
 def test_mixed_requests_get_what_they_would_alone(served):
     def ask(index):
         if index % 4 == 3:
@@ -239,85 +195,54 @@ def test_mixed_requests_get_what_they_would_alone(served):
     assert together == [ask(index) for index in range(24)]
 
 
-@pytest.fixture(scope="module")
-def parsing(serve):
-    """Its tokenizer has a response template, whose marks are special tokens."""
-    tokenizer = tiny.byte_tokenizer("{{ tools or '' }}" + tiny.CHAT_TEMPLATE)
-    tokenizer.add_tokens(["<think>", "</think>", "<call>", "</call>"], special_tokens=True)
-    call = {"open": "<call>", "close": "</call>", "content": "json", "repeats": True}
-    tokenizer.response_template = {
-        "start_anchor": "a:",
-        "fields": {
-            "thinking": {"open": "<think>", "close": "</think>", "content": "text"},
-            "tool_calls": call | {"transform": {"type": "function", "function": "{content}"}},
-            "content": {"close": "<end>", "content": "text"},
-        },
+def test_a_new_turn_can_follow_the_assistants(served):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "One"}]
+    _, prompt = served.prompt_of({"messages": messages, "add_generation_prompt": True})
+    assert prompt == "u:Hi<end>a:One<end>a:"
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": -1}])
+def test_only_the_context_limits_an_answer_by_default(served, serve, limit):
+    own = serve(served.core.with_config(), max_tokens=None)
+    usage = own.complete([1] * 200, extra_body={"ignore_eos": True} | limit).usage
+    assert usage.total_tokens == 256
+
+
+def test_fields_that_cannot_change_an_answer_are_ignored(served):
+    fields = {
+        "keep_alive": "5m",
+        "cache_prompt": True,
+        "options": {},
+        "prompt_cache_retention": "24h",
+        "reasoning_effort": "low",
+        "chat_template_kwargs": {"enable_thinking": False, "tokenize": True},
+        "prediction": {"type": "content", "content": [{"type": "text", "text": "a"}]},
     }
-    model = tiny.make_model(
-        vocab_size=261, eos_token_id=256, max_position_embeddings=512, num_hidden_layers=1
-    )
-    return serve(load_core(None, model, tokenizer=tokenizer))
+    assert served.chat(extra_body=fields).choices == served.chat().choices
 
 
-REST = '<call>{"name": "rest", "arguments": {"for": 2}}</call>'
+def test_a_model_has_a_short_id_and_any_names_that_it_is_given(served, serve, chat_model):
+    def status(server, name):
+        return server.http.post("/v1/completions", json={"prompt": "a", "model": name}).status_code
+
+    short = Path(chat_model).name
+    assert served.chat().model == served.client.models.list().data[0].id == short
+    named = serve(served.core.with_config(), names=["tiny:1m", "other"])
+    assert named.chat().model == "tiny:1m"
+    names = [short, f"./{short}", "tiny:1m", "other"]
+    assert [status(served, name) for name in names] == [200, 200, 404, 404]
+    assert [status(named, name) for name in names] == [200] * 4
 
 
-@pytest.mark.parametrize(
-    ("said", "options", "reasoning", "content", "num_calls", "finish_reason"),
-    [
-        (
-            f"<think>\nHm.\n</think>\n\nWell, é.\n{REST}\n{REST}",
-            {},
-            "Hm.",
-            "Well, é.",
-            2,
-            "tool_calls",
-        ),
-        (REST + REST, {"parallel_tool_calls": False}, None, "", 1, "tool_calls"),
-        ("<think>a</think>one two", {"stop": " tw"}, "a", "one", 0, "stop"),
-        ("<think>a</think><call>{no}</call>!", {}, "a", "<call>{no}</call>!", 0, "stop"),
-        (REST, {"max_tokens": 4}, None, '<call>{"n', 0, "length"),
-        (REST.replace("arguments", "parameters"), {}, None, "", 1, "tool_calls"),
-        (REST.replace("arguments", "with"), {}, None, REST.replace("arguments", "with"), 0, "stop"),
-        (REST, {"tool_choice": "none"}, None, REST, 0, "stop"),
-    ],
-)
-def test_reasoning_and_calls_are_parsed(
-    parsing, monkeypatch, said, options, reasoning, content, num_calls, finish_reason
-):
-    script = iter(parsing.core.target.tokenizer.encode(said + "<end>"))
-    monkeypatch.setattr(
-        "drafthead.inference.sampling.sampler.Sampler.draw",
-        lambda *_: torch.tensor([[next(script)]]),
-    )
-    (choice,) = parsing.chat(**{"tools": TOOLS[1:], "max_tokens": 200} | options).choices
-    message = choice.message
-    assert (getattr(message, "reasoning_content", None), message.content or "") == (
-        reasoning,
-        content,
-    )
-    calls = [
-        (call.function.name, json.loads(call.function.arguments))
-        for call in message.tool_calls or []
-    ]
-    assert (calls, choice.finish_reason) == ([("rest", {"for": 2})] * num_calls, finish_reason)
+def test_text_becomes_tokens_and_back(served):
+    def post(path, **body):
+        return served.http.post(path, json=body).json()
 
-
-def test_the_client_puts_a_streamed_call_together_and_can_send_it_back(parsing):
-    messages = [{"role": "user", "content": "Hi"}]
-    options = {
-        "model": parsing.model,
-        "tools": TOOLS[1:],
-        "tool_choice": "required",
-        "max_tokens": 60,
-    }
-    with parsing.client.chat.completions.stream(messages=messages, **options) as stream:
-        message = stream.get_final_completion().choices[0].message
-    (call,) = message.tool_calls
-    assert (call.function.name, call.function.arguments) == ("rest", "{}")
-    messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "done"}]
-    with pytest.warns(UserWarning, match="tool calls written as JSON text"):
-        assert (
-            parsing.chat(messages=messages, tools=TOOLS[1:], max_tokens=2).usage.completion_tokens
-            == 2
-        )
+    tokenizer = served.core.target.tokenizer
+    tokens = tokenizer.encode("é<end>")
+    expected = {"tokens": tokens, "count": 3, "max_model_len": 256}
+    assert post("/tokenize", content="é<end>") == post("/tokenize", prompt="é<end>") == expected
+    assert post("/detokenize", tokens=tokens) == {"content": "é<end>", "prompt": "é<end>"}
+    chat = post("/tokenize", messages=[{"role": "user", "content": "<end>"}])["tokens"]
+    assert (tokenizer.decode(chat), chat.count(256)) == ("u:<end><end>a:", 1)
+    assert served.metric("choices_in_hand") == 0

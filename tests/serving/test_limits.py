@@ -20,6 +20,8 @@ from drafthead.serving import app, connections, health, requests
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 TOOLS = [{"type": "function", "function": {"name": "rest"}}]
 LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
@@ -36,7 +38,19 @@ LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
         (TEXT, b'{"prompt": "a", "temperature": 1e999}', 400, "temperature"),
         (CHAT, {}, 400, "messages"),
         (CHAT, HELLO | {"model": "another"}, 404, "only the model"),
-        (CHAT, HELLO | {"reasoning_effort": "low"}, 400, "reasoning_effort"),
+        (CHAT, HELLO | {"reasoning_effort": "some"}, 400, "reasoning_effort"),
+        (CHAT, HELLO | {"repeat_penalty": 1.1}, 400, "Did you mean repetition_penalty?"),
+        (CHAT, HELLO | {"temprature": 1}, 400, "Did you mean temperature?"),
+        (CHAT, HELLO | {"options": {"seed": 1}}, 400, "fields of the request"),
+        (CHAT, HELLO | {"prediction": "a"}, 400, "prediction"),
+        (RESPONSES, {}, 400, "input is missing"),
+        (RESPONSES, {"input": "a", "max_tokens": 1}, 400, "Did you mean max_output_tokens?"),
+        (RESPONSES, {"input": "a", "previous_response_id": "b"}, 400, "stores nothing"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, 400, "item_reference"),
+        (RESPONSES, {"input": "a", "tools": [{"type": "web_search"}]}, 400, "web_search"),
+        ("/tokenize", {}, 400, "give one of"),
+        ("/tokenize", {"content": "word " * 500_000}, 400, "no room"),
+        ("/detokenize", {"tokens": [257]}, 400, "token ids outside"),
         (CHAT, HELLO | {"n": 65}, 400, "64"),
         (CHAT, HELLO | {"top_p": 2}, 400, "top_p"),
         (CHAT, HELLO | {"stop": ["x" * 257]}, 400, "256"),
@@ -44,7 +58,6 @@ LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
         (CHAT, HELLO | {"max_tokens": 1, "max_completion_tokens": 2}, 400, "differ"),
         (CHAT, HELLO | {"top_logprobs": 2}, 400, "needs logprobs"),
         (CHAT, HELLO | {"logit_bias": {"257": 1}}, 400, "logit_bias"),
-        (CHAT, HELLO | {"tools": TOOLS}, 400, "response_template"),
         (CHAT, HELLO | {"tool_choice": "required"}, 400, "no tools"),
         (
             CHAT,
@@ -55,7 +68,6 @@ LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
         (CHAT, {"messages": [{"role": "usr", "content": "a"}]}, 400, "roles system, developer"),
         (CHAT, {"messages": [{"role": "user", "content": {"text": "a"}}]}, 400, "list of text"),
         (CHAT, HELLO | {"stream_options": {"includeusage": True}}, 400, "includeusage"),
-        (CHAT, HELLO | {"chat_template_kwargs": {"tokenize": True}}, 400, "tokenize"),
         (
             CHAT,
             HELLO | {"response_format": {"type": "json_object"}, "ignore_eos": True},
@@ -72,7 +84,7 @@ LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
         (CHAT, {"messages": [{"role": "user", "content": ["a"] * 300_000}]}, 400, "200,000"),
         (CHAT, HELLO | {"tools": TOOLS * 2, "tool_choice": "required"}, 400, "same name"),
         (CHAT, HELLO | {"add_generation_prompt": False}, 400, "continue_final_message"),
-        (TEXT, {"prompt": "a", "best_of": 2}, 400, "best_of is not supported, unless it is 1"),
+        (TEXT, {"prompt": "a", "best_of": 2}, 400, "best_of is not supported. It may only be 1"),
         (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         (TEXT, {"prompt": ""}, 400, "empty"),
         (TEXT, {"prompt": [1, "a"]}, 400, "prompt"),
@@ -89,9 +101,38 @@ LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
 def test_a_bad_request_is_refused_by_name_in_openais_shape(served, path, body, status, named):
     response = served.http.post(path, content=body if isinstance(body, bytes) else json.dumps(body))
     assert response.status_code == status
-    assert set(response.json()["error"]) == {"message", "type", "param", "code"}
-    assert named in response.json()["error"]["message"]
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert named in error["message"] and error["code"]
+    assert error["param"] or error["code"] in ("invalid_json", "request_too_large", "not_found")
     assert served.metric("choices_in_hand") == 0
+
+
+@pytest.mark.parametrize("length", [256, 100_000])
+def test_a_full_context_has_the_code_and_the_words_that_clients_look_for(served, length):
+    messages = {"messages": [{"role": "user", "content": "a" * length}]}
+    bodies = {CHAT: messages, MESSAGES: messages, RESPONSES: {"input": "a" * length}}
+    for path, body in (bodies | {TEXT: {"prompt": "a" * length}}).items():
+        error = served.http.post(path, json=body).json()["error"]
+        assert (error["code"], [error["param"]]) == ("context_length_exceeded", [*body])
+        assert "prompt is too long" in error["message"]
+
+
+def test_each_request_and_refusal_is_logged_without_its_text(served, caplog):
+    with caplog.at_level("INFO", "drafthead.requests"):
+        served.chat("private", max_tokens=2)
+        served.wait_until(lambda: caplog.messages)
+        for fields in {"top_p": 2}, {"private": 1}, {"messages": [{"role": "private"}]}:
+            served.http.post(CHAT, json=HELLO | fields)
+        served.http.get("/a%0Ab")
+    finished, *refusals = caplog.messages
+    assert finished.startswith(f"POST {CHAT}: finished in ") and finished.endswith("2 of answer")
+    assert refusals == [
+        f"POST {CHAT}: 400 invalid_value in top_p",
+        f"POST {CHAT}: 400 unsupported_parameter",
+        f"POST {CHAT}: 400 invalid_value in messages",
+        r"GET /a\nb: 404 not_found",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -116,10 +157,16 @@ def test_a_body_of_unstated_length_has_the_same_limit(served):
 )
 def test_only_health_is_open_without_the_key(served, header):
     headers = {"Authorization": header}
-    assert [served.http.post(path, headers=headers).status_code for path in (CHAT, TEXT)] == [
-        401,
-        401,
+    posts = [
+        CHAT,
+        TEXT,
+        RESPONSES,
+        MESSAGES,
+        f"{MESSAGES}/count_tokens",
+        "/tokenize",
+        "/detokenize",
     ]
+    assert {served.http.post(path, headers=headers).status_code for path in posts} == {401}
     paths = ["/v1/models", "/metrics", "/health"]
     assert [served.http.get(path, headers=headers).status_code for path in paths] == [401, 401, 200]
 
@@ -143,7 +190,11 @@ def held(core):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_closed_connection_aborts_its_request(served, stream):
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(TEXT, LONG | {"n": 20}), (RESPONSES, {"input": "a"}), (MESSAGES, HELLO | {"max_tokens": 99})],
+)
+def test_a_closed_connection_aborts_its_request(served, stream, path, body):
     aborted = 'requests_total{outcome="aborted"}'
     num_aborted = served.metric(aborted)
     num_tokens = served.metric("generated_tokens_total")
@@ -151,8 +202,8 @@ def test_a_closed_connection_aborts_its_request(served, stream):
         with closing(
             http.client.HTTPConnection("127.0.0.1", served.port, timeout=30)
         ) as connection:
-            body = json.dumps(LONG | {"stream": stream, "n": 20})
-            connection.request("POST", TEXT, body, {"Authorization": f"Bearer {served.key}"})
+            data = json.dumps(body | {"stream": stream})
+            connection.request("POST", path, data, {"Authorization": f"Bearer {served.key}"})
             assert waiting.wait(30)
         served.wait_until(lambda: served.metric(aborted) == num_aborted + 1)
     served.wait_until(lambda: tiny.is_idle(served.core))
@@ -286,6 +337,7 @@ def test_sigterm_finishes_the_request_in_flight(served, cli, monkeypatch):
 
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(ask)
-        status, _, remarks = cli("serve")
+        status, _, remarks = cli("serve", "a-model", "--served-model-name", "tiny")
     assert (status, answer.result()["usage"]["completion_tokens"]) == (0, 30)
-    assert f"http://127.0.0.1:{port}/v1" in remarks
+    assert f"serving tiny at http://127.0.0.1:{port}/v1" in remarks
+    assert "loading a-model" in remarks and f"POST {TEXT}: finished" in remarks

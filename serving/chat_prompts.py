@@ -1,0 +1,210 @@
+"""Writes the prompt of a chat request, with whatever of tools its chat template cannot write."""
+
+import json
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from drafthead.inference.sampling.chat_grammar import Stage
+from drafthead.serving.protocol import ApiError, ChatBody, Json
+from drafthead.targets.chat.control_tokens import control_tokens, template_source
+from drafthead.targets.chat.dialects import Dialect, Syntax
+from drafthead.targets.chat.messages import (
+    Message,
+    arguments_object,
+    check_size,
+    checked,
+    function_of,
+    other_keys,
+    text_of,
+)
+from drafthead.targets.chat.template import PromptTooLong, Template
+from drafthead.targets.target import Target
+from drafthead.utils.errors import DraftheadError
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_INSTRUCTING = ("system", "developer")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_PROMPT_END = 32  # tokens, in which a marker of reasoning is looked for
+_DESCRIPTION = """\
+You can call these functions:
+<tools>
+{functions}
+</tools>
+
+If you need one of them, reply with a call in this format:
+{call}
+Otherwise, or once you have its result, answer the user in plain text."""
+# Without it, a small model makes the same call again.
+_AFTER_RESULTS = "Now tell me the answer in plain words, unless you need another function."
+
+
+class ChatPrompt(NamedTuple):
+    tokens: list[int]
+    stage: Stage
+
+
+def _messages(target: Target, body: ChatBody) -> list[Message]:
+    """Returns the messages, but refuses a role or content that a template would print mistyped."""
+    check_size(body.messages)
+    knows_developer = "developer" in template_source(target.tokenizer)
+    messages = []
+    for index, message in enumerate(body.messages):
+        role = message.get("role")
+        if role not in _ROLES:
+            problem = f"message {index} needs one of the roles {', '.join(_ROLES)}."
+            raise ApiError(400, problem, "messages")
+        if role != "tool" and not isinstance(message.get("content"), str | list | None):
+            problem = f"the content of message {index} must be a string or a list of text parts."
+            raise ApiError(400, problem, "messages")
+        if role == "developer" and not knows_developer:
+            message = message | {"role": "system"}
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        if role == "assistant" and isinstance(reasoning, str):
+            # gpt-oss has its own name for it, and no place for both it and text beside a call.
+            names = ["reasoning_content", *["thinking"] * (not message.get("content"))]
+            message = dict.fromkeys(names, reasoning) | message
+        messages.append(message)
+    # That drops null fields, and a message must not be found to lack its content later.
+    return [{"content": ""} | dict(message) for message in checked(messages)]
+
+
+def _joined(messages: list[Message], role: str) -> list[Message]:
+    """Joins the neighbouring messages of one role."""
+    result: list[Message] = []
+    for message in messages:
+        if result and result[-1]["role"] == message["role"] == role and not other_keys(message):
+            text = f"{text_of(result[-1])}\n\n{text_of(message)}"
+            result[-1] = {**result[-1], "content": text}
+        else:
+            result.append(message)
+    return result
+
+
+def _with_calls_written(target: Target, dialect: Dialect, messages: list[Message]) -> list[Message]:
+    """Writes past calls as the model does, and their results as the user's."""
+    escape = control_tokens(target).escape
+    assert dialect.syntax
+    result = []
+    for message, following in pairwise([*messages, {"role": "assistant"}]):
+        if message["role"] == "tool":
+            if dialect.prints_tools:
+                text = f"<tool_response>\n{text_of(message)}\n</tool_response>"
+            else:
+                is_last = following["role"] == "assistant"
+                text = f"Result: {text_of(message)}" + f"\n\n{_AFTER_RESULTS}" * is_last
+            message = {**message, "role": "user", "content": text}
+        elif calls := message.get("tool_calls"):
+            pairs = [
+                (
+                    escape(function_of(call)["name"]),
+                    escape(json.dumps(arguments_object(call), ensure_ascii=False)),
+                )
+                for call in calls
+            ]
+            text = "\n".join(filter(None, [text_of(message), dialect.syntax.written(pairs)]))
+            others = {key: value for key, value in message.items() if key != "tool_calls"}
+            message = others | {"content": text}
+        result.append(message)
+    return result if result == messages else _joined(result, "user")
+
+
+def _with_tools_described(
+    syntax: Syntax, messages: list[Message], tools: list[Json]
+) -> list[Message]:
+    functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    call = syntax.written([("function name", '{"parameter name": value}')])
+    text = _DESCRIPTION.format(functions=functions, call=call)
+    first, *others = messages
+    if first["role"] not in _INSTRUCTING:
+        return [{"role": "system", "content": text}, *messages]
+    return [{**first, "role": "system", "content": f"{text_of(first)}\n\n{text}"}, *others]
+
+
+def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
+    """Yields the messages, then with one system message at most, and then with none."""
+    yield messages
+    roles = [message["role"] in _INSTRUCTING for message in messages]
+    tried = [messages]
+    for num_kept in [*roles, False].index(False), 0:
+        renamed: list[Message] = [
+            {**message, "role": "system" if index < num_kept else "user"} if instructs else message
+            for index, (message, instructs) in enumerate(zip(messages, roles, strict=True))
+        ]
+        if any(roles) and (joined := _joined(_joined(renamed, "system"), "user")) not in tried:
+            tried.append(joined)
+            yield joined
+
+
+def _template(target: Target, body: ChatBody) -> Template:
+    """Returns the template with those of the request's variables that it knows."""
+    options: Json = {}
+    if effort := body.reasoning_effort:
+        options = dict.fromkeys(_THINKING_SWITCHES, effort != "none")
+        nearest = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+        options["reasoning_effort"] = nearest.get(effort, effort)
+    options |= body.chat_template_kwargs or {}
+    unused = Template(target, options).unused_options()
+    return Template(target, {key: value for key, value in options.items() if key not in unused})
+
+
+def _is_continued(body: ChatBody, last: Message) -> bool:
+    if body.add_generation_prompt is None and body.continue_final_message is None:
+        is_answer = last["role"] == "assistant" and not last.get("tool_calls")
+        return is_answer and not (body.must_call or body.has_response_schema)
+    continued = bool(body.continue_final_message)
+    if body.add_generation_prompt == continued:
+        problem = "add_generation_prompt must be the opposite of continue_final_message."
+        raise ApiError(400, problem, "add_generation_prompt")
+    if continued and body.must_call:
+        problem = "a forced call is a whole answer, so it cannot continue the final message."
+        raise ApiError(400, problem, "tool_choice")
+    return continued
+
+
+def _stage(target: Target, dialect: Dialect, tokens: list[int], begun: str) -> Stage:
+    """Returns how far a prompt has taken the answer, of whose text it holds `begun`."""
+    if not dialect.reasoning:
+        return "text" if begun else "new"
+    opening, closing = (marker.strip() for marker in dialect.reasoning)
+    if begun:
+        is_open = begun.lstrip().startswith(opening) and closing not in begun
+        return "reasoning" if is_open else "text"
+    end = target.tokenizer.decode(tokens[-_PROMPT_END:], clean_up_tokenization_spaces=False)
+    if end.rstrip().endswith(opening):
+        return "reasoning"
+    return "reasoned" if end.rstrip().endswith(closing) else "new"
+
+
+def _encoded(
+    template: Template, messages: list[Message], tools: list[Json], continued: bool
+) -> list[int]:
+    refusals = []
+    for arranged in _arrangements(messages):
+        try:
+            return template.encode(arranged, tools, continued)
+        except PromptTooLong:
+            raise
+        except DraftheadError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def chat_prompt(target: Target, dialect: Dialect, body: ChatBody) -> ChatPrompt:
+    messages = _messages(target, body)
+    begun = ""
+    if _is_continued(body, messages[-1]) and not (begun := text_of(messages[-1])):
+        messages = messages[:-1] or messages
+    tools = [tool.for_template() for tool in body.tools if body.tool_choice != "none"]
+    if dialect.syntax and not dialect.prints_calls:
+        messages = _with_calls_written(target, dialect, messages)
+    if dialect.syntax and tools and not dialect.prints_tools:
+        check_size(tools)
+        messages, tools = _with_tools_described(dialect.syntax, messages, tools), []
+    tokens = _encoded(_template(target, body), messages, tools, bool(begun))
+    stage = _stage(target, dialect, tokens, begun)
+    if dialect.reasoning and stage == "reasoning" and body.reasoning_effort == "none" and not begun:
+        # The template has no switch, so the block that it opens is closed at once.
+        closing = target.tokenize(f"\n{dialect.reasoning[1]}\n\n", special_tokens=False)
+        return ChatPrompt(tokens + closing, "reasoned")
+    return ChatPrompt(tokens, stage)
