@@ -22,11 +22,11 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_PROGRESS_BARS := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: all tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm llama-tools gguf
+.PHONY: all tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm agents llama-tools gguf
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm
+all: tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm agents
 
 tokenizers: $(WORK)/llama_tokenize $(WORK)/ggml-vocab-tekken.gguf
 	$(CHECK) tokenizers_check.py $< $(SOURCE)/models $(WORK)/ggml-vocab-tekken.gguf
@@ -54,6 +54,9 @@ lm-eval: $(WORK)/clients/installed
 
 guidellm: $(WORK)/clients/installed
 	$(OURS) guidellm_check.py $(CLIENTS)/guidellm
+
+agents: $(WORK)/agents/installed
+	$(OURS) agents_check.py $(WORK)/agents/bin/python
 
 # For benchmarks against llama.cpp.
 llama-tools: $(addprefix $(BUILD)/bin/llama-,speculative-simple quantize server perplexity bench) $(WORK)/tools/installed
@@ -100,4 +103,9 @@ $(WORK)/clients/installed: clients.txt
 	$(OURS) -m venv $(WORK)/clients
 	$(OURS) -c '$(SITE)' > "$$($(CLIENTS)/python -c '$(SITE)')/project.pth"
 	$(CLIENTS)/pip install --quiet --no-compile --requirement clients.txt
+	touch $@
+
+$(WORK)/agents/installed: agents.txt
+	$(PYTHON) -m venv $(WORK)/agents
+	$(WORK)/agents/bin/pip install --quiet --no-compile --requirement agents.txt
 	touch $@
