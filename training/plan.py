@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, LayerShape
+from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.sharding import sharded_layers, weight_bytes
@@ -79,7 +80,11 @@ def _text_bytes(target: Target, shape: LayerShape, length: int) -> int:
         return values * length * target.dtype.itemsize
     # A recurrent state is in float32, and is saved once more for the prompt.
     state = 2 * 4 * Sizes.of(spec, target.vocab_size).state
-    return spec.kv_values_per_token * length * target.dtype.itemsize + state
+    values = sum(
+        planes * group.head_dim * min(length, (group.window or length) + PREFILL_CHUNK)
+        for group, planes in spec.kv_groups.items()
+    )
+    return values * target.dtype.itemsize + state
 
 
 def step_bytes(

@@ -202,3 +202,12 @@ def test_a_dry_run_counts_recurrent_states(cli, tmp_path):
     assert figure(shown, "and up to") == pytest.approx(
         10 * 4 * (keys_and_values + 2 * state), rel=0.04
     )
+
+
+def test_a_dry_run_counts_only_a_window_and_a_chunk_for_sliding_layers(cli, tmp_path):
+    # Of the 26 layers, 4 see everything. Each has 4 key heads of width 256.
+    AutoConfig.for_model("gemma3_text", sliding_window=512).save_pretrained(tmp_path / "big")
+    words = ["--cpu", "--target", tmp_path / "big", "--out", tmp_path / "out"]
+    shown = cli("train", "--dry-run", *words, "data.batch_size=1", "data.max_length=8000")[1]
+    slots = 4 * 8000 + 22 * (512 + 512)
+    assert figure(shown, "and up to") == pytest.approx(4 * 2 * 4 * 256 * slots, rel=0.01)
