@@ -55,6 +55,22 @@ def test_shared_prefills_and_batches_of_trees_equal_transformers(family):
     check_prefills_and_trees(tiny.make_model(family))
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "lfm2"])
+@torch.inference_mode()
+def test_neither_a_repeated_pass_nor_nan_in_another_rows_tree_changes_a_state(family):
+    model = tiny.make_model(family)
+    model.get_input_embeddings().weight[47] = torch.nan
+    backend, batch = TorchBackend(load_target(model)), HostBatch(KVSequence.several([16, 16]))
+    backend.prefill_together(batch, [[1, 2], [3]], ())
+    tree = Tree(torch.tensor([[4, 47, 5], [6, 7, 8]]), torch.tensor([[0, 0, 0]] * 2))
+    for _ in range(2):
+        backend.verify(batch, tree.tokens, tree.mask, ())
+        batch.form_states(torch.tensor([1, 1]))
+    backend.commit(batch, [[0, 2]] * 2)
+    logits, states = backend.verify(batch, torch.tensor([[9], [9]]), tree.mask[:, :1, :1], TAPS)
+    check(model, [3, 6, 8, 9], logits[1], states[1])
+
+
 @pytest.mark.parametrize("family", ["phi4_mini", "qwen3_5"])
 def test_yarn_scales_only_the_channels_that_it_turns(family):
     model = tiny.make_model(family)
