@@ -4,6 +4,15 @@
 
 #include "tiles.h"
 
+// AMD's processors, which alone have SSE4a, stream faster into the first-level cache.
+INLINE void prefetch_weights(const char* address) {
+#ifdef __SSE4A__
+    __builtin_prefetch(address + PREFETCH_DISTANCE);
+#else
+    prefetch(address + PREFETCH_DISTANCE);
+#endif
+}
+
 // For one block of a panel: the scales, and then Q6_K's second scales or what is added to a weight.
 using BlockScales = Floats[2][BLOCK_VECTORS];
 
@@ -58,7 +67,7 @@ struct Unpacked {
             Bits words[SLICE_VECTORS][STEPS];
             UNROLL for (int i = 0; i < Codes::WORDS * SLICE_VECTORS; i++) {
                 if (FEW && i * sizeof(Bits) % CACHE_LINE == 0)
-                    prefetch((const char*)stored + PREFETCH_DISTANCE);
+                    prefetch_weights((const char*)stored);
                 words[i % SLICE_VECTORS][i / SLICE_VECTORS] = *stored++;
             }
             UNROLL for (int v = 0; v < SLICE_VECTORS; v++) {
@@ -140,27 +149,33 @@ __attribute__((noinline)) static void multiply_tiles(Tile<F> tile, Int tiles,
                                                      float* __restrict sums) {
     constexpr int VECTORS = SUMS_PAIRS && !FEW ? BLOCK_VECTORS : SLICE_VECTORS;
     constexpr int TOGETHER = FEW ? 1 : SUMS_PAIRS || REGISTERS < 32 ? 2 : 4;  // tokens
-    Int turns = BLOCK_VECTORS / VECTORS * (tokens / TOGETHER);
-    Int lines = FEW ? 0 : divide_up(tile.BLOCK_BYTES / CACHE_LINE, turns);
+    Int pace = tile.BLOCK_BYTES / (BLOCK_VECTORS / VECTORS * tokens) + 1;  // in bytes for a token
     for (; tiles > 0; tiles--, tile.start += tile.BYTES) {
         UNROLL for (Int i = 0; i < PANEL * F::SCALE_BYTES; i += CACHE_LINE)
-            prefetch(tile.start + i + PREFETCH_DISTANCE);
+            prefetch_weights(tile.start + i);
         BlockScales scales[F::BLOCKS];
         load_scales(scales, tile);
         ROLLED for (Int block = 0; block < F::BLOCKS; block++, x += tokens) {
-            const char* ahead = tile.codes(block, 0, 0) + PREFETCH_DISTANCE;
-            const char* end = ahead + tile.BLOCK_BYTES;
+            const char* fetched = tile.codes(block, 0, 0);
+            const char* due = fetched - CACHE_LINE;
+            const char* last = due + tile.BLOCK_BYTES;
+            auto keep_pace = [&](Int count) {
+                due += count * pace;
+                for (; !FEW && fetched <= due && fetched <= last; fetched += CACHE_LINE)
+                    prefetch_weights(fetched);
+            };
             const BlockScales& own = scales[block];
             UNROLL for (int first = 0; first < BLOCK_VECTORS; first += VECTORS) {
                 Unpacked<F, VECTORS, FEW> codes(tile.codes(block, 0, first * LANES));
                 Int t = 0;
                 ROLLED for (; t + TOGETHER <= tokens; t += TOGETHER) {
-                    for (Int line = 0; line < lines && ahead < end; line++, ahead += CACHE_LINE)
-                        prefetch(ahead);
+                    keep_pace(TOGETHER);
                     codes.template multiply<TOGETHER>(own, first, x + t, sums + t * PANEL);
                 }
-                ROLLED for (; !FEW && t < tokens; t++)
+                ROLLED for (; !FEW && t < tokens; t++) {
+                    keep_pace(1);
                     codes.template multiply<1>(own, first, x + t, sums + t * PANEL);
+                }
             }
         }
     }
