@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from drafthead.utils.fallbacks import failure_of
 
 _PROMPT_LENGTH = 4
 _NUM_DECODED = 4
+_TEXTS_FOR_EXPERTS = 4  # of which one must pass, since rounding can send a token to another expert
 # A prompt reaches past a window if that costs no more multiplications than these, some seconds' worth.
 _CPU_PROBE_WORK = 2e11
 _ACCELERATOR_PROBE_WORK = 1e14
@@ -62,10 +64,22 @@ def _centered(logits: Tensor) -> Tensor:
     return logits - logits.mean(-1, keepdim=True)
 
 
+@contextmanager
+def _without_speed_advice() -> Iterator[None]:
+    """Keeps transformers from warning that its own forward is slow, where that only judges ours."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def reference_logits(target: Target, tokens: list[int], **options: int) -> Tensor:
     """Returns [tokens, vocabulary] from the model's own forward, with nothing of ours in it."""
     input_ids = torch.tensor([tokens], device=target.device)
-    with model_lock(target.model):
+    with model_lock(target.model), _without_speed_advice():
         logits: Tensor = target.model(input_ids=input_ids, use_cache=False, **options).logits
     return logits[0].to(target.device)
 
@@ -157,19 +171,30 @@ def _candidates(target: Target) -> Iterator[_Candidate]:
     yield from _stock_candidates(target) if stock is target else _candidates(stock)
 
 
-@torch.inference_mode()
-def choose_backend(target: Target) -> Backend:
-    """Returns the first candidate whose logits are those of a plain forward."""
-    generator = torch.Generator().manual_seed(0)
+def _sample(target: Target, seed: int) -> tuple[list[int], int, Tensor]:
+    """Returns a random text for the probe, a token that is not in it, and the plain logits."""
+    generator = torch.Generator().manual_seed(seed)
     length = _prompt_length(target) + _NUM_DECODED
     draws = torch.randperm(max(target.vocab_size, length + 1), generator=generator)
     decoy, *text = (draws[: length + 1] % min(target.vocab_size, 4096)).tolist()
     # Every family with a spec takes this option.
     options = {"logits_to_keep": _NUM_DECODED + 1} if target.spec else {}
-    expected = reference_logits(target, text, **options)[-_NUM_DECODED - 1 :]
+    return text, decoy, reference_logits(target, text, **options)[-_NUM_DECODED - 1 :]
+
+
+@torch.inference_mode()
+def choose_backend(target: Target) -> Backend:
+    """Returns the first candidate whose logits are those of a plain forward."""
+    sample = cache(partial(_sample, target))
+    sample(0)  # a model whose own forward fails says so itself
+    num_texts = _TEXTS_FOR_EXPERTS if target.spec and target.spec.routers else 1
 
     def error(build: Callable[[], Backend], gap: int) -> float:
-        return logit_error(_probe(build(), text, decoy, gap), expected)
+        for text, decoy, expected in map(sample, range(num_texts)):
+            found = logit_error(_probe(build(), text, decoy, gap), expected)
+            if found <= tolerance(target):
+                break
+        return found
 
     failure = None
     for name, build, is_own, build_for_probe in _candidates(target):

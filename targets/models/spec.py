@@ -293,8 +293,3 @@ class DecoderSpec:
         """The number of planes in each buffer. A group has one, so that a commit is one copy."""
         own = {index: one for index, one in self.attentions.items() if one.kv_from is None}
         return {one.group: self.kv_planes[index].stop for index, one in own.items()}
-
-    @property
-    def kv_values_per_token(self) -> int:
-        """How many numbers the KV cache holds for a token."""
-        return sum(planes * group.head_dim for group, planes in self.kv_groups.items())

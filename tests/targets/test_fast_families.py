@@ -102,6 +102,11 @@ def test_a_checkpoint_is_mapped_and_starts_again_without_transformers_model(
     assert tiny.reference(target.as_hf().model, prompt, 16) == expected
 
 
+def test_a_token_that_rounding_sends_to_another_expert_does_not_fail_the_probe(tmp_path):
+    folder = tiny.save(tiny.quantizable_model("gemma4_moe").bfloat16(), tmp_path)
+    assert isinstance(load_backend(folder, quantize="int8"), CppBackend)
+
+
 def test_vectors_that_a_file_keeps_in_float32_are_not_rounded(tmp_path):
     model = tiny.make_model("qwen3_5")
     tiny.save(copy.deepcopy(model).bfloat16(), tmp_path)
