@@ -90,6 +90,9 @@ def checkpoint(arguments: Namespace, shape: str) -> Path:
     partial = folder.with_name(f"{shape}.partial")
     config.save_pretrained(partial)
     weights = {name: random_like(weight) for name, weight in model.named_parameters()}
+    if not config.tie_word_embeddings:
+        # Otherwise attention's mean of the text drowns the token, and all choose the same experts.
+        weights["model.embed_tokens.weight"] *= 64
     save_file(weights, partial / "model.safetensors", {"format": "pt"})
     words = models.WordLevel({f"w{index}": index for index in range(config.vocab_size)})
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(partial)
