@@ -131,3 +131,10 @@ def test_a_template_for_tools_is_used_with_tools(header_of):
 def test_a_vocabulary_that_cannot_be_followed_is_refused(header_of, keys, cause):
     with pytest.raises(DraftheadError, match=cause):
         build_tokenizer(header_of(keys))
+
+
+def test_smollm3_takes_a_piece_that_is_a_token_whole_as_its_original_does(header_of):
+    header = header_of(vocabulary("smaug-bpe", words=["ab"]))
+    assert build_tokenizer(header).tokenize("ab") == ["a", "b"]
+    header.metadata["general.architecture"] = "smollm3"
+    assert build_tokenizer(header).tokenize("ab") == ["ab"]

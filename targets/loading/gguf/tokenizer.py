@@ -128,7 +128,9 @@ def _backend(header: Header, vocab: dict[str, int], types: list[int]) -> tuple[T
         raise _refusal(f"its pre-tokenizer {name!r:.40} is not among those supported")
     rule = PRE_TOKENIZERS[name]
     merges = _listed_merges(header, vocab)
-    backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=rule.ignore_merges))
+    # SmolLM3's files name a rule that does not take whole tokens, and its original does.
+    is_whole = rule.ignore_merges or header.metadata.get("general.architecture") == "smollm3"
+    backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=is_whole))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
