@@ -115,7 +115,8 @@ def announce_loading(arguments: Namespace) -> None:
 def load_engine_core(arguments: Namespace) -> EngineCore:
     from drafthead.inference.loading import EngineArgs, load_core
 
-    values = {field.name: getattr(arguments, field.name) for field in fields(EngineArgs)}
+    names = {field.name for field in fields(EngineArgs)}
+    values = {name: value for name, value in vars(arguments).items() if name in names}
     return load_core(**values | {"head": head_name(arguments)})
 
 

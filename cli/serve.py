@@ -81,6 +81,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a file with one key on each line, and # before comments",
     )
     parser.add_argument(
+        "--share-answers",
+        action="store_true",
+        help="draft from earlier answers even if requests name no user or cache key; timing may "
+        "then tell one client of another's text",
+    )
+    parser.add_argument(
         "--learn", metavar="DIR", help="train the head on the traffic when idle, and keep it in DIR"
     )
 
@@ -239,7 +245,9 @@ def run(arguments: Namespace) -> None:
             note(core.summary)
             if core.target.has_template:
                 note(model.dialect.summary)
-            note(f"serving {model.id} at http://{host}:{listener.getsockname()[1]}/v1")
+            url = f"http://{host}:{listener.getsockname()[1]}"
+            note(f"a chat page is at {url}/")
+            note(f"serving {model.id} at {url}/v1")
             server.run([listener])
         finally:
             signal.signal(signal.SIGTERM, previous)

@@ -3,11 +3,13 @@
 import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
 from drafthead.inference.request import Request, SamplingParams
+from drafthead.targets.chat.template import PromptTooLong, Template
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError, suggestion
 
@@ -232,6 +234,30 @@ def sampling_params(
         result.append(replace(shared, max_new_tokens=caps[index], seed=own_seed, **values))
     _refuse_unsupported(target, sampling=any(params.temperature for params in result))
     return result
+
+
+def prediction_tokens(target: Target, given: object) -> tuple[int, ...]:
+    """Returns the tokens of one prediction: a text, token ids or None."""
+    if given is None or isinstance(given, str):
+        with suppress(PromptTooLong):
+            tokens = Template(target).plain(given, special_tokens=False) if given else []
+            if len(tokens) <= target.context:
+                return tuple(token for token in tokens if token < target.vocab_size)
+        raise DraftheadError(
+            f"prediction is longer than the context of {target.name} ({target.context} tokens)."
+        )
+    if not isinstance(given, Sequence) or isinstance(given, bytes):
+        raise DraftheadError(f"prediction must be a text or token ids, not {type(given).__name__}.")
+    for token in given:
+        check_number("a token id in prediction", token, 0, target.vocab_size - 1, whole=True)
+    return tuple(map(int, given))
+
+
+def predictions(target: Target, given: Any, count: int) -> list[tuple[int, ...]]:
+    """Returns the tokens of each prompt's prediction, from one for all or a list of them."""
+    if isinstance(given, list | tuple) and given and not isinstance(given[0], Integral):
+        return [prediction_tokens(target, one) for one in _for_each("prediction", given, count)]
+    return [prediction_tokens(target, given)] * count
 
 
 def fit_context(

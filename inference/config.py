@@ -17,6 +17,7 @@ class Capture(Protocol):
 class EngineConfig:
     tree_nodes: int | None = None  # with the root; None lets the tuner choose
     lookup: bool = False
+    share_answers: bool = False  # lookup draws on earlier answers even in a scope without a name
     fixed_tree: bool = False  # one shape, the best by the acceptance measured in training
     acceptance: str = "match"
     max_batch_size: int = 16
@@ -26,3 +27,8 @@ class EngineConfig:
     max_idle_tokens: int | None = None  # the most that the cache keeps of requests that have ended
     capture: Capture | None = None  # with it, steps run as graphs where they can
     fused_sampling: bool = False  # by the Triton kernel
+
+    @property
+    def draws_on_answers(self) -> bool:
+        """Whether earlier answers become drafts. Under a lossy rule, they would steer later ones."""
+        return self.lookup and self.acceptance != "typical"

@@ -20,6 +20,7 @@ from drafthead.utils.errors import DraftheadError
 # One value for all prompts, or one for each. None follows the target's `generation_config`.
 Numbers = float | Sequence[float | None] | None
 Integers = int | Sequence[int | None] | None
+Prediction = str | Sequence[int] | None
 
 
 class Settings(TypedDict, total=False):
@@ -42,7 +43,9 @@ class Settings(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool
     batch_size: int | None  # the most of the prompts that run at once
-    cache_salt: str | None  # calls share cached prefixes only if theirs is the same
+    # Calls share cached prefixes only if theirs is the same. With one, they share answers as drafts.
+    cache_salt: str | None
+    prediction: Prediction | Sequence[Prediction]  # what the answer is expected to repeat much of
 
 
 class Engine:
@@ -126,6 +129,7 @@ class Engine:
         response_format = given.pop("response_format", None)
 
         listed = arguments.list_prompts(prompts)
+        predictions = arguments.predictions(target, given.pop("prediction", None), len(listed))
         all_params = arguments.sampling_params(target, len(listed), max_new_tokens, **given)
         grammar = (
             response_grammar(target, all_params[0].eos_ids, response_format) if listed else None
@@ -134,7 +138,12 @@ class Engine:
         for index, (prompt, params) in enumerate(zip(listed, all_params, strict=True)):
             tokens = tuple(template.encode(prompt, tools, continued))
             request = Request(
-                index, tokens, replace(params, grammar=grammar), cache_salt=cache_salt
+                index,
+                tokens,
+                replace(params, grammar=grammar),
+                cache_salt=cache_salt,
+                has_named_scope=bool(cache_salt),
+                prediction=predictions[index],
             )
             label = f"prompt {index}" if len(listed) > 1 else "the prompt"
             requests.append(self._core.fit(request, label))

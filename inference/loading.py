@@ -45,6 +45,8 @@ class EngineArgs:
     trust_remote_code: bool = False
     tree_nodes: int | None = None  # with the root; None lets the engine choose
     lookup: bool = True  # whether prompt lookup adds to a head's tree
+    # Lookup draws on earlier answers without a `cache_salt` too, so timing may tell of them.
+    share_answers: bool = False
     fixed_tree: bool = False  # one shape, the best by the acceptance measured in training
     acceptance: str = "match"  # the same tokens; "ratio", the same distribution; "typical", lossy
     max_batch_size: int | None = None  # requests that run at once
@@ -107,12 +109,17 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
     config = EngineConfig(
         tree_nodes=args.tree_nodes,
         lookup=args.lookup and bool(stored or head in (AUTO, LOOKUP)) and not args.fixed_tree,
+        share_answers=args.share_answers,
         fixed_tree=args.fixed_tree,
         acceptance=args.acceptance,
         max_batch_size=args.max_batch_size or (16 if model.device.type == "cpu" else 32),
         prefill_chunk=PREFILL_CHUNK,
         kv_cache_tokens=args.kv_cache_tokens,
     )
+    if config.share_answers and not config.draws_on_answers:
+        raise DraftheadError(
+            "sharing answers needs prompt lookup, and an acceptance rule other than typical."
+        )
     core = (cuda_core if model.device.type == "cuda" else EngineCore)(backend, drafter, config)
     logging.getLogger("drafthead").info(core.summary)
     return core

@@ -20,6 +20,9 @@ class Completion:
     lossy: bool = False  # relaxed acceptance was on
     prompt_tokens: int = 0
     cached_tokens: int = field(default=0, compare=False)  # of those, reused from another request
+    # The tokens of the `prediction` that the answer repeats, and the others.
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
     # With `logprobs=k`, from the target's raw logits: of each token, and of the k likeliest in its
     # place.
     logprobs: list[float] | None = None

@@ -43,6 +43,8 @@ class Request:
     params: SamplingParams
     taps: tuple[int, ...] = ()  # the hidden states to return
     cache_salt: str | None = None  # requests share cached prefixes only if theirs is the same
+    has_named_scope: bool = False  # the caller chose that scope, so its answers may be drafted from
+    prediction: tuple[int, ...] = ()  # what the answer is expected to repeat much of
 
     def capped(self, max_new_tokens: int) -> Request:
         limit = min(max_new_tokens, self.params.max_new_tokens)

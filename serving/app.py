@@ -23,6 +23,7 @@ from drafthead.serving.connections import TimedProtocol
 from drafthead.serving.learning.loop import Learning
 from drafthead.serving.metrics import Metrics
 from drafthead.serving.openai_responses import ResponsesReply
+from drafthead.serving.page import chat_page
 from drafthead.serving.protocol import (
     MAX_BODY_BYTES,
     MAX_CHOICES,
@@ -251,6 +252,7 @@ def make_server(
     app.post("/detokenize")(routes.detokenize)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
+    app.get("/")(chat_page)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     for kind in ApiError, HTTPException:

@@ -4,6 +4,7 @@ A whole response is the sum of the chunks that a stream would send, so the two c
 """
 
 from abc import ABC, abstractmethod
+from itertools import chain
 
 from drafthead.inference.core.detokenizer import Detokenizer
 from drafthead.inference.outputs import StepOutput, TokenLogprobs
@@ -14,6 +15,7 @@ from drafthead.serving.tool_calls import MessageReader
 from drafthead.targets.target import Target
 
 _LOWEST_LOGPROB = -9999.0  # as OpenAI's: JSON has no infinity
+_TEXTS = ("content", "reasoning_content")
 
 
 def _finite(logprob: float) -> float:
@@ -59,6 +61,7 @@ class Choice(ABC):
         self.num_tokens = 0
         self.num_cached = 0
         self.num_reasoning = 0
+        self.num_predicted = 0  # tokens of the request's prediction that it repeats
         self.stop_string: str | None = None  # which has ended it
         self._target = target
         has_logprobs = request.params.logprobs is not None
@@ -78,6 +81,7 @@ class Choice(ABC):
         self.num_tokens += len(output.tokens)
         if output.completion:
             self.num_cached = output.completion.cached_tokens
+            self.num_predicted = output.completion.accepted_prediction_tokens
             if stops := self.request.params.stop:
                 text = self._target.decode(output.completion.token_ids)
                 found = [stop for stop in stops if stop in text]
@@ -182,40 +186,54 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    """Builds a choice of /v1/chat/completions."""
+    """Builds a choice of /v1/chat/completions.
 
-    def __init__(self, target: Target, request: Request, reader: MessageReader) -> None:
+    With `lists_tokens`, each target pass gives a chunk, which says of each token what text it adds
+    and whether it was drafted.
+    """
+
+    def __init__(
+        self, target: Target, request: Request, reader: MessageReader, lists_tokens: bool = False
+    ) -> None:
         super().__init__(target, request)
         self._reader = reader
+        self._lists_tokens = lists_tokens
 
     def push(self, output: StepOutput) -> Json | None:
         if not output.tokens:
             return None
         delta: Json = {} if self.num_tokens else {"role": "assistant", "content": ""}
         self._count(output)
-        parts = []
+        parts = []  # for each token
         for text in output.texts:
-            parts += self._reader.read(text)
+            parts.append(list(self._reader.read(text)))
             self.num_reasoning += self._reader.is_reasoning
         finish_reason: str | None = None
         if output.completion:
-            parts += self._reader.finish()
+            parts[-1] += self._reader.finish()
             finish_reason = output.completion.finish_reason
             if finish_reason == "stop" and self._reader.num_calls and not self._reader.is_in_call:
                 finish_reason = "tool_calls"
-        for part in parts:
+        for part in chain.from_iterable(parts):
             _add(delta, part)
         logprobs = None
         if output.logprobs:
             logprobs = {"content": list(map(self._describe, output.tokens, output.logprobs))}
-        if not (delta or logprobs or finish_reason):
+        if not (delta or logprobs or finish_reason or self._lists_tokens):
             return None
-        return {
+        chunk = {
             "index": self.request.id,
             "delta": delta,
             "logprobs": logprobs,
             "finish_reason": finish_reason,
         }
+        if self._lists_tokens:
+            chunk["tokens"] = [
+                {"drafted": place < output.num_drafted}
+                | {key: "".join(part.get(key, "") for part in own) for key in _TEXTS}
+                for place, own in enumerate(parts)
+            ]
+        return chunk
 
     def whole(self, chunks: list[Json]) -> Json:
         total = super().whole(chunks)

@@ -25,6 +25,10 @@ class LearningMetrics(_Registered):
         self.steps = self._gauge("learner_steps", "Training steps since the start.")
         self.recorded = self._counter("recorded_choices", "Choices that became examples.")
         self.swaps = self._counter("head_swaps", "New heads that were swapped in.")
+        self.gain = self._gauge(
+            "learning_gain", "The product of the factors by which new heads raised held-out τ."
+        )
+        self.gain.set(1)
         self.held_out_length = self._gauge(
             "held_out_acceptance_length", "The served head's, at the last comparison."
         )

@@ -94,6 +94,7 @@ class _Strict(BaseModel):
 
 class StreamOptions(_Strict):
     include_usage: bool | None = None
+    include_drafts: bool | None = None  # a chat's chunks then list their `tokens`
     # Clients send these two, which are ignored.
     include_obfuscation: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -191,6 +192,10 @@ class Body(Fields):
     @property
     def has_schema(self) -> bool:
         return self.has_response_schema
+
+    @property
+    def has_named_scope(self) -> bool:
+        return any((self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt))
 
     def cache_scope(self, key: int) -> str:
         """Returns the engine's `cache_salt` for this request, sent with the API key of that index."""

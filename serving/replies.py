@@ -71,12 +71,18 @@ class Reply:
 
     def _usage(self) -> Json:
         parsed = self.parsed
+        accepted = sum(choice.num_predicted for choice in parsed.choices)
+        rejected = sum(len(request.prediction) for request in parsed.requests) - accepted
         return {
             "prompt_tokens": parsed.prompt_length,
             "completion_tokens": parsed.num_generated,
             "total_tokens": parsed.prompt_length + parsed.num_generated,
             "prompt_tokens_details": {"cached_tokens": parsed.num_cached},
-            "completion_tokens_details": {"reasoning_tokens": parsed.num_reasoning},
+            "completion_tokens_details": {
+                "reasoning_tokens": parsed.num_reasoning,
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": rejected,
+            },
         }
 
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
-from drafthead.inference.arguments import sampling_params
+from drafthead.inference.arguments import prediction_tokens, sampling_params
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.sampling.chat_grammar import Function, Wanted, call_schema, chat_grammar
@@ -111,14 +112,20 @@ def _params(
 
 def _requests(
     core: EngineCore,
+    body: Body,
     prompts: list[list[int]],
     all_params: list[SamplingParams],
     cache_salt: str,
 ) -> list[Request]:
     """Returns a request for each of the prompts with the settings beside it."""
+    with refusing("prediction"):
+        prediction = prediction_tokens(core.target, body.prediction and body.prediction.text)
+    request = partial(
+        Request, cache_salt=cache_salt, has_named_scope=body.has_named_scope, prediction=prediction
+    )
     try:
         requests = [
-            core.fit(Request(id, tuple(prompt), params, cache_salt=cache_salt))
+            core.fit(request(id, tuple(prompt), params))
             for id, (prompt, params) in enumerate(zip(prompts, all_params, strict=True))
         ]
     except DraftheadError as error:
@@ -167,7 +174,7 @@ def parse_completion(model: ServedModel, body: CompletionBody, cache_salt: str) 
         for params in _params(target, body, max(max_tokens, 1), body.logprobs)
     ]
     repeated = [prompt for prompt in prompts for _ in range(body.n)]
-    requests = _requests(model.core, repeated, all_params, cache_salt)
+    requests = _requests(model.core, body, repeated, all_params, cache_salt)
     echoes = [
         (given if isinstance(given, str) else target.decode(given)) if body.echo else None
         for given in body.prompt
@@ -253,6 +260,9 @@ def parse_chat(model: ServedModel, body: ChatBody, cache_salt: str) -> ParsedReq
     all_params = [
         replace(params, grammar=grammar, show_special_tokens=shows_markers) for params in all_params
     ]
-    requests = _requests(model.core, [prompt.tokens] * body.n, all_params, cache_salt)
-    choices: list[Choice] = [ChatChoice(target, one, readers[one.id]) for one in requests]
+    requests = _requests(model.core, body, [prompt.tokens] * body.n, all_params, cache_salt)
+    lists_tokens = bool(body.stream and body.stream_options.include_drafts)
+    choices: list[Choice] = [
+        ChatChoice(target, one, readers[one.id], lists_tokens) for one in requests
+    ]
     return ParsedRequest(requests, choices, len(prompt.tokens), body.n)

@@ -29,6 +29,7 @@ def test_wheel(tmp_path, chat_model):
         *ROOT.glob("targets/kernels/cpu/csrc/*.cpp"),
         *ROOT.glob("targets/kernels/cpu/csrc/*.h"),
         ROOT / "evaluation/page.html",
+        ROOT / "serving/page.html",
     ]
     assert {f"drafthead/{path.relative_to(ROOT)}" for path in sources} <= sizes.keys()
     for head in "smollm2-135m", "smollm2-1.7b":

@@ -19,6 +19,7 @@ from drafthead.inference.cuda.graphs import Graphs
 from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request
 from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.known import EarlierAnswers, KnownTexts
 from drafthead.inference.spec_decode.planner import Planner
 from drafthead.inference.spec_decode.select import try_kernels
 from drafthead.targets.backends.base import Backend
@@ -40,6 +41,7 @@ class EngineCore:
         self.config = config
         self.lossy = config.acceptance == "typical"
         self._new_detokenizer = detokenizers(self.target)
+        self._answers = EarlierAnswers(config.share_answers)
         self._start(drafter, pool)
 
     def _start(self, drafter: Drafter | None, pool: BlockPool | None) -> None:
@@ -131,11 +133,12 @@ class EngineCore:
         self.scheduler.abort(group)
 
     def clear(self, error: BaseException | None = None) -> None:
-        """Ends every request, with an error if one is given, and forgets every cached prefix."""
+        """Ends every request, with an error if one is given, and forgets every prefix and answer."""
         for group in list(self.scheduler.groups):
             group.error = error
             self.abort(group)
         self.kv_cache_manager.clear()
+        self._answers.clear()
 
     @torch.inference_mode()
     def step(self) -> bool:
@@ -180,6 +183,12 @@ class EngineCore:
                 self.kv_cache_manager.share_full_blocks(sequence)
             if output.is_last:
                 self.scheduler.finish(sequence)
+                if output.completion and self.config.draws_on_answers:
+                    self._answers.add(sequence.request, output.completion.token_ids)
+            elif batch.phase == "prefill" and sequence.num_generated == 1:
+                answers = self._answers.follower(sequence.request)
+                if answers or sequence.request.prediction:
+                    sequence.known = KnownTexts(sequence.request, answers)
 
     def run(self, requests: Iterable[Request]) -> Generator[StepOutput, None, None]:
         """Yields the outputs that have tokens. Leaving early aborts what is unfinished."""

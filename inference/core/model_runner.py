@@ -130,7 +130,14 @@ class ModelRunner:
         self._clock = time.perf_counter()
         params = [sequence.request.params for sequence in sequences]
         sampling = any(one.temperature for one in params)
-        plan = self.planner.plan(len(sequences), _mean_length(sequences), sampling, self.captured)
+        for sequence in sequences:
+            if sequence.known:
+                chain = sequence.known.chain(sequence.tokens)
+                sequence.lookup = sequence.lookup._replace(known=chain)
+        known = [one.lookup.known for one in sequences if one.lookup.known.tokens]
+        plan = self.planner.plan(
+            len(sequences), _mean_length(sequences), sampling, self.captured, known
+        )
         wanted_logprobs = [one.logprobs for one in params if one.logprobs is not None]
         spec = StepSpec(plan, self._taps(sequences), max(wanted_logprobs, default=None))
         if self.drafter and plan.depth:
@@ -238,17 +245,24 @@ class ModelRunner:
         was_checked = decoded.in_graph and self.graphs and self.graphs.just_checked
         if self.planner.tuner is None or was_checked:
             return
+        ordinary = [
+            (sequence.lookup.ngrams, tokens[:-1])
+            for sequence, tokens in zip(sequences, emitted, strict=True)
+            if not sequence.lookup.known.tokens
+        ]
+        count = len(ordinary)
         guessed = 0
         if plan.lookup and plan.depth:  # the index still ends where it did for the draft
-            for sequence, tokens in zip(sequences, emitted, strict=True):
-                guessed += sequence.lookup.ngrams.num_guessed(tokens[:-1])
+            guessed = sum(ngrams.num_guessed(drafts) for ngrams, drafts in ordinary)
         levels = search.num_levels if search else plan.depth
         outcome = Outcome(
             work=Work(len(sequences), _mean_length(sequences), decoded.accepted.num_nodes, levels),
             seconds=seconds,
-            accepted=sum(map(len, emitted)) / len(sequences) - 1,
-            guessed=guessed / len(sequences),
-            expected=search.expected if search and plan.costs.trees else None,
+            accepted=sum(len(drafts) for _, drafts in ordinary) / count if count else None,
+            guessed=guessed / max(count, 1),
+            expected=search.expected
+            if search and plan.costs.trees and count == len(sequences)
+            else None,
         )
         self.planner.tuner.record(outcome)
 

@@ -14,6 +14,7 @@ from drafthead.inference.request import Request
 from drafthead.inference.sampling.grammar_state import GrammarState
 from drafthead.inference.sampling.sampler import SamplingState
 from drafthead.inference.spec_decode.drafter import Drafter
+from drafthead.inference.spec_decode.known import KnownTexts, num_repeated
 from drafthead.inference.spec_decode.search import Lookup
 from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.targets.target import Target
@@ -59,6 +60,7 @@ class Sequence:
         self.windows: list[WindowTable] = []
         self.pending: list[Tensor] = []  # hidden states that the drafter has yet to read
         self.lookup = Lookup.empty()
+        self.known: KnownTexts | None = None  # from its first token on, if it follows any
         self._logprobs: list[TokenLogprobs] = []
         self._target = target
         self._detokenizer = detokenizer
@@ -131,14 +133,19 @@ class Sequence:
 
     def _completion(self, finish_reason: FinishReason, lossy: bool) -> Completion:
         has_logprobs = self.request.params.logprobs is not None
+        answer = self.tokens[len(self.request.prompt) :]
+        prediction = self.request.prediction
+        num_predicted = num_repeated(prediction, answer) if prediction else 0
         return Completion(
             text=self._detokenizer.text,
-            token_ids=self.tokens[len(self.request.prompt) :],
+            token_ids=answer,
             finish_reason=finish_reason,
             steps=self.steps,
             lossy=lossy,
             prompt_tokens=len(self.request.prompt),
             cached_tokens=self.num_cached_tokens,
+            accepted_prediction_tokens=num_predicted,
+            rejected_prediction_tokens=len(prediction) - num_predicted,
             logprobs=[entry.chosen for entry in self._logprobs] if has_logprobs else None,
             top_logprobs=[entry.top for entry in self._logprobs] if has_logprobs else None,
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 from drafthead.inference.core.sequence import Sequence
 from drafthead.inference.request import SamplingParams
 from drafthead.inference.sampling.sampler import Stages, sampling_numbers
-from drafthead.inference.spec_decode.plan import LOOKUP_LENGTH
+from drafthead.inference.spec_decode.plan import STATIC_CHAINS
 from drafthead.targets.kv_cache.batch import HostBatch, StaticBatch
 from drafthead.targets.kv_cache.cache import KVCache
 from drafthead.targets.target import Target
@@ -28,8 +28,8 @@ class StepInputs:
         fields = {
             "starts": (torch.int64, (rows, 1)),
             "roots": (torch.int64, (rows,)),
-            "lookup_tokens": (torch.int64, (rows, LOOKUP_LENGTH)),
-            "lookup_scores": (torch.float32, (rows, LOOKUP_LENGTH)),
+            "lookup_tokens": (torch.int64, (rows, STATIC_CHAINS[-1])),
+            "lookup_scores": (torch.float32, (rows, STATIC_CHAINS[-1])),
             "keys": (torch.int64, (rows, 2)),
             "numbers": (torch.float32, (rows, len(self._padding_numbers))),
             "state_slots": (torch.int64, (rows,)),
@@ -91,10 +91,7 @@ class StepInputs:
         host["starts"][:count, 0] = [len(sequence.tokens) - 1 for sequence in sequences]
         host["roots"][:count] = [sequence.tokens[-1] for sequence in sequences]
         if lookup_length:
-            chains = [
-                sequence.updated_lookup().ngrams.continuation(lookup_length)
-                for sequence in sequences
-            ]
+            chains = [sequence.updated_lookup().chain(lookup_length) for sequence in sequences]
             host["lookup_tokens"][:count, :lookup_length] = [chain.tokens for chain in chains]
             host["lookup_scores"][:count, :lookup_length] = [chain.scores for chain in chains]
         samplings = [sequence.sampling for sequence in sequences]

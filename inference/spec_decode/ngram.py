@@ -71,6 +71,16 @@ class Continuation(NamedTuple):
     tokens: list[int]
     scores: list[float]  # the log-probability that all tokens up to each are right
 
+    def padded(self, length: int) -> "Continuation":
+        """Cuts it to a length, or pads it."""
+        return Continuation(
+            (self.tokens + [0] * length)[:length],
+            (self.scores + [self.scores[-1] + _NO_GUESS] * length)[:length],
+        )
+
+
+NO_CHAIN = Continuation([], [])
+
 
 class NgramIndex:
     """A suffix automaton (Blumer et al., 1985), which takes in a token in amortised constant time.

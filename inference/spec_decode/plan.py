@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 MAX_DEPTH = 8
 LOOKUP_LENGTH = 8
+STATIC_CHAINS = (8, 16, 32)  # nodes of a known chain, where each shape costs a capture
 
 
 class Builder(Enum):
@@ -36,6 +37,7 @@ class DraftPlan:
     width: int = 1  # nodes extended on each level
     lookup: bool = False
     costs: CostEstimates = field(default=CostEstimates(), compare=False)
+    max_lookup_length: int = LOOKUP_LENGTH
 
     @classmethod
     def of(
@@ -57,7 +59,7 @@ class DraftPlan:
     @property
     def lookup_length(self) -> int:
         """The length of the one chain that lookup adds to a top-k tree."""
-        return min(LOOKUP_LENGTH, self.nodes - 1) if self.lookup else 0
+        return min(self.max_lookup_length, self.nodes - 1) if self.lookup else 0
 
     @property
     def longest_path(self) -> int:

@@ -1,12 +1,24 @@
 """Decides what each step drafts. It drafts nothing itself."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 import torch
 
 from drafthead.inference.config import EngineConfig
-from drafthead.inference.spec_decode.costs import CostModel
+from drafthead.inference.spec_decode.costs import CostModel, Work
 from drafthead.inference.spec_decode.drafter import Drafter
-from drafthead.inference.spec_decode.plan import NO_DRAFT, Builder, CostEstimates, DraftPlan
-from drafthead.inference.spec_decode.tuner import SIZES, Choice, Tuner
+from drafthead.inference.spec_decode.ngram import Continuation
+from drafthead.inference.spec_decode.plan import (
+    NO_DRAFT,
+    STATIC_CHAINS,
+    Builder,
+    CostEstimates,
+    DraftPlan,
+)
+from drafthead.inference.spec_decode.tuner import MOST_CAPTURED_POSITIONS, SIZES, Choice, Tuner
 from drafthead.targets.models.sizes import Sizes
 
 _FIXED_DEPTH = 6  # an accelerator pays for every level, since it cannot stop early
@@ -34,11 +46,13 @@ class Planner:
         self._supports_trees = supports_trees
         self._has_drafter = drafter is not None
         self._max_depth = drafter.max_depth if drafter else None
+        self._costs = CostModel(device.type == "cpu", supports_trees, sizes)
         self.tuner: Tuner | None = None
         if config.tree_nodes is None and (drafter or config.lookup):
-            costs = CostModel(device.type == "cpu", supports_trees, sizes)
             few_shapes = config.capture is not None
-            self.tuner = Tuner(costs, self._has_drafter, config.lookup, self._max_depth, few_shapes)
+            self.tuner = Tuner(
+                self._costs, self._has_drafter, config.lookup, self._max_depth, few_shapes
+            )
 
     @property
     def num_lookahead_slots(self) -> int:
@@ -52,10 +66,59 @@ class Planner:
         levels = largest.width * largest.depth
         return 1 + max(nodes + MAX_FORCED, levels, (self._max_depth or 0) + 1)
 
-    def plan(self, batch: int, context: float, sampling: bool, captured: bool) -> DraftPlan:
-        """Plans a step. `context` is the texts' mean length, and `sampling` whether any samples."""
+    def plan(
+        self,
+        batch: int,
+        context: float,
+        sampling: bool,
+        captured: bool,
+        known: Sequence[Continuation] = (),
+    ) -> DraftPlan:
+        """Plans a step. `context` is the texts' mean length, and `sampling` whether any samples.
+
+        `known` are the chains of those requests that have one from known text.
+        """
         choice = self.tuner.choose(batch, context) if self.tuner else None
-        return self._plan(choice, sampling, captured or needs_static_shapes(self._device))
+        static_shapes = captured or needs_static_shapes(self._device)
+        plan = self._plan(choice, sampling, static_shapes)
+        if known and (nodes := self._chain_nodes(plan, known, batch, context, static_shapes)):
+            builder = Builder.TOP_K if static_shapes else Builder.SEARCH
+            plan = DraftPlan.of(builder, nodes, self._supports_trees, depth=0, lookup=True)
+            return replace(plan, max_lookup_length=nodes - 1)
+        return plan
+
+    def _chain_nodes(
+        self,
+        plan: DraftPlan,
+        known: Sequence[Continuation],
+        batch: int,
+        context: float,
+        static_shapes: bool,
+    ) -> int:
+        """Returns the size of a step of known chains without the drafter, or 0 if `plan` is faster.
+
+        Speeds are geometric means over the batch, so that one request's gain cannot hold up the rest.
+        """
+        if self.tuner:
+            nodes, depth, usual = self.tuner.usual
+            most = SIZES[-1]
+        else:  # with a guess at what a fixed tree gives
+            nodes, depth, usual = plan.nodes, min(plan.depth, 3), 1 + math.log(plan.nodes)
+            most = nodes if nodes > 1 else MAX_FORCED  # whose slots a plain step has to spare
+        sizes = np.arange(2, most + 1)
+        if static_shapes:
+            fitting = (size for size in STATIC_CHAINS if size * batch <= MOST_CAPTURED_POSITIONS)
+            sizes = np.array([min(size, most) for size in fitting] or [2])
+        # For each request, the tokens that a chain of 1, 2, … nodes should give.
+        tokens = np.exp([[0, *chain.padded(most - 1).scores] for chain in known]).cumsum(1)
+        speeds = np.log(tokens[:, sizes - 1]).sum(0) / batch
+        speeds -= np.log(self._costs.cost(Work(batch, context, sizes.astype(float), 0)))
+
+        # A tree with lookup takes in the beginning of a known chain too.
+        within = np.maximum(tokens[:, nodes - 1 if plan.lookup else 0], usual)
+        planned = (np.log(within).sum() + (batch - len(known)) * math.log(usual)) / batch
+        planned -= math.log(self._costs.cost(Work(batch, context, nodes, depth)))
+        return int(sizes[speeds.argmax()]) if speeds.max() > planned else 0
 
     def all_plans(self, batch: int, sampling: bool) -> list[DraftPlan]:
         """Lists every plan that `plan` can give for a captured step."""

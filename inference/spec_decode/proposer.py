@@ -51,7 +51,7 @@ def propose(
     device = sampler.device
     chains = None
     if lookups:
-        found = [lookup.ngrams.continuation(plan.lookup_length) for lookup in lookups]
+        found = [lookup.chain(plan.lookup_length) for lookup in lookups]
         chains = LookupChains(
             tokens=torch.tensor([chain.tokens for chain in found], device=device),
             scores=torch.tensor([chain.scores for chain in found], device=device),

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from drafthead.inference.sampling.sampler import Sampler
 from drafthead.inference.spec_decode.drafter import Drafter, DraftLevel
-from drafthead.inference.spec_decode.ngram import Guess, NgramIndex, sigmoid
+from drafthead.inference.spec_decode.ngram import NO_CHAIN, Continuation, Guess, NgramIndex, sigmoid
 from drafthead.inference.spec_decode.plan import DraftPlan
 from drafthead.inference.spec_decode.tree import Tree
 from drafthead.targets.kv_cache.batch import KVBatch
@@ -55,10 +55,18 @@ class Lookup(NamedTuple):
 
     ngrams: NgramIndex
     trust: Trust
+    known: Continuation = NO_CHAIN  # what a prediction or an earlier answer says, in this step
 
     @classmethod
     def empty(cls) -> "Lookup":
         return cls(NgramIndex(), Trust())
+
+    def chain(self, length: int) -> Continuation:
+        """Returns the likelier of the known chain and the text's own, padded to `length`."""
+        own = self.ngrams.continuation(length)
+        if self.known.tokens and length:
+            return max(own, self.known.padded(length), key=lambda one: sum(map(math.exp, one[1])))
+        return own
 
 
 @dataclass(slots=True)
@@ -144,8 +152,27 @@ class _Candidates:
         self.level = [child for _, _, child in chosen]
         return [place for _, place, _ in chosen]
 
+    def _look_up(self, node: _Node) -> None:
+        """Lets lookup go on where the drafter ends."""
+        if node.guess and not node.children:
+            self._add_child(node, node.guess.token, sigmoid(node.guess.odds))
+
+    def _graft(self, chain: Continuation) -> None:
+        """Adds a chain below the root. A node that is there already gets the higher probability."""
+        node = self.root
+        for token, score in islice(zip(*chain, strict=True), self.plan.nodes - 1):
+            self._look_up(node)
+            if all(child.token != token for child in node.children):
+                self._add_child(node, token, 0)
+            parent, node = node, next(child for child in node.children if child.token == token)
+            node.probability = max(node.probability, math.exp(score))
+            if self.plan.children == 1:
+                parent.children = [max(parent.children, key=lambda child: child.probability)]
+
     def likeliest(self) -> Iterator[_Kept]:
-        """Yields nodes, likeliest first. Lookup goes on where the drafter ends."""
+        """Yields nodes, likeliest first."""
+        if self.lookup and self.lookup.known.tokens:
+            self._graft(self.lookup.known)
         order = count(1)
         waiting = [(-1.0, 0, 0, self.root)]
         for index in count():
@@ -153,8 +180,7 @@ class _Candidates:
                 return
             _, _, parent, node = heapq.heappop(waiting)
             yield _Kept(node.token, parent, node.probability)
-            if node.guess and not node.children:
-                self._add_child(node, node.guess.token, sigmoid(node.guess.odds))
+            self._look_up(node)
             for child in node.children:
                 heapq.heappush(waiting, (-child.probability, next(order), index, child))
 

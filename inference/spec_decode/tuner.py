@@ -13,7 +13,7 @@ SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _DEPTHS = (1, 2, 3, 4, 6, 8)
 # Where steps are graphs, each shape costs a capture, and the largest step sets their memory.
 _FEW_TREES = ((4, 3), (8, 0), (8, 4), (32, 6))  # nodes and depth
-_MOST_CAPTURED_POSITIONS = 512
+MOST_CAPTURED_POSITIONS = 512
 _MEMORY = 0.99  # of evidence, for each step that brings more
 _IDLE_MEMORY = 0.995  # and for each that does not
 _MIN_PROBABILITY = 0.03  # of a node that is worth the search's own time
@@ -65,7 +65,9 @@ class Outcome(NamedTuple):
 
     work: Work
     seconds: float
-    accepted: float  # drafts
+    accepted: (
+        float | None
+    )  # drafts; None if known text was drafted, which says nothing of other text
     guessed: float  # of those, the ones that lookup alone would have found
     expected: float | None  # accepted drafts, as the search foresaw them
 
@@ -99,6 +101,7 @@ class Tuner:
         self._nodes = shapes[:, 0]
         self._depths = shapes[:, 1]
         self._chosen = 0  # among those
+        self._usual_tokens = 1.0
         # How often the first draft is accepted: what lookup finds, and what the drafter adds.
         self._lookup = _Ratio(0.2 if lookup else 0, 2)
         self._drafter = _Ratio(0.6, 2)
@@ -114,7 +117,7 @@ class Tuner:
         self._num_probes = 0  # since one tree last gave way to another
 
     def _allowed(self, batch: int) -> NDArray[np.bool_]:
-        most_nodes = max(_MOST_CAPTURED_POSITIONS // batch, 1) if self._few_shapes else np.inf
+        most_nodes = max(MOST_CAPTURED_POSITIONS // batch, 1) if self._few_shapes else np.inf
         allowed: NDArray[np.bool_] = self._nodes <= most_nodes
         return allowed
 
@@ -160,6 +163,12 @@ class Tuner:
         tokens: Floats = np.minimum(1 + guessed + drafted, self._nodes)
         return tokens
 
+    @property
+    def usual(self) -> tuple[int, int, float]:
+        """The nodes and depth of the chosen shape, and the tokens that it should give."""
+        chosen = self._chosen
+        return int(self._nodes[chosen]), int(self._depths[chosen]), self._usual_tokens
+
     def _reconsider(self, batch: int, context: float) -> Choice:
         # Learned in one go, since each target pass sweeps this code out of the processor's caches.
         for outcome in self._outcomes:
@@ -167,7 +176,8 @@ class Tuner:
         self._outcomes.clear()
 
         costs = self._costs.cost(Work(batch, context, self._nodes, self._depths))
-        speeds = self._expected_tokens() / costs * self._allowed(batch)
+        tokens = self._expected_tokens()
+        speeds = tokens / costs * self._allowed(batch)
         best = int(speeds.argmax())
         pauses_or_resumes = bool(self._depths[best]) != bool(self._depths[self._chosen])
         if pauses_or_resumes or speeds[best] > _INERTIA * speeds[self._chosen]:
@@ -175,6 +185,7 @@ class Tuner:
                 self._num_probes = 0
             self._chosen = best
         nodes = int(self._nodes[self._chosen])
+        self._usual_tokens = float(tokens[self._chosen])
 
         # The search prices work in the tokens that it expects, so its own bias is taken out.
         rate = float(speeds[self._chosen]) / max(self._calibration.value, 0.01)
@@ -200,6 +211,8 @@ class Tuner:
 
     def _learn(self, outcome: Outcome) -> None:
         self._costs.record(outcome.work, outcome.seconds)
+        if outcome.accepted is None:
+            return
         # A search is small where it expects little, so its steps count as being of the chosen size.
         nodes = outcome.work.nodes if outcome.expected is None else self._nodes[self._chosen]
         reach = float(_reach(nodes))

@@ -36,6 +36,7 @@ class Learning:
         self._folder = folder.path
         self._num_trained = 0  # anchors
         self._winner: Comparison | None = None  # of a head that is yet to be swapped in
+        self._gain = 1.0
         self.metrics = LearningMetrics()
         tables = TargetTables(target)
         setup = Setup(folder.path, tables, recipe, core.backend.supports_trees, core.config.lookup)
@@ -101,6 +102,8 @@ class Learning:
         self._core.swap_drafter(stored_drafter(load_head(self._folder), self._core.target))
         self.metrics.held_out_length.set(winner.candidate)
         self.metrics.swaps.inc()
+        self._gain *= winner.candidate / winner.current
+        self.metrics.gain.set(self._gain)
         note(
             f"swapped in a new head: τ {winner.candidate:.2f} against {winner.current:.2f}, "
             f"on {winner.num_requests} held-out requests"

@@ -214,3 +214,14 @@ def test_a_graph_that_fails_or_is_wrong_is_dropped_alone_and_by_name(broken, row
 def test_buckets():
     assert [bucket(size) for size in range(1, 14)] == [1, 2, 3, 4, 6, 6, 8, 8, 12, 12, 12, 12, 16]
     assert [bucket(size, 256) for size in (5, 256, 257, 385)] == [256, 256, 384, 512]
+
+
+@pytest.mark.parametrize("kind", [None, "eagle3"])
+def test_a_prediction_gets_long_chains_in_graphs(kind, monkeypatch):
+    monkeypatch.setattr(planner.CostModel, "record", lambda *_: None)  # which goes by the clock
+    model, prompts = small("llama"), tiny.random_prompts(2, 8)
+    expected = references(model, prompts, 60)
+    engine = graph_engine(model, kind, Recording, nodes=None)
+    done = engine.generate(prompts, 60, prediction=expected)
+    assert tiny.ids(done) == expected and max(one.steps for one in done) < 59 / 8
+    assert "CUDA graphs" in engine.summary and "without" not in engine.summary

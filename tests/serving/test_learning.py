@@ -67,6 +67,7 @@ def test_a_head_grows_from_nothing_and_serving_outlives_the_learner(
         served.wait_until(lambda: served.metric("learner_steps") >= 140, seconds=180)
         served.wait_until(lambda: served.metric("head_swaps_total"), seconds=60)
         assert served.metric("learner_up") and served.metric("held_out_acceptance_length") > 1
+        served.wait_until(lambda: served.metric("learning_gain") > 1)
         assert learning._general.num_tokens
 
         process = psutil.Process(learning.learner.pid)
