@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from drafthead.inference.sampling.chat_grammar import Stage
 from drafthead.serving.protocol import ApiError, ChatBody, Json
 from drafthead.targets.chat.control_tokens import control_tokens, template_source
-from drafthead.targets.chat.dialects import Dialect, Syntax
+from drafthead.targets.chat.dialects import REASONING_FIELDS, Dialect, Syntax
 from drafthead.targets.chat.messages import (
     Message,
     arguments_object,
@@ -59,11 +59,6 @@ def _messages(target: Target, body: ChatBody) -> list[Message]:
             raise ApiError(400, problem, "messages")
         if role == "developer" and not knows_developer:
             message = message | {"role": "system"}
-        reasoning = message.get("reasoning_content") or message.get("reasoning")
-        if role == "assistant" and isinstance(reasoning, str):
-            # gpt-oss has its own name for it, and no place for both it and text beside a call.
-            names = ["reasoning_content", *["thinking"] * (not message.get("content"))]
-            message = dict.fromkeys(names, reasoning) | message
         messages.append(message)
     # That drops null fields, and a message must not be found to lack its content later.
     return [{"content": ""} | dict(message) for message in checked(messages)]
@@ -121,19 +116,29 @@ def _with_tools_described(
     return [{**first, "role": "system", "content": f"{text_of(first)}\n\n{text}"}, *others]
 
 
+def _alternating(messages: list[Message], num_system: int) -> list[Message]:
+    """Returns the messages for a strict template: one system message at most, and then turns."""
+    result: list[Message] = []
+    for index, message in enumerate(messages):
+        if message["role"] in _INSTRUCTING:
+            message = {**message, "role": "system" if index < num_system else "user"}
+        if message.get("tool_calls") and message["content"]:  # gpt-oss has one place for both
+            message = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+        if message["role"] == "user" and result and result[-1]["role"] == "tool":
+            result.append({"role": "assistant", "content": "OK."})
+        result.append(message)
+    return _joined(_joined(result, "system"), "user")
+
+
 def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """Yields the messages, then with one system message at most, and then with none."""
+    """Yields the messages as they are, and then for ever stricter templates."""
     yield messages
-    roles = [message["role"] in _INSTRUCTING for message in messages]
     tried = [messages]
-    for num_kept in [*roles, False].index(False), 0:
-        renamed: list[Message] = [
-            {**message, "role": "system" if index < num_kept else "user"} if instructs else message
-            for index, (message, instructs) in enumerate(zip(messages, roles, strict=True))
-        ]
-        if any(roles) and (joined := _joined(_joined(renamed, "system"), "user")) not in tried:
-            tried.append(joined)
-            yield joined
+    leading = takewhile(lambda message: message["role"] in _INSTRUCTING, messages)
+    for num_system in len(list(leading)), 0:
+        if (arranged := _alternating(messages, num_system)) not in tried:
+            tried.append(arranged)
+            yield arranged
 
 
 def _template(target: Target, body: ChatBody) -> Template:

@@ -233,11 +233,12 @@ class Tool(_Strict):
     cache_control: Any = None  # ignored
 
     def for_template(self) -> Json:
-        """Returns the tool as chat templates take it. Some fail without a description."""
-        function = self.function
-        fields: Json = {"name": function.name, "description": function.description or ""}
-        if function.parameters is not None:
-            fields["parameters"] = function.parameters
+        """Returns the tool with all the fields that a chat template may ask for."""
+        fields = {
+            "name": self.function.name,
+            "description": self.function.description or "",
+            "parameters": {"type": "object", "properties": {}} | (self.function.parameters or {}),
+        }
         return {"type": "function", "function": fields}
 
 

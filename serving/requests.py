@@ -24,7 +24,7 @@ from drafthead.serving.protocol import (
 )
 from drafthead.serving.served_model import ServedModel
 from drafthead.serving.tool_calls import HeldCalls, MessageReader, ParsedMessage
-from drafthead.targets.chat.dialects import REASONING_FIELDS, Dialect
+from drafthead.targets.chat.dialects import Dialect
 from drafthead.targets.chat.template import PromptTooLong, Template
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError
@@ -215,8 +215,8 @@ def _dialect(model: ServedModel, body: ChatBody) -> Dialect:
     is_held = body.must_call or body.has_response_schema
     if has_tools and not dialect.syntax and (is_held or body.tool_choice != "auto"):
         dialect = dialect.with_generic_calls()
-    if is_held and not dialect.reasoning:  # the grammar cannot wait for its end
-        dialect = dialect.without(*REASONING_FIELDS)
+    if is_held:
+        dialect = dialect.held()
     return dialect.without("tool_calls") if dialect.syntax or not has_tools else dialect
 
 
@@ -232,8 +232,6 @@ def _reader(target: Target, dialect: Dialect, prompt: ChatPrompt, wanted: Wanted
     prefix: str | list[int] = prompt.tokens
     if dialect.is_built_in:  # whose anchor need not be this model's
         prefix = dialect.reasoning[0] if dialect.reasoning and prompt.stage == "reasoning" else ""
-    elif wanted.schema is not None and not dialect.reasoning and not wanted.functions:
-        return MessageReader()
     parser = target.tokenizer.get_response_parser(
         template,
         prefix=prefix,

@@ -57,7 +57,8 @@ def call_schema(parameters: Schema | None) -> Schema:
     schema = _bare(parameters or {"properties": {}}) | {"type": "object"}
     if "$ref" in schema:
         del schema["type"]
-    properties, required = schema.get("properties"), schema.get("required", [])
+    required = schema.get("required", [])
+    properties = schema.get("properties", {} if required else None)
     if isinstance(properties, dict) and isinstance(required, list):
         schema["properties"] = properties | {
             key: {} for key in required if isinstance(key, str) and key not in properties

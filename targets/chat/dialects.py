@@ -105,6 +105,15 @@ class Dialect:
         kept = {name: field for name, field in fields.items() if name not in names}
         return replace(self, response_template={**self.response_template, "fields": kept})
 
+    def held(self) -> Self:
+        """Returns the dialect without the markers that a grammar would not let the model write."""
+        if self.is_built_in or (self.syntax and self.syntax.before_text):
+            return self
+        fields: dict[str, Any] = {"content": {}}
+        if self.reasoning:
+            fields["reasoning"] = dict(zip(("open", "close"), self.reasoning, strict=True))
+        return replace(self, response_template={**self.response_template, "fields": fields})
+
     def with_generic_calls(self) -> Self:
         syntax = built_in()[GENERIC].syntax
         return replace(self, syntax=syntax, prints_tools=False, prints_calls=False)

@@ -362,11 +362,11 @@ def test_a_marker_within_the_text_stays_text(model):
     assert ask(served, tools=[]) == ask(served) == ("", "Write <think> first.", [])
 
 
-def test_system_messages_are_joined_for_a_template_that_takes_one(model):
-    roles = ["system", "developer", "user", "system"]
+def test_messages_are_rearranged_for_a_template_that_refuses_them(model):
+    roles = ["system", "developer", "user", "system", "assistant", "tool", "user"]
     messages = [{"role": role, "content": str(index)} for index, role in enumerate(roles)]
     _, prompt = model("qwen3").prompt_of({"messages": messages, "max_tokens": 1})
-    assert prompt == "s:0\n\n1<end>u:2\n\n3<end>a:"
+    assert prompt == "s:0\n\n1<end>u:2\n\n3<end>a:4<end>t:5<end>a:OK.<end>u:6<end>a:"
 
 
 def own_template(**call):
@@ -385,6 +385,14 @@ def test_a_response_template_of_ones_own_gets_a_grammar(scripted, tmp_path, sour
     served = scripted(tiny.CHAT_TEMPLATE, ["<hm>", "</hm>", "<call>", "</call>"], **settings)
     served.says('<hm>Hm.</hm>So.<call>{"name": "stain"')
     assert ask(served, tools=TOOLS[1:], parallel_tool_calls=False) == ("Hm.", "So.", CALLS[1:])
+
+
+def test_json_arrives_although_it_lacks_the_marker_that_opens_content(scripted):
+    own = own_template()
+    own["fields"]["content"] = {"open": "<say>"}
+    served = scripted(tiny.CHAT_TEMPLATE, response_template=own)
+    served.says('<hm>Hm.</hm>{"sure": true}')
+    assert ask(served, tools=[], response_format=SURE) == ("Hm.", '{"sure": true}', [])
 
 
 def test_calls_without_a_grammar_are_read_whole_or_else_come_as_text(scripted):
