@@ -4,6 +4,7 @@
 speed is the answers' tokens over the client's whole time, prefill included.
 """
 
+import json
 import sys
 import tempfile
 import time
@@ -28,6 +29,11 @@ from drafthead.utils.files import write_json
 Figures = dict[str, Any]
 PREFIX = 1000  # tokens
 SUFFIX = 16
+NUM_CHATS = 8
+NUM_TURNS = 10
+TURN_CHARACTERS = 300  # at most, so that a whole chat fits one of llama-server's slots
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
 BASELINES = ["llama", "transformers", "transformers-batching"]
 SCHEMA = {
     "type": "object",
@@ -144,6 +150,58 @@ class Bench:
                 }
         return figures
 
+    def turns(self, stack: ExitStack) -> Figures:
+        """Times long chats that take turns, against a llama-server with a slot for each.
+
+        Each server goes on from its own answers, so the numbers of tokens differ a little.
+        """
+        questions = (chat[-1] for chat in read_chats(self.arguments.prompts))
+        short = [one for one in questions if len(one["content"]) <= TURN_CHARACTERS]
+        count = NUM_CHATS * self.arguments.turns
+        if len(short) < count:
+            raise SystemExit(
+                f"error: {self.arguments.prompts} has fewer than {count} short prompts."
+            )
+        servers = self.server, self._baseline(stack, "llama", NUM_CHATS)
+        chats: list[list[Chat]] = [[[] for _ in range(NUM_CHATS)] for _ in servers]
+        ours, theirs = replies = [], []
+        for index, question in enumerate(short[-count:]):
+            for server, own_chats, own_replies in zip(servers, chats, replies, strict=True):
+                slot = index % NUM_CHATS
+                chat = own_chats[slot]
+                # Left to choose, llama-server lets chats that begin alike evict each other.
+                own_replies.append(self.ask(server, [*chat, question], id_slot=slot))
+                chat += [question, {"role": "assistant", "content": own_replies[-1].text}]
+        figures: Figures = {}
+        for prefix, own in ("", ours), ("baseline_", theirs):
+            usages = [reply.usage for reply in own]
+            figures |= {
+                f"{prefix}seconds": sum(reply.seconds for reply in own),
+                f"{prefix}tokens": sum(usage["completion_tokens"] for usage in usages),
+                f"{prefix}prompt_tokens": sum(usage["prompt_tokens"] for usage in usages),
+                f"{prefix}cached_tokens": sum(
+                    usage["prompt_tokens_details"]["cached_tokens"] for usage in usages
+                ),
+            }
+        return figures | {"ratio": figures["baseline_seconds"] / figures["seconds"]}
+
+    def tools(self, stack: ExitStack) -> Figures:
+        """Times text that could open a tool call, against the same prompt as a plain completion."""
+        ours = []
+        baseline = []
+        limit = self.arguments.max_new_tokens
+        for chat in self.chats(1 + self.arguments.requests):
+            body = json.dumps({"messages": chat, "tools": TOOLS}).encode()
+            with self.server.open("/tokenize", body) as response:
+                prompt = json.load(response)["tokens"]
+            self.server.stream(TEXT, prompt=prompt, max_tokens=1)  # so that both find it cached
+            watched = self.ask(self.server, chat, tools=TOOLS)
+            free = self.server.stream(TEXT, prompt=prompt, max_tokens=limit)
+            if watched.text == free.text.strip():  # and so it was no call
+                ours.append(watched)
+                baseline.append(free._replace(text=watched.text))
+        return compared(ours[1:], baseline[1:])
+
     def prefix(self, stack: ExitStack) -> Figures:
         """Times the first token behind a prefix that is new, and behind the same prefix again."""
         cold = []
@@ -209,7 +267,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["engine", "clients", "prefix", "json", "learning"]
+    parts = ["engine", "clients", "turns", "tools", "prefix", "json", "learning"]
     parser = ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--prompts", required=True, help="any file that train --data takes, of 300 rows or more")
@@ -219,6 +277,7 @@ def main() -> None:
     add("--clients", nargs="+", type=int, default=[1, 4, 16])
     add("--requests", type=int, default=8, help="for a figure, or for a round of learning")
     add("--rounds", type=int, default=3, help="of prefix and of learning")
+    add("--turns", type=int, default=NUM_TURNS, help=f"of each of {NUM_CHATS} chats")
     add("--max-new-tokens", type=int, default=96)
     add_llama_options(parser)
     add("--out", type=Path, default=Path("runs/serving-speed.json"))
