@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from typing import TYPE_CHECKING
@@ -101,8 +103,24 @@ def head_name(arguments: Namespace) -> str | None:
     return arguments.head or (None if arguments.draft_model else default)
 
 
+def _import_engine() -> None:
+    """Imports torch and the engine, and keeps the garbage collector off all that they make.
+
+    It would go through those objects again and again, and at exit, to find nothing.
+    """
+    if "torch" in sys.modules:  # there may be a model by now, whose garbage must stay collectable
+        return
+    gc.disable()
+    try:
+        import drafthead.inference  # noqa: F401
+
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def announce_loading(arguments: Namespace) -> None:
-    """Refuses a mistyped head, and says what is about to load. It comes before any heavy import."""
+    """Refuses a mistyped head, and says what is about to load, and only then imports the engine."""
     names = [head_name(arguments), *getattr(arguments, "against_heads", ())]
     for name in filter(None, names):
         check_head_name(name)
@@ -110,6 +128,7 @@ def announce_loading(arguments: Namespace) -> None:
     is_stored = names[0] not in (AUTO, LOOKUP, NONE)
     parts = [arguments.target, arguments.draft_model, head if is_stored else None]
     note(f"loading {' and '.join(filter(None, parts)) or head}")
+    _import_engine()
 
 
 def load_engine_core(arguments: Namespace) -> EngineCore:

@@ -218,9 +218,9 @@ def run(arguments: Namespace) -> None:
     keys = _api_keys(arguments)
     _check(arguments)
     arguments.target = arguments.target or arguments.model
-    announce_loading(arguments)
     # Before the model loads, so that a port in use is found at once.
     with _listen(arguments.host, arguments.port) as listener, ExitStack() as stack:
+        announce_loading(arguments)
         from drafthead.serving.access import Access
         from drafthead.serving.app import make_server
         from drafthead.serving.served_model import ServedModel

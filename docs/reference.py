@@ -15,7 +15,7 @@ from drafthead.training.recipe import Recipe
 from drafthead.utils.files import replacing
 
 PAGE = Path(__file__).with_suffix(".md")
-_DECODING = ("generate", "serve", "bench", "audit")
+_DECODING = ("generate", "chat", "serve", "bench", "audit")
 _TEMPLATE = """\
 # Reference
 
@@ -26,7 +26,7 @@ and 130 after Ctrl-C.
 
 ## Engine flags
 
-`generate`, `serve`, `bench` and `audit` share these. Sampling flags of `generate` that you leave out
+`generate`, `chat`, `serve`, `bench` and `audit` share these. Sampling flags of `generate` and `chat` that you leave out
 follow the model's `generation_config`.
 
 {engine}

@@ -67,7 +67,8 @@ def test_a_models_control_characters_stay_text(cli, chat_model):
     assert cli("generate", "hi", *words)[1] == "\\x1b\\x1b\n"
 
 
-def test_chat_keeps_the_conversation(cli, chat_model, monkeypatch):
+@pytest.mark.parametrize("words", [["generate", "--target"], ["chat"]])
+def test_chat_keeps_the_conversation(words, cli, chat_model, monkeypatch):
     asked, stream = [], Engine.stream
     monkeypatch.setattr(
         Engine,
@@ -75,10 +76,7 @@ def test_chat_keeps_the_conversation(cli, chat_model, monkeypatch):
         lambda self, prompts, **o: asked.extend(prompts) or stream(self, prompts, **o),
     )
     monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n"))
-    assert (
-        cli("generate", "--target", chat_model, "--system", "Be brief.", "--max-new-tokens", 3)[0]
-        == 0
-    )
+    assert cli(*words, chat_model, "--system", "Be brief.", "--max-new-tokens", 3)[0] == 0
     assert [message["role"] for message in asked[1]] == ["system", "user", "assistant", "user"]
     assert [message["content"] for message in asked[1][1::2]] == ["one", "two"]
 
@@ -114,6 +112,10 @@ def test_bad_input_gets_a_short_message(cli, toy_model, words, message):
     ("words", "message"),
     [
         (["generate", "hi", "--temprature", "1"], "Did you mean --temperature?"),
+        (["generate", "hi", "--model", "gpt2"], "Did you mean --target?"),
+        (["chat", "--model=gpt2"], "Did you mean --target?"),
+        (["serv"], "Did you mean serve?"),
+        (["--verison"], "Did you mean --version?"),
         (["generate", "hi", "--head", "smolm2-135m"], "Did you mean smollm2-135m?"),
         (["serve", "--head", "lokup"], "Did you mean lookup?"),
         (["bench", "--against-heads", "./none"], "there is no head ./none"),
