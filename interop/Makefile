@@ -6,6 +6,7 @@ PYTHON ?= python3
 JOBS ?= 2
 # A Python that has vLLM. Where this one has none, that check says that it was skipped.
 VLLM_PYTHON ?= $(PYTHON)
+CHROMIUM ?= /usr/bin/chromium
 
 override WORK := $(abspath $(WORK))
 OURS := ../.venv/bin/python
@@ -22,11 +23,11 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_PROGRESS_BARS := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: all tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm agents llama-tools gguf
+.PHONY: all tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm agents page llama-tools gguf
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm agents
+all: tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm agents page
 
 tokenizers: $(WORK)/llama_tokenize $(WORK)/ggml-vocab-tekken.gguf
 	$(CHECK) tokenizers_check.py $< $(SOURCE)/models $(WORK)/ggml-vocab-tekken.gguf
@@ -58,6 +59,10 @@ guidellm: $(WORK)/clients/installed
 agents: $(WORK)/agents/installed
 	$(OURS) agents_check.py $(WORK)/agents/bin/python
 
+# PICTURE=../docs/page.png takes the README's picture too.
+page: $(WORK)/browser
+	PYTHONPATH="$<:$$PYTHONPATH" $(OURS) page_check.py $(CHROMIUM) $(PICTURE)
+
 # For benchmarks against llama.cpp.
 llama-tools: $(addprefix $(BUILD)/bin/llama-,speculative-simple quantize server perplexity bench) $(WORK)/tools/installed
 gguf: $(WORK)/smollm2-135m-f16.gguf
@@ -84,6 +89,9 @@ $(WORK)/mistral:
 # Qwen3.5's texts are the usual ones, and some with combining marks.
 $(WORK)/ggml-vocab-tekken.gguf: tekken_vocabulary.py | $(SOURCE)/CMakeLists.txt $(WORK)/mistral
 	PYTHONPATH=$(WORK)/mistral:$(SOURCE)/gguf-py $(OURS) $< $(SOURCE)/models/ggml-vocab-qwen35.gguf.inp $@
+
+$(WORK)/browser: browser.txt
+	$(OURS) -m pip install --quiet --no-compile --upgrade --target $@ --requirement $<
 
 $(WORK)/dflash:
 	$(OURS) -m pip install --quiet --no-compile --no-deps --target $@ dflash==0.1.0
