@@ -143,13 +143,16 @@ class MappedTarget(Target):
         }
 
     @cached_property
-    def _original_embedding(self) -> StoredMatrix:
+    def _original_embedding(self) -> StoredMatrix | None:
+        """The rows that heads were trained on, if the packed ones are rounded from these."""
         matrix = self._matrix(self._embedding_name)
+        if not (matrix.widened_from or (matrix.format and isinstance(matrix, FloatMatrix))):
+            return None
         return matrix.in_memory() if self.files.paths else matrix
 
     def embed(self, tokens: Tensor) -> Tensor:
-        if self.quantization:  # heads read the rows that they were trained on
-            rows = self._original_embedding.original(tokens.flatten()).view(*tokens.shape, -1)
+        if self.quantization and (original := self._original_embedding):
+            rows = original.original(tokens.flatten()).view(*tokens.shape, -1)
         else:
             rows = self.packed(self._embedding_name).rows(tokens)
         scale = self.spec.embedding_scale

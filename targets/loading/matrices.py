@@ -26,7 +26,6 @@ class StoredMatrix(ABC):
 
     # How far a stored weight may be from the original's, relative to its block's largest.
     error = 0.0
-    file_type: str | None = None  # in a GGUF file, such as "Q4_K"
     widened_from: str | None = None  # the file's type, if the kernel lacks that and takes int8
 
     def __init__(self, data: Tensor, inputs: int, format: BlockFormat | None) -> None:

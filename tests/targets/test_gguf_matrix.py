@@ -29,7 +29,7 @@ def test_rows_are_packed_in_pieces_and_in_order_with_the_files_values(name, monk
     data = random_blocks(kind, *SHAPE).numpy()
     order = torch.randperm(SHAPE[0])
     matrix = GgufMatrix(StoredTensor(kind, SHAPE, data), order)
-    assert (matrix.file_type, matrix.widened_from) == (name, None if name in NATIVE else name)
+    assert matrix.widened_from == (None if name in NATIVE else name)
     assert matrix.nbytes == (data.nbytes if name in NATIVE else 100 * 512 // 32 * 34)
     expected = gguf.dequantize(data, kind)[order]
     assert torch.equal(matrix.original(torch.tensor([7, 3])), torch.from_numpy(expected[[7, 3]]))

@@ -46,7 +46,7 @@ class GgufMatrix(StoredMatrix):
 
     def __init__(self, tensor: StoredTensor, order: Tensor | None) -> None:
         self.type = tensor.type
-        self.file_type = name = tensor.type.name
+        name = tensor.type.name
         super().__init__(torch.from_numpy(tensor.data), tensor.shape[1], _NATIVE.get(name, "int8"))
         self.widened_from = None if name in _NATIVE else name
         self.error = _error(self.type)
