@@ -120,7 +120,7 @@ class ArgumentRules:
     def xml(self) -> str:
         members = xml_members(self._root)
         says_more = self._root.keys() - {"$ref", *_OBJECT_KEYS}
-        if says_more and (self._strict or not members):
+        if says_more and (self._strict or not (members or "properties" in self._root)):
             raise DraftheadError(
                 "tools: this model writes arguments as XML, for which a function's parameters "
                 "must be an object with only properties and required."
