@@ -104,7 +104,7 @@ def head_name(arguments: Namespace) -> str | None:
 
 
 def _import_engine() -> None:
-    """Imports torch and the engine, and keeps the garbage collector off all that they make.
+    """Imports the engine and its libraries, and keeps the garbage collector off all that they make.
 
     It would go through those objects again and again, and at exit, to find nothing.
     """
@@ -112,7 +112,8 @@ def _import_engine() -> None:
         return
     gc.disable()
     try:
-        import drafthead.inference  # noqa: F401
+        import drafthead.inference
+        import drafthead.targets.loading.libraries  # noqa: F401
 
         gc.freeze()
     finally:
