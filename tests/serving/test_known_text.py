@@ -38,6 +38,16 @@ def test_a_prediction_is_drafted_and_counted(server):
     assert len(passes(server, prediction=prediction)) < len(passes(server)) / 4
 
 
+def test_a_prediction_does_not_get_past_a_schema(served):
+    schema = {"enum": ["The quick brown fox jumps over the lazy dog"]}
+    answer = served.chat(
+        max_tokens=60,
+        response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+        prediction={"type": "content", "content": '"The quick brown cat jumps over the lazy dog"'},
+    )
+    assert answer.choices[0].message.content == f'"{schema["enum"][0]}"'
+
+
 @pytest.mark.parametrize("length", [3000, 300_000])
 def test_a_prediction_beyond_the_context_is_refused(server, length):
     body = {"prompt": "a", "prediction": {"type": "content", "content": "a" * length}}
