@@ -8,6 +8,7 @@ import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Collection, Sequence
 from importlib import metadata
+from itertools import pairwise
 
 from drafthead.cli import audit, bench, chat, data, export, generate, serve
 from drafthead.training import command as train
@@ -58,6 +59,18 @@ def _hint(word: str, known: Collection[str]) -> str:
     return f"Did you mean {meant}?" if meant in known else suggestion(word, known)
 
 
+def _advice(name: str, words: list[str], unknown: list[str], flags: list[str]) -> str:
+    """Says what a command's unknown arguments were likely meant to be."""
+    mistyped = next((word for word in unknown if word.startswith("-")), None)
+    if mistyped is None:
+        return ". Quote the prompt, and give a model with --target." * (name == "generate")
+    flag, _, value = mistyped.partition("=")
+    if name == "train" and (flag == "--quantize" or "." in flag):
+        following = dict(pairwise(words)).get(mistyped, "VALUE")
+        return f". It is a recipe key, so write {flag.lstrip('-')}={value or following}."
+    return f". {_hint(flag, flags)}"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = ArgumentParser(
@@ -88,7 +101,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = command.parse_known_intermixed_args(words[1:])
     if unknown:
         flags = re.findall(r"--[a-z-]+", command.format_usage())
-        mistyped = [word.partition("=")[0] for word in unknown if word.startswith("-")]
-        hint = f". {_hint(mistyped[0], flags)}" if mistyped else ""
-        command.exit(2, f"error: unrecognized arguments: {printable(' '.join(unknown))}{hint}\n")
+        problem = " ".join(unknown) + _advice(words[0], words, unknown, flags)
+        command.exit(2, f"error: unrecognized arguments: {printable(problem)}\n")
     return run_command(lambda: COMMANDS[words[0]].run(arguments))

@@ -56,6 +56,7 @@ def converse(arguments: Namespace) -> None:
     """Answers each message from a terminal, or else each line of stdin."""
     announce_loading(arguments)
     from drafthead.inference import Engine
+    from drafthead.targets.chat.template import PromptTooLong
 
     core = load_engine_core(arguments)
     engine = Engine(core)
@@ -66,7 +67,7 @@ def converse(arguments: Namespace) -> None:
     messages = system_messages(arguments)
     for text in _typed_messages() if interactive else (x.removesuffix("\n") for x in sys.stdin):
         word = text.strip()
-        if interactive and re.fullmatch(r"/[a-z?]+", word):
+        if word in _COMMANDS or (interactive and re.fullmatch(r"/[a-z?]+", word)):
             if word == "/exit":
                 return
             if word == "/clear":
@@ -82,6 +83,8 @@ def converse(arguments: Namespace) -> None:
                 answer = print_answer(engine, prompt, arguments)
                 messages = [*asked, {"role": "assistant", "content": answer}]
             except (KeyboardInterrupt, DraftheadError) as error:
+                if isinstance(error, PromptTooLong) and messages != system_messages(arguments):
+                    error.args = (f"{error} /clear starts a new conversation.",)
                 if not interactive:
                     raise
                 note(f"error: {error}" if isinstance(error, DraftheadError) else "\n[stopped]")

@@ -86,7 +86,8 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int | None) -> No
         "--kv-cache-tokens",
         type=int,
         metavar="N",
-        help="the size of the KV cache (default: a quarter of the memory, or up to half of what a GPU has free)",
+        help="the size of the KV cache, at least 256 (default: a quarter of the memory, "
+        "or up to half of what a GPU has free)",
     )
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
     add(

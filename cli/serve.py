@@ -135,7 +135,9 @@ def _load(arguments: Namespace) -> EngineCore:
 
     core = load_engine_core(arguments)
     if core.target.tokenizer is None:
-        raise DraftheadError(f"{core.target.name} has no tokenizer, and a server answers in text.")
+        raise DraftheadError(
+            f"{core.target.name} has no tokenizer, and a server answers in text. Give --tokenizer."
+        )
     warm_up(core)
     return core
 

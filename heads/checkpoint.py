@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.resources import files
 from os import PathLike
@@ -205,6 +205,16 @@ def _read(source: Source, gguf: str | None) -> tuple[Head | ForeignHead, dict[st
         origin = Origin.read(source.optional(ORIGIN))
         foreign = from_gguf(source.need(gguf), origin if gguf in origin.files else Origin())
     return foreign, foreign.origin.provenance
+
+
+def is_head(name: str | PathLike[str]) -> bool:
+    """Returns whether a name is that of a built-in head, or of a folder with one of ours."""
+    location = Location.parse(name)
+    if not location.local:
+        return name in BUILT_IN_NAMES
+    with suppress(OSError, ValueError):
+        return read_object(Path(location.repository, CONFIG)).get("format") == FORMAT
+    return False
 
 
 def load_head(name: str | PathLike[str]) -> StoredHead:

@@ -1,6 +1,7 @@
 """Checks a caller's arguments, and completes them from the target's `generation_config`."""
 
 import math
+import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -135,7 +136,7 @@ def _refusal(target: Target, name: str, cause: str) -> DraftheadError:
     )
 
 
-def _logit_bias(target: Target, given: Mapping[int, float] | None) -> dict[int, float]:
+def _logit_bias(target: Target, given: Mapping[Any, float] | None) -> dict[int, float]:
     config = target.generation_config
     if given is None:
         biases = config.sequence_bias or []
@@ -147,6 +148,10 @@ def _logit_bias(target: Target, given: Mapping[int, float] | None) -> dict[int, 
         raise DraftheadError(
             f"logit_bias must map token ids to numbers, not be {type(given).__name__}."
         )
+    given = {  # OpenAI's keys are strings
+        int(token) if isinstance(token, str) and re.fullmatch(r"\d{1,9}", token) else token: bias
+        for token, bias in given.items()
+    }
     for token, bias in given.items():
         check_number("a token id in logit_bias", token, 0, target.vocab_size - 1, whole=True)
         if bias != -math.inf:
@@ -168,7 +173,8 @@ def _stop_strings(target: Target, given: str | Iterable[str] | None) -> tuple[st
         )
     if stops and target.tokenizer is None:
         raise DraftheadError(
-            f"stop strings need a tokenizer, and {target.name} has none. Give tokenizer=."
+            f"stop strings need a tokenizer, and {target.name} has none. "
+            "Give --tokenizer (in Python, tokenizer=)."
         )
     return stops
 
@@ -277,6 +283,6 @@ def fit_context(
             f"the KV cache ({capacity} tokens). Shorten it, or raise --kv-cache-tokens "
             "(in Python, kv_cache_tokens=)."
         )
-    raise DraftheadError(
+    raise PromptTooLong(
         f"{label} has {length} tokens, which leaves no room for an answer in {limit}"
     )

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from os import PathLike
 from typing import Any, TypedDict, Unpack
 
+from drafthead.heads.names import AUTO
 from drafthead.inference import arguments
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.core.threaded import ThreadedCore
@@ -34,7 +35,7 @@ class Settings(TypedDict, total=False):
     presence_penalty: Numbers
     frequency_penalty: Numbers
     seed: int | Sequence[int] | None  # prompt i draws from seed + i, or from seed[i]
-    logit_bias: Mapping[int, float] | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
     stop: str | Sequence[str] | None
     eos_token_id: int | Sequence[int] | None
     logprobs: Integers
@@ -60,13 +61,16 @@ class Engine:
 
     @classmethod
     def from_pretrained(
-        cls, head: str | PathLike[str] | None, target: ModelSource | None = None, **options: Any
+        cls,
+        head: str | PathLike[str] | None = AUTO,
+        target: ModelSource | None = None,
+        **options: Any,
     ) -> "Engine":
         """Loads a head (a folder, a hub id or "smollm2-135m") and its target, or the target given.
 
-        `head="auto"` takes a shipped head that matches the target, or else the target's own MTP
-        module, or else prompt lookup, and `summary` says which. `head="lookup"` drafts by prompt
-        lookup alone, and `head=None` without a draft model is plain decoding.
+        The default, "auto", takes the `draft_model` if there is one, or a shipped head that matches
+        the target, or the target's own MTP module, or else prompt lookup, and `summary` says which.
+        "lookup" drafts by prompt lookup alone, and None without a draft model is plain decoding.
 
         `target` is a hub id, a folder, a GGUF file or a loaded model. `options` are the other
         fields of `EngineArgs`, such as `quantize`, `tree_nodes` and `kv_cache_tokens`.

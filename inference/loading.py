@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from drafthead.heads.checkpoint import StoredHead, load_head, native_head, shipped_head_for
+from drafthead.heads.checkpoint import StoredHead, is_head, load_head, native_head, shipped_head_for
 from drafthead.heads.names import AUTO, LOOKUP, NATIVE, NONE
 from drafthead.inference.arguments import check_number
 from drafthead.inference.config import MAX_NODES, EngineConfig
@@ -58,6 +58,16 @@ class EngineArgs:
             raise DraftheadError(
                 f"head is a name or a folder, not {type(head).__name__}. A model goes in target=."
             )
+        if isinstance(self.target, str | PathLike) and is_head(self.target):
+            raise DraftheadError(
+                f"{self.target} is a head, not a model. Give it with --head (in Python, head=)."
+            )
+        if head not in (None, NONE) and self.draft_model is not None:
+            raise DraftheadError("give a head or a draft model, not both.")
+        if self.draft_model is not None and self.target is None:
+            raise DraftheadError(
+                "a draft model needs its target. Give --target (in Python, target=)."
+            )
         if head in (None, NONE) and self.target is None:
             raise DraftheadError("give a head, a target or both.")
         if head in (AUTO, LOOKUP, NATIVE) and self.target is None:
@@ -68,8 +78,6 @@ class EngineArgs:
             raise DraftheadError(
                 f"{LOOKUP} as the head has nothing to draft with if lookup is turned off."
             )
-        if head not in (None, NONE) and self.draft_model is not None:
-            raise DraftheadError("give a head or a draft model, not both.")
         if self.acceptance not in RULES:
             raise DraftheadError(
                 f"unknown acceptance rule {self.acceptance!r}. {suggestion(self.acceptance, RULES)}"
@@ -84,6 +92,8 @@ class EngineArgs:
 
 def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
     """Loads the target and what drafts for it. The arguments are those of `EngineArgs`."""
+    if head == AUTO and options.get("draft_model") is not None:
+        head = None
     args = EngineArgs(head, target, **options)
     limit_threads()
     stored = None if head in (None, NONE, AUTO, LOOKUP, NATIVE) else load_head(head)

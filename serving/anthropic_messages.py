@@ -114,6 +114,8 @@ def _response_format(form: Any) -> Json | None:
 
 
 class MessagesReply(BlockReply):
+    PARAMS = _PARAMS
+
     def __init__(self, body: Body, parsed: ParsedRequest, model: str) -> None:
         super().__init__(body, parsed, model)
         self._blocks: list[Json] = []
@@ -131,6 +133,8 @@ class MessagesReply(BlockReply):
                         for index, one in enumerate(value)
                         for message in _messages(one, f"message {index}")
                     ]
+                case "messages", _:
+                    raise ApiError(400, "messages must be a list of at least one message.", name)
                 case "system", str() | list():
                     pass
                 case "stop_sequences", _:
@@ -165,8 +169,6 @@ class MessagesReply(BlockReply):
         fields = super().error(error)["error"]
         kind = "api_error" if error.status >= 500 else "invalid_request_error"
         fields["type"] = _ERROR_TYPES.get(error.status, kind)
-        if error.code != "unsupported_parameter":
-            fields["param"] = _PARAMS.get(error.param or "", error.param)
         return {"type": "error", "error": fields}
 
     def start(self) -> list[Json]:

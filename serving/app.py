@@ -1,6 +1,7 @@
 """Defines the HTTP routes, with the limits on bodies and on the queue."""
 
 import asyncio
+import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -47,10 +48,10 @@ from drafthead.serving.responses import (
 from drafthead.serving.served_model import ServedModel
 from drafthead.serving.token_counts import (
     DetokenizeBody,
-    TokenizeBody,
     count_tokens,
     detokenize,
     tokenize,
+    tokenize_body,
 )
 from drafthead.serving.worker import Worker
 
@@ -197,10 +198,7 @@ class _Routes:
         return await self._look_up(request, ChatBody.parse, count_tokens)
 
     async def tokenize(self, request: Request) -> Response:
-        def read(given: Json) -> ChatBody | TokenizeBody:
-            return ChatBody.parse(given) if "messages" in given else TokenizeBody.parse(given)
-
-        return await self._look_up(request, read, tokenize)
+        return await self._look_up(request, tokenize_body, tokenize)
 
     async def detokenize(self, request: Request) -> Response:
         return await self._look_up(request, DetokenizeBody.parse, detokenize)
@@ -226,10 +224,18 @@ class _Routes:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
+def _path_hint(request: Request) -> str:
+    """Names the route that a path misses by a /v1 too few or too many."""
+    bare = re.sub(r"^(/v1(?=/))*/*", "/", request.scope["path"])
+    meant = [route.path for route in request.app.routes if route.path in (bare, f"/v1{bare}")]
+    return f". The path is {meant[0]}, so check the client's base URL." if meant else ""
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
+        hint = _path_hint(request) if error.status_code == 404 else ""
         error = ApiError(
-            error.status_code, f"{error.detail}: {request.method} {request.url.path[:100]}"
+            error.status_code, f"{error.detail}: {request.method} {request.url.path[:100]}{hint}"
         )
     refusal = api_error(error)
     log_request(request.scope, refusal)

@@ -161,6 +161,9 @@ def _is_continued(body: ChatBody, last: Message) -> bool:
     if body.add_generation_prompt == continued:
         problem = "add_generation_prompt must be the opposite of continue_final_message."
         raise ApiError(400, problem, "add_generation_prompt")
+    if continued and last["role"] != "assistant":
+        problem = "continue_final_message needs a final message of the assistant."
+        raise ApiError(400, problem, "continue_final_message")
     if continued and body.must_call:
         problem = "a forced call is a whole answer, so it cannot continue the final message."
         raise ApiError(400, problem, "tool_choice")

@@ -210,8 +210,8 @@ class ChatChoice(Choice):
             self.num_reasoning += self._reader.is_reasoning
         finish_reason: str | None = None
         if output.completion:
-            parts[-1] += self._reader.finish()
             finish_reason = output.completion.finish_reason
+            parts[-1] += self._reader.finish(finish_reason == "length" or bool(self.stop_string))
             if finish_reason == "stop" and self._reader.num_calls and not self._reader.is_in_call:
                 finish_reason = "tool_calls"
         for part in chain.from_iterable(parts):

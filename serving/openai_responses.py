@@ -90,8 +90,14 @@ def _messages(items: Any) -> list[Json]:
 
 def _tool(tool: Any, param: str = "tools") -> Json:
     match tool:
+        case {"type": "function", "function": dict()}:
+            shape = '{"type": "function", "name": ..., "parameters": ...}'
+            raise ApiError(400, f"in this API a tool is {shape}, with no key function.", param)
         case {"type": "function", **function}:
             return {"type": "function", "function": {k: v for k, v in function.items() if v}}
+        case {"type": str(kind)}:
+            problem = f"the tool {kind:.100} is not supported. Give only functions, which you run."
+            raise ApiError(400, problem, param)
     raise malformed(tool, "a tool", param, "a function")
 
 
@@ -106,6 +112,8 @@ def _tool_choice(choice: Any) -> Any:
 
 
 class ResponsesReply(BlockReply):
+    PARAMS = _PARAMS
+
     def __init__(self, body: Body, parsed: ParsedRequest, model: str) -> None:
         super().__init__(body, parsed, model)
         self._items: list[Json] = []
@@ -149,13 +157,6 @@ class ResponsesReply(BlockReply):
         if not chat.get("messages"):
             raise ApiError(400, "input is missing or empty.", "input")
         return chat
-
-    @classmethod
-    def error(cls, error: ApiError) -> Json:
-        body = super().error(error)
-        if error.code != "unsupported_parameter":
-            body["error"]["param"] = _PARAMS.get(error.param or "", error.param)
-        return body
 
     def event(self, data: Json) -> str:
         self._num_events += 1

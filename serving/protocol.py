@@ -38,6 +38,12 @@ _OTHER_NAMES = {
     **dict.fromkeys(("format", "json_schema", "guided_json"), "response_format"),
     **dict.fromkeys(("think", "thinking", "reasoning", "enable_thinking"), "reasoning_effort"),
 }
+# What the fields of several shapes take. pydantic would name only the first, in its own terms.
+_SHAPES = {
+    "tool_choice": '"none", "auto", "required", one of the tools, or an object of allowed_tools',
+    "prediction": '{"type": "content", "content": ...}, with a string or a list of text parts',
+    "prompt": f"a string, a list of token ids, or a list of 1 to {MAX_CHOICES} of those",
+}
 _CODES = {
     400: "invalid_value",
     404: "not_found",
@@ -75,6 +81,17 @@ def unsupported(
     close = [meant] if meant in known else difflib.get_close_matches(name, known, 1, 0.75)
     hint = hint or (f"Did you mean {close[0]}?" if close else "")
     return ApiError(400, f"{name} is not supported. {hint}".strip(), name, "unsupported_parameter")
+
+
+def _invalid(error: ValidationError) -> ApiError:
+    problem = error.errors(include_input=False)[0]
+    field = str(problem["loc"][0])
+    place = ".".join(str(part)[:100] for part in problem["loc"] if part != "[key]")
+    if field in _SHAPES:
+        return ApiError(400, f"{field} must be {_SHAPES[field]}.", field)
+    if problem["type"] in ("model_type", "dict_type"):
+        return ApiError(400, f"{place} must be an object.", field)
+    return ApiError(400, f"{place}: {problem['msg'].removeprefix('Value error, ')}.", field)
 
 
 def read_object(data: bytes) -> Json:
@@ -138,9 +155,7 @@ class Fields(_Strict):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            problem = error.errors(include_input=False)[0]
-            place = ".".join(str(part)[:100] for part in problem["loc"])
-            raise ApiError(400, f"{place}: {problem['msg']}.", str(problem["loc"][0])) from None
+            raise _invalid(error) from None
 
     @property
     def num_choices(self) -> int:

@@ -1,6 +1,7 @@
 """Shapes a request's chunks as OpenAI's completions, and as blocks for the APIs that have those."""
 
 import json
+import re
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -96,12 +97,23 @@ class BlockReply(Reply):
         *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"),
         *("chat_template_kwargs", "cache_salt"),
     }
+    PARAMS: ClassVar[dict[str, str]]  # the API's own names for other fields of a chat request
 
     def __init__(self, body: Body, parsed: ParsedRequest, model: str) -> None:
         super().__init__(body, parsed, model)
         self._finish_reason: str | None = None
         self._kind: str | None = None  # of the open block
         self._pieces: list[str] = []  # its text
+
+    @classmethod
+    def error(cls, error: ApiError) -> Json:
+        body = super().error(error)
+        if error.code != "unsupported_parameter" and (own := cls.PARAMS.get(error.param or "")):
+            body["error"] |= {
+                "param": own,
+                "message": re.sub(rf"^{error.param}\b", own, str(error)),
+            }
+        return body
 
     def event(self, data: Json) -> str:
         return f"event: {data['type']}\n{super().event(data)}"

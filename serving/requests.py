@@ -73,9 +73,8 @@ def _max_tokens(
         raise ApiError(400, "max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
     limit = next(iter(limits), None)
     if limit == 0 and not may_be_zero:
-        raise ApiError(
-            400, "max_tokens must be at least 1, unless the prompt is echoed.", "max_tokens"
-        )
+        unless = ", unless the prompt is echoed" * isinstance(body, CompletionBody)
+        raise ApiError(400, f"max_tokens must be at least 1{unless}.", "max_tokens")
     if limit is not None:
         return limit
     limit = model.max_tokens or model.max_length

@@ -17,17 +17,20 @@ class DetokenizeBody(Fields):
     tokens: TokenIds
 
 
+def tokenize_body(given: Json) -> TokenizeBody | ChatBody:
+    if len(given.keys() & {"content", "prompt", "messages"}) != 1:
+        raise ApiError(400, "give one of content, prompt and messages, and only one.", "content")
+    return ChatBody.parse(given) if "messages" in given else TokenizeBody.parse(given)
+
+
 def tokenize(model: ServedModel, body: TokenizeBody | ChatBody) -> Json:
     if isinstance(body, ChatBody):
         tokens = prompt_of(model, body).tokens
     else:
-        texts = [text for text in (body.content, body.prompt) if text is not None]
-        if len(texts) != 1:
-            raise ApiError(400, "give one of content, prompt and messages.", "content")
         flags = (body.add_special, body.add_special_tokens, body.content is None)
         with refusing("prompt" if body.content is None else "content"):
             special_tokens = next(flag for flag in flags if flag is not None)
-            tokens = Template(model.target).plain(texts[0], special_tokens)
+            tokens = Template(model.target).plain(body.content or body.prompt or "", special_tokens)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": model.max_length}
 
 

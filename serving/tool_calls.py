@@ -32,7 +32,8 @@ class MessageReader:
     def read(self, text: str) -> list[Json]:
         return [{"content": text}] if text else []
 
-    def finish(self) -> list[Json]:
+    def finish(self, is_cut: bool = False) -> list[Json]:
+        """Returns what was held back. `is_cut` says that a limit or a stop string ends the text."""
         return []
 
     def _call(self, name: str, arguments: str) -> Json:
@@ -60,6 +61,7 @@ class ParsedMessage(MessageReader):
         self._parser: ResponseParser | None = parser
         self._wanted = wanted
         self._unsent = ""  # what the parser was fed since the last delta
+        self._has_open_call = False
         # By field that has begun, its trailing whitespace. A prompt may have begun the content.
         self._spaces = {"content": ""} if stage == "text" else {}
         # Whether a marker is mere text once the content has begun.
@@ -74,7 +76,9 @@ class ParsedMessage(MessageReader):
         deltas = self._parsed(None) if self._has_content and self._ends_plain else []
         return deltas + self._parsed(text)
 
-    def finish(self) -> list[Json]:
+    def finish(self, is_cut: bool = False) -> list[Json]:
+        if is_cut and self._has_open_call:
+            self._unsent = ""
         return self._parsed(None)
 
     def _parsed(self, text: str | None) -> list[Json]:
@@ -97,6 +101,8 @@ class ParsedMessage(MessageReader):
             field = event["field"]
             if field in REASONING_FIELDS:
                 self.is_reasoning = event["type"] != "region_close"
+            if field == "tool_calls":
+                self._has_open_call = event["type"] != "region_close"
             if field == "tool_calls" and event["type"] == "region_close":
                 deltas += self._calls(event["value"])
                 self._unsent = ""
@@ -137,17 +143,20 @@ class HeldCalls(ParsedMessage):
         self._syntax = dialect.syntax
         self._knows_reasoning = bool(dialect.reasoning)
         self._brace = "" if dialect.syntax.arguments == "xml" else "{"  # which ends a name
-        self._heads = self._heads_of(dialect.syntax.calls)
+        self._expect(dialect.syntax.calls)
         self._initials = {head[0] for head in self._heads}
         self._pending = ""  # what may become a head
         self._arguments: Arguments | None = None
 
-    def _heads_of(self, forms: Iterable[str | None]) -> dict[str, Function]:
-        return {
-            around(form, function.name)[0] + self._brace: function
-            for form in filter(None, forms)
-            for function in self._wanted.functions
-        }
+    def _expect(self, forms: Iterable[str | None]) -> None:
+        """Lists the heads that may come next, and of each the part that shows its name to be whole."""
+        self._heads: dict[str, Function] = {}
+        self._namings: dict[str, str] = {}
+        for form in filter(None, forms):
+            for function in self._wanted.functions:
+                head = around(form, function.name)[0] + self._brace
+                self._heads[head] = function
+                self._namings[head[: form.index("NAME") + len(function.name) + 1]] = function.name
 
     def read(self, text: str) -> list[Json]:
         self._pending += text
@@ -167,8 +176,22 @@ class HeldCalls(ParsedMessage):
             self._pending, self._arguments, self.is_in_call = self._arguments.rest, None, False
         return deltas
 
-    def finish(self) -> list[Json]:
-        return [] if self.num_calls else super().read(self._pending) + super().finish()
+    def finish(self, is_cut: bool = False) -> list[Json]:
+        for naming, name in self._namings.items():
+            if is_cut and naming in self._pending:
+                self.is_in_call = True
+                return [*super().finish(), self._call(name, "")]
+        if self.num_calls:
+            return []
+        return (
+            super().read("" if is_cut and self._has_opened() else self._pending) + super().finish()
+        )
+
+    def _has_opened(self) -> bool:
+        """Returns whether the grammar holds the pending text as a call."""
+        is_other_than_json = self._wanted.schema is not None and not self._pending.startswith("{")
+        triggers = tuple(text[:-1] for text in self._syntax.triggers)  # which may fire early
+        return self._wanted.must_call or is_other_than_json or self._pending.startswith(triggers)
 
     def _may_open(self, text: str) -> bool:
         """Returns whether the grammar would hold a call that begins here with that text."""
@@ -202,6 +225,6 @@ class HeldCalls(ParsedMessage):
         function = self._heads[head]
         self._pending = self._brace + self._pending.partition(head)[2]
         self._arguments = (Arguments if self._brace else XmlArguments)(function.parameters)
-        self._heads = self._heads_of([self._syntax.further_call])
+        self._expect([self._syntax.further_call])
         self.is_in_call = True
         return [*super().finish(), self._call(function.name, "")]

@@ -170,7 +170,8 @@ class Target(ABC):
         """Returns the tokens of a text as it stands, without the chat template."""
         if self.tokenizer is None:
             raise DraftheadError(
-                f"{self.name} has no tokenizer. Pass token ids, or give tokenizer=."
+                f"{self.name} has no tokenizer. Give --tokenizer (in Python, tokenizer=, or pass "
+                "token ids)."
             )
         try:
             with _TOKENIZING:

@@ -57,9 +57,9 @@ def call_schema(parameters: Schema | None) -> Schema:
     schema = _bare(parameters or {"properties": {}}) | {"type": "object"}
     if "$ref" in schema:
         del schema["type"]
-    required = schema.get("required", [])
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
     properties = schema.get("properties", {} if required else None)
-    if isinstance(properties, dict) and isinstance(required, list):
+    if isinstance(properties, dict):
         schema["properties"] = properties | {
             key: {} for key in required if isinstance(key, str) and key not in properties
         }

@@ -67,7 +67,7 @@ def vocabulary(target: Target, eos_ids: frozenset[int]) -> LLTokenizer:
     """Returns llguidance's form of the tokenizer, which knows the bytes of each token."""
     try:
         if target.tokenizer is None:
-            raise ValueError("give tokenizer=.")
+            raise ValueError("give --tokenizer (in Python, tokenizer=).")
         return _vocabulary(target.tokenizer, target.vocab_size, eos_ids)
     except ValueError as error:
         raise DraftheadError(

@@ -9,6 +9,7 @@ import math
 import re
 import signal
 import sys
+import time
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -48,6 +49,7 @@ _NEEDS = {
 _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _EXACT = 2**53  # llguidance reads numbers as doubles, which hold every integer below this
 _LARGEST = 2**63  # and it clips the bounds of integers here
+_PRUNING_SECONDS = 0.75  # of the time limit; later schemas with a fault keep only their keys
 _ONE_OF = (
     "the branches of a oneOf may overlap. Use anyOf, or give them a required property with a "
     "different const in each."
@@ -176,14 +178,54 @@ def _checked(lines: list[str]) -> str:
     return grammar
 
 
+def _compiled(schema: dict[str, Any], lenient: bool = True) -> str | None:
+    """Returns a schema's rule, if it compiles."""
+    with suppress(Refusal):
+        rule = _rule(_rewritten(schema), lenient)
+        _checked([f"start: {rule}"])
+        return rule
+    return None
+
+
+def _without_references(schema: dict[str, Any]) -> Any:
+    def kept(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in pairs if key != "$ref" or isinstance(value, dict)}
+
+    return json.loads(json.dumps(schema), object_pairs_hook=kept)
+
+
+def _pruned(schema: Any) -> Any:
+    """Returns a schema without the keywords, at any depth, that keep it from compiling."""
+    if not isinstance(schema, dict):
+        return schema if isinstance(schema, bool) else {}
+    if _compiled(_without_references(schema)) and not schema.keys() & {"$defs", "definitions"}:
+        return schema
+    kept: dict[str, Any] = {}
+    for key, value in sorted(schema.items(), key=lambda pair: pair[0] != "properties"):
+        if key in _NAMED_SCHEMAS and isinstance(value, dict):
+            value = {name: _pruned(item) for name, item in value.items()}
+        elif key in ("anyOf", "oneOf", "allOf", "prefixItems") and isinstance(value, list):
+            value = list(map(_pruned, value))
+        elif key in ("items", "additionalProperties"):
+            value = _pruned(value)
+        if _compiled(_without_references(kept | {key: value})):
+            kept[key] = value
+    return kept
+
+
 def _loosened(schema: dict[str, Any], fallback: dict[str, Any]) -> str:
     """Returns the rule for as much of a schema as can be enforced."""
-    for lenient in False, True:
-        with suppress(Refusal):
-            rule = _rule(_rewritten(schema), lenient)
-            _checked([f"start: {rule}"])
-            return rule
-    return _rule(fallback)
+    if rule := _compiled(schema, lenient=False) or _compiled(schema):
+        return rule
+    if time.process_time() < _PRUNING_SECONDS:
+        pruned = fallback | _pruned(schema)
+    else:
+        pruned = fallback | {
+            k: schema[k] for k in ("required", "additionalProperties") if k in schema
+        }
+        if isinstance(properties := schema.get("properties"), dict):
+            pruned["properties"] = dict.fromkeys(properties, True)
+    return _compiled(pruned) or _compiled(_without_references(pruned)) or _rule(fallback)
 
 
 def build_grammar(

@@ -54,8 +54,9 @@ def looks_for_mtp(target: Target, prefix: str) -> bool:
 
 
 def _absent(target: Target, error: Exception) -> DraftheadError:
+    cause = first_line(error).replace(_Declared.__name__, "the model")
     return DraftheadError(
-        f"found no MTP weights that can be read in {target.name} ({first_line(error)[:200]}).\n"
+        f"found no MTP weights that can be read in {target.name} ({cause[:200]}).\n"
         "Train a head instead: drafthead train head.kind=mtp --target ..."
     )
 

@@ -108,6 +108,10 @@ class _Files:
 def _loading(source: str | os.PathLike[str]) -> Iterator[_Files]:
     asked = Location.parse(source)
     hint = "\nGive a folder or the hub id of a causal language model."
+    if str(source).endswith(".safetensors") and not Path(asked.repository).is_dir():
+        raise DraftheadError(
+            f"{source} is only a part of a model. Give its folder, {os.path.dirname(source) or '.'}"
+        )
     if asked.local and not Path(asked.repository).is_dir():
         raise DraftheadError(f"cannot load the model {source}: there is no such folder.{hint}")
     try:

@@ -67,18 +67,43 @@ def test_a_models_control_characters_stay_text(cli, chat_model):
     assert cli("generate", "hi", *words)[1] == "\\x1b\\x1b\n"
 
 
-@pytest.mark.parametrize("words", [["generate", "--target"], ["chat"]])
-def test_chat_keeps_the_conversation(words, cli, chat_model, monkeypatch):
+@pytest.fixture
+def piped(cli, chat_model, monkeypatch):
+    """Pipes a text to a command, and gives the prompts that it makes and its remarks."""
     asked, stream = [], Engine.stream
     monkeypatch.setattr(
         Engine,
         "stream",
         lambda self, prompts, **o: asked.extend(prompts) or stream(self, prompts, **o),
     )
-    monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n"))
-    assert cli(*words, chat_model, "--system", "Be brief.", "--max-new-tokens", 3)[0] == 0
+
+    def run(text, *words):
+        monkeypatch.setattr("sys.stdin", io.StringIO(text))
+        return asked, cli(*words, chat_model, "--max-new-tokens", 3)[2]
+
+    return run
+
+
+def test_chat_keeps_the_conversation_until_it_is_cleared(piped):
+    asked, remarks = piped(f"one\n\ntwo\n/clear\nthree\n{'x' * 300}", "chat", "--system", "Hi.")
     assert [message["role"] for message in asked[1]] == ["system", "user", "assistant", "user"]
     assert [message["content"] for message in asked[1][1::2]] == ["one", "two"]
+    assert [message["content"] for message in asked[2]] == ["Hi.", "three"]
+    assert "Shorten it. /clear starts" in remarks
+
+
+def test_generate_takes_piped_input_as_one_prompt(piped):
+    assert piped("one\n\ntwo\n", "generate", "--target")[0] == ["one\n\ntwo"]
+    assert "input is empty" in piped("\n", "generate", "--target")[1]
+
+
+def test_a_file_or_folder_in_the_wrong_place_is_pointed_to_its_own(cli, toy_head, tmp_path):
+    (tmp_path / "a.gguf").touch()
+    assert "Give it with --target" in cli("generate", tmp_path / "a.gguf")[2]
+    assert "Give it with --head" in cli("chat", toy_head)[2]
+    folder = tiny.save(tiny.make_model(), tmp_path / "bare")
+    assert f"Give its folder, {folder}" in cli("chat", f"{folder}/model.safetensors")[2]
+    assert "Give --tokenizer" in cli("generate", "hi", "--target", folder)[2]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +125,9 @@ def test_chat_keeps_the_conversation(words, cli, chat_model, monkeypatch):
         (["generate", "w1", "--head", "auto"], "auto needs a target"),
         (["bench", "--prompts", "absent.jsonl"], "there is no file"),
         (["train"], "no target"),
+        (["generate", "TOY"], "Give it with --target"),
+        (["chat", "smollm2-135m"], "Give it with --head"),
+        (["generate", "w1", "--draft-model", "TOY"], "Give --target"),
     ],
 )
 def test_bad_input_gets_a_short_message(cli, toy_model, words, message):
@@ -114,6 +142,8 @@ def test_bad_input_gets_a_short_message(cli, toy_model, words, message):
         (["generate", "hi", "--temprature", "1"], "Did you mean --temperature?"),
         (["generate", "hi", "--model", "gpt2"], "Did you mean --target?"),
         (["chat", "--model=gpt2"], "Did you mean --target?"),
+        (["generate", "gpt2", "hi"], "give a model with --target"),
+        (["train", "--quantize", "int8"], "write quantize=int8"),
         (["serv"], "Did you mean serve?"),
         (["--verison"], "Did you mean --version?"),
         (["generate", "hi", "--head", "smolm2-135m"], "Did you mean smollm2-135m?"),

@@ -288,7 +288,7 @@ def test_experts_that_are_stored_stacked_are_read(tmp_path):
 
 
 def test_a_target_without_mtp_weights_says_so(toy_model):
-    with pytest.raises(DraftheadError, match="found no MTP weights"):
+    with pytest.raises(DraftheadError, match=r"found no MTP weights(?!.*_Declared)"):
         Engine.from_pretrained("target-mtp", toy_model)
 
 

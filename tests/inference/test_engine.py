@@ -132,6 +132,16 @@ def test_likely_slips_are_named(chat_model):
         Engine.from_pretrained(tiny.make_model())
 
 
+def test_a_target_alone_gets_a_drafter_and_a_bias_takes_openais_keys(toy_model):
+    engine = Engine.from_pretrained(target=toy_model)
+    assert "prompt lookup" in engine.summary
+    assert engine.generate([[1]], 2, logit_bias={"5": 100})[0].token_ids == [5, 5]
+    by_model = Engine.from_pretrained(target=toy_model, draft_model=toy_model)
+    assert (
+        by_model.summary == Engine.from_pretrained(None, toy_model, draft_model=toy_model).summary
+    )
+
+
 def test_a_tokenizer_may_be_named(chat_model, toy_model, tmp_path):
     assert len(Engine.from_pretrained(None, chat_model, tokenizer=toy_model).tokenizer) == 12
     with pytest.raises(DraftheadError, match="there is no tokenizer at"):

@@ -327,6 +327,44 @@ def test_a_call_that_is_cut_short_does_not_finish_as_one(model):
         assert json.dumps(PAINT).startswith(choice.message.tool_calls[0].function.arguments)
 
 
+@pytest.mark.parametrize("name", HABITS)
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_call_that_is_cut_before_its_arguments_is_no_content(model, name, tool_choice):
+    served = model(name)
+    said = served.habits.thought + written(served, CALLS[1:])
+    served.says(said)
+    length = len(served.core.target.tokenizer.encode(said.partition("paint_all")[0] + "paint_all"))
+    for options, reason, names in (
+        ({"stop": "_all"}, "stop", []),
+        ({"max_tokens": length - 1}, "length", []),
+        ({"max_tokens": length + 1}, "length", ["paint_all"]),
+    ):
+        (choice,) = served.chat(tools=TOOLS, tool_choice=tool_choice, **options).choices
+        found = [call.function.name for call in choice.message.tool_calls or []]
+        assert (choice.message.content or "", choice.finish_reason, found) == ("", reason, names)
+
+
+def test_text_that_is_cut_where_a_call_might_open_stays_text(model):
+    served = model("smollm2")
+    served.says("1 < 2")
+    assert ask(served, max_tokens=3) == ("", "1 <", [])
+
+
+@pytest.mark.parametrize(
+    "fault", [{"type": "str"}, "string", {"$ref": "#/$defs/no"}, {"$ref": "#/$defs/bad"}]
+)
+def test_a_fault_in_a_tools_schema_loosens_only_its_own_part(model, fault):
+    served = model("qwen3")
+    inner = {"properties": {"c": fault, "d": {"const": 4}}, "required": ["d"], "type": "object"}
+    schema = {"properties": {"a": {"const": 1}, "b": inner}, "required": ["a", "b"]}
+    schema["$defs"] = {"bad": {"type": "int"}}
+    served.says(written(served, [("f", {"x": 2, "y": {"c": 3, "z": 5}})]))
+    options = {"tool_choice": "required", "parallel_tool_calls": False}
+    assert ask(served, tools=[tool("f", schema)], **options)[2] == [
+        ("f", {"a": 1, "b": {"c": 3, "d": 4}})
+    ]
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma"])
 def test_what_cannot_be_enforced_is_refused_only_in_a_strict_tool(model, name):
     served = model(name)
@@ -404,6 +442,7 @@ def test_calls_without_a_grammar_are_read_whole_or_else_come_as_text(scripted):
     assert ask(served, tool_choice=tool("paint_all"))[2] == CALLS[1:]
     served.says("<call>[no</call>!<end>")
     assert ask(served) == ("", "<call>[no</call>!", [])
+    assert ask(served, max_tokens=8) == ("", "", [])
 
 
 @pytest.mark.parametrize(

@@ -223,6 +223,7 @@ def test_what_is_not_text_is_refused(served, path, item, named):
 def test_errors_have_each_apis_shape_also_in_a_stream(served, monkeypatch):
     refusal = served.http.post(MESSAGES, headers={"Authorization": ""}).json()
     assert (refusal["type"], refusal["error"]["type"]) == ("error", "authentication_error")
+    assert "at least one message" in served.http.post(MESSAGES, json={"messages": []}).text
     monkeypatch.setattr(served.core.backend, "verify", mock.Mock(side_effect=MemoryError))
     *_, last = events_of(served.http.post(MESSAGES, json={"messages": HI, "stream": True}))
     assert (last["type"], last["error"]["type"]) == ("error", "api_error")
