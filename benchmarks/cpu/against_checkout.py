@@ -17,7 +17,7 @@ from pathlib import Path
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADS = {"drafted": "smollm2-135m", "plain": None}
-BATCH = 16
+ROUNDS = 3
 CHAT_TURNS = 3
 
 
@@ -112,6 +112,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 16])
     add_prompt_options(parser)
     arguments = parser.parse_args()
     _, requests = Workload(arguments).requests(open_target(TARGET, device="cpu"), 128)
@@ -119,15 +120,18 @@ def main() -> None:
     checkouts = [Checkout(None), Checkout(arguments.other)]
     for name in HEADS:
         compare(checkouts, name, [[prompts[0][::-1]]])  # to warm up
-        print(compare(checkouts, name, [[prompt] for prompt in prompts]), flush=True)
-        # Each batch has prompts of every task.
-        count = max(len(prompts) // BATCH, 1)
-        batches = [prompts[start::count][:BATCH] for start in range(count)]
-        # Another first token keeps them from reusing what batch 1 has cached.
-        print(
-            compare(checkouts, name, [[one[1:] for one in batch] for batch in batches]), flush=True
-        )
-    longest = [prompt[2:502] for prompt in sorted(prompts, key=len)[-3:]]
+        for size in arguments.batch_sizes:
+            # Each batch has prompts of every task. Large ones are few, and so are run several times.
+            count = max(len(prompts) // size, 1)
+            rounds = range(1, ROUNDS + 1) if size > 1 else [0]
+            # Another first token keeps a round from reusing what an earlier one has cached.
+            batches = [
+                [prompt[skipped:] for prompt in prompts[start::count][:size]]
+                for skipped in rounds
+                for start in range(count)
+            ]
+            print(compare(checkouts, name, batches), flush=True)
+    longest = [prompt[ROUNDS + 1 :][:500] for prompt in sorted(prompts, key=len)[-3:]]
     for label, checkout in zip(("this", "the other"), checkouts, strict=True):
         print(
             f"three chats in turn, {label} checkout:",
