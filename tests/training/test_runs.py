@@ -55,9 +55,11 @@ def test_defaults_work_on_a_toy_target_and_the_recorded_tau_is_the_engines(toy_h
         with torch.no_grad():
             states = target.model(tokens[None, :-1], output_hidden_states=True).hidden_states
         answers.append(Answer(tokens, len(prompt), torch.cat(states[1:4], -1)[0]))
-    drafter = head_drafter(stored.head.bind(target).freeze(target.dtype), target, quantized=True)
+    drafter = load_core(toy_head, device="cpu").drafter
     assert replay(drafter, target, answers, branching=True) == tau > 2
-    # Training rounds the states to bfloat16, which can flip a near-tie for a tree's last node.
+    # Training rounds the states to bfloat16, and the engine the output rows. Either can flip a
+    # near-tie for a tree's last node.
+    drafter = head_drafter(stored.head.bind(target).freeze(target.dtype), target, quantized=True)
     rounded = [answer._replace(states=answer.states.bfloat16().float()) for answer in answers]
     assert recorded["tau"] == replay(drafter, target, rounded, branching=True)
     assert recorded["tau"] == pytest.approx(tau, rel=0.04)
