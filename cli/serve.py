@@ -89,6 +89,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--learn", metavar="DIR", help="train the head on the traffic when idle, and keep it in DIR"
     )
+    parser.add_argument(
+        "--learn-share",
+        type=float,
+        default=0,
+        metavar="SHARE",
+        help="also give --learn this share of a busy server's time, from 0 to 0.5 (default: 0)",
+    )
 
 
 def _keys_in(text: str, source: str) -> list[str]:
@@ -184,7 +191,8 @@ def _load_to_learn(arguments: Namespace, stack: ExitStack) -> tuple[EngineCore, 
         elif arguments.head in (None, AUTO, LOOKUP):
             arguments.target = arguments.target or stored.target_name
     core = _load(arguments)
-    learning = Learning(core, folder, core.drafter.head_name if core.drafter else None)
+    head = core.drafter.head_name if core.drafter else None
+    learning = Learning(core, folder, head, arguments.learn_share)
     stack.enter_context(closing(learning))
     note(f"learning into {folder.path}, in process {learning.learner.pid}")
     return core, learning
@@ -195,6 +203,10 @@ def _check(arguments: Namespace) -> None:
         raise DraftheadError("give the model once: as MODEL, or with --target.")
     if not all(name.strip() for name in arguments.served_model_name):
         raise DraftheadError("--served-model-name is empty.")
+    if not 0 <= arguments.learn_share <= 0.5:
+        raise DraftheadError(f"--learn-share must be from 0 to 0.5, not {arguments.learn_share}.")
+    if arguments.learn_share and arguments.learn is None:
+        raise DraftheadError("--learn-share needs --learn.")
     for origin in arguments.allow_origin:
         if not re.fullmatch(r"\*|null|[\w+.-]+://[^/*\s]+/?", origin):
             raise DraftheadError(

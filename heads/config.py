@@ -27,12 +27,14 @@ class TargetRecord:
         return cls(target.name, target.hidden_size, target.num_layers, target.vocab_size, signature)
 
     def same_weights(self, other: "TargetRecord", error: float = 0) -> bool:
-        """Compares the signatures, up to half precision and the `error` of quantized weights."""
-        mine = torch.tensor(self.signature)
-        theirs = torch.tensor(other.signature)
-        return mine.shape == theirs.shape and torch.allclose(
-            mine, theirs, rtol=0.01, atol=1e-6 + error
-        )
+        """Compares the signatures, up to half precision and the `error` of quantized weights.
+
+        One from a target without its layers is shorter, and holds only the lm_head's weights.
+        """
+        count = min(len(self.signature), len(other.signature))
+        mine = torch.tensor(self.signature[:count])
+        theirs = torch.tensor(other.signature[:count])
+        return count > 0 and torch.allclose(mine, theirs, rtol=0.01, atol=1e-6 + error)
 
     def is_of(self, target: Target) -> bool:
         """Tells whether a target has these weights, perhaps quantized."""

@@ -4,7 +4,7 @@
 WORK ?= .work
 PYTHON ?= python3
 JOBS ?= 2
-# A Python that has vLLM. Where this one has none, that check says that it was skipped.
+# A Python that has vLLM. Where this one has none, those checks say that they were skipped.
 VLLM_PYTHON ?= $(PYTHON)
 CHROMIUM ?= /usr/bin/chromium
 
@@ -23,11 +23,11 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_PROGRESS_BARS := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: all tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm agents page llama-tools gguf
+.PHONY: all tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm teacher lm-eval guidellm agents page llama-tools gguf
 .DELETE_ON_ERROR:
 .SECONDARY:
 
-all: tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm lm-eval guidellm agents page
+all: tokenizers gguf-files llama-drafts llama-tau speculators dflash vllm teacher lm-eval guidellm agents page
 
 tokenizers: $(WORK)/llama_tokenize $(WORK)/ggml-vocab-tekken.gguf
 	$(CHECK) tokenizers_check.py $< $(SOURCE)/models $(WORK)/ggml-vocab-tekken.gguf
@@ -49,6 +49,9 @@ dflash: $(WORK)/dflash
 
 vllm:
 	$(CHECK) vllm_check.py $(VLLM_PYTHON) $(CASES)
+
+teacher:
+	$(OURS) teacher_check.py $(VLLM_PYTHON)
 
 lm-eval: $(WORK)/clients/installed
 	$(OURS) lm_eval_check.py $(CLIENTS)/lm_eval

@@ -17,8 +17,6 @@ data:
 train:
   epochs: 2
   batch_tokens: 65536
-  accumulation: 2
-  checkpointing: true
   depth: 6
   evaluations: 20
   save_every: 200

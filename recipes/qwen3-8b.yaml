@@ -16,7 +16,6 @@ data:
 train:
   epochs: 2
   batch_tokens: 65536
-  accumulation: 2
   depth: 6
   evaluations: 20
   save_every: 200

@@ -1,6 +1,7 @@
 """The one thread that touches the model. Requests and aborts reach it by a queue, between steps."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -88,8 +89,11 @@ class Worker:
         while True:
             try:
                 if self._groups and self._inbox.empty():
+                    started = time.monotonic()
                     with self.health.stepping():
                         self._step()
+                    if self._learning:
+                        self._learning.use_share(time.monotonic() - started)
                 elif command := self._next_command():
                     command()
                 else:

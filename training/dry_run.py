@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from accelerate import init_empty_weights
 
-from drafthead.training import processes
+from drafthead.training import memory, processes
 from drafthead.training.init.new_head import prepare_head
 from drafthead.training.plan import Plan
 from drafthead.training.recipe import Recipe
@@ -20,6 +20,7 @@ from drafthead.training.setup import (
     run_folder_of,
     store_path_of,
 )
+from drafthead.training.vllm.launch import serve_command
 from drafthead.utils.console import json_line, printable
 from drafthead.utils.device import resolve_device
 
@@ -47,6 +48,10 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
             world,
             shards,
         )
+    local = 1 if gpus else processes.on_this_machine()
+    budget = memory.budget_bytes(full, device, local)
+    full = memory.sized(full, plan, budget, memory.fitting_steps(full, head, plan, budget)[0])
+    plan = plan.with_step(head, full.train)
     keys = [
         f"  {key}={json_line(value)}"
         for key, value in full.portable().items()
@@ -60,7 +65,11 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
             *keys,
             where,
             describe_head(head, full),
-            *plan.lines(store_path_of(full, folder)),
+            *plan.lines(full, store_path_of(full, folder)),
         ]
+        if full.data.server.states:
+            lines += ["start the teacher with:", serve_command(full, meta_target)]
         print(printable("\n".join(lines)))
+    if budget is not None and plan.total > budget:
+        raise memory.too_large(plan, budget)
     plan.check_disk(full, store_path_of(full, folder))

@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.sharding import sharded_layers, weight_bytes
+from drafthead.targets.loading.tables import TablesOnlyTarget
 from drafthead.targets.models.sizes import Sizes
 from drafthead.targets.target import Target
 from drafthead.training.data.generation.generator import stored_taps
@@ -128,8 +129,14 @@ class Plan:
     """The data, memory, disk and steps that a run will take."""
 
     amount: Amount | None  # None where only the clock ends the writing
-    memory: dict[str, float]  # bytes on each device
-    writing: float  # more bytes there, before training starts
+    row: Amount  # the mean one
+    world: int
+    # Bytes on each device.
+    target: float
+    head: float  # with its gradients and its optimizer
+    step: float  # or a validation, if that takes more
+    text: float  # in the KV cache, for an example of the mean length
+    longest_text: float
     disk: dict[str, float]
     cache: float | None  # bytes that all states would take
     steps: int | None  # None where only the clock ends the training
@@ -157,27 +164,15 @@ class Plan:
         trained = sum(weight.numel() for weight in head.parameters() if weight.requires_grad)
         checkpoint = 4 * (weights + trained * (1 if train.optimizer == "muon" else 2))
         layers = [weight_bytes(layer) for layer in sharded_layers(target)] if shards > 1 else [0]
-        anchors = train.batch_tokens / world / train.accumulation + row.answer_tokens / max(
-            row.examples, 1
-        )
-        slots = anchors * row.tokens / max(row.answer_tokens, 1)
-        length = row.tokens / max(row.examples, 1)
+        length = math.ceil(row.tokens / max(row.examples, 1))
         packed = (
             1.5 if target.device.type == "cpu" and target.dtype.itemsize == 4 and shards == 1 else 1
         )
         held = (
             target.nbytes
-            if isinstance(target, MappedTarget)
+            if isinstance(target, MappedTarget | TablesOnlyTarget)
             else packed * weight_bytes(target.model)
         )
-        memory = {
-            "target": held - sum(layers) * (1 - 1 / shards) + 2 * max(layers),
-            "head and optimiser": checkpoint + 4 * (trained + len(head.vocab) * head.hidden_size),
-            "a step, or validation": max(
-                step_bytes(head, train, slots, anchors, length), 6 * weights
-            ),
-        }
-        batch = 1 if data.server.url or data.answers == "data" else data.batch_size
 
         # A checkpoint and the head are each there twice while they are replaced.
         disk: dict[str, float] = {"checkpoints": 2 * checkpoint + 4 * weights}
@@ -189,14 +184,39 @@ class Plan:
             disk["states"] = {"online": 0, "auto": min(cache, data.disk_gb * 1e9), "cache": cache}[
                 data.states
             ]
-        return cls(
-            amount,
-            memory,
-            batch * _text_bytes(target, shape, data.max_length),
-            disk,
-            cache,
-            _steps(train, amount),
+        plan = cls(
+            amount=amount,
+            row=row,
+            world=world,
+            target=held - sum(layers) * (1 - 1 / shards) + 2 * max(layers),
+            head=checkpoint + 4 * (trained + len(head.vocab) * head.hidden_size),
+            step=0,
+            text=0 if data.server.states else _text_bytes(target, shape, length),
+            longest_text=0 if data.server.states else _text_bytes(target, shape, data.max_length),
+            disk=disk,
+            cache=cache,
+            steps=_steps(train, amount),
         )
+        return plan.with_step(head, train)
+
+    @property
+    def total(self) -> float:
+        return self.target + self.head + self.step
+
+    def share(self, train: TrainRecipe) -> float:
+        """Returns the answer tokens of a micro-batch, which its last example may overshoot."""
+        assert train.batch_tokens
+        tokens = min(train.batch_tokens, self.amount.answer_tokens if self.amount else math.inf)
+        return tokens / self.world / train.accumulation
+
+    def with_step(self, head: Head, train: TrainRecipe) -> "Plan":
+        """Returns the plan for another `train.accumulation` or `train.checkpointing`."""
+        row = self.row
+        anchors = self.share(train) + row.answer_tokens / max(row.examples, 1)
+        slots = anchors * row.tokens / max(row.answer_tokens, 1)
+        step = step_bytes(head, train, slots, anchors, row.tokens / max(row.examples, 1))
+        validation = 6 * sum(weight.numel() for weight in head.parameters())
+        return replace(self, step=max(step, validation))
 
     def check_disk(self, recipe: Recipe, store: Path) -> None:
         """Refuses a run that will not fit on the disk. States that are optional do not count."""
@@ -210,8 +230,16 @@ class Plan:
                 f"{way}, or name a folder on a larger disk with --out or data.store."
             )
 
-    def lines(self, store: Path) -> list[str]:
+    def lines(self, recipe: Recipe, store: Path) -> list[str]:
         amount = self.amount
+        memory = {
+            "target": self.target,
+            "head and optimiser": self.head,
+            "a step, or validation": self.step,
+        }
+        is_read = recipe.data.server.url or recipe.data.answers == "data"
+        writing = self.longest_text * (1 if is_read else recipe.data.batch_size or 1)
+        checkpointing = ", with checkpointing" * recipe.train.checkpointing
         data = "as many examples as train.minutes allows"
         if amount:
             data = f"about {amount.examples:,.0f} examples, {amount.tokens:,.0f} tokens, {amount.answer_tokens:,.0f}"
@@ -226,8 +254,9 @@ class Plan:
             f"steps: at most about {self.steps:,}"
             if self.steps
             else "steps: as many as train.minutes allows",
-            f"memory of each process: {size(sum(self.memory.values()))} ({_listed(self.memory)})",
-            f"memory while generating: {size(self.memory['target'])} and up to {size(self.writing)} of KV cache",
+            f"micro-batches in each process's step: {recipe.train.accumulation}{checkpointing}",
+            f"memory of each process: {size(self.total)} ({_listed(memory)})",
+            f"memory while generating: {size(self.target)} and up to {size(writing)} of KV cache",
             f"disk: {size(sum(self.disk.values()))} ({_listed(self.disk)}) of {size(free_bytes(store))} free{unused}",
         ]
 

@@ -4,6 +4,7 @@ H in a docstring is the target's hidden size.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.resources import files
@@ -22,6 +23,7 @@ _LOCAL = (
     *("out", "engine", "shard_target", "wandb."),
     *("data.store", "data.states", "data.memory_gb", "data.disk_gb", "data.server"),
     *("train.save_every", "train.log_every", "train.accumulation", "train.checkpointing"),
+    "train.memory_gb",
 )
 
 
@@ -77,9 +79,11 @@ class TrainRecipe:
     Default: 1024 on a CPU, else 8192, and at most 8H.
     """
     accumulation: int = bounded(1)
-    """Splits each process's share of a step into this many parts."""
+    """Splits each process's share of a step into this many parts. The default rises to fit."""
     checkpointing: bool = False
-    """Turns on activation checkpointing."""
+    """Turns on activation checkpointing. It comes on by itself where nothing else fits."""
+    memory_gb: float | None = bounded(None, low=1e-6)
+    """Sets the memory that each process plans with. Default: what its device has free."""
     precision: Literal["float32", "bfloat16"] | None = None
     """Sets the head's autocast precision. Default: bfloat16 where the hardware gains by it."""
     depth: int | None = bounded(None, high=32)
@@ -172,6 +176,10 @@ class Recipe:
             )
         if self.data.answers == "data" and not self.data.sources:
             raise DraftheadError("data.answers=data needs --data.")
+        if self.data.server.states and (self.quantize or self.shard_target):
+            raise DraftheadError(
+                "with data.server.states, vLLM runs the target. Leave out quantize and shard_target."
+            )
         if self.wandb != WandbRecipe() and not self.wandb.project:
             raise DraftheadError("wandb.project is missing. It is what turns Weights & Biases on.")
 
@@ -189,7 +197,7 @@ class Recipe:
     def shareable(self) -> dict[str, Any]:
         """Returns the portable keys, without the folders that things lie in on this machine."""
         values = self.portable()
-        for key in "target", "head.init", "data.source":
+        for key in "target", "head.init", "data.source", "data.writer":
             values[key] = shareable_name(values[key])
         for source in values["data.mix"]:
             source["path"] = shareable_name(source["path"])
@@ -253,6 +261,10 @@ def _build(values: dict[str, Any]) -> Recipe:
         values["head"] = _gather_options(values["head"])
     if isinstance(values.get("engine"), str):
         values["engine"] = [name.strip() for name in values["engine"].split(",")]
+    data = values.get("data")
+    server = data.get("server") if isinstance(data, dict) else None
+    if isinstance(server, dict) and isinstance(url := server.get("url"), str | None):
+        server["url"] = re.split(r"\s*,\s*(?=\w+://)", url.strip()) if url else []
     return build(Recipe, values)
 
 

@@ -1,11 +1,10 @@
 """Runs training from end to end: it checks, loads, generates data and trains."""
 
-import gc
 import math
 import os
 import shlex
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,17 +14,18 @@ from accelerate import Accelerator
 from drafthead.evaluation.prompts import reads_english
 from drafthead.heads.checkpoint import load_head
 from drafthead.heads.names import as_head_name
-from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.auto import open_target
 from drafthead.targets.loading.pretrained import is_gguf, load_target
 from drafthead.targets.loading.sharding import ShardedTarget, held_bytes, lockstep
+from drafthead.targets.loading.tables import TablesOnlyTarget
 from drafthead.targets.target import Target
-from drafthead.training import processes
+from drafthead.training import memory, processes
 from drafthead.training.checkpoint import RunState
 from drafthead.training.data.dataset import Corpus
 from drafthead.training.data.generation.generator import DataGenerator, data_origin, open_store
+from drafthead.training.data.generation.teacher import Teacher
+from drafthead.training.data.generation.writers import Writer
 from drafthead.training.data.readers.files import tally
 from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import MANIFEST, Shard, Store, claim_store
@@ -33,7 +33,7 @@ from drafthead.training.init.new_head import Start, fit_to_data, prepare_head
 from drafthead.training.metrics import Metrics
 from drafthead.training.objective.unroll import CHUNK_LOGITS
 from drafthead.training.plan import Plan, size
-from drafthead.training.processes import on_main, say
+from drafthead.training.processes import agree, on_main, say
 from drafthead.training.recipe import Recipe
 from drafthead.training.run_folder import RunFolder
 from drafthead.training.setup import (
@@ -44,13 +44,14 @@ from drafthead.training.setup import (
     run_folder_of,
     store_path_of,
 )
+from drafthead.training.teachers import open_teacher, open_writer
 from drafthead.training.time_split import TimeSplit, seconds_per_token
 from drafthead.training.trainer import Trainer
 from drafthead.training.verdict import next_command, verdict
 from drafthead.utils.limits import limit_threads
 
 if TYPE_CHECKING:
-    from drafthead.training.data.generation.client import CompletionsClient
+    from drafthead.training.data.generation.servers import Servers
 
 
 def _load(recipe: Recipe, meta_target: Target, shards: int, trust_remote_code: bool) -> Target:
@@ -58,6 +59,9 @@ def _load(recipe: Recipe, meta_target: Target, shards: int, trust_remote_code: b
     assert name
     if is_gguf(name):
         return meta_target  # which has mapped the file
+    if isinstance(meta_target, TablesOnlyTarget):
+        meta_target.load_tables()
+        return meta_target
     if shards == 1:
         return open_target(
             name,
@@ -85,7 +89,7 @@ class _Run:
         self.accelerator = accelerator
         self.began = began  # moves back by the time that earlier attempts took
         self.rows: RowIndex | None = None
-        self.server: CompletionsClient | None = None
+        self.servers: Servers | None = None
         self.shards = 1
 
     def load(self, fsdp: bool, trust_remote_code: bool) -> Target:
@@ -100,13 +104,13 @@ class _Run:
         self.rows = on_main(
             self.accelerator, lambda: index_rows(recipe, meta_target, folder.rows, revisions)
         )
-        if recipe.data.server.url and not folder.checkpoint.exists() and not folder.finished:
-            from drafthead.training.data.generation import client  # it imports openai
+        server = recipe.data.server
+        if server.url and not (server.states or folder.checkpoint.exists() or folder.finished):
+            from drafthead.training.data.generation.servers import Servers  # it imports openai
 
             template = Template(meta_target, recipe.data.template)
-            self.server = client.CompletionsClient(
-                recipe.data.server, template, recipe.target, self.accelerator.num_processes
-            )
+            world = self.accelerator.num_processes
+            self.servers = Servers.for_answers(server, template, recipe.target, world)
         self.shards = count_shards(recipe, meta_target, processes.on_this_machine(), fsdp)
         return _load(recipe, meta_target, self.shards, trust_remote_code)
 
@@ -126,27 +130,42 @@ class _Run:
                 f"warning: {store_path} is gone, so the data and the target cannot be compared with the run's"
             )
 
-    def generate_data(self, backend: Backend, start: Start) -> tuple[Corpus, Metrics | None]:
+    def fit_memory(self, target: Target, start: Start) -> tuple[Start, Plan]:
+        """Sizes the steps by the plan and then by trying one, before any data is generated."""
+        accelerator = self.accelerator
+        head = start.head
+        recipe = start.recipe
+        world = accelerator.num_processes
+        plan = on_main(
+            accelerator, lambda: Plan.of(recipe, head, target, self.rows, world, self.shards)
+        )
+        own = memory.budget_bytes(recipe, target.device, processes.on_this_machine())
+        assert own
+        budget = -agree(accelerator, -own)[0]
+        ways = memory.fitting_steps(recipe, head, plan, budget)
+        with lockstep(target):
+            first = memory.first_that_runs(ways, recipe, head, target, plan)
+        train = ways[int(agree(accelerator, first)[0])]
+        if train != recipe.train:
+            checkpointing = " train.checkpointing=true" * train.checkpointing
+            say(f"to fit {size(budget)}: train.accumulation={train.accumulation}{checkpointing}")
+        return start._replace(recipe=memory.sized(recipe, plan, budget, train)), plan
+
+    def generate_data(
+        self, teacher: Teacher, start: Start, plan: Plan
+    ) -> tuple[Corpus, Metrics | None]:
         """Records the run, and adds the examples that the store lacks."""
         accelerator = self.accelerator
         folder = self.folder
         recipe = start.recipe
-        target = backend.target
+        target = teacher.target
         store_path = store_path_of(recipe, folder)
         with ExitStack() as stack:
             on_main(accelerator, lambda: stack.enter_context(claim_store(store_path)))
             store = open_store(store_path, target, recipe, self.rows)
             if not store.rounds:
-                plan = partial(
-                    Plan.of,
-                    recipe,
-                    start.head,
-                    target,
-                    self.rows,
-                    accelerator.num_processes,
-                    self.shards,
-                )
-                on_main(accelerator, lambda: plan().check_disk(recipe, store_path))
+                on_main(accelerator, lambda: plan.check_disk(recipe, store_path))
+            writer = Writer(teacher) if store.rounds else open_writer(teacher, recipe, self.servers)
             provenance = {
                 "lineage": start.lineage,
                 "target_revision": target.revision,
@@ -173,49 +192,52 @@ class _Run:
                 self.given.data.tokens or recipe.data.store or "data.time_share" in recipe.stated
             )
             fits = recipe.train.minutes and not is_set
-            split = partial(self._time_split, store, backend, start) if fits else None
-            shards = DataGenerator(store, backend, recipe, self.rows, self.server).fill(
-                accelerator, seconds, split
-            )
-        gc.collect()  # an engine with graphs holds its KV cache in a reference cycle
-        corpus = Corpus(store, shards, backend, recipe)
+            split = partial(self._time_split, store, teacher, start) if fits else None
+            generator = DataGenerator(store, writer, recipe, self.rows)
+            shards = generator.fill(accelerator, seconds, split)
+        corpus = Corpus(store, shards, teacher, recipe)
         written = (
             f"data: {len(corpus.anchors):,} examples, {sum(corpus.anchors):,} tokens to learn from"
         )
         say("; ".join(filter(None, [written, tally(corpus.counts)])))
         return corpus, metrics
 
-    def _time_split(self, store: Store, backend: Backend, start: Start) -> TimeSplit:
+    def _time_split(self, store: Store, teacher: Teacher, start: Start) -> TimeSplit:
         """Measures training on the held-out answers, in every process."""
         accelerator = self.accelerator
         train = start.recipe.train
         assert train.minutes
         accelerator.wait_for_everyone()  # for the first process to store them
-        held_out = Corpus(store, [Shard(store.path("held-out"))], backend, start.recipe)
-        with lockstep(backend.target):
+        held_out = Corpus(store, [Shard(store.path("held-out"))], teacher, start.recipe)
+        with lockstep(teacher.target):
             cost = seconds_per_token(start.head, held_out, train)
         end = self.began + 60 * train.minutes
         return TimeSplit.of(train, end, cost, sum(held_out.anchors), accelerator.num_processes)
 
     def train(self, target: Target, start: Start) -> RunState:
         """Generates the data and trains. The state is unfinished if a signal ended the run."""
+        processes.keep_freed_memory(
+            chunked=(start.recipe.train.batch_tokens or 0) * len(start.head.vocab) > CHUNK_LOGITS
+        )
+        start, plan = self.fit_memory(target, start)
+        world = self.accelerator.num_processes
+        with closing(open_teacher(target, start.recipe, world, self.folder)) as teacher:
+            return self._train(teacher, start, plan)
+
+    def _train(self, teacher: Teacher, start: Start, plan: Plan) -> RunState:
         head = start.head
         recipe = start.recipe
-        processes.keep_freed_memory(
-            chunked=(recipe.train.batch_tokens or 0) * len(head.vocab) > CHUNK_LOGITS
-        )
-        with lockstep(target):
-            backend = choose_backend(target)
+        target = teacher.target
         world = self.accelerator.num_processes
         say(
-            f"{target.name} in {target.precision} on {target.device}, processes: {world}; verifies {backend.summary}"
+            f"{target.name} in {target.precision} on {target.device}, processes: {world}; {teacher.summary}"
         )
         say(describe_head(head, recipe))
         if self.rows is None and not reads_english(target):
             say(
                 "warning: the target has no tokenizer that reads English, so it is prompted with random tokens"
             )
-        corpus, metrics = self.generate_data(backend, start)
+        corpus, metrics = self.generate_data(teacher, start, plan)
 
         if self.folder.checkpoint.exists():
             self.folder.checkpoint.restore_head(head)

@@ -9,7 +9,9 @@ import torch
 from drafthead.heads.base import Head
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.auto import open_meta_target
+from drafthead.targets.loading.pretrained import is_gguf
 from drafthead.targets.loading.sharding import too_large
+from drafthead.targets.loading.tables import TablesOnlyTarget
 from drafthead.targets.target import Target
 from drafthead.training.data.generation.turns import check_row
 from drafthead.training.data.readers.files import Reader, tally
@@ -47,11 +49,16 @@ def index_rows(
 def load_meta_target(recipe: Recipe, device: torch.device, trust_remote_code: bool) -> Target:
     assert recipe.target
     dtype = resolve_dtype(recipe.dtype, device)
-    return open_meta_target(recipe.target, dtype, device, trust_remote_code, recipe.quantize)
+    if recipe.data.server.states and is_gguf(recipe.target):
+        raise DraftheadError("with data.server.states, give the original model and no GGUF file.")
+    target = open_meta_target(recipe.target, dtype, device, trust_remote_code, recipe.quantize)
+    return TablesOnlyTarget(target) if recipe.data.server.states else target
 
 
 def count_shards(recipe: Recipe, meta_target: Target, local: int, asked: bool = False) -> int:
     """Returns over how many of a machine's `local` processes the target is spread."""
+    if recipe.data.server.states:
+        return 1
     wanted = (
         (asked or too_large(meta_target)) if recipe.shard_target is None else recipe.shard_target
     )

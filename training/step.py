@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from drafthead.training.data.store import Example
 from drafthead.training.objective.kernels import prepare_for_device
 from drafthead.training.objective.losses import Objective
 from drafthead.training.objective.optimizer import make_optimizers
-from drafthead.training.objective.sampled_softmax import SampledSoftmax
+from drafthead.training.objective.sampled_softmax import SampledSoftmax, sample_softmax
 from drafthead.training.recipe import TrainRecipe
 from drafthead.utils.errors import DraftheadError
 
@@ -57,6 +58,21 @@ def micro_batch_loss(
     with torch.autocast(target.device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
         loss: torch.Tensor = objective(batch, sampled_softmax) * part.weight / share
     return loss
+
+
+def trial_backward(
+    head: Head, target: TokenTables, recipe: TrainRecipe, examples: Sequence[Example]
+) -> None:
+    """Runs a forward and a backward for what they cost, and leaves the head as it is."""
+    # A new head would follow hardly any draft, and so look cheaper than it will be.
+    objective = Objective(head, replace(recipe, follow_top=0))
+    part = MicroBatch(examples, range(len(examples)), 1)
+    sampled_softmax = sample_softmax(head, examples, recipe.shortlist, seed=0)
+    loss = micro_batch_loss(objective, head, target, recipe, part, sampled_softmax)
+    trained = [weight for weight in head.parameters() if weight.requires_grad]
+    torch.autograd.grad(loss, trained, materialize_grads=True)[
+        0
+    ].sum().item()  # waits for the device
 
 
 class Updater:

@@ -1,17 +1,13 @@
 """Divides `train.minutes` between generating data and training, by their measured speeds."""
 
 import time
-from dataclasses import dataclass, replace
-
-import torch
+from dataclasses import dataclass
 
 from drafthead.heads.base import Head
 from drafthead.training.data.collate import batch_order
 from drafthead.training.data.dataset import Corpus
-from drafthead.training.objective.losses import Objective
-from drafthead.training.objective.sampled_softmax import sample_softmax
 from drafthead.training.recipe import TrainRecipe
-from drafthead.training.step import MicroBatch, micro_batch_loss
+from drafthead.training.step import trial_backward
 
 _EPOCHS = 2  # that there should be time for
 _TRIAL_TOKENS = 512
@@ -23,20 +19,11 @@ def seconds_per_token(head: Head, corpus: Corpus, recipe: TrainRecipe) -> float:
     assert recipe.batch_tokens
     if not sum(corpus.anchors):
         return 0
-    # A new head would follow hardly any draft, and so look faster than it will be.
-    objective = Objective(head, replace(recipe, follow_top=0))
-    trained = [weight for weight in head.parameters() if weight.requires_grad]
     order = batch_order(corpus.anchors, min(recipe.batch_tokens, _TRIAL_TOKENS), seed=0)
     indices = [index for index in next(order) if corpus.anchors[index]]
     for taken in indices[:1], indices:  # the first pass warms up
         started = time.monotonic()
-        part = MicroBatch(corpus.take(taken), taken, 1)
-        sampled_softmax = sample_softmax(head, part.examples, recipe.shortlist, seed=0)
-        loss = micro_batch_loss(
-            objective, head, corpus.backend.target, recipe, part, sampled_softmax
-        )
-        gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
-        gradients[0].sum().item()  # waits for the device
+        trial_backward(head, corpus.target, recipe, corpus.take(taken))
     return (time.monotonic() - started) / sum(corpus.anchors[index] for index in indices)
 
 

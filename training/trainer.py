@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, pairwise
 
 import torch
 from accelerate import Accelerator
@@ -65,7 +65,7 @@ class Trainer:
         self.state = folder.checkpoint.state()
         if self.state.matrices is None:
             self.state.matrices = (matrices_by_shape if self.state.step else hidden_matrices)(head)
-        target = corpus.backend.target
+        target = corpus.target
         self.updater = Updater(head, target, recipe.train, accelerator, self.state.matrices)
         if folder.checkpoint.exists():
             folder.checkpoint.restore_optimizers(self.updater.optimizers)
@@ -78,20 +78,30 @@ class Trainer:
             math.inf if "train.evaluations" in recipe.stated else _VALIDATION_SHARE
         )
 
-    def _micro_batches(self, indices: list[int]) -> Iterator[MicroBatch]:
-        """Yields this process's parts of a global batch, each loaded only when it is due."""
+    def _own_parts(self, indices: list[int]) -> list[list[int]]:
+        """Returns this process's parts of a global batch. All have as many, so some may be empty."""
         world = self.accelerator.num_processes
-        anchors = self.corpus.anchors
-        tokens = sum(anchors[index] for index in indices)
-        parts = balance(indices, anchors, world * self.recipe.accumulation)
-        # Every process makes the same number of passes. One without examples has a weight of zero.
+        parts = balance(indices, self.corpus.anchors, world * self.recipe.accumulation)
         passes = math.ceil(sum(map(bool, parts)) / world)
-        for number, part in enumerate(parts[self.accelerator.process_index :: world][:passes], 1):
+        return parts[self.accelerator.process_index :: world][:passes]
+
+    def _prefetched(self, batches: Iterator[list[int]]) -> Iterator[list[int]]:
+        """Yields the batches, and lets the teacher work one batch ahead."""
+        for batch, following in pairwise(batches):
+            for indices in batch, following:
+                self.corpus.prefetch([index for part in self._own_parts(indices) for index in part])
+            yield batch
+
+    def _micro_batches(self, indices: list[int]) -> Iterator[MicroBatch]:
+        """Yields this process's micro-batches, each loaded only when it is due."""
+        tokens = sum(self.corpus.anchors[index] for index in indices)
+        parts = self._own_parts(indices)
+        for number, part in enumerate(parts, 1):
             taken = part or indices[:1]
-            with lockstep(self.corpus.backend.target):
+            with lockstep(self.corpus.target):
                 examples = self.corpus.take(taken)
             seeds = [hash((self.seed, self.state.step, index)) % 2**32 for index in taken]
-            yield MicroBatch(examples, seeds, bool(part) / tokens, is_last=number == passes)
+            yield MicroBatch(examples, seeds, bool(part) / tokens, is_last=number == len(parts))
 
     def _step(self, indices: list[int]) -> dict[str, float]:
         """Trains on a global batch, and returns the figures to log."""
@@ -127,7 +137,7 @@ class Trainer:
         )
         if self.folder.has_head:
             message += f" The best head so far stays in {self.folder.path} until it is beaten."
-        if self.corpus.backend.target.dtype == torch.float16:
+        if self.corpus.target.dtype == torch.float16:
             message += (
                 "\nIf the target overflows float16, set dtype=bfloat16 and choose another --out."
             )
@@ -152,9 +162,8 @@ class Trainer:
         state = self.state
         main = self.accelerator.is_main_process
         assert recipe.batch_tokens
-        batches = islice(
-            batch_order(self.corpus.anchors, recipe.batch_tokens, self.seed), state.step, None
-        )
+        order = batch_order(self.corpus.anchors, recipe.batch_tokens, self.seed)
+        batches = self._prefetched(islice(order, state.step, None))
         deadline = began + 60 * recipe.minutes if recipe.minutes else math.inf
         last = self._last_step()
         started = time.monotonic()

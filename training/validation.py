@@ -35,7 +35,7 @@ class Validator:
         self.corpus = corpus
         self.recipe = recipe
         self.folder = folder
-        self.target = corpus.backend.target
+        self.target = corpus.target
         self._saved = DTYPES[recipe.train.save_dtype]
         self._examples = corpus.aside("held-out")
         self.held_out = self._answers(self._examples)
@@ -63,7 +63,7 @@ class Validator:
 
     def _tau(self, frozen: Head | None, answers: list[Answer], lookup: bool = False) -> float:
         drafter = None if frozen is None else head_drafter(frozen, self.target, quantized=True)
-        return replay(drafter, self.target, answers, self.corpus.backend.supports_trees, lookup)
+        return replay(drafter, self.target, answers, self.corpus.teacher.supports_trees, lookup)
 
     def measure(self, head: Head) -> dict[str, float]:
         frozen = self._frozen(head)

@@ -1,6 +1,7 @@
 """Names of models, heads and data sets: a local path, or `owner/name[/subfolder][@revision]`."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -53,6 +54,12 @@ class Location:
         except (OSError, errors.RevisionResolutionError):
             return self
         return replace(self, revision=found.resolved)
+
+    def optional_file(self, filename: str) -> Path | None:
+        """Returns a file or None. Offline or behind a mirror, a missing one is just out of reach."""
+        with suppress(OSError):
+            return self.file(filename)
+        return None
 
     def file(self, filename: str, repo_type: str = "model") -> Path | None:
         """Returns a file of this folder, downloaded if need be, or None if it has no such file."""

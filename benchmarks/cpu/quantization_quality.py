@@ -23,7 +23,7 @@ from drafthead.evaluation.report import table
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.loading.auto import open_target
 from drafthead.targets.target import Target
-from drafthead.training.data.generation.teacher import read_pieces
+from drafthead.training.data.generation.local_teacher import read_pieces
 
 CHUNK = 512
 FIRST_SCORED = CHUNK // 2 + 1

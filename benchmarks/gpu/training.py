@@ -25,7 +25,7 @@ from drafthead.inference.cuda.capture import count_waits
 from drafthead.targets.backends.base import Backend
 from drafthead.targets.backends.select import choose_backend
 from drafthead.training.data.collate import Batch, batch_order, collate
-from drafthead.training.data.generation.teacher import Teacher
+from drafthead.training.data.generation.local_teacher import LocalTeacher
 from drafthead.training.data.store import Example
 from drafthead.training.init.new_head import prepare_head
 from drafthead.training.objective.kernels import (
@@ -45,7 +45,7 @@ T = TypeVar("T")
 def _generate_data(report: Report, backend: Backend, recipe: Recipe) -> list[Example]:
     data = recipe.data
     rng = random.Random(0)
-    teacher = Teacher(backend, (), data.batch_size, data.max_length)
+    teacher = LocalTeacher(backend, (), data.batch_size, data.max_length)
     lengths = [rng.randint(1, data.max_new_tokens // 2) for _ in range(data.batch_size)]
     prompts = bench.random_prompts(backend.target, lengths)
     teacher.answer(prompts, 3, 0, rng, math.inf)  # warms up
@@ -124,9 +124,7 @@ def train(report: Report) -> None:
         "training_tokens_per_second", {name: statistics.median(rates[name]) for name in rates}
     )
 
-    report.record(
-        "planned_memory_gb", sum(Plan.of(recipe, head, target, None, 1, 1).memory.values()) / 1e9
-    )
+    report.record("planned_memory_gb", Plan.of(recipe, head, target, None, 1, 1).total / 1e9)
     worst = float(torch.tensor(errors).max())
     if report.on_gpu:  # a CPU has only the plain pass
         report.record("peak_memory_gb", max(peaks) / 1e9)

@@ -26,7 +26,7 @@ from drafthead.heads.names import SHIPPED
 from drafthead.heads.source import CONFIG, WEIGHTS
 from drafthead.inference.loading import load_core, stored_drafter
 from drafthead.targets.chat.template import Template
-from drafthead.training.data.generation.teacher import Teacher
+from drafthead.training.data.generation.local_teacher import LocalTeacher
 from drafthead.training.online.folder import is_trained
 from drafthead.utils.files import write_json
 
@@ -81,7 +81,7 @@ def add_unseen_tau(
     first = load_head(scratch / "0")
     core = load_core(None, first.target_name)
     target = core.target
-    teacher = Teacher(core.backend, first.head.config.taps, 16, target.context)
+    teacher = LocalTeacher(core.backend, first.head.config.taps, 16, target.context)
     prompts = [Template(target).encode(chat) for chat in chats]
     examples = teacher.answer(prompts, arguments.max_new_tokens, 0, random.Random(0), math.inf)
     answers = [Answer(e.tokens, e.start, e.states.to(target.dtype)) for e in examples.values()]

@@ -15,7 +15,7 @@ from drafthead.targets.backends.base import select_taps
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.auto import open_target
-from drafthead.training.data.generation.teacher import Teacher
+from drafthead.training.data.generation.local_teacher import LocalTeacher
 from drafthead.training.data.generation.turns import history
 
 SHORT = 1000  # characters
@@ -54,7 +54,7 @@ if arguments.behind:
     prompts = [
         Template(target).encode(f"{before}\n\n{text}") for text in texts if len(text) <= SHORT
     ]
-teacher = Teacher(backend, tuple(taps), 16, target.context)
+teacher = LocalTeacher(backend, tuple(taps), 16, target.context)
 examples = teacher.answer(prompts, 128, 0, random.Random(0), math.inf).values()
 for each, head in zip(stored, heads, strict=True):
     states = [select_taps(e.states, taps, head.config.taps).to(target.dtype) for e in examples]

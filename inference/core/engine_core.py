@@ -76,12 +76,18 @@ class EngineCore:
         return self.with_drafter(None, lookup=lookup, fixed_tree=False)
 
     def swap_drafter(self, drafter: Drafter) -> None:
-        """Takes a first head, or new weights for the one that it has, while no request runs."""
-        assert not self.scheduler.groups
+        """Takes a first head, or new weights for the one that it has.
+
+        Running requests are preempted, so that the new head reads their texts when they go on.
+        """
+        self.scheduler.preempt_all()
         if self.drafter is None:  # plans, buffers and graphs all change
-            self.clear()
+            groups = self.scheduler.groups
+            self.kv_cache_manager.clear()
             try_kernels(drafter, self.backend)
             self._start(drafter, self.kv_cache_manager.pool)
+            for group in groups:
+                self.scheduler.add(group)
         else:
             self.drafter = self.runner.drafter = self.drafter.replaced_by(drafter)
             self.kv_cache_manager.drafter_has_changed()

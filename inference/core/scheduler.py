@@ -63,6 +63,10 @@ class Scheduler:
         self._stop(sequence)
         sequence.group.waiting.appendleft(sequence)
 
+    def preempt_all(self) -> None:
+        for sequence in self.running[::-1]:
+            self._preempt(sequence)
+
     def _decoding(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.is_prefilled]
 

@@ -1,6 +1,7 @@
 """`--learn`: what the engine's thread does for the learner, with a request and without."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,13 +23,22 @@ from drafthead.utils.errors import DraftheadError
 
 # Writing a token costs several times what training on it does.
 _TRAINED_PER_GENERAL = 32
+_SLICE_SECONDS = 0.1  # the least for which a busy server stands still at a time
+_NAP_SECONDS = 0.02
 
 
 class Learning:
-    """Runs on the engine's thread, and lets the learner run only while that has nothing to do."""
+    """Runs on the engine's thread, and lets the learner run only while that does not."""
 
-    def __init__(self, core: EngineCore, folder: OnlineFolder, head: str | None) -> None:
-        """Starts the learner in a claimed folder. `head` names the one that `core` has."""
+    def __init__(
+        self, core: EngineCore, folder: OnlineFolder, head: str | None, share: float = 0
+    ) -> None:
+        """Starts the learner in a claimed folder. `head` names the one that `core` has.
+
+        Learning gets all idle time, and `share` of the time in which there are requests.
+        """
+        self._share = share
+        self._owed_seconds = 0.0
         target = core.target
         vocab = core.drafter.vocab if core.drafter else None
         recipe, taps = folder.begin(target, head, None if vocab is None else len(vocab))
@@ -83,6 +93,21 @@ class Learning:
             else:
                 self._general.step()
         return True
+
+    def use_share(self, step_seconds: float) -> None:
+        """Counts a step of the engine, and learns for a slice of time once that is owed."""
+        owed = self._owed_seconds + step_seconds * self._share / (1 - self._share)
+        if owed < _SLICE_SECONDS:
+            self._owed_seconds = owed
+            return
+        started = time.monotonic()
+        while time.monotonic() - started < owed:
+            if not self.use_idle_time():
+                if not self.learner.has_work:
+                    break
+                time.sleep(_NAP_SECONDS)
+        self.learner.pause()
+        self._owed_seconds = min(owed - (time.monotonic() - started), 0)
 
     @contextmanager
     def _contained(self) -> Iterator[None]:

@@ -53,6 +53,8 @@ class LearnerProcess:
         self._setup: Setup | None = setup  # until it is sent
         self._queue: deque[tuple[Example, Origin]] = deque()
         self._num_queued = 0  # tokens
+        self._num_put = 0  # examples
+        self._waits_after: int | None = 0
         self._changed = threading.Condition()
         self._threads = [
             threading.Thread(target=work, daemon=True) for work in (self._send, self._receive)
@@ -64,6 +66,10 @@ class LearnerProcess:
     def has_room(self) -> bool:
         return self._num_queued < QUEUE_TOKENS and not self.has_ended
 
+    @property
+    def has_work(self) -> bool:
+        return self._waits_after != self._num_put and not self.has_ended
+
     def put(self, example: Example, origin: Origin) -> bool:
         """Queues an example, or drops it and returns False. General text is rare, and goes first."""
         with self._changed:
@@ -74,6 +80,7 @@ class LearnerProcess:
             else:
                 self._queue.append((example, origin))
             self._num_queued += len(example.tokens)
+            self._num_put += 1
             self._changed.notify()
         return True
 
@@ -122,7 +129,9 @@ class LearnerProcess:
     def _receive(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._on_report(receive(self._connection))
+                report = receive(self._connection)
+                self._waits_after = report.waits_after
+                self._on_report(report)
         status = self._process.wait()
         if not self.has_ended:
             self._end()

@@ -10,8 +10,8 @@ from drafthead.inference.core.sequence import RequestGroup
 from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.backends.base import Backend
+from drafthead.training.data.generation.local_teacher import generated_example
 from drafthead.training.data.generation.prompts import write_prompts
-from drafthead.training.data.generation.teacher import generated_example
 from drafthead.training.data.store import Example
 from drafthead.training.online.replay_buffer import cropped
 

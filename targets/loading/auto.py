@@ -155,7 +155,7 @@ def _stored_form(source: str | os.PathLike[str]) -> tuple[list[Path], torch.dtyp
         location = Location.parse(source).pinned()
         config = location.file("config.json")
         # An adapter is merged in float32.
-        is_whole = config and not _optional_file(location, "adapter_config.json")
+        is_whole = config and not location.optional_file("adapter_config.json")
         if config and is_whole and _text_model_type(config) in READERS:
             paths = _safetensors_files(location)
             dtypes = set()
@@ -173,15 +173,8 @@ def _text_model_type(config: Path) -> str:
     return str((values.get("text_config") or values)["model_type"])
 
 
-def _optional_file(location: Location, name: str) -> Path | None:
-    """Returns a file or None. Behind a mirror, a missing file looks like one out of reach."""
-    with suppress(OSError):
-        return location.file(name)
-    return None
-
-
 def _safetensors_files(location: Location) -> list[Path]:
-    if single := _optional_file(location, "model.safetensors"):
+    if single := location.optional_file("model.safetensors"):
         return [single]
     index = location.file("model.safetensors.index.json")
     if index is None:

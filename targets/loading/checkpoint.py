@@ -5,7 +5,7 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -214,27 +214,21 @@ def load_tokenizer(
     return None
 
 
-def _optional_file(location: Location, name: str) -> Path | None:
-    with suppress(OSError):  # offline, the cache need not know whether there is one
-        return location.file(name)
-    return None
-
-
 def _has_tokenizer(location: Location) -> bool:
     """Says whether a tokenizer's files exist. Without them, transformers makes an empty one."""
     if location.local:
         folder = Path(location.repository)
         return any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
-    return any(_optional_file(location, name) for name in _TOKENIZER_FILES)
+    return any(location.optional_file(name) for name in _TOKENIZER_FILES)
 
 
 def _template_beside(locations: list[Location]) -> str | None:
     """Returns a chat template that is kept with a processor, or with an adapter's base model."""
     for location in locations:
-        if path := _optional_file(location, "chat_template.jinja"):
+        if path := location.optional_file("chat_template.jinja"):
             return path.read_text(encoding="utf-8")
         for name in "chat_template.json", "processor_config.json":
-            path = _optional_file(location, name)
+            path = location.optional_file(name)
             try:
                 template = json.loads(path.read_bytes()).get("chat_template") if path else None
             except (ValueError, AttributeError) as error:

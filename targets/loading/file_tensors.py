@@ -12,7 +12,7 @@ from drafthead.targets.kernels.cpu.quantize import Format
 from drafthead.targets.loading.matrices import FloatMatrix, JoinedMatrix, StoredMatrix
 
 
-def _bare(name: str) -> str:
+def bare_name(name: str) -> str:
     """Drops the wrappers around a text decoder, which files and classes nest in several ways."""
     return re.sub(r"^(model\.|language_model\.)+", "", name)
 
@@ -22,15 +22,15 @@ class FileTensors:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._tensors = {
-            _bare(name): one for path in paths for name, one in load_file(path).items()
+            bare_name(name): one for path in paths for name, one in load_file(path).items()
         }
 
     def get(self, name: str) -> Tensor | None:
-        return self._tensors.get(_bare(name))
+        return self._tensors.get(bare_name(name))
 
     def experts(self, name: str, format: Format | None) -> StoredMatrix | None:
         """Returns stacked experts, if the files hold each by itself."""
-        owner, _, last = _bare(name).rpartition(".")
+        owner, _, last = bare_name(name).rpartition(".")
         parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
         names = (f"{owner}.{expert}.{part}.weight" for expert in count() for part in parts)
         found = [self._tensors[one] for one in takewhile(self._tensors.__contains__, names)]
@@ -38,7 +38,7 @@ class FileTensors:
 
     def matrix(self, name: str, format: Format | None) -> StoredMatrix:
         """Returns a matrix that a spec names, or raises KeyError."""
-        weight = self._tensors.get(_bare(f"{name}.weight"))
+        weight = self._tensors.get(bare_name(f"{name}.weight"))
         if weight is not None:
             return FloatMatrix(weight, format)
-        return self.experts(name, format) or FloatMatrix(self._tensors[_bare(name)], format)
+        return self.experts(name, format) or FloatMatrix(self._tensors[bare_name(name)], format)

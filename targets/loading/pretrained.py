@@ -75,6 +75,7 @@ def load_meta_target(
                 files.model.repository, **options
             )
         tokenizer = files.tokenizer(trust_remote_code)
+    model.tie_weights()  # making them empty has parted them
     # Every weight is one zero, repeated. Tied weights stay tied.
     zeros = {
         w: torch.nn.Parameter(torch.zeros((), dtype=w.dtype).expand(w.shape), False)

@@ -24,7 +24,7 @@ from drafthead.targets.kernels.select import REFERENCE
 from drafthead.targets.kernels.triton import launch
 from drafthead.targets.kv_cache import cache
 from drafthead.targets.loading.pretrained import load_target
-from drafthead.training.data.generation.teacher import Teacher
+from drafthead.training.data.generation.local_teacher import LocalTeacher
 
 pytestmark = pytest.mark.usefixtures("fake_gpu")
 TOKEN_BYTES = 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, head_dim and float32
@@ -178,7 +178,7 @@ def test_another_threads_reads_neither_fail_nor_count_during_a_rehearsal(fake_gp
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_data_from_graphs_equals_a_cpus_and_a_second_round_captures_nothing(family):
     def teacher_of(model):
-        return Teacher(choose_backend(load_target(model)), (1, 2), 3, 40)
+        return LocalTeacher(choose_backend(load_target(model)), (1, 2), 3, 40)
 
     def answers(teacher):
         examples = teacher.answer(tiny.random_prompts(5), 6, 0.8, random.Random(0), torch.inf)

@@ -1,5 +1,7 @@
 """A core whose head is swapped drafts as one that was loaded with the new head."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -53,3 +55,13 @@ def test_a_swapped_head_drafts_as_a_loaded_one(path, has_head, monkeypatch):
     assert core.runner.captured == (path != "cpu")
     if has_head:
         assert after[-1].completion.cached_tokens == 32 and core.runner.graphs is graphs
+
+    busy = core_with(drafter(is_new=False) if has_head else None)
+    group = busy.add([request, replace(request, id=1)])
+    for _ in range(3):
+        busy.step()
+    busy.swap_drafter(drafter(is_new=True))
+    while busy.step():
+        pass
+    done = [output.completion.token_ids for output in group.outputs if output.completion]
+    assert done == [after[-1].completion.token_ids] * 2

@@ -8,6 +8,7 @@ import sys
 from argparse import ArgumentParser
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from itertools import count
 
 import psutil
 import pytest
@@ -20,6 +21,7 @@ from drafthead.heads.checkpoint import load_head, save_head
 from drafthead.inference import loading
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
+from drafthead.serving import worker
 from drafthead.serving.learning import process as learner
 from drafthead.serving.learning.recording import GeneralText, Recording
 from drafthead.training.online.learner import Comparison
@@ -99,6 +101,26 @@ def test_a_head_grows_from_nothing_and_serving_outlives_the_learner(
     assert "swapped in a new head" in capfd.readouterr().err
 
 
+def test_a_server_that_is_never_idle_learns_in_its_share_of_the_time(
+    toy_model, tmp_path, serve, monkeypatch
+):
+    monkeypatch.setattr(worker, "_IDLE_SECONDS", 3600)
+    asked = prompts(64, 0)
+    with ExitStack() as stack:
+        words = "--target", toy_model, "--learn", tmp_path / "head", "--learn-share", 0.5
+        core, learning = start(stack, *words)
+        served = serve(core, learning)
+        _, expected = acceptance_length(served, asked)
+        seeds = count(1)
+
+        def has_swapped():
+            served.complete(prompts(64, next(seeds)), max_tokens=LENGTH)
+            return served.metric("head_swaps_total")
+
+        served.wait_until(has_swapped, seconds=240)
+        assert core.drafter and acceptance_length(served, asked)[1] == expected
+
+
 def test_the_folder_is_the_first_head_until_a_better_one_comes(toy_model, tmp_path, cli):
     head = tiny.random_head(AutoModelForCausalLM.from_pretrained(toy_model), vocab=8)
     save_head(head, tmp_path / "first", {})
@@ -159,6 +181,7 @@ def test_bad_flags_and_foreign_folders_are_refused_and_nothing_is_left(tmp_path,
         ([tmp_path], "did not write"),
         ([tmp_path / "notes.txt"], "is a file"),
         ([""], "is empty"),
+        ([tmp_path / "new", "--learn-share", "20"], "from 0 to 0.5"),
         ([tmp_path / "new", "--fixed-tree"], "neither"),
         ([tmp_path / "new" / "deep", "--head", tmp_path / "absent"], "there is no head"),
     ]:

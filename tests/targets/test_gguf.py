@@ -23,7 +23,7 @@ from drafthead.targets.kernels.cpu.build import library
 from drafthead.targets.loading.auto import open_target
 from drafthead.targets.loading.gguf.header import read_header
 from drafthead.targets.loading.pretrained import load_target
-from drafthead.training.data.generation.teacher import read_pieces
+from drafthead.training.data.generation.local_teacher import read_pieces
 from gguf_files import AS_IN_FILES, sentencepiece, vocabulary, write_gguf
 
 pytestmark = pytest.mark.skipif(library() is None, reason="needs the CPU kernel")

@@ -1,7 +1,8 @@
-"""Runs that go wrong, for test_resume.py. Each batch of them pays for importing torch only once.
+"""Runs that go wrong, and others that need processes. Each batch of them pays for importing torch only once.
 
 mishaps.py alone WORDS...                  one process, forked and cut off again and again
 mishaps.py together FOLDER DEEP WORDS...   under accelerate launch
+mishaps.py each JSON                       the same, for a list of runs that go well
 """
 
 import json
@@ -97,13 +98,13 @@ def together(folder, deep, *words):
 
     def held_after(self, *arguments, **keywords):
         step(self, *arguments, **keywords)
-        weights = list(self.corpus.backend.target.model.parameters())
+        weights = list(self.corpus.target.model.parameters())
         held = sum(
             (w.to_local() if hasattr(w, "to_local") else w).untyped_storage().nbytes()
             for w in weights
         )
         report["held"] = held / sum(w.numel() * w.element_size() for w in weights)
-        report["copies"] = len(self.corpus.backend.model.packed)
+        report["copies"] = len(self.corpus.teacher.backend.model.packed)
 
     def counted(self, part, sampled_softmax):
         tokens = sum(example.anchors for example in part.examples)
@@ -126,6 +127,12 @@ def together(folder, deep, *words):
         train("cut", only_second=signalled(1, signal.SIGTERM))
         with killed_writing("state"):
             train("cut")
+
+
+def each(runs):
+    with patch.object(Accelerator, "end_training"):
+        for words in json.loads(runs):
+            assert main(["train", *words]) == 0, words
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_target
 from drafthead.training import run
+from drafthead.training.data.generation.local_teacher import LocalTeacher
 from drafthead.training.data.generation.prompts import write_prompts
-from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.generation.turns import Text
 from drafthead.training.data.store import Shard, write_shard
 
@@ -39,16 +39,21 @@ def written(out, pattern="round-*"):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2"])
 def test_examples_hold_the_targets_own_states_and_probabilities(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("drafthead.training.data.generation.teacher._PIECE", 6)
+    monkeypatch.setattr("drafthead.training.data.generation.local_teacher._PIECE", 6)
     model = tiny.make_model(family)
-    teacher = Teacher(choose_backend(load_target(model)), (1, 4), batch_size=2, max_length=40)
+    teacher = LocalTeacher(choose_backend(load_target(model)), (1, 4), batch_size=2, max_length=40)
     # A shared beginning, which is reused.
     prompts = [[1, 2, 3, 4, *rest] for rest in tiny.random_prompts(5)]
     examples = [*teacher.answer(prompts, 8, 0, random.Random(0), math.inf).values()]
-    examples += teacher.read([Text(list(range(20)), 3)], math.inf)
+    # So do these, of which one has all of its prompt in common with the one before.
+    given = [Text(list(range(20)), 3), Text([*range(9), 5, 6], 10), Text([*range(7), 9, 1], 4)]
+    examples += teacher.read(given, math.inf)
     write_shard(tmp_path / "shard", examples, 0, with_states=True)
     for index, text in enumerate(
-        [*(prompt + tiny.reference(model, prompt, 8) for prompt in prompts), list(range(20))]
+        [
+            *(prompt + tiny.reference(model, prompt, 8) for prompt in prompts),
+            *(g.tokens for g in given),
+        ]
     ):
         example, fresh = (
             Shard(tmp_path / "shard").read(index),
@@ -268,3 +273,30 @@ def test_data_with_nothing_to_learn_is_an_error(toy_model, tmp_path, cli):
         tmp_path / "o",
     )
     assert (status, "no example has a token to learn from" in errors) == (1, True)
+
+
+def test_further_answers_to_a_prompt_are_sampled(train, toy_model):
+    model = load_target(toy_model).model
+    examples = written(train("out", "train.max_steps=1", "data.samples=3"))
+    split = [(e.tokens[: e.start].tolist(), e.tokens[e.start :].tolist()) for e in examples]
+    for (prompt, first), *others in zip(*(split[start::3] for start in range(3)), strict=True):
+        assert first == tiny.reference(model, prompt, 10)
+        assert all(same == prompt and answer != first for same, answer in others)
+
+
+def test_a_small_model_writes_the_text_and_the_target_gives_the_probabilities(
+    train, toy_model, chat_model, tmp_path
+):
+    small = tiny.make_model(seed=1, vocab_size=12, max_position_embeddings=48)
+    folder = tiny.save(small, tmp_path / "small", tiny.word_tokenizer(12))
+    out = train("out", "train.max_steps=1", f"data.writer={folder}")
+    model = load_target(toy_model).model
+    for pattern, author in ("round-*", small), ("held-out*", model):
+        for example in written(out, pattern)[:3]:
+            prompt, answer = (
+                part.tolist() for part in example.tokens.tensor_split([example.start])
+            )
+            assert answer == tiny.reference(author, prompt, 10)
+            best = model(example.tokens[None, :-1]).logits[0, example.start - 1 :].argmax(-1)
+            assert example.top_ids[:, 0].tolist() == best.tolist()
+    assert "another tokenizer" in train("other", f"data.writer={chat_model}", status=1)

@@ -211,3 +211,38 @@ def test_a_dry_run_counts_only_a_window_and_a_chunk_for_sliding_layers(cli, tmp_
     shown = cli("train", "--dry-run", *words, "data.batch_size=1", "data.max_length=8000")[1]
     slots = 4 * 8000 + 22 * (512 + 512)
     assert figure(shown, "and up to") == pytest.approx(4 * 2 * 4 * 256 * slots, rel=0.01)
+
+
+def test_an_8b_target_plans_within_24_gb_and_not_within_16(cli, tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    AutoConfig.for_model("llama", vocab_size=128256, **sizes).save_pretrained(tmp_path / "big")
+    words = ["train", "--dry-run", "--gpus", 1, "--target", tmp_path / "big"]
+    words += ["--out", tmp_path / "out"]
+    roomy, tight = (cli(*words, f"train.memory_gb={size}")[1] for size in (140, 24))
+    assert figure(roomy, r"\(target") == pytest.approx(2 * 8.03e9, rel=0.01)
+    assert figure(roomy, "each process:") > 40e9 and "step: 1\n" in roomy
+    assert figure(tight, "each process:") <= 24e9 and "train.batch_tokens=8192" in tight
+    assert "data.batch_size=128" in roomy and "data.batch_size=128" not in tight
+    status, _, remarks = cli(*words, "train.memory_gb=16")
+    assert status == 1 and "for the smallest step" in remarks
+    assert cli(*words, "train.memory_gb=24", "train.accumulation=1")[0] == 1
+
+
+def test_a_step_that_runs_out_of_memory_is_split_before_any_data_is_generated(
+    train, tmp_path, monkeypatch
+):
+    forward, passes = Objective.forward, []
+
+    def limited(self, batch, *rest):
+        if len(batch.anchors) > most:
+            raise torch.OutOfMemoryError
+        passes.append(len(batch.anchors))
+        return forward(self, batch, *rest)
+
+    monkeypatch.setattr(Objective, "forward", limited)
+    most = 5
+    assert "even the smallest step" in train("none", "train.max_steps=2", status=1)
+    assert not (tmp_path / "none").exists()
+    most = 30
+    train("out", "train.max_steps=2")
+    assert "train.accumulation=4" in train.errors and sum(passes[1:]) >= 2 * 60

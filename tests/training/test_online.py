@@ -18,7 +18,7 @@ from drafthead.heads.registry import BUILT_IN
 from drafthead.inference.loading import load_core
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.loading.pretrained import load_target
-from drafthead.training.data.generation.teacher import Teacher
+from drafthead.training.data.generation.local_teacher import LocalTeacher
 from drafthead.training.data.store import Example
 from drafthead.training.objective import losses
 from drafthead.training.online import replay_buffer as online_examples
@@ -36,7 +36,9 @@ def core(toy_model):
 def examples(core, taps, count=80):
     rng = random.Random(0)
     prompts = [rng.choices(range(12), k=5) for _ in range(count)]
-    return list(Teacher(core.backend, taps, 16, 48).answer(prompts, 20, 0, rng, math.inf).values())
+    return list(
+        LocalTeacher(core.backend, taps, 16, 48).answer(prompts, 20, 0, rng, math.inf).values()
+    )
 
 
 def fed_learner(core, folder, init, lookup=False, **changes):

@@ -3,11 +3,7 @@
 import json
 import os
 import shutil
-import socket
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,13 +11,11 @@ from accelerate.commands import launch as launcher
 from accelerate.commands.config.config_args import load_config_from_file
 from safetensors.torch import load_file
 
-import drafthead.recipes
 import tiny
 from drafthead.training.processes import take_fsdp_request
 from drafthead.training.run_folder import RunFolder
+from launching import CONFIGS, MISHAPS, launch, python
 
-CONFIGS = Path(drafthead.recipes.__file__).parent / "accelerate"
-MISHAPS = Path(__file__).with_name("mishaps.py")
 assert_equal = partial(torch.testing.assert_close, atol=0, rtol=0)
 
 
@@ -32,31 +26,6 @@ def state(folder):
 def metrics(folder):
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
-
-
-def python(*words):
-    variables = {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}
-    return subprocess.run(
-        [sys.executable, *words],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-
-
-def launch(config, *words):
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = str(unused.getsockname()[1])
-    options = [
-        "--config_file",
-        CONFIGS / config,
-        "--num_processes",
-        "2",
-        "--main_process_port",
-        port,
-    ]
-    return python("-m", "accelerate.commands.launch", *options, *words)
 
 
 def test_after_kills_signals_and_a_full_disk_the_same_command_ends_bit_equal(

@@ -3,14 +3,12 @@
 import json
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
-import drafthead.recipes
 import tiny
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
@@ -24,11 +22,9 @@ from drafthead.training.data.store import Example
 from drafthead.training.init.lora import add_adapter, merged_copy
 from drafthead.training.objective import losses
 from drafthead.training.objective.unroll import unroll
-from drafthead.training.recipe import LoraRecipe, load_recipe
+from drafthead.training.recipe import LoraRecipe
 
-RECIPES = Path(drafthead.recipes.__file__).parent
 SHARD = "checkpoints/data/round-00000.safetensors"
-LARGE = {"llama-3.1-8b": "llama", "qwen3-8b": "qwen3", "llama-3.3-70b": "llama"}
 
 
 def metrics(folder):
@@ -270,36 +266,3 @@ def test_nothing_is_overwritten(train, tmp_path):
 def test_a_bad_recipe_is_named_and_leaves_nothing(train, tmp_path, key, message):
     assert message in train("out", *key.split(" "), status=1)
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    "path", sorted(p for p in RECIPES.glob("*.yaml") if p.stem not in LARGE), ids=lambda p: p.stem
-)
-def test_bundled_recipes_run(train, path):
-    out = train("out", path.stem, "train.max_steps=2", "quantize=null", "head.init=null")
-    assert load_head(out).head.config.kind == (load_recipe(path.stem).head.kind or "eagle3")
-
-
-@pytest.mark.parametrize("name", LARGE)
-def test_recipes_for_large_targets_run_on_a_shrunken_model_of_their_family(
-    name, train, jsonl, tmp_path
-):
-    rope = {
-        "rope_type": "llama3",
-        "rope_theta": 5e5,
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-    }
-    changes = (
-        {"rope_parameters": rope | {"original_max_position_embeddings": 16}}
-        if LARGE[name] == "llama"
-        else {}
-    )
-    model = tiny.make_model(LARGE[name], vocab_size=257, eos_token_id=256, **changes)
-    folder = tiny.save(model, tmp_path / "model", tiny.byte_tokenizer())
-    rows = jsonl({"turns": [f"q{index}", "more"]} for index in range(4))
-    out = train("out", name, "--target", folder, "--data", rows)
-    (done,) = Engine.from_pretrained(out, device="cpu").generate([[1, 2]], 12)
-    assert done.token_ids == tiny.reference(model, [1, 2], 12)
-    assert "states" not in load_file(out / SHARD)

@@ -18,8 +18,8 @@ import tiny
 from drafthead import DraftheadError
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.pretrained import load_target
-from drafthead.training.data.generation import client
-from drafthead.training.data.generation.sources import DISAGREES, NOT_SERVED
+from drafthead.training.data.generation.servers import Servers
+from drafthead.training.data.generation.writers import DISAGREES, NOT_SERVED
 from drafthead.training.data.options import ServerRecipe
 from drafthead.training.data.store import Shard
 
@@ -102,8 +102,8 @@ def mock(chat_model, pauses):
 
 
 def connect(mock, **keys):
-    return client.CompletionsClient(
-        ServerRecipe(mock.url, **keys), Template(mock.target), "the/target"
+    return Servers.for_answers(
+        ServerRecipe((mock.url,), **keys), Template(mock.target), "the/target"
     )
 
 
@@ -168,7 +168,7 @@ def test_a_refusal_is_final_and_a_key_is_sent_only_from_its_own_variable(mock, m
     assert "private" not in str([mock.headers, mock.seen])
     assert os.environ["OPENAI_API_KEY"] == "private"
     with pytest.raises(DraftheadError, match="must be like"):
-        client.CompletionsClient(ServerRecipe("localhost:8000"), Template(mock.target), "")
+        ServerRecipe(("localhost:8000",))
 
 
 def test_requests_in_flight_reach_the_limit_and_never_pass_it(mock):
@@ -247,8 +247,8 @@ def test_prompts_follow_no_redirect(mock):
 
 
 def test_a_query_stays_behind_the_path(mock):
-    client.CompletionsClient(
-        ServerRecipe(f"{mock.url}/openai/v1/?api-version=1"), Template(mock.target), ""
+    Servers.for_answers(
+        ServerRecipe((f"{mock.url}/openai/v1/?api-version=1",)), Template(mock.target), ""
     )
     assert mock.seen[-1][0] == "/openai/v1/completions?api-version=1"
 

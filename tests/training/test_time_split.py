@@ -7,7 +7,7 @@ import pytest
 from tqdm import tqdm
 
 from drafthead.heads.checkpoint import load_head
-from drafthead.training.data.generation.teacher import Teacher
+from drafthead.training.data.generation.local_teacher import LocalTeacher
 from drafthead.training.objective.losses import Objective
 from drafthead.training.validation import Validator
 
@@ -18,7 +18,7 @@ KEYS = "train.minutes=1", "data.tokens=null", "data.batch_size=2"
 def run(train, monkeypatch):
     """Gives the share of a minute that went to generating, and how often the data was seen."""
     clock = {"generating": 0.0, "training": 0.0, "reading the clock": 0.0}
-    answer, forward = Teacher.answer, Objective.forward
+    answer, forward = LocalTeacher.answer, Objective.forward
 
     def now():
         clock["reading the clock"] += 1e-6
@@ -35,7 +35,7 @@ def run(train, monkeypatch):
             return forward(self, batch, *rest)
 
         monkeypatch.setattr(time, "monotonic", now)
-        monkeypatch.setattr(Teacher, "answer", timed_answer)
+        monkeypatch.setattr(LocalTeacher, "answer", timed_answer)
         monkeypatch.setattr(Objective, "forward", timed_forward)
         tokens = load_head(train("out", *KEYS, *keys)).provenance["tokens"]
         assert 55 < now() < 63

@@ -12,6 +12,7 @@ from drafthead.targets.chat.answers import Answers
 from drafthead.targets.chat.template import TOOLS_LEFT_OUT, Template
 from drafthead.training.data.generation.sources import UserRows
 from drafthead.training.data.generation.turns import MAX_TURNS, MERGED, check_row, given_texts
+from drafthead.training.data.generation.writers import Writer
 from drafthead.training.data.options import DataRecipe
 from drafthead.training.data.readers.records import BrokenRow
 from drafthead.training.data.readers.rows import DataRow
@@ -91,7 +92,7 @@ def test_a_later_turn_sees_the_targets_answer_without_its_reasoning():
         target=target, max_length=100, counts=Counter(), answer=answer, read=lambda *_: []
     )
     row_index = SimpleNamespace(split=lambda *_: ([], [0]), read=lambda _: [row_of("uaua")])
-    rounds = UserRows(teacher, None, DataRecipe(max_new_tokens=8), 1, row_index, 0)
+    rounds = UserRows(Writer(teacher), DataRecipe(max_new_tokens=8), 1, row_index, 0)
     second = rounds.write(0, random.Random(0), math.inf)[1]
     assert (
         target.tokenizer.decode(second.tokens[: second.start])

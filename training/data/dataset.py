@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from drafthead.targets.backends.base import Backend
+from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.store import Example, Shard, Store
 from drafthead.training.recipe import Recipe
 
@@ -33,11 +33,12 @@ class Corpus:
     """
 
     def __init__(
-        self, store: Store, shards: Sequence[Shard], backend: Backend, recipe: Recipe
+        self, store: Store, shards: Sequence[Shard], teacher: Teacher, recipe: Recipe
     ) -> None:
         assert recipe.head.taps
         self.store = store
-        self.backend = backend
+        self.teacher = teacher
+        self.target = teacher.target
         self.taps = recipe.head.taps
         self._shards = shards
         self._firsts = [0, *accumulate(map(len, shards))]
@@ -48,12 +49,16 @@ class Corpus:
         self.anchors = array("q", (count for shard in shards for count in shard.anchors))
         self.counts = sum((shard.counts for shard in shards), Counter[str]())
 
-    def _read(self, index: int, with_states: bool) -> Example:
+    def _place(self, index: int) -> tuple[Shard, int]:
         shard = bisect_right(self._firsts, index) - 1
-        return self._shards[shard].read(index - self._firsts[shard], with_states)
+        return self._shards[shard], index - self._firsts[shard]
+
+    def _read(self, index: int, with_states: bool) -> Example:
+        shard, place = self._place(index)
+        return shard.read(place, with_states)
 
     def _computed(self, examples: Sequence[Example]) -> list[Example]:
-        states = self.backend.hidden_states(
+        states = self.teacher.hidden_states(
             [example.tokens[:-1].tolist() for example in examples], self.taps
         )
         # Rounded as stored ones are. The copy also leaves inference mode behind.
@@ -90,6 +95,17 @@ class Corpus:
         # run must repeat.
         return self._computed([self._read(index, with_states=False) for index in indices])
 
+    def prefetch(self, indices: Sequence[int]) -> None:
+        """Tells the teacher which hidden states `take` will ask it for."""
+        are_stored = not self._recomputes_states and set(self.taps) <= set(self.store.taps)
+        lacking = (
+            index
+            for index in indices
+            if index not in self._resident and not (are_stored and self._place(index)[0].has_states)
+        )
+        texts = (example.tokens[:-1].tolist() for example in self.without_states(lacking))
+        self.teacher.prefetch(texts)
+
     def aside(self, name: str) -> list[Example]:
         """Returns the "held-out" answers, which choose the head, or `audit`'s "reference" ones."""
         shard = Shard(self.store.path(name))
@@ -104,4 +120,4 @@ class Corpus:
         """Returns the token mass of as many of the first examples as rank a vocabulary."""
         count = bisect_right(list(accumulate(self.anchors)), _MASS_TOKENS) + 1
         examples = self.without_states(range(min(count, len(self.anchors))))
-        return token_mass(examples, self.backend.target.vocab_size)
+        return token_mass(examples, self.target.vocab_size)

@@ -3,10 +3,13 @@
 import codecs
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from drafthead.training.data.readers.records import FIELDS
 from drafthead.utils.errors import DraftheadError, suggestion
 from drafthead.utils.schema import bounded
+
+KEY_VARIABLE = "DRAFTHEAD_SERVER_KEY"
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,10 @@ class Source:
 
 @dataclass(frozen=True)
 class ServerRecipe:
-    url: str | None = None
-    """Has your OpenAI-compatible server generate the answers."""
+    url: tuple[str, ...] = ()
+    """Has your OpenAI-compatible server generate the answers. Put commas between several."""
+    states: str | None = None
+    """Makes vLLM the teacher, which hands hidden states over in this shared folder."""
     model: str | None = None
     """Names the model there. Default: the only one served, or the target."""
     concurrency: int = bounded(64, high=4096)
@@ -49,6 +54,25 @@ class ServerRecipe:
     """Limits the retries of a request."""
     timeout: float = bounded(600.0, low=0.01)
     """Limits a request's seconds."""
+
+    def __post_init__(self) -> None:
+        if not all(map(_is_address, self.url)):
+            raise DraftheadError(
+                f"data.server.url must be like http://localhost:8000/v1, with any key in {KEY_VARIABLE}."
+            )
+        if self.states and not self.url:
+            raise DraftheadError(
+                "data.server.states needs data.server.url, where vLLM will listen."
+            )
+
+
+def _is_address(url: str) -> bool:
+    try:
+        address = urlsplit(url)
+        is_http = address.scheme in ("http", "https") and address.port != 0
+    except ValueError:
+        return False
+    return is_http and bool(address.hostname) and not address.username
 
 
 @dataclass(frozen=True)
@@ -73,6 +97,10 @@ class DataRecipe:
     """Trains on the text alone of rows that hold images, audio or video."""
     answers: Literal["target", "data"] = "target"
     """Says whose answers to train on."""
+    writer: str | None = None
+    """Names a smaller model with the same tokenizer, which writes the text for the target to read."""
+    samples: int = bounded(1, high=64)
+    """Sets the answers to each prompt. All but the first are sampled."""
     template: dict[str, Any] = field(default_factory=dict)
     """Sets chat template variables, as in `data.template.enable_thinking=false`."""
     server: ServerRecipe = field(default_factory=ServerRecipe)
@@ -117,7 +145,12 @@ class DataRecipe:
             raise DraftheadError(
                 "only some sources of data.mix have a weight. Give one to each, or to none."
             )
-        if self.answers == "data" and self.server.url:
+        answers_elsewhere = self.answers == "data" or (self.server.url and not self.server.states)
+        if self.writer and answers_elsewhere:
+            raise DraftheadError(
+                "data.writer has nothing to write, since the answers come from the data or a server."
+            )
+        if self.answers == "data" and self.server.url and not self.server.states:
             raise DraftheadError(
                 "data.answers=data keeps the data's answers, so data.server.url has none to generate."
             )

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from drafthead.heads.eagle3 import Eagle3
+from drafthead.heads.embedding import TokenTables
 from drafthead.heads.layers import Attention
-from drafthead.targets.target import Target
 from drafthead.training.init.warm_start import least_squares
 
 _MATCH_SCORE = 8.0  # before the softmax
@@ -49,7 +49,7 @@ def _favouring(rows: Tensor) -> Tensor:
 
 @torch.no_grad()
 def init_induction_heads(
-    head: Eagle3, target: Target, taps: Tensor, tokens: Tensor, mass: Tensor, seed: int
+    head: Eagle3, target: TokenTables, taps: Tensor, tokens: Tensor, mass: Tensor, seed: int
 ) -> None:
     """Sets the attention weights of a head that has been calibrated.
 

@@ -146,7 +146,7 @@ def fit_to_data(start: Start, corpus: Corpus) -> None:
         if start.donor:
             start.donor.fit(head, corpus)
         elif isinstance(head, Eagle3) and recipe.train.wiring:
-            init_induction_heads(head, corpus.backend.target, taps, tokens, mass, recipe.seed)
+            init_induction_heads(head, corpus.target, taps, tokens, mass, recipe.seed)
 
 
 def _sample(corpus: Corpus) -> tuple[Tensor, Tensor]:

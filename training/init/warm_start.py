@@ -98,7 +98,7 @@ class Donor:
     def fit(self, head: Head, corpus: Corpus) -> None:
         """Fits the projections of a calibrated head. It loads the donor's target for this."""
         assert isinstance(head, Eagle3)
-        target = corpus.backend.target
+        target = corpus.target
         old_target = open_target(self.head.config.target.name, device=target.device)
         if is_for_another_shape(self.head, old_target):
             raise DraftheadError(f"{old_target.name} is no longer the model of {self.name}.")

@@ -69,18 +69,21 @@ def gradients(
     return torch.autograd.grad(loss, trained, materialize_grads=True)
 
 
+def random_example(
+    head: Head, target: TokenTables, length: int, start: int, generator: torch.Generator
+) -> Example:
+    vocab = head.vocab.cpu()
+    tokens = torch.randint(target.vocab_size, [length], generator=generator)
+    top_ids = vocab[torch.randint(len(vocab), [length - start, _TRIAL_TOP], generator=generator)]
+    top_log_probs = torch.randn(top_ids.shape, generator=generator).log_softmax(-1)
+    width = len(head.config.taps) * target.hidden_size
+    states = torch.randn(length - 1, width, generator=generator)
+    return Example(tokens, start, top_ids, top_log_probs, states.bfloat16())
+
+
 def _trial_batch(head: Head, target: TokenTables) -> Batch:
     generator = torch.Generator().manual_seed(0)
-    vocab = head.vocab.cpu()
-    examples = []
-    for length in _TRIAL_LENGTHS:
-        tokens = torch.randint(target.vocab_size, [length], generator=generator)
-        top_ids = vocab[torch.randint(len(vocab), [length - 1, _TRIAL_TOP], generator=generator)]
-        top_log_probs = torch.randn(top_ids.shape, generator=generator).log_softmax(-1)
-        states = torch.randn(
-            length - 1, len(head.config.taps) * target.hidden_size, generator=generator
-        )
-        examples.append(Example(tokens, 1, top_ids, top_log_probs, states.bfloat16()))
+    examples = [random_example(head, target, length, 1, generator) for length in _TRIAL_LENGTHS]
     return collate(examples, target)
 
 

@@ -12,10 +12,12 @@ import torch
 
 from drafthead.evaluation.replay import Answer, replay, tau
 from drafthead.heads.checkpoint import load_head, save_head
+from drafthead.heads.eagle3 import Eagle3
 from drafthead.inference.spec_decode.drafter import Drafter
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.training.data.dataset import token_mass
 from drafthead.training.data.store import Example
+from drafthead.training.init.induction import init_induction_heads
 from drafthead.training.objective.sampled_softmax import sample_softmax
 from drafthead.training.online.folder import is_trained
 from drafthead.training.online.replay_buffer import (
@@ -128,9 +130,14 @@ class Learner:
 
     @torch.no_grad()
     def _calibrate(self) -> None:
+        """Fits a new head's first weights, as `drafthead train` does."""
+        head = self._head
         examples = self.mixture.traffic.examples
         states = torch.cat([e.states[e.start - 1 :] for e in examples if e.states is not None])
-        self._head.calibrate(states)
+        head.calibrate(states)
+        if isinstance(head, Eagle3) and self._setup.recipe.wiring:
+            tokens = torch.cat([example.tokens[example.start - 1 : -1] for example in examples])
+            init_induction_heads(head, self._target, states, tokens, self._mass, seed=0)
 
     def _learning_rate(self) -> float:
         assert self._setup.recipe.learning_rate

@@ -19,7 +19,8 @@ _NEXT_EXAMPLE_SECONDS = 0.02  # for the server to send another that it has
 class Report(NamedTuple):
     num_steps: int
     num_anchors: int
-    comparison: Comparison | None
+    comparison: Comparison | None = None
+    waits_after: int | None = None  # the examples that it has had, if it can do no more with those
 
 
 def send(connection: Connection, message: object) -> None:
@@ -37,18 +38,22 @@ def _learn(server: Connection) -> None:
     keep_freed_memory(chunked=True)
     learner = Learner(setup)
     mixture = learner.mixture
-    send(server, Report(0, 0, None))
+    num_received = 0
+    send(server, Report(0, 0))
     while True:
         # What it has no time for stays with the server, which then records less.
         while mixture.wants_more and server.poll(_NEXT_EXAMPLE_SECONDS):
             learner.add(*receive(server))
+            num_received += 1
         comparison = None
         if mixture.has_batch and not learner.is_comparison_due:
             learner.train_step()
         elif learner.can_compare:
             comparison = learner.compare()
         else:
+            send(server, Report(learner.num_steps, learner.num_anchors, waits_after=num_received))
             learner.add(*receive(server))
+            num_received += 1
             continue
         send(server, Report(learner.num_steps, learner.num_anchors, comparison))
 

@@ -6,13 +6,9 @@ calls, play no part.
 
 import json
 import os
-import random
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from multiprocessing.pool import ThreadPool
-from time import monotonic
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -20,10 +16,9 @@ import openai
 
 from drafthead.targets.chat.answers import Answers, continuation
 from drafthead.targets.chat.template import Template
-from drafthead.training.data.options import ServerRecipe
+from drafthead.training.data.options import KEY_VARIABLE, ServerRecipe
 from drafthead.utils.errors import DraftheadError
 
-KEY_VARIABLE = "DRAFTHEAD_SERVER_KEY"
 _PASSING = (408, 409, 429)  # with all of 5xx, those that OpenAI's client tries again
 _BAD_REQUEST = (400, 413, 422)
 _FAILED_INSIDE = 424  # stands for a reply of 200 that holds a failure with no status of its own
@@ -49,6 +44,10 @@ class _Dialect(Enum):
     MINIMAL = auto()  # without even the standard's penalties
 
 
+class ServerDown(DraftheadError):
+    """A server has failed for longer than its retries last."""
+
+
 class _Refused(DraftheadError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -59,25 +58,20 @@ class CompletionsClient:
     """Asks one server for completions, in the richest dialect that it accepts."""
 
     def __init__(
-        self, recipe: ServerRecipe, template: Template, target_name: str, processes: int = 1
+        self, url: str, recipe: ServerRecipe, template: Template, target_name: str
     ) -> None:
-        """Tries one request, so that a wrong address, key or model shows at once."""
         self.recipe = recipe
         self.target = template.target
         self.answers = Answers(template)
-        address = urlsplit(recipe.url or "")
-        if address.scheme not in ("http", "https") or not address.hostname or address.username:
-            raise DraftheadError(
-                f"data.server.url must be like http://localhost:8000/v1, with any key in {KEY_VARIABLE}."
-            )
+        address = urlsplit(url)
         path = address.path.rstrip("/").removesuffix("/completions").removesuffix("/chat") or "/v1"
         self.url = f"{address.scheme}://{address.netloc}{path}"
         self._is_probing = False
         self._client = self._connect(dict(parse_qsl(address.query, keep_blank_values=True)))
         self._told_of_refusal = False
-        self.threads = max(1, recipe.concurrency // processes)
-        self.model = recipe.model or self._model(target_name)
-        self._find_dialect(template.prompt([{"role": "user", "content": "Hello"}]))
+        self._dialect = _Dialect.EXTENDED
+        self.listed_model = self._listed_model()
+        self.model = recipe.model or str(self.listed_model.get("id", target_name))
 
     def _connect(self, query: dict[str, str]) -> openai.OpenAI:
         """Makes the client out of sight of the OPENAI_* variables, which are for another server."""
@@ -112,14 +106,16 @@ class CompletionsClient:
         if response.status_code == 500 and self._is_probing and is_retry:
             response.headers["x-should-retry"] = "false"
 
-    def _model(self, name: str) -> str:
-        """Returns the target's name, unless the server lists just one model."""
-        with suppress(_Refused, json.JSONDecodeError, KeyError, TypeError):
-            served = [entry["id"] for entry in self._call("models")["data"]]
-            return str(served[0]) if len(served) == 1 else name
-        return name
+    def _listed_model(self) -> Json:
+        """Returns what the server says of the recipe's model, or of its only one."""
+        with suppress(_Refused, ValueError, KeyError, TypeError):
+            listed = self._call("models")["data"]
+            (entry,) = (one for one in listed if self.recipe.model in (None, one["id"]))
+            return dict(entry)
+        return {}
 
-    def _find_dialect(self, prompt: list[int]) -> None:
+    def find_dialect(self, prompt: list[int]) -> None:
+        """Tries requests until one works, so that a wrong key or model shows at once too."""
         for dialect in _Dialect:
             self._dialect = dialect
             self._is_probing = dialect is not _Dialect.MINIMAL
@@ -148,7 +144,7 @@ class CompletionsClient:
                 hint = f" Put its key in {KEY_VARIABLE}." if status in (401, 403) else ""
                 message = f"{self.url}/{path} refused a request: {cause}.{hint}"
                 raise _Refused(message, status) from error
-        raise DraftheadError(
+        raise ServerDown(
             f"{self.url}/{path} keeps failing ({cause}).\n"
             "What is written so far is kept: run the same command again once the server is up."
         )
@@ -183,24 +179,37 @@ class CompletionsClient:
         read = self.target.tokenize(sent, special_tokens=False)
         return sum(token in added for token in read) > sum(token in added for token in prompt)
 
-    def _tokens(self, prompt: list[int], choice: Json, limit: int) -> list[int]:
-        tokens = choice.get("token_ids") or continuation(
-            self.target, prompt, choice.get("text") or ""
-        )
+    def checked(self, tokens: list[int]) -> list[int]:
         if not all(
             isinstance(token, int) and 0 <= token < self.target.vocab_size for token in tokens
         ):
             raise DraftheadError(
                 f"{self.url} answers with tokens that {self.target.name} lacks: it is another model."
             )
+        return tokens
+
+    def _tokens(self, prompt: list[int], choice: Json, limit: int) -> list[int]:
+        text = choice.get("text") or ""
+        tokens = self.checked(choice.get("token_ids") or continuation(self.target, prompt, text))
         if choice.get("finish_reason") in _ENDED and not self.target.eos_ids.intersection(
             tokens[-1:]
         ):
             tokens = [*tokens, *self.answers.end_of_turn]
         return list(tokens[:limit])
 
-    def _choice(self, body: Json) -> Json | None:
+    def complete(
+        self, prompt: list[int], limit: int, temperature: float, seed: int, extra: Json
+    ) -> Json:
+        """Returns the whole reply to one request."""
+        return dict(self._call("completions", self._body(prompt, limit, temperature, seed) | extra))
+
+    def answer(
+        self, prompt: list[int], limit: int, temperature: float, seed: int
+    ) -> list[int] | None:
         """Returns the server's answer, or None if it refuses this one prompt, as one too long."""
+        body = self._body(prompt, limit, temperature, seed)
+        if self._gains_control_tokens(prompt, body["prompt"]):
+            return None
         try:
             choice: Json = self._call("completions", body)["choices"][0]
         except _Refused as refusal:
@@ -212,37 +221,8 @@ class CompletionsClient:
                     f"{refusal} The target answers such prompts in the trainer.", stacklevel=1
                 )
             return None
-        return None if choice.get("finish_reason") in _WITHHELD else choice
-
-    def answer(
-        self,
-        prompts: Sequence[list[int]],
-        limit: int,
-        temperature: float,
-        rng: random.Random,
-        deadline: float,
-    ) -> dict[int, list[int] | None]:
-        """Returns the answers by the index of their prompt, with None for a refusal.
-
-        No request is sent after the deadline.
-        """
-        bodies = [self._body(prompt, limit, temperature, rng.getrandbits(31)) for prompt in prompts]
-        choices: dict[int, Json | None] = {}
-
-        def ask(index: int) -> None:
-            if self._gains_control_tokens(prompts[index], bodies[index]["prompt"]):
-                choices[index] = None
-            elif monotonic() < deadline:
-                choices[index] = self._choice(bodies[index])
-
-        # Unlike an executor's, this pool's threads do not hold up Ctrl-C or an error until their
-        # requests end.
-        with ThreadPool(max(1, min(self.threads, len(bodies)))) as pool:
-            list(pool.imap_unordered(ask, range(len(bodies))))
-        answers: dict[int, list[int] | None] = {}
-        for index, choice in sorted(choices.items()):
-            answers[index] = None if choice is None else self._tokens(prompts[index], choice, limit)
-        return answers
+        is_withheld = choice.get("finish_reason") in _WITHHELD
+        return None if is_withheld else self._tokens(prompt, choice, limit)
 
 
 def _true_status(content: bytes) -> tuple[int, str]:

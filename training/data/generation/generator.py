@@ -1,7 +1,5 @@
 """Fills a store in rounds, which the processes share and a later attempt does not repeat."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math
@@ -11,26 +9,22 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from accelerate import Accelerator
 
 from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.heads.config import TargetRecord
-from drafthead.targets.backends.base import Backend
 from drafthead.targets.loading.sharding import lockstep
 from drafthead.targets.target import Target
 from drafthead.training.data.generation.sources import OwnPrompts, Rounds, UserRows
-from drafthead.training.data.generation.teacher import Teacher
+from drafthead.training.data.generation.writers import Writer
 from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import Shard, Store, stored_bytes, write_shard
 from drafthead.training.processes import agree, progress_bar
 from drafthead.training.recipe import Recipe
 from drafthead.training.time_split import TimeSplit
 from drafthead.utils.errors import DraftheadError
-
-if TYPE_CHECKING:
-    from drafthead.training.data.generation.client import CompletionsClient
 
 _REFERENCE_TOKENS = 48
 _GB = 1e9
@@ -60,6 +54,8 @@ def data_origin(target: Target, recipe: Recipe, rows: RowIndex | None) -> dict[s
         # None at their defaults, which is how a store from before these keys reads.
         "data.answers": None if data.answers == "target" else data.answers,
         "data.template": data.template or None,
+        "data.writer": data.writer,
+        "data.samples": data.samples if data.samples > 1 else None,
         "quantize": target.quantization,
     }
 
@@ -80,23 +76,14 @@ def open_store(folder: Path, target: Target, recipe: Recipe, rows: RowIndex | No
 class DataGenerator:
     """Has the teacher write a store's shards, until there are enough or the time is up."""
 
-    def __init__(
-        self,
-        store: Store,
-        backend: Backend,
-        recipe: Recipe,
-        rows: RowIndex | None,
-        server: CompletionsClient | None,
-    ) -> None:
+    def __init__(self, store: Store, writer: Writer, recipe: Recipe, rows: RowIndex | None) -> None:
         data = self.data = recipe.data
-        assert data.batch_size and data.max_length
         self.store = store
         self.seed = recipe.seed
-        self.target = backend.target
-        self.teacher = Teacher(
-            backend, () if data.states == "online" else store.taps, data.batch_size, data.max_length
-        )
-        shared = self.teacher, server, data, store.round_rows
+        self.teacher = writer.teacher
+        self.teacher.taps = () if data.states == "online" else store.taps
+        self.target = self.teacher.target
+        shared = writer, data, store.round_rows
         self.rounds: Rounds = UserRows(*shared, rows, recipe.seed) if rows else OwnPrompts(*shared)
         self.shards: list[Shard] = []
         self._anchors = 0
@@ -142,6 +129,8 @@ class DataGenerator:
                 late = self._write_together(accelerator, round_deadline)
                 tokens = max(tokens, self._anchors)
             show(0, done=1)
+        self.teacher.on_tokens = lambda count: None
+        self.teacher.stop_generating()
         if not self._anchors:
             self._give_up(accelerator, late)
         if main:

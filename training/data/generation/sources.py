@@ -1,40 +1,33 @@
 """What goes into each round of writing: the target's own prompts, or the user's rows."""
 
-from __future__ import annotations
-
 import math
 import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from itertools import pairwise
 
 from drafthead.targets.chat.answers import Answers
 from drafthead.targets.chat.messages import Message
 from drafthead.targets.chat.template import Template
 from drafthead.targets.target import Target
 from drafthead.training.data.generation.prompts import write_prompts
-from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.generation.turns import (
     ANSWER_CUT,
-    Text,
     Window,
     given_texts,
     history,
     turn_ends,
 )
+from drafthead.training.data.generation.writers import Writer
 from drafthead.training.data.options import DataRecipe
 from drafthead.training.data.readers.rows import DataRow
 from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import Example
 from drafthead.utils.errors import DraftheadError
 
-if TYPE_CHECKING:
-    from drafthead.training.data.generation.client import CompletionsClient
-
-DISAGREES = "answers unlike the target's own: is the server running another model?"
-NOT_SERVED = "answers written in the trainer: the server refused them or cut them off"
+_REPEAT_TEMPERATURE = 0.8
 REFUSED_ANSWER = "conversations cut: the chat template refuses an answer of the target's"
 
 
@@ -43,12 +36,10 @@ class Rounds(ABC):
 
     count: float = math.inf  # of the rounds that there are
 
-    def __init__(
-        self, teacher: Teacher, server: CompletionsClient | None, data: DataRecipe, size: int
-    ) -> None:
+    def __init__(self, writer: Writer, data: DataRecipe, size: int) -> None:
         assert data.max_new_tokens
-        self.teacher = teacher
-        self.server = server
+        self.writer = writer
+        self.teacher = writer.teacher
         self.data = data
         self.size = size
         self.limit = data.max_new_tokens
@@ -63,48 +54,18 @@ class Rounds(ABC):
     def _answer(
         self, prompts: Sequence[list[int]], rng: random.Random, deadline: float
     ) -> dict[int, Example]:
-        if self.server is None:
-            examples = self.teacher.answer(
-                prompts, self.limit, self.data.temperature, rng, deadline
-            )
-        else:
-            examples = self._served(self.server, prompts, rng, deadline)
+        """Answers the prompts. One that repeats the one before is sampled, to give a new answer."""
+        usual = self.data.temperature
+        temperatures = [
+            max(usual, _REPEAT_TEMPERATURE) if self.data.samples > 1 and prompt == before else usual
+            for before, prompt in pairwise([[], *prompts])
+        ]
+        examples = self.writer.answer(prompts, self.limit, temperatures, rng, deadline)
         ended = self.teacher.target.eos_ids
         self.teacher.counts[ANSWER_CUT] += sum(
             int(example.tokens[-1]) not in ended for example in examples.values()
         )
         return examples
-
-    def _served(
-        self,
-        server: CompletionsClient,
-        prompts: Sequence[list[int]],
-        rng: random.Random,
-        deadline: float,
-    ) -> dict[int, Example]:
-        teacher = self.teacher
-        temperature = self.data.temperature
-        prompts = [teacher.fit(prompt, self.limit) for prompt in prompts]
-        answers = server.answer(prompts, self.limit, temperature, rng, deadline)
-        texts = {
-            index: Text(prompts[index] + answer, len(prompts[index]))
-            for index, answer in answers.items()
-            if answer
-        }
-        examples = dict(zip(texts, teacher.read(list(texts.values()), math.inf), strict=True))
-        if not temperature:
-            for example in examples.values():
-                agreeing = example.top_ids[:, 0] == example.tokens[example.start :]
-                teacher.counts[DISAGREES] += bool(agreeing.float().mean() < 0.75)
-
-        refused = [index for index, answer in answers.items() if answer is None]
-        if refused:
-            teacher.counts[NOT_SERVED] += len(refused)
-            own = teacher.answer(
-                [prompts[index] for index in refused], self.limit, temperature, rng, deadline
-            )
-            examples |= {refused[place]: example for place, example in own.items()}
-        return dict(sorted(examples.items()))
 
 
 class OwnPrompts(Rounds):
@@ -115,7 +76,7 @@ class OwnPrompts(Rounds):
         deadline -= (deadline - time.monotonic()) * 0.6 if deadline < math.inf else 0
         return write_prompts(
             self.teacher.target,
-            lambda starts: self.teacher.proceed(starts, rng, deadline),
+            lambda starts: self.writer.proceed(starts, rng, deadline),
             count,
             rng,
         )
@@ -124,7 +85,11 @@ class OwnPrompts(Rounds):
         return self._prompts(self.data.held_out, rng, deadline)
 
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
-        return list(self._answer(self._prompts(self.size, rng, deadline), rng, deadline).values())
+        samples = self.data.samples
+        prompts = self._prompts(math.ceil(self.size / samples), rng, deadline)
+        rng.shuffle(prompts)  # they come by task, and a deadline would cut off the same tasks
+        repeated = [prompt for prompt in prompts for _ in range(samples)]
+        return list(self._answer(repeated, rng, deadline).values())
 
 
 def row_prompts(row: DataRow, target: Target, template: Template | None = None) -> list[list[int]]:
@@ -147,17 +112,11 @@ class UserRows(Rounds):
     """Rounds that go through the user's rows."""
 
     def __init__(
-        self,
-        teacher: Teacher,
-        server: CompletionsClient | None,
-        data: DataRecipe,
-        size: int,
-        rows: RowIndex,
-        seed: int,
+        self, writer: Writer, data: DataRecipe, size: int, rows: RowIndex, seed: int
     ) -> None:
-        super().__init__(teacher, server, data, size)
+        super().__init__(writer, data, size)
         self.rows = rows
-        self.template = Template(teacher.target, data.template)
+        self.template = Template(self.teacher.target, data.template)
         self.answers = Answers(self.template)
         self._held_out, self._order = rows.split(data.held_out, seed)
         self.count = math.ceil(len(self._order) / size)
@@ -190,7 +149,7 @@ class UserRows(Rounds):
 
     def _rewrite(self, rows: list[DataRow], rng: random.Random, deadline: float) -> list[Example]:
         """Has the target answer all rows turn by turn, each after its own earlier answers."""
-        talks = [_Talk(row) for row in rows]
+        talks = [_Talk(row) for row in rows for _ in range(self.data.samples)]
         examples: list[Example] = []
         while talks and (not examples or time.monotonic() < deadline):
             prompts = [self._prompt(talk) for talk in talks]

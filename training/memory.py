@@ -1,0 +1,99 @@
+"""Sizes a run's micro-batches to the memory of its device."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from drafthead.heads.base import Head
+from drafthead.targets.target import Target
+from drafthead.training.objective.kernels import random_example
+from drafthead.training.plan import Plan, size
+from drafthead.training.recipe import Recipe, TrainRecipe
+from drafthead.training.step import trial_backward
+from drafthead.utils.errors import DraftheadError
+from drafthead.utils.limits import memory_limit
+
+_USABLE = 0.95  # of the memory, since an allocator leaves gaps
+_FEWEST_ANSWERS = 4  # that are generated at once
+_WAYS_OUT = "Lower data.max_length or head.draft_vocab_size, or set data.server.states."
+
+
+def budget_bytes(recipe: Recipe, device: torch.device, local_processes: int) -> float | None:
+    """Returns what one process may hold, or None for a device that is not there to be asked."""
+    if recipe.train.memory_gb:
+        return recipe.train.memory_gb * 1e9
+    if device.type != "cuda":  # not what is free, so that a run does not depend on other programs
+        return _USABLE * memory_limit() / local_processes
+    if not torch.cuda.is_available():
+        return None
+    return _USABLE * (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+
+
+def _ever_smaller(recipe: Recipe, plan: Plan) -> Iterator[TrainRecipe]:
+    """Yields the ways to take a step, from the fastest to the smallest. Stated keys stay."""
+    train = recipe.train
+    yield train
+    if "train.accumulation" not in recipe.stated:
+        # From here on, one example is most of a micro-batch.
+        while plan.share(train) > plan.row.answer_tokens / max(plan.row.examples, 1) / 4:
+            train = replace(train, accumulation=2 * train.accumulation)
+            yield train
+    if "train.checkpointing" not in recipe.stated:
+        yield replace(train, checkpointing=True)
+
+
+def fitting_steps(
+    recipe: Recipe, head: Head, plan: Plan, budget: float | None
+) -> list[TrainRecipe]:
+    """Returns the ways that the plan expects to fit, fastest first, or else just the smallest."""
+    ways = list(_ever_smaller(recipe, plan))
+    if budget is None:
+        return ways
+    return [way for way in ways if plan.with_step(head, way).total <= budget] or ways[-1:]
+
+
+def sized(recipe: Recipe, plan: Plan, budget: float | None, train: TrainRecipe) -> Recipe:
+    """Returns the recipe with this way to take a step, and as many answers at once as fit."""
+    count = recipe.data.batch_size
+    assert count
+    if budget is not None and "data.batch_size" not in recipe.stated:
+        spare = budget - plan.target - plan.head
+        while count > _FEWEST_ANSWERS and count * plan.text > spare / 2:
+            count //= 2
+    return replace(recipe, train=train, data=replace(recipe.data, batch_size=count))
+
+
+def too_large(plan: Plan, budget: float) -> DraftheadError:
+    return DraftheadError(
+        f"each process needs about {size(plan.total)} for the smallest step, and has "
+        f"{size(budget)}.\n{_WAYS_OUT}"
+    )
+
+
+def first_that_runs(
+    ways: list[TrainRecipe], recipe: Recipe, head: Head, target: Target, plan: Plan
+) -> int:
+    """Tries each way on random examples, and returns the index of the first that has room."""
+    assert recipe.data.max_length
+    generator = torch.Generator().manual_seed(0)
+    examples_per_row = max(plan.row.examples, 1)
+    length = max(round(plan.row.tokens / examples_per_row), 3)
+    answer = min(max(round(plan.row.answer_tokens / examples_per_row), 2), length - 1)
+    for index, train in enumerate(ways):
+        # One of them has the longest prompt that there can be.
+        lengths = [max(recipe.data.max_length, length)] + [length] * int(plan.share(train) / answer)
+        examples = [random_example(head, target, one, one - answer, generator) for one in lengths]
+        try:
+            # These stand for the optimizer's state, and for the gradients of earlier micro-batches.
+            copies = (1 if train.optimizer == "muon" else 2) + (train.accumulation > 1)
+            held = [torch.empty_like(w) for w in [*head.parameters()] * copies if w.requires_grad]
+            trial_backward(head, target, train, examples)
+            return index
+        except torch.OutOfMemoryError:
+            continue
+        finally:
+            held = []  # noqa: F841
+    raise DraftheadError(
+        f"even the smallest step runs out of memory on {target.device}.\n{_WAYS_OUT}"
+    )
