@@ -239,6 +239,7 @@ class Plan:
         }
         is_read = recipe.data.server.url or recipe.data.answers == "data"
         writing = self.longest_text * (1 if is_read else recipe.data.batch_size or 1)
+        kv_cache = f" and up to {size(writing)} of KV cache" if writing else ""
         checkpointing = ", with checkpointing" * recipe.train.checkpointing
         data = "as many examples as train.minutes allows"
         if amount:
@@ -256,7 +257,7 @@ class Plan:
             else "steps: as many as train.minutes allows",
             f"micro-batches in each process's step: {recipe.train.accumulation}{checkpointing}",
             f"memory of each process: {size(self.total)} ({_listed(memory)})",
-            f"memory while generating: {size(self.target)} and up to {size(writing)} of KV cache",
+            f"memory while generating: {size(self.target)}{kv_cache}",
             f"disk: {size(sum(self.disk.values()))} ({_listed(self.disk)}) of {size(free_bytes(store))} free{unused}",
         ]
 

@@ -19,8 +19,6 @@ from drafthead.targets.loading.tables import TablesOnlyTarget
 from drafthead.training.data.generation.client import CompletionsClient, Json, ServerDown
 from drafthead.training.data.generation.servers import Servers
 from drafthead.training.data.generation.teacher import (
-    PROMPT_TEMPERATURE,
-    PROMPT_TOP_K,
     Teacher,
     Temperatures,
     example_of,
@@ -37,6 +35,8 @@ from drafthead.utils.hub import Location
 
 T = TypeVar("T")
 _FILE_ATTEMPTS = 3
+# Lower than the local teacher's, since a request with top_k crashes vLLM 0.32's CPU build here.
+_PROMPT_TEMPERATURE = 0.75
 _PIECE = 512  # tokens whose logits are held at once
 _CHECKED_TOP = 5
 # The mean difference in their logprobs that rounding explains.
@@ -147,9 +147,11 @@ class VllmTeacher(Teacher):
                 cause = str(error)
         raise ServerDown(f"{client.url} hands over no states. {cause}")
 
-    def _fetch(self, prompt: list[int], limit: int, *settings: Any, **extra: Any) -> _Served:
+    def _fetch(
+        self, prompt: list[int], limit: int, temperature: float = 0, seed: int = 0
+    ) -> _Served:
         return self._servers.call(
-            lambda client: self._ask(client, prompt, limit, *settings, **extra)
+            lambda client: self._ask(client, prompt, limit, temperature, seed)
         )
 
     def _until(
@@ -198,9 +200,7 @@ class VllmTeacher(Teacher):
         seeds = [rng.getrandbits(31) for _ in starts]
 
         def sample(index: int) -> list[int]:
-            served = self._fetch(
-                prompts[index], limits[index], PROMPT_TEMPERATURE, seeds[index], top_k=PROMPT_TOP_K
-            )
+            served = self._fetch(prompts[index], limits[index], _PROMPT_TEMPERATURE, seeds[index])
             new = served.tokens[len(prompts[index]) :]
             return [token for token in new if token not in self.target.eos_ids]
 

@@ -21,8 +21,6 @@ from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.backends.base import Backend, Taps, TargetOutput
 from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.training.data.generation.teacher import (
-    PROMPT_TEMPERATURE,
-    PROMPT_TOP_K,
     TEACHER_TOP,
     Teacher,
     Temperatures,
@@ -121,7 +119,7 @@ class LocalTeacher(Teacher):
     def proceed(
         self, starts: list[tuple[list[int], int]], rng: random.Random, deadline: float
     ) -> list[list[int]]:
-        params = SamplingParams(1, temperature=PROMPT_TEMPERATURE, top_k=PROMPT_TOP_K)
+        params = SamplingParams(1, temperature=0.85, top_k=60)
         asked = [
             (prompt, replace(params, max_new_tokens=min(limit, self.max_length // 2)))
             for prompt, limit in starts

@@ -14,9 +14,6 @@ from drafthead.training.data.generation.turns import Text, fit_prompt
 from drafthead.training.data.store import Example
 
 TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tokens
-# How the target samples the prompts that it writes for itself.
-PROMPT_TEMPERATURE = 0.85
-PROMPT_TOP_K = 60
 _ROWS_AT_ONCE = 128  # of logits in float32
 
 Temperatures = float | Sequence[float]  # one for all prompts, or one for each
