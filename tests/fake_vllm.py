@@ -73,6 +73,7 @@ class FakeVllm(ThreadingHTTPServer):
             json.loads(words[words.index(f"--{name}-config") + 1])
             for name in ("speculative", "kv-transfer")
         )
+        self.listed["max_model_len"] = int(words[words.index("--max-model-len") + 1])
         assert speculative["method"] == "extract_hidden_states"
         self.taps = speculative["draft_model_config"]["hf_config"][
             "eagle_aux_hidden_state_layer_ids"
@@ -105,6 +106,8 @@ class FakeVllm(ThreadingHTTPServer):
             "hidden_states": torch.stack([by_id[tap][0] for tap in self.taps], 1),
             "token_ids": torch.tensor(tokens[:-1]),
         }
+        if len(tokens) + 1 > self.listed["max_model_len"]:  # vLLM then skips what records them
+            tensors["hidden_states"].zero_()
         values, ids = logits.log_softmax(-1).topk(body.get("logprobs", 0))
         top = {
             f"token_id:{id}": value for id, value in zip(ids.tolist(), values.tolist(), strict=True)

@@ -70,6 +70,5 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
         if full.data.server.states:
             lines += ["start the teacher with:", serve_command(full, meta_target)]
         print(printable("\n".join(lines)))
-    if budget is not None and plan.total > budget:
-        raise memory.too_large(plan, budget)
+    memory.warn_if_short(plan, budget)
     plan.check_disk(full, store_path_of(full, folder))

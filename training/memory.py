@@ -9,6 +9,7 @@ from drafthead.heads.base import Head
 from drafthead.targets.target import Target
 from drafthead.training.objective.kernels import random_example
 from drafthead.training.plan import Plan, size
+from drafthead.training.processes import say
 from drafthead.training.recipe import Recipe, TrainRecipe
 from drafthead.training.step import trial_backward
 from drafthead.utils.errors import DraftheadError
@@ -64,11 +65,12 @@ def sized(recipe: Recipe, plan: Plan, budget: float | None, train: TrainRecipe) 
     return replace(recipe, train=train, data=replace(recipe.data, batch_size=count))
 
 
-def too_large(plan: Plan, budget: float) -> DraftheadError:
-    return DraftheadError(
-        f"each process needs about {size(plan.total)} for the smallest step, and has "
-        f"{size(budget)}.\n{_WAYS_OUT}"
-    )
+def warn_if_short(plan: Plan, budget: float | None) -> None:
+    """Only warns, since a plan errs on the large side."""
+    if budget is not None and plan.total > budget:
+        say(
+            f"warning: each process may need {size(plan.total)}, and has {size(budget)}. {_WAYS_OUT}"
+        )
 
 
 def first_that_runs(

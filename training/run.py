@@ -143,6 +143,7 @@ class _Run:
         assert own
         budget = -agree(accelerator, -own)[0]
         ways = memory.fitting_steps(recipe, head, plan, budget)
+        memory.warn_if_short(plan.with_step(head, ways[0]), budget)
         with lockstep(target):
             first = memory.first_that_runs(ways, recipe, head, target, plan)
         train = ways[int(agree(accelerator, first)[0])]

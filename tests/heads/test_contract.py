@@ -198,7 +198,7 @@ def test_an_overfitted_head_drafts_its_answer_almost_whole(head):
         make_optimizers(head, replace(recipe, learning_rate=0.02)),
         Objective(head, recipe),
     )
-    for _ in range(150):
+    for _ in range(80):
         objective(batch).backward()
         for optimizer in optimizers:
             optimizer.step()

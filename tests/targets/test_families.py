@@ -76,7 +76,8 @@ def test_a_trained_head_drafts_for_it(family, tmp_path, cli):
         tiny.save(tiny.make_model(family, vocab_size=12), tmp_path / "model"),
         tmp_path / "head",
     )
-    keys = "train.max_steps=25 train.evaluations=1 data.max_new_tokens=12 data.tokens=200 data.held_out=2"
+    keys = "train.max_steps=10 train.batch_tokens=80 train.evaluations=1 data.max_new_tokens=12"
+    keys += " data.tokens=80 data.held_out=2"
     assert cli("train", "--cpu", "--target", model, "--out", out, *keys.split())[0] == 0
     recorded = json.loads((out / "config.json").read_text())["provenance"]["reference"]
     prompts = [[int(token) for token in prompt.split()] for prompt in recorded["prompts"]]

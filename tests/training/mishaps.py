@@ -21,7 +21,6 @@ from safetensors.torch import save_file
 
 from drafthead.cli import main
 from drafthead.training import trainer
-from drafthead.training.objective import losses
 from drafthead.training.run_folder import RunFolder
 from drafthead.training.step import Updater
 
@@ -81,8 +80,12 @@ def alone(*words):
 
 @contextmanager
 def not_finite_once():
-    loss, factors = losses.soft_cross_entropy, iter([torch.nan])
-    with patch.dict(losses.LOSSES, soft_ce=lambda p, log_q: loss(p, log_q) * next(factors, 1)):
+    backward, factors = Updater._backward, iter([torch.nan])
+
+    def spoiled(self, part, sampled_softmax):
+        return backward(self, part._replace(weight=part.weight * next(factors, 1)), sampled_softmax)
+
+    with patch.object(Updater, "_backward", spoiled):
         yield
 
 

@@ -275,15 +275,6 @@ def test_data_with_nothing_to_learn_is_an_error(toy_model, tmp_path, cli):
     assert (status, "no example has a token to learn from" in errors) == (1, True)
 
 
-def test_further_answers_to_a_prompt_are_sampled(train, toy_model):
-    model = load_target(toy_model).model
-    examples = written(train("out", "train.max_steps=1", "data.samples=3"))
-    split = [(e.tokens[: e.start].tolist(), e.tokens[e.start :].tolist()) for e in examples]
-    for (prompt, first), *others in zip(*(split[start::3] for start in range(3)), strict=True):
-        assert first == tiny.reference(model, prompt, 10)
-        assert all(same == prompt and answer != first for same, answer in others)
-
-
 def test_a_small_model_writes_the_text_and_the_target_gives_the_probabilities(
     train, toy_model, chat_model, tmp_path
 ):

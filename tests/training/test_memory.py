@@ -223,9 +223,9 @@ def test_an_8b_target_plans_within_24_gb_and_not_within_16(cli, tmp_path):
     assert figure(roomy, "each process:") > 40e9 and "step: 1\n" in roomy
     assert figure(tight, "each process:") <= 24e9 and "train.batch_tokens=8192" in tight
     assert "data.batch_size=128" in roomy and "data.batch_size=128" not in tight
-    status, _, remarks = cli(*words, "train.memory_gb=16")
-    assert status == 1 and "for the smallest step" in remarks
-    assert cli(*words, "train.memory_gb=24", "train.accumulation=1")[0] == 1
+    assert "may need" not in cli(*words, "train.memory_gb=24")[2]
+    assert "and has 16.0 GB" in cli(*words, "train.memory_gb=16")[2]
+    assert "and has 24.0 GB" in cli(*words, "train.memory_gb=24", "train.accumulation=1")[2]
 
 
 def test_a_step_that_runs_out_of_memory_is_split_before_any_data_is_generated(

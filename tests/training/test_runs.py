@@ -208,7 +208,8 @@ def test_merging_an_adapter_keeps_the_heads_logits(kind):
 
 
 def test_steps_that_are_not_finite_are_skipped_until_there_are_too_many(train, monkeypatch):
-    factors, loss = iter([1, torch.nan, 1]), losses.soft_cross_entropy
+    # The first is for the step that is tried before the data is generated.
+    factors, loss = iter([1, 1, torch.nan, 1]), losses.soft_cross_entropy
     monkeypatch.setitem(
         losses.LOSSES, "soft_ce", lambda p, log_q: loss(p, log_q) * next(factors, torch.nan)
     )

@@ -96,7 +96,8 @@ def left_over(server):
 
 
 @pytest.mark.parametrize(
-    "keys", ["data.states=online", "head.kind=eagle", "data.states=auto data.disk_gb=0"]
+    "keys",
+    ["data.states=online", "head.kind=eagle data.max_length=16", "data.states=auto data.disk_gb=0"],
 )
 def test_a_run_equals_the_local_teachers_and_leaves_no_file(taught, train, chat_model, keys):
     words, remote, (server,) = taught(*keys.split())

@@ -69,6 +69,7 @@ def test_the_fitted_head_is_kept_if_training_spoils_it(train, toy_model, toy_hea
         f"head.init={toy_head}",
         "train.max_steps=2",
         "train.learning_rate=1",
+        "train.evaluations=1",
         "data.held_out=16",
     ]
     out = train("spoiled", "--target", target, *keys)

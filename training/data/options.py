@@ -99,8 +99,6 @@ class DataRecipe:
     """Says whose answers to train on."""
     writer: str | None = None
     """Names a smaller model with the same tokenizer, which writes the text for the target to read."""
-    samples: int = bounded(1, high=64)
-    """Sets the answers to each prompt. All but the first are sampled."""
     template: dict[str, Any] = field(default_factory=dict)
     """Sets chat template variables, as in `data.template.enable_thinking=false`."""
     server: ServerRecipe = field(default_factory=ServerRecipe)

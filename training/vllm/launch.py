@@ -13,6 +13,8 @@ from drafthead.training.recipe import Recipe
 from drafthead.utils.hub import Location
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# If one text comes this near to --max-model-len, vLLM records no state for its whole batch.
+SPARE_TOKENS = 4
 
 
 def layer_ids(recipe: Recipe, target: Target) -> tuple[int, ...]:
@@ -24,6 +26,11 @@ def layer_ids(recipe: Recipe, target: Target) -> tuple[int, ...]:
     return (*(tap for tap in recipe.head.taps or () if tap < last), last)
 
 
+def longest_text(recipe: Recipe, target: Target) -> int:
+    assert recipe.data.max_length
+    return min(recipe.data.max_length, target.context - SPARE_TOKENS)
+
+
 def states_folder(recipe: Recipe, target: Target) -> Path:
     """Returns the folder of the server's files. Its name is how a reply shows the server's taps."""
     assert recipe.data.server.states
@@ -33,7 +40,6 @@ def states_folder(recipe: Recipe, target: Target) -> Path:
 
 def serve_command(recipe: Recipe, target: Target) -> str:
     """Returns the command for the first server. Any others differ only in their address."""
-    assert recipe.data.max_length
     address = urlsplit(recipe.data.server.url[0])
     is_here = address.hostname in _LOOPBACK
     location = Location.parse(target.name)
@@ -57,7 +63,7 @@ def serve_command(recipe: Recipe, target: Target) -> str:
         "--revision": target.revision,
         "--host": address.hostname if is_here else None,
         "--port": address.port,
-        "--max-model-len": min(recipe.data.max_length, target.context),
+        "--max-model-len": longest_text(recipe, target) + SPARE_TOKENS,
         "--speculative-config": json.dumps(speculative),
         "--kv-transfer-config": json.dumps(transfer),
     }

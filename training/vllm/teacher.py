@@ -20,15 +20,19 @@ from drafthead.training.data.generation.client import CompletionsClient, Json, S
 from drafthead.training.data.generation.servers import Servers
 from drafthead.training.data.generation.teacher import (
     Teacher,
-    Temperatures,
     example_of,
-    for_each,
     top_logprobs,
 )
 from drafthead.training.data.generation.turns import Text
 from drafthead.training.data.store import Example
 from drafthead.training.recipe import Recipe
-from drafthead.training.vllm.launch import layer_ids, serve_command, states_folder
+from drafthead.training.vllm.launch import (
+    SPARE_TOKENS,
+    layer_ids,
+    longest_text,
+    serve_command,
+    states_folder,
+)
 from drafthead.training.vllm.state_files import Mismatch, StateFiles, Unwritten
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.hub import Location
@@ -58,8 +62,7 @@ class VllmTeacher(Teacher):
 
     def __init__(self, target: TablesOnlyTarget, recipe: Recipe, processes: int = 1) -> None:
         """Connects only once a server is needed, or `connect` is called."""
-        assert recipe.data.max_length
-        super().__init__(target, (), recipe.data.max_length)
+        super().__init__(target, (), longest_text(recipe, target))
         self._recipe = recipe
         self._processes = processes
         self._layer_ids = layer_ids(recipe, target)
@@ -96,8 +99,9 @@ class VllmTeacher(Teacher):
                 f"{client.url} runs {served}, and not {self.target.name}. If that is the same "
                 f"model, perhaps quantized, set data.server.model={client.model}."
             )
-        if (longest := listed.get("max_model_len") or math.inf) < self.max_length:
-            cause = f"it takes {longest} tokens, and data.max_length is {self.max_length}"
+        needed = self.max_length + SPARE_TOKENS
+        if (longest := listed.get("max_model_len") or math.inf) < needed:
+            cause = f"it takes {longest} tokens, and data.max_length needs {needed}"
             raise self._wrong_server(client, cause)
         _, states, choice = self._ask(
             client,
@@ -211,15 +215,15 @@ class VllmTeacher(Teacher):
         self,
         prompts: Sequence[list[int]],
         limit: int,
-        temperatures: Temperatures,
+        temperature: float,
         rng: random.Random,
         deadline: float,
     ) -> dict[int, Example]:
         prompts = [self.fit(prompt, limit) for prompt in prompts]
-        settings = [(one, rng.getrandbits(31)) for one in for_each(prompts, temperatures)]
+        seeds = [rng.getrandbits(31) for _ in prompts]
         answers = self._until(
             deadline,
-            lambda index: self._fetch(prompts[index], limit, *settings[index]),
+            lambda index: self._fetch(prompts[index], limit, temperature, seeds[index]),
             len(prompts),
         )
         return {

@@ -55,7 +55,6 @@ def data_origin(target: Target, recipe: Recipe, rows: RowIndex | None) -> dict[s
         "data.answers": None if data.answers == "target" else data.answers,
         "data.template": data.template or None,
         "data.writer": data.writer,
-        "data.samples": data.samples if data.samples > 1 else None,
         "quantize": target.quantization,
     }
 

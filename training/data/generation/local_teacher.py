@@ -23,9 +23,7 @@ from drafthead.targets.kv_cache.cache import KVSequence
 from drafthead.training.data.generation.teacher import (
     TEACHER_TOP,
     Teacher,
-    Temperatures,
     example_of,
-    for_each,
     top_logprobs,
 )
 from drafthead.training.data.generation.turns import Text
@@ -132,16 +130,15 @@ class LocalTeacher(Teacher):
         self,
         prompts: Sequence[list[int]],
         limit: int,
-        temperatures: Temperatures,
+        temperature: float,
         rng: random.Random,
         deadline: float,
     ) -> dict[int, Example]:
-        top = min(TEACHER_TOP, self.target.vocab_size)
+        params = SamplingParams(
+            limit, temperature, logprobs=min(TEACHER_TOP, self.target.vocab_size)
+        )
         requests = [
-            self._request(
-                id, prompts[id], SamplingParams(limit, temperature, logprobs=top), rng, self.taps
-            )
-            for id, temperature in enumerate(for_each(prompts, temperatures))
+            self._request(id, prompt, params, rng, self.taps) for id, prompt in enumerate(prompts)
         ]
         # Where a pass pads its requests to the longest, those of like length should run together.
         by_length = sorted(requests, key=lambda request: -len(request.prompt))

@@ -11,7 +11,6 @@ from typing import Self, TypeVar
 
 from drafthead.targets.chat.template import Template
 from drafthead.training.data.generation.client import CompletionsClient, ServerDown
-from drafthead.training.data.generation.teacher import Temperatures, for_each
 from drafthead.training.data.options import ServerRecipe
 
 T = TypeVar("T")
@@ -67,7 +66,7 @@ class Servers:
         self,
         prompts: Sequence[list[int]],
         limit: int,
-        temperatures: Temperatures,
+        temperature: float,
         rng: random.Random,
         deadline: float,
     ) -> dict[int, list[int] | None]:
@@ -75,13 +74,13 @@ class Servers:
 
         No request is sent after the deadline.
         """
-        settings = [(one, rng.getrandbits(31)) for one in for_each(prompts, temperatures)]
+        seeds = [rng.getrandbits(31) for _ in prompts]
         answers: dict[int, list[int] | None] = {}
 
         def ask(index: int) -> None:
             if monotonic() < deadline:
                 answers[index] = self.call(
-                    lambda client: client.answer(prompts[index], limit, *settings[index])
+                    lambda client: client.answer(prompts[index], limit, temperature, seeds[index])
                 )
 
         with self.pool() as pool:

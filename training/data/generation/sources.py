@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from drafthead.targets.chat.answers import Answers
 from drafthead.targets.chat.messages import Message
@@ -27,7 +26,6 @@ from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import Example
 from drafthead.utils.errors import DraftheadError
 
-_REPEAT_TEMPERATURE = 0.8
 REFUSED_ANSWER = "conversations cut: the chat template refuses an answer of the target's"
 
 
@@ -54,13 +52,7 @@ class Rounds(ABC):
     def _answer(
         self, prompts: Sequence[list[int]], rng: random.Random, deadline: float
     ) -> dict[int, Example]:
-        """Answers the prompts. One that repeats the one before is sampled, to give a new answer."""
-        usual = self.data.temperature
-        temperatures = [
-            max(usual, _REPEAT_TEMPERATURE) if self.data.samples > 1 and prompt == before else usual
-            for before, prompt in pairwise([[], *prompts])
-        ]
-        examples = self.writer.answer(prompts, self.limit, temperatures, rng, deadline)
+        examples = self.writer.answer(prompts, self.limit, self.data.temperature, rng, deadline)
         ended = self.teacher.target.eos_ids
         self.teacher.counts[ANSWER_CUT] += sum(
             int(example.tokens[-1]) not in ended for example in examples.values()
@@ -85,11 +77,9 @@ class OwnPrompts(Rounds):
         return self._prompts(self.data.held_out, rng, deadline)
 
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
-        samples = self.data.samples
-        prompts = self._prompts(math.ceil(self.size / samples), rng, deadline)
+        prompts = self._prompts(self.size, rng, deadline)
         rng.shuffle(prompts)  # they come by task, and a deadline would cut off the same tasks
-        repeated = [prompt for prompt in prompts for _ in range(samples)]
-        return list(self._answer(repeated, rng, deadline).values())
+        return list(self._answer(prompts, rng, deadline).values())
 
 
 def row_prompts(row: DataRow, target: Target, template: Template | None = None) -> list[list[int]]:
@@ -149,7 +139,7 @@ class UserRows(Rounds):
 
     def _rewrite(self, rows: list[DataRow], rng: random.Random, deadline: float) -> list[Example]:
         """Has the target answer all rows turn by turn, each after its own earlier answers."""
-        talks = [_Talk(row) for row in rows for _ in range(self.data.samples)]
+        talks = [_Talk(row) for row in rows]
         examples: list[Example] = []
         while talks and (not examples or time.monotonic() < deadline):
             prompts = [self._prompt(talk) for talk in talks]

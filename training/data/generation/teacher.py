@@ -16,12 +16,6 @@ from drafthead.training.data.store import Example
 TEACHER_TOP = 32  # the target's distribution is kept as this many likeliest tokens
 _ROWS_AT_ONCE = 128  # of logits in float32
 
-Temperatures = float | Sequence[float]  # one for all prompts, or one for each
-
-
-def for_each(prompts: Sequence[object], temperatures: Temperatures) -> Sequence[float]:
-    return temperatures if isinstance(temperatures, Sequence) else [temperatures] * len(prompts)
-
 
 def top_logprobs(pieces: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
     """Returns the ids and logprobs of the likeliest tokens, from pieces of logits [tokens, vocab]."""
@@ -72,7 +66,7 @@ class Teacher(ABC):
         self,
         prompts: Sequence[list[int]],
         limit: int,
-        temperatures: Temperatures,
+        temperature: float,
         rng: random.Random,
         deadline: float,
     ) -> dict[int, Example]:

@@ -43,11 +43,11 @@ class Writer:
         self,
         prompts: Sequence[list[int]],
         limit: int,
-        temperatures: Sequence[float],
+        temperature: float,
         rng: random.Random,
         deadline: float,
     ) -> dict[int, Example]:
-        return self.teacher.answer(prompts, limit, temperatures, rng, deadline)
+        return self.teacher.answer(prompts, limit, temperature, rng, deadline)
 
     def _read(
         self, prompts: Sequence[list[int]], answers: dict[int, list[int]], deadline: float
@@ -67,17 +67,17 @@ class ServerWriter(Writer):
         self,
         prompts: Sequence[list[int]],
         limit: int,
-        temperatures: Sequence[float],
+        temperature: float,
         rng: random.Random,
         deadline: float,
     ) -> dict[int, Example]:
         teacher = self.teacher
         prompts = [teacher.fit(prompt, limit) for prompt in prompts]
-        answers = self._servers.answer(prompts, limit, temperatures, rng, deadline)
+        answers = self._servers.answer(prompts, limit, temperature, rng, deadline)
         served = {index: answer for index, answer in answers.items() if answer}
         examples = self._read(prompts, served, math.inf)
-        for index, example in examples.items():
-            if not temperatures[index]:
+        if not temperature:
+            for example in examples.values():
                 agreeing = example.top_ids[:, 0] == example.tokens[example.start :]
                 teacher.counts[DISAGREES] += bool(agreeing.float().mean() < 0.75)
 
@@ -85,7 +85,7 @@ class ServerWriter(Writer):
         if refused:
             teacher.counts[NOT_SERVED] += len(refused)
             asked = [prompts[index] for index in refused]
-            own = teacher.answer(asked, limit, [temperatures[i] for i in refused], rng, deadline)
+            own = teacher.answer(asked, limit, temperature, rng, deadline)
             examples |= {refused[place]: example for place, example in own.items()}
         return dict(sorted(examples.items()))
 
@@ -106,12 +106,11 @@ class ModelWriter(Writer):
         self,
         prompts: Sequence[list[int]],
         limit: int,
-        temperatures: Sequence[float],
+        temperature: float,
         rng: random.Random,
         deadline: float,
     ) -> dict[int, Example]:
         prompts = [self.teacher.fit(prompt, limit) for prompt in prompts]
-        params = [SamplingParams(limit, temperature) for temperature in temperatures]
-        asked = list(zip(prompts, params, strict=True))
+        asked = [(prompt, SamplingParams(limit, temperature)) for prompt in prompts]
         answers = self._small.sample(asked, rng, _within(0.4, deadline))
         return self._read(prompts, {i: one for i, one in enumerate(answers) if one}, deadline)
