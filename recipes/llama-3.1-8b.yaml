@@ -10,6 +10,7 @@ data:
     - {path: openai/gsm8k, subset: main}
   max_length: 4096
   max_new_tokens: 1024
+  batch_size: 32
   held_out: 64
   states: online
 train:

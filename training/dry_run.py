@@ -3,6 +3,7 @@
 import os
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -50,7 +51,7 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
         )
     local = 1 if gpus else processes.on_this_machine()
     budget = memory.budget_bytes(full, device, local)
-    full = memory.sized(full, plan, budget, memory.fitting_steps(full, head, plan, budget)[0])
+    full = replace(full, train=memory.fitting_steps(full, head, plan, budget)[0])
     plan = plan.with_step(head, full.train)
     keys = [
         f"  {key}={json_line(value)}"
@@ -65,10 +66,12 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
             *keys,
             where,
             describe_head(head, full),
-            *plan.lines(full, store_path_of(full, folder)),
+            *plan.lines(
+                full, store_path_of(full, folder), memory.answers_at_once(full, plan, budget)
+            ),
         ]
         if full.data.server.states:
             lines += ["start the teacher with:", serve_command(full, meta_target)]
         print(printable("\n".join(lines)))
-    memory.warn_if_short(plan, budget)
+    memory.warn_if_short(full, plan, budget)
     plan.check_disk(full, store_path_of(full, folder))

@@ -17,7 +17,6 @@ from drafthead.utils.limits import memory_limit
 
 _USABLE = 0.95  # of the memory, since an allocator leaves gaps
 _FEWEST_ANSWERS = 4  # that are generated at once
-_WAYS_OUT = "Lower data.max_length or head.draft_vocab_size, or set data.server.states."
 
 
 def budget_bytes(recipe: Recipe, device: torch.device, local_processes: int) -> float | None:
@@ -54,22 +53,27 @@ def fitting_steps(
     return [way for way in ways if plan.with_step(head, way).total <= budget] or ways[-1:]
 
 
-def sized(recipe: Recipe, plan: Plan, budget: float | None, train: TrainRecipe) -> Recipe:
-    """Returns the recipe with this way to take a step, and as many answers at once as fit."""
+def answers_at_once(recipe: Recipe, plan: Plan, budget: float | None) -> int:
+    """Lowers `data.batch_size` for the engine alone, since the key also sets the size of a round."""
     count = recipe.data.batch_size
     assert count
-    if budget is not None and "data.batch_size" not in recipe.stated:
+    if budget is not None:
         spare = budget - plan.target - plan.head
         while count > _FEWEST_ANSWERS and count * plan.text > spare / 2:
             count //= 2
-    return replace(recipe, train=train, data=replace(recipe.data, batch_size=count))
+    return count
 
 
-def warn_if_short(plan: Plan, budget: float | None) -> None:
+def _ways_out(recipe: Recipe) -> str:
+    teacher = "" if recipe.data.server.states else ", or let vLLM teach with data.server.states"
+    return f"Lower data.max_length or head.draft_vocab_size{teacher}."
+
+
+def warn_if_short(recipe: Recipe, plan: Plan, budget: float | None) -> None:
     """Only warns, since a plan errs on the large side."""
     if budget is not None and plan.total > budget:
         say(
-            f"warning: each process may need {size(plan.total)}, and has {size(budget)}. {_WAYS_OUT}"
+            f"warning: each process may need {size(plan.total)}, and has {size(budget)}. {_ways_out(recipe)}"
         )
 
 
@@ -82,10 +86,11 @@ def first_that_runs(
     examples_per_row = max(plan.row.examples, 1)
     length = max(round(plan.row.tokens / examples_per_row), 3)
     answer = min(max(round(plan.row.answer_tokens / examples_per_row), 2), length - 1)
+    most = recipe.data.max_length
+    longest = most, max(most - max(plan.longest_answer, 2), 1)  # its length, and its answer's start
     for index, train in enumerate(ways):
-        # One of them has the longest prompt that there can be.
-        lengths = [max(recipe.data.max_length, length)] + [length] * int(plan.share(train) / answer)
-        examples = [random_example(head, target, one, one - answer, generator) for one in lengths]
+        shapes = [longest] + [(length, length - answer)] * int(plan.share(train) / answer)
+        examples = [random_example(head, target, *shape, generator) for shape in shapes]
         try:
             # These stand for the optimizer's state, and for the gradients of earlier micro-batches.
             copies = (1 if train.optimizer == "muon" else 2) + (train.accumulation > 1)
@@ -97,5 +102,5 @@ def first_that_runs(
         finally:
             held = []  # noqa: F841
     raise DraftheadError(
-        f"even the smallest step runs out of memory on {target.device}.\n{_WAYS_OUT}"
+        f"even the smallest step runs out of memory on {target.device}.\n{_ways_out(recipe)}"
     )

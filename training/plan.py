@@ -43,14 +43,19 @@ def size(count: float) -> str:
     return f"{count / 1e3:.0f} kB"
 
 
-def _mean_row(target: Target, recipe: Recipe, rows: RowIndex | None) -> tuple[Amount, float]:
-    """Returns the mean row's amount and the number of rows, with answers at their longest."""
+def _mean_row(target: Target, recipe: Recipe, rows: RowIndex | None) -> tuple[Amount, float, int]:
+    """Returns the mean row's amount, the number of rows, and the tokens of the longest answer.
+
+    Answers that are yet to be written count at their longest.
+    """
     data = recipe.data
     assert data.max_length and data.max_new_tokens
     if rows is None:
-        return Amount(
-            1, min(_OWN_PROMPT + data.max_new_tokens, data.max_length), data.max_new_tokens
-        ), math.inf
+        return (
+            Amount(1, min(_OWN_PROMPT + data.max_new_tokens, data.max_length), data.max_new_tokens),
+            math.inf,
+            data.max_new_tokens,
+        )
     order = rows.split(data.held_out, recipe.seed)[1]
     template = Template(target, data.template)
     sample = rows.read(order[:_SAMPLE])
@@ -60,7 +65,8 @@ def _mean_row(target: Target, recipe: Recipe, rows: RowIndex | None) -> tuple[Am
         sum(len(t.tokens) for t in texts),
         sum(len(t.tokens) - t.start for t in texts),
     )
-    return Amount(*(total / len(sample) for total in totals)), len(order)
+    longest = max((len(text.tokens) - text.start for text in texts), default=1)
+    return Amount(*(total / len(sample) for total in totals)), len(order), longest
 
 
 def _mlp_floats(config: HeadConfig) -> int:
@@ -130,6 +136,7 @@ class Plan:
 
     amount: Amount | None  # None where only the clock ends the writing
     row: Amount  # the mean one
+    longest_answer: int
     world: int
     # Bytes on each device.
     target: float
@@ -156,7 +163,7 @@ class Plan:
         train = recipe.train
         shape = head.config.layer
         assert train.batch_tokens and data.batch_size and data.max_length
-        row, count = _mean_row(target, recipe, rows)
+        row, count, longest_answer = _mean_row(target, recipe, rows)
         count = min(count, (data.tokens or math.inf) / max(row.answer_tokens - row.examples, 1))
         amount = Amount(*(part * count for part in row)) if count < math.inf else None
 
@@ -187,6 +194,7 @@ class Plan:
         plan = cls(
             amount=amount,
             row=row,
+            longest_answer=longest_answer,
             world=world,
             target=held - sum(layers) * (1 - 1 / shards) + 2 * max(layers),
             head=checkpoint + 4 * (trained + len(head.vocab) * head.hidden_size),
@@ -212,7 +220,7 @@ class Plan:
     def with_step(self, head: Head, train: TrainRecipe) -> "Plan":
         """Returns the plan for another `train.accumulation` or `train.checkpointing`."""
         row = self.row
-        anchors = self.share(train) + row.answer_tokens / max(row.examples, 1)
+        anchors = self.share(train) + self.longest_answer
         slots = anchors * row.tokens / max(row.answer_tokens, 1)
         step = step_bytes(head, train, slots, anchors, row.tokens / max(row.examples, 1))
         validation = 6 * sum(weight.numel() for weight in head.parameters())
@@ -230,16 +238,17 @@ class Plan:
                 f"{way}, or name a folder on a larger disk with --out or data.store."
             )
 
-    def lines(self, recipe: Recipe, store: Path) -> list[str]:
+    def lines(self, recipe: Recipe, store: Path, batch_size: int) -> list[str]:
         amount = self.amount
         memory = {
             "target": self.target,
             "head and optimiser": self.head,
             "a step, or validation": self.step,
         }
-        is_read = recipe.data.server.url or recipe.data.answers == "data"
-        writing = self.longest_text * (1 if is_read else recipe.data.batch_size or 1)
-        kv_cache = f" and up to {size(writing)} of KV cache" if writing else ""
+        if recipe.data.server.url or recipe.data.answers == "data":
+            batch_size = 1
+        kv_cache = f" and up to {size(self.longest_text * batch_size)} of KV cache"
+        kv_cache = f"{kv_cache}, for a batch of {batch_size}" if self.longest_text else ""
         checkpointing = ", with checkpointing" * recipe.train.checkpointing
         data = "as many examples as train.minutes allows"
         if amount:

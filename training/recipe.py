@@ -82,7 +82,7 @@ class TrainRecipe:
     """Splits each process's share of a step into this many parts. The default rises to fit."""
     checkpointing: bool = False
     """Turns on activation checkpointing. It comes on by itself where nothing else fits."""
-    memory_gb: float | None = bounded(None, low=1e-6)
+    memory_gb: float | None = bounded(None, low=0.01)
     """Sets the memory that each process plans with. Default: what its device has free."""
     precision: Literal["float32", "bfloat16"] | None = None
     """Sets the head's autocast precision. Default: bfloat16 where the hardware gains by it."""

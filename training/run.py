@@ -5,6 +5,7 @@ import os
 import shlex
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -91,6 +92,7 @@ class _Run:
         self.rows: RowIndex | None = None
         self.servers: Servers | None = None
         self.shards = 1
+        self.batch_size = 1  # the answers that are generated at once
 
     def load(self, fsdp: bool, trust_remote_code: bool) -> Target:
         """Loads the target, but checks the rows and the server first, as weights take longest."""
@@ -143,14 +145,15 @@ class _Run:
         assert own
         budget = -agree(accelerator, -own)[0]
         ways = memory.fitting_steps(recipe, head, plan, budget)
-        memory.warn_if_short(plan.with_step(head, ways[0]), budget)
+        memory.warn_if_short(recipe, plan.with_step(head, ways[0]), budget)
         with lockstep(target):
             first = memory.first_that_runs(ways, recipe, head, target, plan)
         train = ways[int(agree(accelerator, first)[0])]
         if train != recipe.train:
             checkpointing = " train.checkpointing=true" * train.checkpointing
             say(f"to fit {size(budget)}: train.accumulation={train.accumulation}{checkpointing}")
-        return start._replace(recipe=memory.sized(recipe, plan, budget, train)), plan
+        self.batch_size = memory.answers_at_once(recipe, plan, budget)
+        return start._replace(recipe=replace(recipe, train=train)), plan
 
     def generate_data(
         self, teacher: Teacher, start: Start, plan: Plan
@@ -166,7 +169,9 @@ class _Run:
             store = open_store(store_path, target, recipe, self.rows)
             if not store.rounds:
                 on_main(accelerator, lambda: plan.check_disk(recipe, store_path))
-            writer = Writer(teacher) if store.rounds else open_writer(teacher, recipe, self.servers)
+            writer = Writer(teacher)
+            if not store.is_complete:
+                writer = open_writer(teacher, recipe, self.batch_size, self.servers)
             provenance = {
                 "lineage": start.lineage,
                 "target_revision": target.revision,
@@ -222,7 +227,8 @@ class _Run:
         )
         start, plan = self.fit_memory(target, start)
         world = self.accelerator.num_processes
-        with closing(open_teacher(target, start.recipe, world, self.folder)) as teacher:
+        teacher = open_teacher(target, start.recipe, self.batch_size, world, self.folder)
+        with closing(teacher):
             return self._train(teacher, start, plan)
 
     def _train(self, teacher: Teacher, start: Start, plan: Plan) -> RunState:

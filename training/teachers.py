@@ -20,27 +20,31 @@ if TYPE_CHECKING:
     from drafthead.training.data.generation.servers import Servers
 
 
-def _local(target: Target, recipe: Recipe) -> LocalTeacher:
+def _local(target: Target, recipe: Recipe, batch_size: int) -> LocalTeacher:
     data = recipe.data
-    assert data.batch_size and data.max_length
+    assert data.max_length
     with lockstep(target):
         backend = choose_backend(target)
-    return LocalTeacher(backend, (), data.batch_size, min(data.max_length, target.context))
+    return LocalTeacher(backend, (), batch_size, min(data.max_length, target.context))
 
 
-def open_teacher(target: Target, recipe: Recipe, processes: int, folder: RunFolder) -> Teacher:
+def open_teacher(
+    target: Target, recipe: Recipe, batch_size: int, processes: int, folder: RunFolder
+) -> Teacher:
     if not isinstance(target, TablesOnlyTarget):
-        return _local(target, recipe)
+        return _local(target, recipe, batch_size)
     from drafthead.training.vllm.teacher import VllmTeacher  # it imports openai
 
-    say(f"the teacher is this server:\n{serve_command(recipe, target)}")
+    say(f"start the teacher with:\n{serve_command(recipe, target)}")
     teacher = VllmTeacher(target, recipe, processes)
     if not folder.checkpoint.exists():  # after that, all states may be on the disk
         teacher.connect()
     return teacher
 
 
-def open_writer(teacher: Teacher, recipe: Recipe, servers: "Servers | None") -> Writer:
+def open_writer(
+    teacher: Teacher, recipe: Recipe, batch_size: int, servers: "Servers | None"
+) -> Writer:
     if servers:
         return ServerWriter(teacher, servers)
     if not (name := recipe.data.writer):
@@ -52,4 +56,4 @@ def open_writer(teacher: Teacher, recipe: Recipe, servers: "Servers | None") -> 
     vocabularies = [one.tokenizer and one.tokenizer.get_vocab() for one in (small, target)]
     if vocabularies[0] != vocabularies[1] or small.vocab_size > target.vocab_size:
         raise DraftheadError(f"data.writer {name} has another tokenizer than {target.name}.")
-    return ModelWriter(teacher, _local(small, recipe))
+    return ModelWriter(teacher, _local(small, recipe, batch_size))

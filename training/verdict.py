@@ -120,6 +120,9 @@ def next_command(
         keys["train.max_steps"] = steps
     for key in keys.keys() & {*_BUDGETS, "data.tokens"}:
         keys[key] *= 2
+    for key, value in keys.pop("data.server", {}).items():
+        if value != defaults["data.server"][key]:
+            keys[f"data.server.{key}"] = value
     if "engine" in keys:
         keys["engine"] = ",".join(keys["engine"])
     words = ["--target", str(given.target)]

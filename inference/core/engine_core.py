@@ -55,13 +55,15 @@ class EngineCore:
             num_blocks = blocks_for(kv_cache_tokens(backend, drafter, config) + lookahead)
             max_idle = config.max_idle_tokens and blocks_for(config.max_idle_tokens)
             pool = BlockPool(num_blocks, max_idle)
-        self.drafter = drafter
-        self.kv_cache_manager = KVCacheManager(pool, backend, drafter, lookahead, config)
-        self.scheduler = Scheduler(backend, self.kv_cache_manager, config)
+        manager = KVCacheManager(pool, backend, drafter, lookahead, config)
         graphs = None
         if config.capture and backend.capturable and (drafter is None or drafter.capturable):
-            graphs = Graphs(backend, drafter, config, self.kv_cache_manager, planner)
+            graphs = Graphs(backend, drafter, config, manager, planner)
         self.runner = ModelRunner(backend, drafter, config, planner, graphs)
+        # Last, so that a swap that fails leaves the engine as it was.
+        self.drafter = drafter
+        self.kv_cache_manager = manager
+        self.scheduler = Scheduler(backend, manager, config)
 
     def with_drafter(self, drafter: Drafter | None, **changes: Any) -> "EngineCore":
         """Makes another core on the same weights and the same pool of blocks, for a comparison."""

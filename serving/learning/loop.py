@@ -24,6 +24,7 @@ from drafthead.utils.errors import DraftheadError
 # Writing a token costs several times what training on it does.
 _TRAINED_PER_GENERAL = 32
 _SLICE_SECONDS = 0.1  # the least for which a busy server stands still at a time
+_LONGEST_SLICE_SECONDS = 0.5
 _NAP_SECONDS = 0.02
 
 
@@ -37,6 +38,9 @@ class Learning:
 
         Learning gets all idle time, and `share` of the time in which there are requests.
         """
+        if share and not (core.drafter or core.config.lookup):
+            # A first head would then need slots that the running requests have been promised.
+            raise DraftheadError("--learn-share needs a head to start from, or prompt lookup.")
         self._share = share
         self._owed_seconds = 0.0
         target = core.target
@@ -96,18 +100,18 @@ class Learning:
 
     def use_share(self, step_seconds: float) -> None:
         """Counts a step of the engine, and learns for a slice of time once that is owed."""
-        owed = self._owed_seconds + step_seconds * self._share / (1 - self._share)
-        if owed < _SLICE_SECONDS:
-            self._owed_seconds = owed
+        earned = step_seconds * self._share / (1 - self._share)
+        self._owed_seconds = min(self._owed_seconds + earned, _LONGEST_SLICE_SECONDS)
+        if self._owed_seconds < _SLICE_SECONDS:
             return
-        started = time.monotonic()
-        while time.monotonic() - started < owed:
+        end = time.monotonic() + self._owed_seconds
+        while time.monotonic() < end:
             if not self.use_idle_time():
                 if not self.learner.has_work:
                     break
                 time.sleep(_NAP_SECONDS)
         self.learner.pause()
-        self._owed_seconds = min(owed - (time.monotonic() - started), 0)
+        self._owed_seconds = min(end - time.monotonic(), 0)
 
     @contextmanager
     def _contained(self) -> Iterator[None]:

@@ -276,7 +276,7 @@ def test_data_with_nothing_to_learn_is_an_error(toy_model, tmp_path, cli):
 
 
 def test_a_small_model_writes_the_text_and_the_target_gives_the_probabilities(
-    train, toy_model, chat_model, tmp_path
+    train, stopped, toy_model, chat_model, tmp_path
 ):
     small = tiny.make_model(seed=1, vocab_size=12, max_position_embeddings=48)
     folder = tiny.save(small, tmp_path / "small", tiny.word_tokenizer(12))
@@ -290,4 +290,10 @@ def test_a_small_model_writes_the_text_and_the_target_gives_the_probabilities(
             assert answer == tiny.reference(author, prompt, 10)
             best = model(example.tokens[None, :-1]).logits[0, example.start - 1 :].argmax(-1)
             assert example.top_ids[:, 0].tolist() == best.tolist()
+    words = "cut", "train.max_steps=3", f"data.writer={folder}"
+    stopped(*words)
+    (shard,) = (tmp_path / "cut/checkpoints/data").glob("round-00000*")
+    shard.unlink()
+    rewritten = [example.tokens.tolist() for example in written(train(*words))]
+    assert rewritten == [example.tokens.tolist() for example in written(out)]
     assert "another tokenizer" in train("other", f"data.writer={chat_model}", status=1)

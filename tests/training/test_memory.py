@@ -222,7 +222,7 @@ def test_an_8b_target_plans_within_24_gb_and_not_within_16(cli, tmp_path):
     assert figure(roomy, r"\(target") == pytest.approx(2 * 8.03e9, rel=0.01)
     assert figure(roomy, "each process:") > 40e9 and "step: 1\n" in roomy
     assert figure(tight, "each process:") <= 24e9 and "train.batch_tokens=8192" in tight
-    assert "data.batch_size=128" in roomy and "data.batch_size=128" not in tight
+    assert "a batch of 128" in roomy and "a batch of 16" in tight
     assert "may need" not in cli(*words, "train.memory_gb=24")[2]
     assert "and has 16.0 GB" in cli(*words, "train.memory_gb=16")[2]
     assert "and has 24.0 GB" in cli(*words, "train.memory_gb=24", "train.accumulation=1")[2]

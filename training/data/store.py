@@ -151,6 +151,11 @@ class Store:
         self.round_rows: int = self._manifest["round_rows"]
         self.rounds: int | None = self._manifest["rounds"]  # known once writing is done
 
+    @property
+    def is_complete(self) -> bool:
+        """Tells whether writing is done, and no round has been deleted since."""
+        return bool(self.rounds) and all(self.path(i).exists() for i in range(self.rounds or 0))
+
     def save(self, rounds: int | None) -> None:
         write_json(self._path, self._manifest | {"rounds": rounds})
 

@@ -10,6 +10,7 @@ import torch
 
 from drafthead.targets.target import Target
 from drafthead.training.recipe import Recipe
+from drafthead.utils.errors import DraftheadError
 from drafthead.utils.hub import Location
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -35,7 +36,10 @@ def states_folder(recipe: Recipe, target: Target) -> Path:
     """Returns the folder of the server's files. Its name is how a reply shows the server's taps."""
     assert recipe.data.server.states
     name = "-".join(["taps", *map(str, layer_ids(recipe, target))])
-    return Path(recipe.data.server.states).expanduser().absolute() / name
+    folder = Path(recipe.data.server.states).expanduser().absolute()
+    if folder.is_file():
+        raise DraftheadError(f"data.server.states must be a folder, and {folder} is a file.")
+    return folder if folder.name == name else folder / name
 
 
 def serve_command(recipe: Recipe, target: Target) -> str:

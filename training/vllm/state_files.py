@@ -50,7 +50,7 @@ class StateFiles:
             )
         if time.monotonic() > self._next_sweep:
             self.sweep()
-        tensors = self._load(self._folder / theirs.name)
+        tensors = self._load(self._folder / theirs.name, theirs.parent)
         states = tensors.get("hidden_states", torch.empty(0))
         if tensors.get("token_ids", torch.empty(0)).tolist() != tokens:
             raise Mismatch("its states are of other token ids than those that it was sent")
@@ -61,7 +61,7 @@ class StateFiles:
             )
         return states
 
-    def _load(self, path: Path) -> dict[str, Tensor]:
+    def _load(self, path: Path, their_folder: PurePosixPath) -> dict[str, Tensor]:
         lock = path.with_name(f"{path.name}.lock")
         started = time.monotonic()
         try:
@@ -77,7 +77,10 @@ class StateFiles:
         finally:
             for own in path, lock:
                 own.unlink(missing_ok=True)
-        raise Unwritten(f"{path} has not appeared: do both sides see that folder?")
+        raise Unwritten(
+            f"It writes to {their_folder}, and nothing appears in {self._folder}. Do both sides see "
+            "that folder? It is set by data.server.states."
+        )
 
     def sweep(self) -> None:
         """Deletes what requests have left that timed out, or whose trainer was killed."""

@@ -129,7 +129,7 @@ class DataGenerator:
                 tokens = max(tokens, self._anchors)
             show(0, done=1)
         self.teacher.on_tokens = lambda count: None
-        self.teacher.stop_generating()
+        self.rounds.writer.stop_generating()
         if not self._anchors:
             self._give_up(accelerator, late)
         if main:

@@ -78,7 +78,8 @@ class OwnPrompts(Rounds):
 
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
         prompts = self._prompts(self.size, rng, deadline)
-        rng.shuffle(prompts)  # they come by task, and a deadline would cut off the same tasks
+        if deadline < math.inf:  # they come by task, and it would always cut off the same tasks
+            rng.shuffle(prompts)
         return list(self._answer(prompts, rng, deadline).values())
 
 

@@ -49,6 +49,9 @@ class Writer:
     ) -> dict[int, Example]:
         return self.teacher.answer(prompts, limit, temperature, rng, deadline)
 
+    def stop_generating(self) -> None:
+        self.teacher.stop_generating()
+
     def _read(
         self, prompts: Sequence[list[int]], answers: dict[int, list[int]], deadline: float
     ) -> dict[int, Example]:
@@ -96,6 +99,10 @@ class ModelWriter(Writer):
     def __init__(self, teacher: Teacher, small: LocalTeacher) -> None:
         super().__init__(teacher)
         self._small = small
+
+    def stop_generating(self) -> None:
+        self._small.stop_generating()
+        super().stop_generating()
 
     def proceed(
         self, starts: list[tuple[list[int], int]], rng: random.Random, deadline: float
