@@ -96,7 +96,7 @@ def _choices(hint: Any) -> list[str]:
 
 def _key(cls: type, field: Field[Any], key: str, mark: str = "") -> str:
     description = _docstrings(cls).get(field.name)
-    if description and field.default not in (None, MISSING, ()):
+    if description and "Default:" not in description and field.default not in (None, MISSING, ()):
         description += f" Default: {str(field.default).lower()}."
     choices = "|".join(_choices(get_type_hints(cls)[field.name]))
     return _entry(f"{key}={choices}" if choices else key, description, mark)

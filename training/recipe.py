@@ -79,9 +79,12 @@ class TrainRecipe:
     Default: 1024 on a CPU, else 8192, and at most 8H.
     """
     accumulation: int = bounded(1)
-    """Splits each process's share of a step into this many parts. The default rises to fit."""
+    """Splits each process's share of a step into this many parts.
+
+    Default: as few as fit the memory.
+    """
     checkpointing: bool = False
-    """Turns on activation checkpointing. It comes on by itself where nothing else fits."""
+    """Turns on activation checkpointing. Default: only where nothing else fits."""
     memory_gb: float | None = bounded(None, low=0.01)
     """Sets the memory that each process plans with. Default: what its device has free."""
     precision: Literal["float32", "bfloat16"] | None = None
