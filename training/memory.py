@@ -7,6 +7,7 @@ import torch
 
 from drafthead.heads.base import Head
 from drafthead.targets.target import Target
+from drafthead.training.data.store import Example
 from drafthead.training.objective.kernels import random_example
 from drafthead.training.plan import Plan, size
 from drafthead.training.processes import say
@@ -36,7 +37,7 @@ def _ever_smaller(recipe: Recipe, plan: Plan) -> Iterator[TrainRecipe]:
     yield train
     if "train.accumulation" not in recipe.stated:
         # From here on, one example is most of a micro-batch.
-        while plan.share(train) > plan.row.answer_tokens / max(plan.row.examples, 1) / 4:
+        while plan.share(train) > plan.row.answer_length / 4:
             train = replace(train, accumulation=2 * train.accumulation)
             yield train
     if "train.checkpointing" not in recipe.stated:
@@ -77,30 +78,32 @@ def warn_if_short(recipe: Recipe, plan: Plan, budget: float | None) -> None:
         )
 
 
+def _has_room(head: Head, target: Target, train: TrainRecipe, examples: list[Example]) -> bool:
+    # These stand for the optimizer's state, and for the gradients of earlier micro-batches.
+    copies = (1 if train.optimizer == "muon" else 2) + (train.accumulation > 1)
+    try:
+        _held = [torch.empty_like(w) for w in [*head.parameters()] * copies if w.requires_grad]
+        trial_backward(head, target, train, examples)
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
 def first_that_runs(
     ways: list[TrainRecipe], recipe: Recipe, head: Head, target: Target, plan: Plan
 ) -> int:
     """Tries each way on random examples, and returns the index of the first that has room."""
     assert recipe.data.max_length
     generator = torch.Generator().manual_seed(0)
-    examples_per_row = max(plan.row.examples, 1)
-    length = max(round(plan.row.tokens / examples_per_row), 3)
-    answer = min(max(round(plan.row.answer_tokens / examples_per_row), 2), length - 1)
+    length = max(round(plan.row.length), 3)
+    answer = min(max(round(plan.row.answer_length), 2), length - 1)
     most = recipe.data.max_length
     longest = most, max(most - max(plan.longest_answer, 2), 1)  # its length, and its answer's start
     for index, train in enumerate(ways):
         shapes = [longest] + [(length, length - answer)] * int(plan.share(train) / answer)
         examples = [random_example(head, target, *shape, generator) for shape in shapes]
-        try:
-            # These stand for the optimizer's state, and for the gradients of earlier micro-batches.
-            copies = (1 if train.optimizer == "muon" else 2) + (train.accumulation > 1)
-            held = [torch.empty_like(w) for w in [*head.parameters()] * copies if w.requires_grad]
-            trial_backward(head, target, train, examples)
+        if _has_room(head, target, train, examples):
             return index
-        except torch.OutOfMemoryError:
-            continue
-        finally:
-            held = []  # noqa: F841
     raise DraftheadError(
         f"even the smallest step runs out of memory on {target.device}.\n{_ways_out(recipe)}"
     )

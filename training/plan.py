@@ -35,6 +35,15 @@ class Amount(NamedTuple):
     tokens: float  # of prompts and answers
     answer_tokens: float
 
+    @property
+    def length(self) -> float:
+        """The tokens of a mean example."""
+        return self.tokens / max(self.examples, 1)
+
+    @property
+    def answer_length(self) -> float:
+        return self.answer_tokens / max(self.examples, 1)
+
 
 def size(count: float) -> str:
     for unit, power in ("TB", 12), ("GB", 9), ("MB", 6):
@@ -171,7 +180,6 @@ class Plan:
         trained = sum(weight.numel() for weight in head.parameters() if weight.requires_grad)
         checkpoint = 4 * (weights + trained * (1 if train.optimizer == "muon" else 2))
         layers = [weight_bytes(layer) for layer in sharded_layers(target)] if shards > 1 else [0]
-        length = math.ceil(row.tokens / max(row.examples, 1))
         packed = (
             1.5 if target.device.type == "cpu" and target.dtype.itemsize == 4 and shards == 1 else 1
         )
@@ -199,7 +207,7 @@ class Plan:
             target=held - sum(layers) * (1 - 1 / shards) + 2 * max(layers),
             head=checkpoint + 4 * (trained + len(head.vocab) * head.hidden_size),
             step=0,
-            text=0 if data.server.states else _text_bytes(target, shape, length),
+            text=0 if data.server.states else _text_bytes(target, shape, math.ceil(row.length)),
             longest_text=0 if data.server.states else _text_bytes(target, shape, data.max_length),
             disk=disk,
             cache=cache,
@@ -222,7 +230,7 @@ class Plan:
         row = self.row
         anchors = self.share(train) + self.longest_answer
         slots = anchors * row.tokens / max(row.answer_tokens, 1)
-        step = step_bytes(head, train, slots, anchors, row.tokens / max(row.examples, 1))
+        step = step_bytes(head, train, slots, anchors, row.length)
         validation = 6 * sum(weight.numel() for weight in head.parameters())
         return replace(self, step=max(step, validation))
 

@@ -26,7 +26,7 @@ class Unwritten(DraftheadError):
 
 
 class StateFiles:
-    """A folder that holds only the files of open requests, for all that finish.
+    """Takes each request's file out of the folder, so that the disk stays bounded.
 
     The server holds a lock on NAME.lock from before its reply until NAME is written.
     """
@@ -66,11 +66,13 @@ class StateFiles:
         started = time.monotonic()
         try:
             while (waited := time.monotonic() - started) < self._timeout:
-                with suppress(FileNotFoundError, BlockingIOError), lock.open() as file:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    return load(path.read_bytes())
-                if waited > _SHOWING_SECONDS and not (lock.exists() and _is_locked(lock)):
-                    break
+                try:
+                    with suppress(BlockingIOError), lock.open() as file:  # it is still writing
+                        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                        return load(path.read_bytes())
+                except FileNotFoundError:
+                    if waited > _SHOWING_SECONDS:
+                        break
                 time.sleep(_POLL_SECONDS)
         except SafetensorError as error:
             raise Unwritten(f"{path} is damaged: is its disk full?") from error
@@ -89,12 +91,3 @@ class StateFiles:
             with suppress(FileNotFoundError):
                 if time.time() - path.stat().st_mtime > 2 * self._timeout:
                     path.unlink()
-
-
-def _is_locked(lock: Path) -> bool:
-    try:
-        with lock.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False

@@ -19,7 +19,7 @@ from drafthead.training.data.generation.turns import (
     history,
     turn_ends,
 )
-from drafthead.training.data.generation.writers import Writer
+from drafthead.training.data.generation.writers import Writer, within
 from drafthead.training.data.options import DataRecipe
 from drafthead.training.data.readers.rows import DataRow
 from drafthead.training.data.row_index import RowIndex
@@ -64,8 +64,7 @@ class OwnPrompts(Rounds):
     """Rounds in which the target answers prompts that it has written itself."""
 
     def _prompts(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
-        # Most is for the answers.
-        deadline -= (deadline - time.monotonic()) * 0.6 if deadline < math.inf else 0
+        deadline = within(0.4, deadline)  # most of the time is for the answers
         return write_prompts(
             self.teacher.target,
             lambda starts: self.writer.proceed(starts, rng, deadline),

@@ -21,7 +21,7 @@ DISAGREES = "answers unlike the target's own: is the server running another mode
 NOT_SERVED = "answers written in the trainer: the server refused them or cut them off"
 
 
-def _within(share: float, deadline: float) -> float:
+def within(share: float, deadline: float) -> float:
     """Returns the moment at which this share of the time until the deadline has passed."""
     now = time.monotonic()
     return now + share * (deadline - now) if deadline < math.inf else deadline
@@ -119,5 +119,5 @@ class ModelWriter(Writer):
     ) -> dict[int, Example]:
         prompts = [self.teacher.fit(prompt, limit) for prompt in prompts]
         asked = [(prompt, SamplingParams(limit, temperature)) for prompt in prompts]
-        answers = self._small.sample(asked, rng, _within(0.4, deadline))
+        answers = self._small.sample(asked, rng, within(0.4, deadline))
         return self._read(prompts, {i: one for i, one in enumerate(answers) if one}, deadline)
