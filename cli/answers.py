@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from drafthead.cli.options import add_engine_options
@@ -11,6 +12,7 @@ from drafthead.utils.console import coloured, note, printable
 
 if TYPE_CHECKING:
     from drafthead.inference import Engine
+    from drafthead.targets.vision.pictures import Picture
 
 _NUMBERS = {
     "temperature": "divide the logits by this; 0 is greedy",
@@ -31,6 +33,13 @@ def _bias(text: str) -> tuple[int, float]:
 def add_answer_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     add_engine_options(parser, max_new_tokens)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="show the model an image with the first message; may be repeated",
+    )
     parser.add_argument(
         "--color",
         choices=["auto", "always", "never"],
@@ -59,8 +68,25 @@ def add_answer_options(parser: ArgumentParser, max_new_tokens: int) -> None:
     )
 
 
-def system_messages(arguments: Namespace) -> list[dict[str, str]]:
+def system_messages(arguments: Namespace) -> list[dict[str, Any]]:
     return [{"role": "system", "content": arguments.system}] if arguments.system else []
+
+
+def read_pictures(paths: Sequence[str]) -> list[Picture]:
+    """Reads images at once, so that a bad one fails before a model loads."""
+    if not paths:
+        return []
+    from drafthead.targets.vision.pictures import Picture
+
+    pictures = [Picture(path, "the image") for path in paths]
+    for picture in pictures:
+        picture.decoded()
+    return pictures
+
+
+def user_message(text: str, pictures: Sequence[Picture]) -> dict[str, Any]:
+    parts = [{"type": "image", "image": picture} for picture in pictures]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
 def print_answer(engine: Engine, prompt: Any, arguments: Namespace) -> str:

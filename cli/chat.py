@@ -5,17 +5,24 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
-from drafthead.cli.answers import add_answer_options, print_answer, system_messages
+from drafthead.cli.answers import (
+    add_answer_options,
+    print_answer,
+    read_pictures,
+    system_messages,
+    user_message,
+)
 from drafthead.cli.options import announce_loading, load_engine_core
 from drafthead.utils.console import coloured, note
 from drafthead.utils.errors import DraftheadError, suggestion
 
 HELP = "chat in the terminal"
-_COMMANDS = ("/clear", "/exit", "/help")
+_COMMANDS = ("/clear", "/exit", "/help", "/image")
 _GUIDE = """\
 /clear     start a new conversation
 /exit      end the chat, as Ctrl-D does
 /help      show this
+/image     followed by a file: show it to the model with your next message
 Alt-Enter  start a line; pasted lines stay one message
 Up, Down   go through earlier messages; Ctrl-R searches them. None is written to disk
 Ctrl-C     stop an answer, or discard what you have typed"""
@@ -58,6 +65,7 @@ def converse(arguments: Namespace) -> None:
     from drafthead.inference import Engine
     from drafthead.targets.chat.template import PromptTooLong
 
+    pictures = read_pictures(arguments.image)  # for the next message
     core = load_engine_core(arguments)
     engine = Engine(core)
     note(engine.summary)
@@ -67,19 +75,27 @@ def converse(arguments: Namespace) -> None:
     messages = system_messages(arguments)
     for text in _typed_messages() if interactive else (x.removesuffix("\n") for x in sys.stdin):
         word = text.strip()
-        if word in _COMMANDS or (interactive and re.fullmatch(r"/[a-z?]+", word)):
+        if word.split()[:1] == ["/image"]:
+            try:
+                pictures += read_pictures([word.removeprefix("/image").strip().strip("'\"")])
+            except DraftheadError as error:
+                if not interactive:
+                    raise
+                note(f"error: {error}")
+        elif word in _COMMANDS or (interactive and re.fullmatch(r"/[a-z?]+", word)):
             if word == "/exit":
                 return
             if word == "/clear":
-                messages = system_messages(arguments)
+                messages, pictures = system_messages(arguments), []
                 note("[a new conversation]")
             else:
                 note(f"{_GUIDE}\n{legend}" if word == "/help" else suggestion(word, _COMMANDS))
         elif word:
-            asked = [*messages, {"role": "user", "content": text}]
+            asked = [*messages, user_message(text, pictures)]
+            # A model without a chat template continues each message on its own.
+            prompt = asked if core.target.has_template or pictures else text
+            pictures = []
             try:
-                # A model without a chat template continues each message on its own.
-                prompt = asked if core.target.has_template else text
                 answer = print_answer(engine, prompt, arguments)
                 messages = [*asked, {"role": "assistant", "content": answer}]
             except (KeyboardInterrupt, DraftheadError) as error:

@@ -83,7 +83,9 @@ def run(arguments: Namespace) -> None:
     if arguments.rows is not None and arguments.rows < 0:
         raise DraftheadError(f"--rows must be at least 0, not {arguments.rows}.")
     if arguments.json:
-        reader = Reader(data.skip_broken, drop_media=data.drop_media)
+        reader = Reader(
+            data.skip_broken, drop_media=data.drop_media, image_folder=data.image_folder
+        )
         for row in islice(
             (row for source in data.sources for row in reader.rows(source)), arguments.rows
         ):

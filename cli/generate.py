@@ -5,7 +5,13 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from drafthead.cli import chat
-from drafthead.cli.answers import add_answer_options, print_answer, system_messages
+from drafthead.cli.answers import (
+    add_answer_options,
+    print_answer,
+    read_pictures,
+    system_messages,
+    user_message,
+)
 from drafthead.cli.options import announce_loading, load_engine_core
 from drafthead.utils.console import note
 from drafthead.utils.errors import DraftheadError
@@ -49,8 +55,9 @@ def run(arguments: Namespace) -> None:
     announce_loading(arguments)
     from drafthead.inference import Engine
 
+    pictures = read_pictures(arguments.image)
     core = load_engine_core(arguments)
     note(core.summary)
-    if system := system_messages(arguments):
-        prompt = [*system, {"role": "user", "content": prompt}]
+    if arguments.system or pictures:
+        prompt = [*system_messages(arguments), user_message(prompt, pictures)]
     print_answer(Engine(core), prompt, arguments)

@@ -6,7 +6,7 @@ import gc
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from drafthead.heads.names import AUTO, LOOKUP, NONE, SHIPPED, check_head_name
 from drafthead.utils.console import note
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from drafthead.inference.core.engine_core import EngineCore
     from drafthead.inference.request import Request
     from drafthead.targets.target import Target
+
+
+def add_processor_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--processor-option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set how images are prepared, as in do_image_splitting=false; may be repeated",
+    )
 
 
 def add_engine_options(parser: ArgumentParser, max_new_tokens: int | None) -> None:
@@ -89,6 +99,7 @@ def add_engine_options(parser: ArgumentParser, max_new_tokens: int | None) -> No
         help="the size of the KV cache, at least 256 (default: a quarter of the memory, "
         "or up to half of what a GPU has free)",
     )
+    add_processor_option(parser)
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
     add(
         "--max-new-tokens",
@@ -133,12 +144,22 @@ def announce_loading(arguments: Namespace) -> None:
     _import_engine()
 
 
+def processor_kwargs(arguments: Namespace) -> dict[str, Any]:
+    from drafthead.utils.schema import assign, parse_pairs
+
+    pairs = getattr(arguments, "processor_option", [])
+    if not all("=" in pair for pair in pairs):
+        raise DraftheadError("--processor-option takes KEY=VALUE, as in do_image_splitting=false.")
+    return assign({}, parse_pairs(pairs))
+
+
 def load_engine_core(arguments: Namespace) -> EngineCore:
     from drafthead.inference.loading import EngineArgs, load_core
 
     names = {field.name for field in fields(EngineArgs)}
     values = {name: value for name, value in vars(arguments).items() if name in names}
-    return load_core(**values | {"head": head_name(arguments)})
+    values |= {"head": head_name(arguments), "processor_kwargs": processor_kwargs(arguments)}
+    return load_core(**values)
 
 
 def add_prompt_options(parser: ArgumentParser) -> None:
@@ -199,9 +220,11 @@ class Workload:
                 str(error)
                 .replace("data.columns.", "--column ")
                 .replace("data.encoding", "--encoding")
+                .replace("set data.image_folder", "run this from there")
             )
             raise DraftheadError(message) from error
         self.every = arguments.every
+        self._processor_kwargs = processor_kwargs(arguments)
 
     def _tasks(self) -> list[str]:
         """Returns each row's task. Names that differ only in case or spacing count as the first."""
@@ -219,7 +242,8 @@ class Workload:
         from drafthead.inference.arguments import fit_context, sampling_params
         from drafthead.inference.request import Request
         from drafthead.targets.chat.template import Template
-        from drafthead.training.data.generation.sources import row_prompts
+        from drafthead.targets.vision.images import EncodedPrompt
+        from drafthead.training.data.generation.sources import row_prompt
 
         if self.rows:
             rows = self.rows[:: self.every]
@@ -228,20 +252,21 @@ class Workload:
                     "Plain text is continued without the chat template. For questions, use a prompt column."
                 )
             tasks = self._tasks()[:: self.every]
-            prompts = [row_prompts(row, target)[0] for row in rows]
+            template = Template(target, None, self._processor_kwargs)
+            prompts = [row_prompt(row, template) for row in rows]
             labels = [f"{row.place}: the prompt" for row in rows]
         else:
             builtin = builtin_prompts(target)[:: self.every]
             tasks = [task for task, _ in builtin]
-            prompts = [prompt for _, prompt in builtin]
+            prompts = [EncodedPrompt(prompt) for _, prompt in builtin]
             labels = ["a built-in prompt"] * len(builtin)
         note(f"{len(prompts)} prompts on {target.name}")
         all_params = sampling_params(
             target, len(prompts), max_new_tokens, seed, temperature=temperature
         )
         requests = []
-        for id, prompt in enumerate(prompts):
-            request = Request(id, tuple(prompt), all_params[id])
+        for id, (prompt, images) in enumerate(prompts):
+            request = Request(id, tuple(prompt), all_params[id], images=images)
             requests.append(fit_context(target, request, labels[id]))
             Template(target).encode(prompt)  # refuses ids that the target lacks
         return tasks, requests

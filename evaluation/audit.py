@@ -3,20 +3,21 @@
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from drafthead.evaluation.bench import measure
 from drafthead.evaluation.methods import core_method, transformers_method
+from drafthead.evaluation.stock import Stock
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.inference.spec_decode.tree import Tree
 from drafthead.targets.backends.base import Backend
-from drafthead.targets.backends.select import logit_error, reference_logits, tolerance
+from drafthead.targets.backends.select import logit_error, tolerance
 from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.cache import KVSequence
-from drafthead.targets.target import Target
 
 _TEMPERATURE = 0.9
 _SAMPLED_TOKENS = 3
@@ -33,16 +34,19 @@ class Finding(NamedTuple):
 
 
 @torch.inference_mode()
-def node_logits(backend: Backend, stock: Target, prompts: Sequence[Sequence[int]]) -> Finding:
+def node_logits(backend: Backend, stock: Stock, requests: Sequence[Request]) -> Finding:
     """Checks two random trees in a row, the second on a committed path of the first."""
     target = backend.target
     rng = random.Random(0)
     longest = max(1, min(backend.rope_threshold or target.context, target.context) - 8)
     parents = [0, 0, 0, 1, 2, 2, 5] if backend.supports_trees else [0, 0, 1, 2]
     errors = []
-    for prompt in prompts:
-        text = list(prompt[:longest])
+    for request in requests:
+        request = replace(request, prompt=request.prompt[:longest])
+        text = list(request.prompt)
+        images = request.images
         sequence = KVSequence.alone(len(text) + 2 * len(parents))
+        sequence.images = images and images.remembering()
         batch = HostBatch([sequence])
         likely = (
             backend.prefill(sequence, text, ())
@@ -59,9 +63,8 @@ def node_logits(backend: Backend, stock: Target, prompts: Sequence[Sequence[int]
             logits = backend.verify(batch, tree.tokens, tree.mask, ()).logits[0]
             for leaf in set(range(len(parents))) - set(parents):
                 path = tree.mask[0, leaf].nonzero()[:, 0].tolist()
-                expected = reference_logits(stock, text + [tokens[node] for node in path])[
-                    len(text) :
-                ]
+                following = text[len(request.prompt) :] + [tokens[node] for node in path]
+                expected = stock.logits(request, following)[-len(path) :]
                 errors.append(logit_error(logits[path], expected))
             path = tree.mask[0, -2].nonzero()[:, 0].tolist()
             backend.commit(batch, [path])
@@ -73,7 +76,7 @@ def node_logits(backend: Backend, stock: Target, prompts: Sequence[Sequence[int]
 
 
 @torch.inference_mode()
-def greedy_equality(core: EngineCore, stock: Target, requests: Sequence[Request]) -> Finding:
+def greedy_equality(core: EngineCore, stock: Stock, requests: Sequence[Request]) -> Finding:
     ours = core_method(core)
     theirs = transformers_method(stock)
     passed = True
@@ -88,7 +91,7 @@ def greedy_equality(core: EngineCore, stock: Target, requests: Sequence[Request]
             passed = False
             notes.append(f"prompt {request.id} ends after {len(got)} tokens, not {len(expected)}")
             continue
-        logits = reference_logits(stock, [*request.prompt, *expected[:at]])[-1].float()
+        logits = stock.logits(request, expected[:at])[-1].float()
         gap = abs(float(logits[expected[at]] - logits[got[at]]))
         tie = gap <= tolerance(core.target) * float(logits.std())
         passed &= tie
@@ -114,9 +117,7 @@ def plain_equality(core: EngineCore, requests: Sequence[Request]) -> Finding:
     return Finding("quantized output", equal == len(expected), detail)
 
 
-def _likely_sequences(
-    target: Target, prompt: Sequence[int], length: int
-) -> dict[tuple[int, ...], float]:
+def _likely_sequences(stock: Stock, request: Request, length: int) -> dict[tuple[int, ...], float]:
     """Splits all outputs into classes by their beginning.
 
     A short one stands for what no longer one covers.
@@ -124,9 +125,7 @@ def _likely_sequences(
     classes: dict[tuple[int, ...], float] = {(): 1.0}
     for depth in range(length):
         for start in [start for start in classes if len(start) == depth]:
-            p = (
-                reference_logits(target, [*prompt, *start])[-1].cpu().double() / _TEMPERATURE
-            ).softmax(-1)
+            p = (stock.logits(request, start)[-1].cpu().double() / _TEMPERATURE).softmax(-1)
             top = p.topk(min(_BRANCHES, len(p)))
             shares = top.values.tolist()
             for token, share in zip(top.indices.tolist(), shares, strict=True):
@@ -152,13 +151,12 @@ def chi_square(observed: Sequence[float], expected: Sequence[float]) -> float | 
 
 
 @torch.inference_mode()
-def sampled_distribution(
-    core: EngineCore, stock: Target, prompt: tuple[int, ...], samples: int
-) -> Finding:
-    prompt = prompt[: stock.context - _SAMPLED_TOKENS]
-    classes = _likely_sequences(stock, prompt, _SAMPLED_TOKENS)
+def sampled_distribution(core: EngineCore, stock: Stock, request: Request, samples: int) -> Finding:
+    prompt = request.prompt[: core.target.context - _SAMPLED_TOKENS]
+    images = request.images
+    classes = _likely_sequences(stock, replace(request, prompt=prompt), _SAMPLED_TOKENS)
     requests = [
-        Request(id, prompt, SamplingParams(_SAMPLED_TOKENS, _TEMPERATURE, seed=id))
+        Request(id, prompt, SamplingParams(_SAMPLED_TOKENS, _TEMPERATURE, seed=id), images=images)
         for id in range(samples)
     ]
     seen: Counter[tuple[int, ...]] = Counter()
@@ -204,8 +202,8 @@ def recorded_tau(core: EngineCore) -> Finding:
 
 def audit(core: EngineCore, requests: Sequence[Request], samples: int) -> Iterator[Finding]:
     """Runs every check. The requests must be greedy."""
-    by_length = sorted((request.prompt for request in requests), key=len)
-    stock = core.target.as_hf()
+    by_length = sorted(requests, key=lambda request: len(request.prompt))
+    stock = Stock(core.target)
     # A fixed size, since the engine's own choice may be not to draft.
     drafting = core.with_config(tree_nodes=core.config.tree_nodes or 4)
     if core.lossy:
@@ -214,5 +212,5 @@ def audit(core: EngineCore, requests: Sequence[Request], samples: int) -> Iterat
     yield greedy_equality(drafting, stock, requests)
     if core.target.quantization:
         yield plain_equality(drafting, requests)
-    yield sampled_distribution(drafting, stock, requests[0].prompt, samples)
+    yield sampled_distribution(drafting, stock, requests[0], samples)
     yield recorded_tau(core)

@@ -8,9 +8,9 @@ from functools import cache
 import torch
 from tqdm import tqdm
 
+from drafthead.evaluation.stock import Stock
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.request import Request
-from drafthead.targets.target import Target
 
 _WARM_UP_TOKENS = 8
 
@@ -71,8 +71,8 @@ class _Stopwatch:
         """Does nothing, since nothing is buffered."""
 
 
-def transformers_method(stock: Target, prompt_lookup_num_tokens: int | None = None) -> Method:
-    """Makes a method of transformers' `generate`, on a target from `Target.as_hf`."""
+def transformers_method(stock: Stock, prompt_lookup_num_tokens: int | None = None) -> Method:
+    """Makes a method of transformers' `generate`. The processor's time counts, as it does for us."""
 
     @torch.inference_mode()
     def run(request: Request) -> Run:
@@ -86,21 +86,20 @@ def transformers_method(stock: Target, prompt_lookup_num_tokens: int | None = No
             }
         if prompt_lookup_num_tokens:
             options["prompt_lookup_num_tokens"] = prompt_lookup_num_tokens
-        prompt = torch.tensor([request.prompt], device=stock.device)
         watch = _Stopwatch()
         started = time.perf_counter()
-        output = stock.model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
+        model, inputs = stock.inputs(request)
+        output = model.generate(
+            **inputs,
             max_new_tokens=params.max_new_tokens,
             streamer=watch,
             use_cache=True,
             return_dict_in_generate=False,
-            tokenizer=stock.tokenizer if params.stop else None,
+            tokenizer=stock.target.tokenizer if params.stop else None,
             **options,
         )
         return Run(
-            tokens=output[0, prompt.shape[1] :].tolist(),
+            tokens=output[0, len(request.prompt) :].tolist(),
             first_seconds=watch.times[1] - started,
             decode_seconds=watch.times[-1] - watch.times[1],
             counts=watch.counts[2:],
@@ -112,7 +111,7 @@ def transformers_method(stock: Target, prompt_lookup_num_tokens: int | None = No
 
 def baselines(core: EngineCore, names: Sequence[str]) -> dict[str, Method]:
     """Makes the named methods that a drafting core can be compared with."""
-    stock = cache(core.target.as_hf)
+    stock = cache(lambda: Stock(core.target))
     known: dict[str, Callable[[], Method]] = {
         "plain": lambda: core_method(core.without_drafter()),
         "head-only": lambda: core_method(core.with_config(lookup=False)),

@@ -93,7 +93,12 @@ def _is_batch(input_ids: object) -> bool:
 def list_prompts(prompts: Any) -> list[Any]:
     """Lists the prompts. A lone one counts as a list of one, and a tokenized batch as its texts."""
     if isinstance(prompts, Mapping) and _is_batch(prompts.get("input_ids")):
-        masks = prompts.get("attention_mask", [None] * len(prompts["input_ids"]))
+        if len(prompts["input_ids"]) > 1 and prompts.get("pixel_values") is not None:
+            raise DraftheadError(
+                "a processor's output must be for one prompt. Give a list with one for each."
+            )
+        masks = prompts.get("attention_mask")
+        masks = [None] * len(prompts["input_ids"]) if masks is None else masks
         rows = zip(prompts["input_ids"], masks, strict=True)
         # Any other key stays, so that one which carries content is refused.
         return [{**prompts, "input_ids": ids, "attention_mask": mask} for ids, mask in rows]

@@ -1,8 +1,8 @@
 """`EngineConfig`: how an engine drafts, batches and caches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 MAX_NODES = 512
 T = TypeVar("T")
@@ -27,6 +27,7 @@ class EngineConfig:
     max_idle_tokens: int | None = None  # the most that the cache keeps of requests that have ended
     capture: Capture | None = None  # with it, steps run as graphs where they can
     fused_sampling: bool = False  # by the Triton kernel
+    processor_kwargs: Mapping[str, Any] | None = None  # how images are prepared, unless a call says
 
     @property
     def draws_on_answers(self) -> bool:

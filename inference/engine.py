@@ -42,6 +42,7 @@ class Settings(TypedDict, total=False):
     response_format: Mapping[str, Any] | None  # OpenAI's: JSON, or JSON that follows a schema
     tools: Sequence[Mapping[str, Any]] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    processor_kwargs: Mapping[str, Any] | None  # for images, in place of the engine's own
     continue_final_message: bool
     batch_size: int | None  # the most of the prompts that run at once
     # Calls share cached prefixes only if theirs is the same. With one, they share answers as drafts.
@@ -112,9 +113,9 @@ class Engine:
     ) -> Generator[Chunk, None, None]:
         """Yields each token as it is settled. All input is checked before this returns.
 
-        A prompt is a string, a list of messages or a list of token ids; a lone prompt counts as a
-        list of one. Each number is one value, or a list with one for each prompt. Closing or
-        dropping the stream frees the prompts that are unfinished.
+        A prompt is a string, a list of messages, a list of token ids, or the output of a tokenizer
+        or a processor; a lone prompt counts as a list of one. Each number is one value, or a list
+        with one for each prompt. Closing or dropping the stream frees the unfinished prompts.
         """
         arguments.check_keywords(settings, ["max_new_tokens", *Settings.__annotations__])
         target = self._core.target
@@ -127,7 +128,10 @@ class Engine:
         cache_salt = given.pop("cache_salt", None)
         if not isinstance(cache_salt, str | None):
             raise DraftheadError(f"cache_salt must be a string, not {cache_salt!r}.")
-        template = Template(target, given.pop("chat_template_kwargs", None))
+        processor_kwargs = given.pop("processor_kwargs", None)
+        if processor_kwargs is None:
+            processor_kwargs = self._core.config.processor_kwargs
+        template = Template(target, given.pop("chat_template_kwargs", None), processor_kwargs)
         tools = given.pop("tools", None)
         continued = given.pop("continue_final_message", False)
         response_format = given.pop("response_format", None)
@@ -140,14 +144,15 @@ class Engine:
         )
         requests = []
         for index, (prompt, params) in enumerate(zip(listed, all_params, strict=True)):
-            tokens = tuple(template.encode(prompt, tools, continued))
+            tokens, images = template.read(prompt, tools, continued)
             request = Request(
                 index,
-                tokens,
+                tuple(tokens),
                 replace(params, grammar=grammar),
                 cache_salt=cache_salt,
                 has_named_scope=bool(cache_salt),
                 prediction=predictions[index],
+                images=images,
             )
             label = f"prompt {index}" if len(listed) > 1 else "the prompt"
             requests.append(self._core.fit(request, label))

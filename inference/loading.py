@@ -1,6 +1,7 @@
 """Loads an `EngineCore` from the names of a head and a target."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import Any
@@ -21,8 +22,10 @@ from drafthead.inference.spec_decode.rejection import RULES
 from drafthead.inference.spec_decode.select import head_drafter
 from drafthead.targets.backends.base import PREFILL_CHUNK
 from drafthead.targets.backends.load import load_backend
+from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.mtp_weights import has_mtp
 from drafthead.targets.target import Target
+from drafthead.targets.vision.vision import vision_of
 from drafthead.utils.errors import DraftheadError, first_line, suggestion
 from drafthead.utils.limits import limit_threads
 
@@ -51,6 +54,7 @@ class EngineArgs:
     acceptance: str = "match"  # the same tokens; "ratio", the same distribution; "typical", lossy
     max_batch_size: int | None = None  # requests that run at once
     kv_cache_tokens: int | None = None  # by default, sized from the memory
+    processor_kwargs: Mapping[str, Any] | None = None  # for images, such as `do_image_splitting`
 
     def __post_init__(self) -> None:
         head = self.head
@@ -102,6 +106,8 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
         source, args.dtype, args.device, args.tokenizer, args.trust_remote_code, args.quantize
     )
     model = backend.target
+    if given := Template(model, None, args.processor_kwargs).processor_kwargs:
+        vision_of(model).check_options(given)
     if head == NATIVE:
         stored = native_head(model, model.vocab_size)
     elif head == AUTO:
@@ -125,6 +131,7 @@ def load_core(head: Any, target: Any = None, **options: Any) -> EngineCore:
         max_batch_size=args.max_batch_size or (16 if model.device.type == "cpu" else 32),
         prefill_chunk=PREFILL_CHUNK,
         kv_cache_tokens=args.kv_cache_tokens,
+        processor_kwargs=args.processor_kwargs,
     )
     if config.share_answers and not config.draws_on_answers:
         raise DraftheadError(

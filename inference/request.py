@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from drafthead.inference.sampling.triggers import Grammar
+from drafthead.targets.vision.images import Images
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Request:
     cache_salt: str | None = None  # requests share cached prefixes only if theirs is the same
     has_named_scope: bool = False  # the caller chose that scope, so its answers may be drafted from
     prediction: tuple[int, ...] = ()  # what the answer is expected to repeat much of
+    images: Images | None = None  # those of the prompt
 
     def capped(self, max_new_tokens: int) -> Request:
         limit = min(max_new_tokens, self.params.max_new_tokens)

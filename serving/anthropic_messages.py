@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from drafthead.serving.protocol import ApiError, Body, Json, unsupported
 from drafthead.serving.replies import BlockReply, malformed, refuse_others
 from drafthead.serving.requests import ParsedRequest
+from drafthead.targets.chat.image_parts import is_image_part
 
 _SHARED = {*BlockReply.SHARED, "max_tokens"}
 _IGNORED = {"service_tier", "cache_control", "context_management", "inference_geo", "speed"}
@@ -33,10 +35,13 @@ _KINDS = {
 
 
 def _paragraphs(content: Any) -> Any:
-    """Sets text blocks apart. Any other block is refused with the rest of the messages."""
+    """Sets neighbouring text blocks apart. A chat template knows what goes around an image."""
     if not isinstance(content, list):
         return content
-    return [part for block in content for part in ("\n\n", block)][1:]
+    parts = content[:1]
+    for before, block in pairwise(content):
+        parts += [block] if is_image_part(before) or is_image_part(block) else ["\n\n", block]
+    return parts
 
 
 def _messages(given: Any, place: str) -> Iterator[Json]:

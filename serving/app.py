@@ -26,7 +26,6 @@ from drafthead.serving.metrics import Metrics
 from drafthead.serving.openai_responses import ResponsesReply
 from drafthead.serving.page import chat_page
 from drafthead.serving.protocol import (
-    MAX_BODY_BYTES,
     MAX_CHOICES,
     MAX_QUEUE,
     ApiError,
@@ -69,16 +68,16 @@ def _api(request: Request) -> type[Reply]:
     return _APIS.get("/".join(request.scope["path"].split("/")[:3]), Reply)
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def _read_body(request: Request, limit: int) -> bytes:
+    too_large = ApiError(413, f"the body is larger than {limit:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
     try:
         async with asyncio.timeout(_UPLOAD_SECONDS):
             async for piece in request.stream():
                 data += piece
-                if len(data) > MAX_BODY_BYTES:
+                if len(data) > limit:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise ApiError(408, f"the body did not arrive within {_UPLOAD_SECONDS} seconds.") from None
@@ -136,7 +135,8 @@ class _Routes:
         With a result, the request holds its places in the queue.
         """
         key = self._access.check_key(request)
-        body = read(_api(request).translate(read_object(await _read_body(request))))
+        data = await _read_body(request, self._model.max_body_bytes)
+        body = read(_api(request).translate(read_object(data)))
         self._admit(body, key)
         result = None
         try:

@@ -1,9 +1,9 @@
 """Writes the prompt of a chat request, with whatever of tools its chat template cannot write."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from drafthead.inference.sampling.chat_grammar import Stage
 from drafthead.serving.protocol import ApiError, ChatBody, Json
@@ -15,11 +15,14 @@ from drafthead.targets.chat.messages import (
     check_size,
     checked,
     function_of,
+    joined_content,
     other_keys,
+    pictures_of,
     text_of,
 )
 from drafthead.targets.chat.template import PromptTooLong, Template
 from drafthead.targets.target import Target
+from drafthead.targets.vision.images import EncodedPrompt, Images
 from drafthead.utils.errors import DraftheadError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
@@ -42,6 +45,7 @@ _AFTER_RESULTS = "Now tell me the answer in plain words, unless you need another
 class ChatPrompt(NamedTuple):
     tokens: list[int]
     stage: Stage
+    images: Images | None
 
 
 def _messages(target: Target, body: ChatBody) -> list[Message]:
@@ -55,13 +59,17 @@ def _messages(target: Target, body: ChatBody) -> list[Message]:
             problem = f"message {index} needs one of the roles {', '.join(_ROLES)}."
             raise ApiError(400, problem, "messages")
         if role != "tool" and not isinstance(message.get("content"), str | list | None):
-            problem = f"the content of message {index} must be a string or a list of text parts."
+            problem = f"the content of message {index} must be a string or a list of parts."
             raise ApiError(400, problem, "messages")
         if role == "developer" and not knows_developer:
             message = message | {"role": "system"}
         messages.append(message)
     # That drops null fields, and a message must not be found to lack its content later.
-    return [{"content": ""} | dict(message) for message in checked(messages)]
+    result: list[Message] = [{"content": ""} | dict(message) for message in checked(messages)]
+    if any(picture.is_path for picture in pictures_of(result)):
+        problem = "an image must be a data: URL, as in data:image/png;base64,… No file is opened."
+        raise ApiError(400, problem, "messages")
+    return result
 
 
 def _joined(messages: list[Message], role: str) -> list[Message]:
@@ -69,8 +77,7 @@ def _joined(messages: list[Message], role: str) -> list[Message]:
     result: list[Message] = []
     for message in messages:
         if result and result[-1]["role"] == message["role"] == role and not other_keys(message):
-            text = f"{text_of(result[-1])}\n\n{text_of(message)}"
-            result[-1] = {**result[-1], "content": text}
+            result[-1] = {**result[-1], "content": joined_content(result[-1], "\n\n", message)}
         else:
             result.append(message)
     return result
@@ -84,11 +91,11 @@ def _with_calls_written(target: Target, dialect: Dialect, messages: list[Message
     for message, following in pairwise([*messages, {"role": "assistant"}]):
         if message["role"] == "tool":
             if dialect.prints_tools:
-                text = f"<tool_response>\n{text_of(message)}\n</tool_response>"
+                content = joined_content("<tool_response>\n", message, "\n</tool_response>")
             else:
                 is_last = following["role"] == "assistant"
-                text = f"Result: {text_of(message)}" + f"\n\n{_AFTER_RESULTS}" * is_last
-            message = {**message, "role": "user", "content": text}
+                content = joined_content("Result: ", message, f"\n\n{_AFTER_RESULTS}" * is_last)
+            message = {**message, "role": "user", "content": content}
         elif calls := message.get("tool_calls"):
             pairs = [
                 (
@@ -141,7 +148,9 @@ def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
             yield arranged
 
 
-def _template(target: Target, body: ChatBody) -> Template:
+def _template(
+    target: Target, body: ChatBody, processor_kwargs: Mapping[str, Any] | None
+) -> Template:
     """Returns the template with those of the request's variables that it knows."""
     options: Json = {}
     if effort := body.reasoning_effort:
@@ -150,7 +159,8 @@ def _template(target: Target, body: ChatBody) -> Template:
         options["reasoning_effort"] = nearest.get(effort, effort)
     options |= body.chat_template_kwargs or {}
     unused = Template(target, options).unused_options()
-    return Template(target, {key: value for key, value in options.items() if key not in unused})
+    known = {key: value for key, value in options.items() if key not in unused}
+    return Template(target, known, processor_kwargs)
 
 
 def _is_continued(body: ChatBody, last: Message) -> bool:
@@ -186,11 +196,11 @@ def _stage(target: Target, dialect: Dialect, tokens: list[int], begun: str) -> S
 
 def _encoded(
     template: Template, messages: list[Message], tools: list[Json], continued: bool
-) -> list[int]:
+) -> EncodedPrompt:
     refusals = []
     for arranged in _arrangements(messages):
         try:
-            return template.encode(arranged, tools, continued)
+            return template.read(arranged, tools, continued)
         except PromptTooLong:
             raise
         except DraftheadError as refusal:
@@ -198,7 +208,12 @@ def _encoded(
     raise refusals[0]
 
 
-def chat_prompt(target: Target, dialect: Dialect, body: ChatBody) -> ChatPrompt:
+def chat_prompt(
+    target: Target,
+    dialect: Dialect,
+    body: ChatBody,
+    processor_kwargs: Mapping[str, Any] | None = None,
+) -> ChatPrompt:
     messages = _messages(target, body)
     begun = ""
     if _is_continued(body, messages[-1]) and not (begun := text_of(messages[-1])):
@@ -209,10 +224,11 @@ def chat_prompt(target: Target, dialect: Dialect, body: ChatBody) -> ChatPrompt:
     if dialect.syntax and tools and not dialect.prints_tools:
         check_size(tools)
         messages, tools = _with_tools_described(dialect.syntax, messages, tools), []
-    tokens = _encoded(_template(target, body), messages, tools, bool(begun))
+    template = _template(target, body, processor_kwargs)
+    tokens, images = _encoded(template, messages, tools, bool(begun))
     stage = _stage(target, dialect, tokens, begun)
     if dialect.reasoning and stage == "reasoning" and body.reasoning_effort == "none" and not begun:
         # The template has no switch, so the block that it opens is closed at once.
         closing = target.tokenize(f"\n{dialect.reasoning[1]}\n\n", special_tokens=False)
-        return ChatPrompt(tokens + closing, "reasoned")
-    return ChatPrompt(tokens, stage)
+        return ChatPrompt(tokens + closing, "reasoned", images)
+    return ChatPrompt(tokens, stage, images)

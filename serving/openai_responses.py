@@ -34,7 +34,7 @@ _KINDS = {
 
 
 def _content(content: Any) -> Any:
-    """Returns content in a chat's form. What is not text is refused with the other messages."""
+    """Returns content in a chat's form. Its parts are checked with the other messages."""
     if not isinstance(content, list):
         return content
     return [

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 33 << 20  # for a model that reads them: the largest one, in base64
 MAX_CHOICES = 64  # of one request: n for each of its prompts
 # Of one request's prompts, and again of its answers. Those of the likeliest tokens count too.
 MAX_LOGPROBS = 500_000

@@ -27,6 +27,7 @@ from drafthead.serving.tool_calls import HeldCalls, MessageReader, ParsedMessage
 from drafthead.targets.chat.dialects import Dialect
 from drafthead.targets.chat.template import PromptTooLong, Template
 from drafthead.targets.target import Target
+from drafthead.targets.vision.images import Images
 from drafthead.utils.errors import DraftheadError
 
 
@@ -115,6 +116,7 @@ def _requests(
     prompts: list[list[int]],
     all_params: list[SamplingParams],
     cache_salt: str,
+    images: Images | None = None,
 ) -> list[Request]:
     """Returns a request for each of the prompts with the settings beside it."""
     with refusing("prediction"):
@@ -124,7 +126,7 @@ def _requests(
     )
     try:
         requests = [
-            core.fit(request(id, tuple(prompt), params))
+            core.fit(request(id, tuple(prompt), params, images=images))
             for id, (prompt, params) in enumerate(zip(prompts, all_params, strict=True))
         ]
     except DraftheadError as error:
@@ -221,7 +223,9 @@ def _dialect(model: ServedModel, body: ChatBody) -> Dialect:
 
 @refusing("messages")
 def prompt_of(model: ServedModel, body: ChatBody) -> ChatPrompt:
-    return chat_prompt(model.target, _dialect(model, body), body)
+    return chat_prompt(
+        model.target, _dialect(model, body), body, model.core.config.processor_kwargs
+    )
 
 
 def _reader(target: Target, dialect: Dialect, prompt: ChatPrompt, wanted: Wanted) -> MessageReader:
@@ -246,7 +250,7 @@ def parse_chat(model: ServedModel, body: ChatBody, cache_salt: str) -> ParsedReq
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
     dialect = _dialect(model, body)
-    prompt = chat_prompt(target, dialect, body)
+    prompt = prompt_of(model, body)
     wanted = _wanted(body)
     logprobs = body.top_logprobs if body.logprobs else None
     all_params = _params(target, body, _max_tokens(model, body, logprobs), logprobs)
@@ -257,7 +261,8 @@ def parse_chat(model: ServedModel, body: ChatBody, cache_salt: str) -> ParsedReq
     all_params = [
         replace(params, grammar=grammar, show_special_tokens=shows_markers) for params in all_params
     ]
-    requests = _requests(model.core, body, [prompt.tokens] * body.n, all_params, cache_salt)
+    repeated = [prompt.tokens] * body.n
+    requests = _requests(model.core, body, repeated, all_params, cache_salt, prompt.images)
     lists_tokens = bool(body.stream and body.stream_options.include_drafts)
     choices: list[Choice] = [
         ChatChoice(target, one, readers[one.id], lists_tokens) for one in requests

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from drafthead.inference.core.engine_core import EngineCore
-from drafthead.serving.protocol import ApiError
+from drafthead.serving.protocol import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, ApiError
 from drafthead.targets.chat.dialects import Dialect, find_dialect
+from drafthead.targets.vision.loading import reads_images
 
 
 class ServedModel:
@@ -24,6 +25,7 @@ class ServedModel:
         self.target = target
         self.max_tokens = max_tokens
         self.max_length = min(target.context, core.kv_cache_manager.max_length)
+        self.max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if reads_images(target) else MAX_BODY_BYTES
         self.dialect = find_dialect(target, dialect)
         path = Path(target.name)
         short = path.name.removesuffix(".gguf")

@@ -18,6 +18,7 @@ from drafthead.targets.models.sizes import Sizes
 from drafthead.targets.models.spec import DecoderSpec
 from drafthead.utils.errors import DraftheadError, first_line
 from drafthead.utils.fallbacks import Fallbacks
+from drafthead.utils.hub import Location
 
 Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
 
@@ -47,6 +48,7 @@ class Target(ABC):
     in_one_piece: bool  # whether it is neither sharded nor spread over devices
     quantization: str | None = None  # "int8" or "int4"
     revision: str | None = None  # the commit that its files came from, for a model from the hub
+    stored_at: Location | None = None  # the checkpoint, if it has just those weights
     watch: ModelWatch | None = None  # of a model that the caller still holds
 
     def __init__(self, tokenizer: Any, name: str) -> None:
@@ -114,6 +116,7 @@ class Target(ABC):
     def made_from(self, source: "Target") -> Self:
         """Takes over what is known of the origin of `source`, another form of the same model."""
         self.revision = source.revision
+        self.stored_at = source.stored_at
         self.watch = source.watch
         self.fallbacks = source.fallbacks
         return self

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import tiny
+import tiny_vision
 from drafthead.cli import main
 
 settings.register_profile(
@@ -56,3 +58,13 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives a family's tiny vision-language model, as transformers loads it from its folder."""
+    return cache(
+        lambda family="smolvlm": tiny_vision.Original(
+            tiny_vision.save(family, tmp_path_factory.mktemp(family))
+        )
+    )

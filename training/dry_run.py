@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from drafthead.training.setup import (
     load_meta_target,
     run_folder_of,
     store_path_of,
+    with_image_keys,
 )
 from drafthead.training.vllm.launch import serve_command
 from drafthead.utils.console import json_line, printable
@@ -36,19 +37,12 @@ def dry_run(recipe: Recipe, cpu: bool, gpus: int | None, trust_remote_code: bool
     shards = count_shards(
         recipe, meta_target, gpus or processes.on_this_machine(), processes.take_fsdp_request()
     )
-    with ExitStack() as stack:
-        if not recipe.head.init:
-            stack.enter_context(init_empty_weights())
-        head, full, *_ = prepare_head(recipe, meta_target, bind=False)
     with tempfile.TemporaryDirectory() as scratch:
-        plan = Plan.of(
-            full,
-            head,
-            meta_target,
-            index_rows(recipe, meta_target, Path(scratch) / "rows"),
-            world,
-            shards,
-        )
+        rows = index_rows(recipe, meta_target, Path(scratch) / "rows")
+        recipe = with_image_keys(recipe, meta_target, rows)
+        with nullcontext() if recipe.head.init else init_empty_weights():
+            head, full, *_ = prepare_head(recipe, meta_target, bind=False)
+        plan = Plan.of(full, head, meta_target, rows, world, shards)
     local = 1 if gpus else processes.on_this_machine()
     budget = memory.budget_bytes(full, device, local)
     full = replace(full, train=memory.fitting_steps(full, head, plan, budget)[0])

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig, LayerShape
 from drafthead.targets.backends.base import PREFILL_CHUNK
-from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.mapped import MappedTarget
 from drafthead.targets.loading.sharding import sharded_layers, weight_bytes
 from drafthead.targets.loading.tables import TablesOnlyTarget
@@ -18,7 +17,7 @@ from drafthead.targets.models.sizes import Sizes
 from drafthead.targets.target import Target
 from drafthead.training.data.generation.generator import stored_taps
 from drafthead.training.data.generation.teacher import TEACHER_TOP
-from drafthead.training.data.generation.turns import planned_texts
+from drafthead.training.data.generation.turns import planned_texts, template_for
 from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import stored_bytes
 from drafthead.training.objective.attention import KEPT_SLOTS, QUERY_CHUNK
@@ -27,6 +26,7 @@ from drafthead.training.recipe import Recipe, TrainRecipe
 from drafthead.utils.errors import DraftheadError
 
 _SAMPLE = 256  # rows that are tokenised to judge the rest
+_IMAGE_SAMPLE = 16  # the same, where the processor has to prepare them
 _OWN_PROMPT = 100  # tokens, a guess
 
 
@@ -66,9 +66,14 @@ def _mean_row(target: Target, recipe: Recipe, rows: RowIndex | None) -> tuple[Am
             data.max_new_tokens,
         )
     order = rows.split(data.held_out, recipe.seed)[1]
-    template = Template(target, data.template)
-    sample = rows.read(order[:_SAMPLE])
+    template = template_for(target, data)
+    sample = rows.read(order[: _IMAGE_SAMPLE if rows.has_images else _SAMPLE])
     texts = [text for row in sample for text in planned_texts(row, template, data, Counter())]
+    if rows.has_images and not texts:
+        raise DraftheadError(
+            f"with their images, the prompts leave no room for an answer in {data.max_length} tokens. "
+            "Raise data.max_length, or make the images smaller with data.processor."
+        )
     totals = (
         len(texts),
         sum(len(t.tokens) for t in texts),

@@ -200,7 +200,7 @@ class Recipe:
     def shareable(self) -> dict[str, Any]:
         """Returns the portable keys, without the folders that things lie in on this machine."""
         values = self.portable()
-        for key in "target", "head.init", "data.source", "data.writer":
+        for key in "target", "head.init", "data.source", "data.writer", "data.image_folder":
             values[key] = shareable_name(values[key])
         for source in values["data.mix"]:
             source["path"] = shareable_name(source["path"])

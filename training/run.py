@@ -44,6 +44,7 @@ from drafthead.training.setup import (
     load_meta_target,
     run_folder_of,
     store_path_of,
+    with_image_keys,
 )
 from drafthead.training.teachers import open_teacher, open_writer
 from drafthead.training.time_split import TimeSplit, seconds_per_token
@@ -106,6 +107,7 @@ class _Run:
         self.rows = on_main(
             self.accelerator, lambda: index_rows(recipe, meta_target, folder.rows, revisions)
         )
+        self.recipe = with_image_keys(recipe, meta_target, self.rows)
         server = recipe.data.server
         if server.url and not (server.states or folder.checkpoint.exists() or folder.finished):
             from drafthead.training.data.generation.servers import Servers  # it imports openai

@@ -1,20 +1,20 @@
 """The first steps of a run, which need no weights and which a dry run takes too."""
 
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from drafthead.heads.base import Head
-from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.auto import open_meta_target
 from drafthead.targets.loading.pretrained import is_gguf
 from drafthead.targets.loading.sharding import too_large
 from drafthead.targets.loading.tables import TablesOnlyTarget
 from drafthead.targets.target import Target
-from drafthead.training.data.generation.turns import check_row
-from drafthead.training.data.readers.files import Reader, tally
+from drafthead.targets.vision.vision import vision_of
+from drafthead.training.data.generation.turns import checking_reader
+from drafthead.training.data.readers.files import tally
 from drafthead.training.data.row_index import RowIndex
 from drafthead.training.processes import say
 from drafthead.training.recipe import Recipe
@@ -38,12 +38,19 @@ def index_rows(
     data = recipe.data
     if not data.sources:
         return None
-    check = partial(
-        check_row, template=Template(meta_target, data.template), rewritten=data.answers == "target"
-    )
-    rows = RowIndex(path, data.sources, Reader(data.skip_broken, check, revisions, data.drop_media))
+    rows = RowIndex(path, data.sources, checking_reader(meta_target, data, revisions))
     say("; ".join(filter(None, [f"read {len(rows):,} rows", tally(rows.counts)])))
     return rows
+
+
+def with_image_keys(recipe: Recipe, meta_target: Target, rows: RowIndex | None) -> Recipe:
+    """Returns the recipe as images need it, if its prompts have any."""
+    data = recipe.data
+    if data.pages or data.processor:
+        vision_of(meta_target).check_options(data.processor)
+    if data.pages or (rows and rows.has_images):
+        return replace(recipe, data=data.for_images())
+    return recipe
 
 
 def load_meta_target(recipe: Recipe, device: torch.device, trust_remote_code: bool) -> Target:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.chat.control_tokens import extends
 from drafthead.targets.loading.auto import open_target
 from drafthead.targets.loading.sharding import lockstep
 from drafthead.targets.loading.tables import TablesOnlyTarget
@@ -53,7 +54,8 @@ def open_writer(
     small = open_target(
         name, target.dtype, target.device, quantize="int8" if recipe.quantize else None
     )
-    vocabularies = [one.tokenizer and one.tokenizer.get_vocab() for one in (small, target)]
-    if vocabularies[0] != vocabularies[1] or small.vocab_size > target.vocab_size:
+    tokenizers = target.tokenizer, small.tokenizer
+    is_same = extends(*tokenizers) if all(tokenizers) else not any(tokenizers)
+    if not is_same or small.vocab_size > target.vocab_size:
         raise DraftheadError(f"data.writer {name} has another tokenizer than {target.name}.")
     return ModelWriter(teacher, _local(small, recipe, batch_size))

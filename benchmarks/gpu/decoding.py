@@ -15,6 +15,7 @@ from drafthead.benchmarks.gpu.bench import GREEDY, TOP_P, Bench, random_prompts
 from drafthead.benchmarks.gpu.machine import bandwidth
 from drafthead.benchmarks.gpu.report import Report
 from drafthead.evaluation.methods import transformers_method
+from drafthead.evaluation.stock import Stock
 from drafthead.inference.core.engine_core import EngineCore
 from drafthead.inference.cuda.capture import count_waits
 from drafthead.inference.request import Request, SamplingParams
@@ -160,7 +161,7 @@ def _transformers_ms(target: Target, sizes: Sizes) -> dict[str, float]:
     """Times a token of `generate` at batch 1, also without cuDNN, which plans each new length."""
     (prompt,) = random_prompts(target, [sizes.context])
     request = Request(0, tuple(prompt), SamplingParams(sizes.num_steps + 1))
-    generate = transformers_method(target)
+    generate = transformers_method(Stock(target))
 
     def measure() -> float:
         generate(request.capped(2))

@@ -7,7 +7,7 @@ import math
 import random
 from argparse import ArgumentParser
 
-from drafthead.cli.options import Workload, add_prompt_options
+from drafthead.cli.options import Workload, add_processor_option, add_prompt_options
 from drafthead.evaluation.replay import Answer, replay
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference.spec_decode.select import head_drafter
@@ -15,6 +15,7 @@ from drafthead.targets.backends.base import select_taps
 from drafthead.targets.backends.select import choose_backend
 from drafthead.targets.chat.template import Template
 from drafthead.targets.loading.auto import open_target
+from drafthead.targets.vision.images import EncodedPrompt
 from drafthead.training.data.generation.local_teacher import LocalTeacher
 from drafthead.training.data.generation.turns import history
 
@@ -31,6 +32,7 @@ which.add_argument(
 )
 parser.add_argument("--quantize", choices=["int8", "int4"], help="the target")
 add_prompt_options(parser)
+add_processor_option(parser)
 arguments = parser.parse_args()
 
 stored = [load_head(name) for name in arguments.heads]
@@ -41,7 +43,7 @@ taps = sorted({tap for head in heads for tap in head.config.taps})
 workload = Workload(arguments)
 tasks, requests = workload.requests(target, 128)
 prompts = [
-    list(request.prompt)
+    EncodedPrompt(list(request.prompt), request.images)
     for task, request in zip(tasks, requests, strict=True)
     if arguments.task in (None, task)
 ]
@@ -51,11 +53,9 @@ if arguments.behind:
     if len(filler) < arguments.behind:
         parser.error(f"the long prompts of --prompts have only {len(filler):,} tokens")
     before = target.decode(filler[: arguments.behind])
-    prompts = [
-        Template(target).encode(f"{before}\n\n{text}") for text in texts if len(text) <= SHORT
-    ]
+    prompts = [Template(target).read(f"{before}\n\n{text}") for text in texts if len(text) <= SHORT]
 teacher = LocalTeacher(backend, tuple(taps), 16, target.context)
-examples = teacher.answer(prompts, 128, 0, random.Random(0), math.inf).values()
+examples = teacher.answer_with_images(prompts, 128, 0, random.Random(0), math.inf).values()
 for each, head in zip(stored, heads, strict=True):
     states = [select_taps(e.states, taps, head.config.taps).to(target.dtype) for e in examples]
     answers = [Answer(e.tokens, e.start, own) for e, own in zip(examples, states, strict=True)]

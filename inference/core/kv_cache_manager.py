@@ -15,6 +15,7 @@ from typing import NamedTuple
 from drafthead.inference.config import EngineConfig
 from drafthead.inference.core.block_pool import BlockPool
 from drafthead.inference.core.capacity import state_counts, window_of, window_tokens
+from drafthead.inference.core.image_cache import ImageCache
 from drafthead.inference.core.sequence import Sequence
 from drafthead.inference.core.state_pool import StatePool
 from drafthead.inference.core.window_pool import WindowPool, WindowTable
@@ -27,14 +28,17 @@ _REWRITTEN = 8  # a prompt's last tokens, which a chat template may write otherw
 _LEAST_SNAPSHOT_GAIN = 2  # blocks; for fewer, a pause and a copy of the state do not pay
 
 
-def _block_hash(parent: bytes, tokens: list[int], index: int) -> bytes:
+def _block_hash(parent: bytes, sequence: Sequence, index: int) -> bytes:
     """Hashes all that a block's contents depend on.
 
-    That includes the token after the block, since a head's slot reads the next token too. Any other
-    input at these positions, such as an image, belongs here as well.
+    That includes the token after the block, since a head's slot reads the next token too, and the
+    images that begin in it, since all images have the same tokens.
     """
     start = index * BLOCK_SIZE
-    return hashlib.sha256(parent + array("q", tokens[start : start + BLOCK_SIZE + 1])).digest()
+    tokens = array("q", sequence.tokens[start : start + BLOCK_SIZE + 1])
+    images = sequence.request.images
+    digests = images.digests(start, start + BLOCK_SIZE) if images else b""
+    return hashlib.sha256(parent + tokens + digests).digest()
 
 
 class _Memory(NamedTuple):
@@ -66,6 +70,7 @@ class KVCacheManager:
         self._windows_by_model = target_windows, drafter_windows
         self.window_pools = [windows for windows in self._windows_by_model if windows]
         self._least_gain = _LEAST_SNAPSHOT_GAIN if self.states else 1
+        self._images = ImageCache()
         self._scope = secrets.token_hex()
         self._outdated: set[bytes] = set()  # blocks whose drafter's slots an earlier head wrote
 
@@ -102,7 +107,7 @@ class KVCacheManager:
         for index in range(len(hashes), (len(tokens) - 1) // BLOCK_SIZE):
             scope = (self._scope, request.cache_salt, request.taps)
             parent = hashes[-1] if hashes else hashlib.sha256(ascii(scope).encode()).digest()
-            hashes.append(_block_hash(parent, tokens, index))
+            hashes.append(_block_hash(parent, sequence, index))
         return hashes
 
     def _num_current(self, sequence: Sequence, num_blocks: int) -> int:
@@ -170,7 +175,8 @@ class KVCacheManager:
         length = len(shared) * BLOCK_SIZE
         sequence.num_shared_blocks = self._num_current(sequence, len(shared))
         num_drafter_read = sequence.num_shared_blocks * BLOCK_SIZE
-        sequence.target_kv = KVSequence(self.target_cache, blocks, length)
+        images = self._images.images_of(sequence.request)
+        sequence.target_kv = KVSequence(self.target_cache, blocks, length, images=images)
         sequence.drafter_kv = KVSequence(self.drafter_cache, blocks, num_drafter_read)
         sequence.recorded = KVSequence(self._recorded_cache, blocks)
         models = zip(self._windows_by_model, (sequence.target_kv, sequence.drafter_kv), strict=True)
@@ -261,7 +267,8 @@ class KVCacheManager:
         self._outdated = set(self.pool.hashes)
 
     def clear(self) -> None:
-        """Forgets every prefix. No request may be running."""
+        """Forgets every prefix and image. No request may be running."""
+        self._images.clear()
         for pool in self.pool, *self.window_pools:
             pool.evict_idle()
         if self.states:

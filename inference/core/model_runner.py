@@ -123,7 +123,8 @@ class ModelRunner:
         cached = sequence.target_kv
         if sequence.scores_prompt:
             return self.backend.prefill(cached, text, taps, len(text) - cached.length)
-        replayed = self.graphs.prefill(cached, text, taps) if self.graphs else None
+        graphs = None if sequence.prefills_alone else self.graphs
+        replayed = graphs.prefill(cached, text, taps) if graphs else None
         return replayed or self.backend.prefill(cached, text, taps)
 
     def _decode(self, sequences: list[Sequence]) -> list[StepOutput]:

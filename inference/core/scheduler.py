@@ -133,7 +133,7 @@ class Scheduler:
     def _can_join(self, sequence: Sequence, batch: Batch, counts: list[int]) -> bool:
         return not batch.sequences or (
             sum(counts) <= min(self._prefill_chunk, PREFILL_CHUNK)
-            and not (sequence.scores_prompt or batch.sequences[0].scores_prompt)
+            and not (sequence.prefills_alone or batch.sequences[0].prefills_alone)
             and self._backend.can_prefill_together(counts)
         )
 
@@ -147,7 +147,8 @@ class Scheduler:
             if (reread_at := self._backend.reread_at) and first_pass <= reread_at:
                 first_pass = reread_at + 1
             return max(first_pass, start + 1)
-        return int(min(start + self._prefill_chunk, self._manager.next_pause(sequence)))
+        end = int(min(start + self._prefill_chunk, self._manager.next_pause(sequence)))
+        return sequence.target_kv.chunk_end(end)
 
     def _next_waiting(self) -> Sequence | None:
         ready = [

@@ -83,6 +83,11 @@ class Sequence:
         """Whether its next prefill is to give the logprobs of the prompt."""
         return self.request.params.prompt_logprobs and not self.num_generated
 
+    @property
+    def prefills_alone(self) -> bool:
+        """Whether its prefill needs an eager pass of its own."""
+        return self.scores_prompt or self.request.images is not None
+
     def updated_lookup(self) -> Lookup:
         """Indexes the newest tokens, which is left until now since many steps do without."""
         ngrams = self.lookup.ngrams

@@ -27,6 +27,7 @@ class StepInputs:
         self._padding_numbers = list(sampling_numbers(SamplingParams(), target.vocab_size).values())
         fields = {
             "starts": (torch.int64, (rows, 1)),
+            "rope_offsets": (torch.int64, (rows, 1)),
             "roots": (torch.int64, (rows,)),
             "lookup_tokens": (torch.int64, (rows, STATIC_CHAINS[-1])),
             "lookup_scores": (torch.float32, (rows, STATIC_CHAINS[-1])),
@@ -67,9 +68,10 @@ class StepInputs:
     def batches(self) -> list[StaticBatch]:
         """Returns the rows as they lie in the target's cache, and in the drafter's."""
         starts, tables, slots = (self.tensors[name] for name in ("starts", "tables", "state_slots"))
+        offsets = self.tensors["rope_offsets"], None
         return [
-            StaticBatch(cache, starts, tables, self.tensors.get(name), slots)
-            for name, cache in zip(_WINDOW_TABLES, self._caches, strict=True)
+            StaticBatch(cache, starts, tables, self.tensors.get(name), slots, own)
+            for name, cache, own in zip(_WINDOW_TABLES, self._caches, offsets, strict=True)
         ]
 
     def send(self, sequences: list[Sequence], lookup_length: int) -> None:
@@ -86,7 +88,8 @@ class StepInputs:
                 HostBatch(rows).in_window().fill_tables(host[name])
         host["state_slots"][:count] = [row.state_slot for row in cached[0]]
         host["state_slots"][count:] = 0
-        host["starts"][count:] = 0
+        host["starts"][count:] = host["rope_offsets"][count:] = 0
+        host["rope_offsets"][:count, 0] = [row.rope_offset for row in cached[0]]
         host["lookup_scores"][count:] = 0  # the remains of two chains need not form a tree
         host["starts"][:count, 0] = [len(sequence.tokens) - 1 for sequence in sequences]
         host["roots"][:count] = [sequence.tokens[-1] for sequence in sequences]

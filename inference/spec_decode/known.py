@@ -129,7 +129,8 @@ class EarlierAnswers:
     def _question(request: Request) -> int:
         """Returns a key that requests share if they are likely to get the same answer."""
         params = request.params
-        return hash((request.prompt, params.seed if params.temperature else None))
+        images = request.images and request.images.digests(0, len(request.prompt))
+        return hash((request.prompt, images, params.seed if params.temperature else None))
 
     def add(self, request: Request, tokens: Sequence[int]) -> None:
         if not (self._for_all or request.has_named_scope) or len(tokens) < _SURE_RUN:

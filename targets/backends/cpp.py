@@ -56,7 +56,11 @@ class CppBackend(SpecBackend):
         else:
             x = self._embedding.rows(tokens).mul_(self.spec.embedding_scale)
         layer_embeds = self._layer_embedding.rows(tokens) if self._layer_embedding else None
-        normed, states = self.stack(x, layout, taps, num_logits, layer_embeds=layer_embeds)
+        if layout.images:
+            x = layout.images.embedded(x)
+        normed, states = self.stack(
+            x, layout, taps, num_logits, None, layout.shifted_positions, layer_embeds
+        )
         return TargetOutput(self._capped(self.lm_head(normed)), states)
 
     def commit(self, batch: HostBatch, paths: list[list[int]]) -> None:

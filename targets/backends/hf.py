@@ -77,9 +77,10 @@ class HFBackend(TreeBackend):
             module for module in self.target.decoder.modules() if hasattr(module, "rope_type")
         ]
 
-    def _mask(self, layout: AttentionLayout, seen: Tensor, layer_type: str) -> Tensor:
+    def _mask(self, layout: AttentionLayout, layer_type: str) -> Tensor:
         """Narrows what is seen to a window or a chunk, by position, which is not a node's slot."""
         config = self.target.config
+        seen = layout.seen(layout.mask_for(layer_type == "sliding_attention"))
         if layer_type != "full_attention":
             queries = layout.positions[..., None]
             keys = seen.cumsum(-1) - 1
@@ -100,19 +101,19 @@ class HFBackend(TreeBackend):
     ) -> TargetOutput:
         target = self.target
         config = target.decoder.config
-        seen = layout.seen(layout.mask)
-        masks = {kind: self._mask(layout, seen, kind) for kind in self._layer_types}
+        masks = {kind: self._mask(layout, kind) for kind in self._layer_types}
+        num_slots = next(iter(masks.values())).shape[-1]
         mask = masks if len(masks) > 1 else next(iter(masks.values()))
         attention_blocks = range(max(target.num_layers, target.config.num_hidden_layers))
         cache = Cache(
             layers=[
-                _PagedLayer(layout, index, seen.shape[-1], self.reported_length)
+                _PagedLayer(layout, index, num_slots, self.reported_length)
                 for index in attention_blocks
             ]
         )
         # Nodes past the end of the context are never emitted, but must not index past a table of
         # positions.
-        positions = layout.positions.clamp(max=target.context - 1)
+        positions = layout.rope_positions.clamp(max=target.context - 1)
         with model_lock(target.model):
             rotaries: dict[nn.Module, Callable[..., Any]] = {}
             if self.rope_threshold:  # `generate` passes a prompt whole, and then each token alone
@@ -125,9 +126,8 @@ class HFBackend(TreeBackend):
             try:
                 config._attn_implementation = tree_attention(target.model, attention)
                 with overriding(rotaries):
-                    return self.model(
-                        tokens, cache, taps, num_logits, attention_mask=mask, position_ids=positions
-                    )
+                    inputs = {"attention_mask": mask, "position_ids": positions}
+                    return self.model(tokens, cache, taps, num_logits, layout.images, **inputs)
             finally:
                 config._attn_implementation = attention
 

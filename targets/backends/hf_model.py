@@ -12,6 +12,7 @@ from drafthead.targets.backends.base import Taps, TargetOutput, join_taps
 from drafthead.targets.kernels.cpu.linear import pack_layers
 from drafthead.targets.models.rotary import length_threshold
 from drafthead.targets.target import Target, model_lock
+from drafthead.targets.vision.images import ImageChunk
 from drafthead.utils.errors import DraftheadError
 
 
@@ -45,8 +46,16 @@ class HFModel:
         self.reread_at = marked if rereads and marked == self.rope_threshold else None
 
     def __call__(
-        self, tokens: Tensor, cache: Any, taps: Taps, num_logits: int, **inputs: Any
+        self,
+        tokens: Tensor,
+        cache: Any,
+        taps: Taps,
+        num_logits: int,
+        images: ImageChunk | None = None,
+        **inputs: Any,
     ) -> TargetOutput:
+        if images and images.mrope:
+            inputs["position_ids"] = images.mrope.positions[:, None].to(tokens.device)
         found: dict[int, Tensor] = {}
         inputs[self._cache_name] = cache
         # Gemma 4 leaves tokens without logits out of its last layers, and so out of the taps there.
@@ -58,6 +67,11 @@ class HFModel:
             stack.enter_context(overriding(self.packed))
             for tap in taps:
                 stack.callback(self._hook(tap, found).remove)
+            if images:
+                embedding = self.target.embedding
+                stack.enter_context(
+                    embedding.register_forward_hook(lambda *x: images.embedded(x[2]))
+                )
             output = self.target.model(input_ids=tokens, use_cache=True, return_dict=True, **inputs)
         states = [self._checked(tap, found.get(tap), tokens) for tap in taps]
         logits = output.logits[:, -num_logits:].to(tokens.device)

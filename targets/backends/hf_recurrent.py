@@ -12,6 +12,7 @@ from drafthead.targets.backends.base import Backend, Taps, TargetOutput
 from drafthead.targets.backends.hf_model import HFModel
 from drafthead.targets.kv_cache.batch import HostBatch, KVBatch
 from drafthead.targets.kv_cache.cache import KVSequence
+from drafthead.utils.errors import DraftheadError
 
 _RECORDING_COUNTS = (
     "recurrent_states_to_keep" in inspect.signature(DynamicCache.activate_past_recording).parameters
@@ -67,11 +68,16 @@ class HFRecurrentBackend(Backend):
     def _forward(
         self, sequence: KVSequence, tokens: Tensor, taps: Taps, num_logits: int
     ) -> TargetOutput:
+        end = sequence.length + tokens.shape[1]
+        if images := sequence.image_chunk(end):
+            if images.both_ways != "none":
+                raise DraftheadError(f"images need trees here, but it verifies {self.summary}.")
+            tokens = images.tokens(tokens)
         inputs = {}
         if "position_ids" in self.model.accepts:
-            end = sequence.length + tokens.shape[1]
-            inputs["position_ids"] = torch.arange(sequence.length, end, device=tokens.device)[None]
-        return self.model(tokens, sequence.state.cache, taps, num_logits, **inputs)
+            slots = torch.arange(sequence.length, end, device=tokens.device)
+            inputs["position_ids"] = slots[None] + sequence.rope_offset
+        return self.model(tokens, sequence.state.cache, taps, num_logits, images, **inputs)
 
     def prefill(
         self, sequence: KVSequence, tokens: list[int], taps: Taps, num_logits: int = 1

@@ -17,6 +17,7 @@ from drafthead.targets.kv_cache.batch import HostBatch
 from drafthead.targets.kv_cache.layout import AttentionLayout
 from drafthead.targets.models.spec import LayerInputSpec, LayerInputsSpec, LayerSpec
 from drafthead.targets.target import Target
+from drafthead.targets.vision.images import ImageChunk
 from drafthead.utils.device import send
 
 _PACK = 16384  # tokens of finished texts that share a pass
@@ -92,9 +93,12 @@ class TorchBackend(SpecBackend):
         self._final_norm = weights.add_norm(spec.final_norm)
         self._lm_head = weights.linear(spec.lm_head)
 
-    def _decode(self, tokens: Tensor, work: Pass, taps: Taps) -> dict[int, Tensor]:
+    def _decode(
+        self, tokens: Tensor, work: Pass, taps: Taps, images: ImageChunk | None = None
+    ) -> dict[int, Tensor]:
         """Runs the layers as far as the last tap, and returns the hidden states by tap."""
         x = self.target.embed(tokens)
+        x = images.embedded(x) if images else x
         layer_inputs = self._layer_inputs(tokens, x) if self._layer_inputs else None
         delta = None
         states = {}
@@ -117,7 +121,8 @@ class TorchBackend(SpecBackend):
         prompt_length: int = 0,
     ) -> TargetOutput:
         last = len(self._layers)
-        states = self._decode(tokens, CachedPass(self.spec, self.kernels, layout), (*taps, last))
+        work = CachedPass(self.spec, self.kernels, layout)
+        states = self._decode(tokens, work, (*taps, last), layout.images)
         logits = self._capped(self._lm_head(states[last][:, layout.num_new - num_logits :]))
         return TargetOutput(logits, join_taps([states[tap] for tap in taps], tokens))
 

@@ -11,7 +11,7 @@ from drafthead.targets.kernels import delta_rule
 from drafthead.targets.kernels.attention import attend
 from drafthead.targets.kernels.delta_rule import DeltaTokens, Updates
 from drafthead.targets.kernels.reference import CacheWrite, PagedAttention, Rope
-from drafthead.targets.kernels.select import Kernels
+from drafthead.targets.kernels.select import REFERENCE, Kernels
 from drafthead.targets.kv_cache.layout import AttentionLayout
 from drafthead.targets.models.spec import AttentionSpec, DecoderSpec
 
@@ -122,14 +122,21 @@ class CachedPass(Pass):
         layout = self._layout.through(spec.window)
         if spec.window not in self._attentions:
             first = layout.first_seen(spec.window)
-            self._attentions[spec.window] = self._kernels.paged_attention(
-                layout, layout.mask, first
-            )
+            mask = self._layout.mask_for(bool(spec.window))
+            self._attentions[spec.window] = self._kernels.paged_attention(layout, mask, first)
         planes = self._spec.kv_planes[index]
         buffer = layout.cache.buffer(spec.group, qkv, self._spec.kv_groups[spec.group])
         buffer = buffer.narrow(1, planes.start, len(planes))
         write = CacheWrite(buffer, *layout.new_slots) if spec.kv_from is None else None
-        query = self._kernels.rope(qkv, self._layout.positions, rope, write)
+        images = self._layout.images
+        if images and images.mrope:  # which the Triton kernel does not know
+            positions = images.mrope.by_frequency().to(qkv.device)
+            positions = nn.functional.pad(
+                positions, (0, len(rope.frequencies) - positions.shape[2])
+            )
+            query = REFERENCE.rope(qkv, positions, rope, write)
+        else:
+            query = self._kernels.rope(qkv, self._layout.rope_positions, rope, write)
         return self._attentions[spec.window](query[:, :, : spec.num_heads], buffer)
 
     def convolve(self, index: int, x: Tensor, conv: Conv) -> Tensor:

@@ -61,10 +61,14 @@ class TreeBackend(Backend):
         batch = HostBatch([sequence])
         first_with_logits = len(tokens) - num_logits
         outputs = []
-        new_tokens = torch.tensor([tokens[sequence.length :]], device=device)
-        for chunk in new_tokens.split(PREFILL_CHUNK, 1):
+        while sequence.length < len(tokens):
+            end = sequence.chunk_end(min(sequence.length + PREFILL_CHUNK, len(tokens)))
+            chunk = torch.tensor([tokens[sequence.length : end]], device=device)
             count = chunk.shape[1]
-            layout = AttentionLayout(batch, causal(1, count, device), is_prefill=True)
+            if images := sequence.image_chunk(end):
+                chunk = images.tokens(chunk)
+            mask = causal(1, count, device)
+            layout = AttentionLayout(batch, mask, is_prefill=True, images=images)
             wanted = min(max(sequence.length + count - first_with_logits, 1), count)
             outputs.append(self.forward(chunk, layout, taps, wanted, len(tokens)))
             sequence.advance(count)

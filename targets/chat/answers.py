@@ -13,6 +13,7 @@ from drafthead.targets.chat.marks import HELLO, calling, mark
 from drafthead.targets.chat.messages import Message, Messages, text_of
 from drafthead.targets.chat.template import Template, Tools
 from drafthead.targets.target import Target
+from drafthead.targets.vision.images import Images
 from drafthead.utils.errors import DraftheadError
 
 REASONING_LEFT_OUT = "reasoning left out: the generation prompt leaves no place for it"
@@ -33,6 +34,7 @@ class Turn:
     prompt: list[int]
     answer: list[int]  # through the token that ends the turn
     changes: frozenset[str]  # what could not be kept as it was given
+    images: Images | None = None  # of the prompt
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Answers:
         """Returns the prompt before the last message, and that message as the target writes it."""
         prompt = self.template.render(messages[:-1], tools)
         text, changes = self._text(prompt.text, messages, tools)
-        prompt_ids = self.template.tokenize(prompt)
+        prompt_ids, images = self.template.encoded(prompt)
         answer = continuation(self.target, prompt_ids, text)
         if not self.target.has_template:
             return Turn(prompt_ids, answer + self.end_of_turn, changes | prompt.changes)
@@ -79,7 +81,7 @@ class Answers:
             answer += ending.missing
         if not self._stops.intersection(answer[-1:]):
             changes |= {NO_END_OF_TURN}
-        return Turn(prompt_ids, answer, changes | prompt.changes)
+        return Turn(prompt_ids, answer, changes | prompt.changes, images)
 
     def text(self, messages: Messages, tools: Tools = ()) -> str:
         """Returns the answer of `turn`, before it is tokenized and its end is mended."""

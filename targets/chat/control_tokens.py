@@ -28,6 +28,11 @@ def template_source(tokenizer: Any) -> str:
     return " ".join(named.values()) if isinstance(named, Mapping) else named
 
 
+def extends(tokenizer: Any, other: Any) -> bool:
+    """Returns whether a tokenizer has all tokens of another under their ids, as a fine-tune's does."""
+    return bool(other.get_vocab().items() <= tokenizer.get_vocab().items())
+
+
 def unescaped(text: str) -> str:
     return text.replace(ESCAPE, "")
 

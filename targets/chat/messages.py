@@ -3,9 +3,12 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 from numbers import Integral
 from typing import Any
 
+from drafthead.targets.chat.image_parts import image_part, is_image_part
+from drafthead.targets.vision.pictures import MAX_IMAGES, Picture
 from drafthead.utils.errors import DraftheadError
 
 Message = Mapping[str, Any]  # its values are JSON
@@ -25,7 +28,10 @@ _LABELS = {
 }
 # Templates leave out earlier reasoning on purpose.
 _REASONING = {"reasoning_content", "reasoning", "reasoning_details", "thinking", "thinking_blocks"}
+# All that the processors of the families with images give for them.
+PIXEL_KEYS = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_position_ids")
 _ENCODING_KEYS = {
+    *(*PIXEL_KEYS, "num_soft_tokens_per_image"),
     *("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "special_tokens_mask"),
     *("offset_mapping", "length", "assistant_masks", "labels"),
 }
@@ -55,7 +61,7 @@ def _encoded_ids(encoding: Mapping[str, Any]) -> list[int]:
     for key, value in encoding.items():
         if key not in _ENCODING_KEYS and value is not None:
             raise DraftheadError(
-                f"the prompt has {key} beside its input_ids, and only text is supported."
+                f"the prompt has {key} beside its input_ids, and only text and images are read."
             )
     ids = _one_row(encoding["input_ids"], "input_ids")
     if encoding.get("attention_mask") is None:
@@ -96,7 +102,7 @@ def check_size(value: object) -> None:
 def checked(messages: Sequence[object]) -> list[Message]:
     """Returns the messages in OpenAI's current form, without null fields.
 
-    What a text model cannot read is refused.
+    Each image becomes a `Picture`. What is neither text nor an image is refused.
     """
     result: list[Message] = []
     num_parts = 0
@@ -107,7 +113,10 @@ def checked(messages: Sequence[object]) -> list[Message]:
         message = {key: value for key, value in given.items() if value is not None}
         for key in other_keys(message):
             if str(key).startswith(_MEDIA):
-                raise DraftheadError(f"message {index} has {key:.100}, and only text is supported.")
+                raise DraftheadError(
+                    f"message {index} has {key:.100}. Only its content is read, whose parts may be "
+                    "text and images."
+                )
         if not message.get("content") and isinstance(message.get("refusal"), str):
             message["content"] = message.pop("refusal")
         if message.get("function_call") and not message.get("tool_calls"):
@@ -116,7 +125,7 @@ def checked(messages: Sequence[object]) -> list[Message]:
         if has_legacy_call and message["role"] == "function":
             message["role"] = "tool"
         if _has_parts(message):
-            message["content"] = [_text_part(part, index) for part in message["content"]]
+            message["content"] = _parts(message, index)
             num_parts += len(message["content"])
         if "tool_calls" in message:
             calls = message["tool_calls"]
@@ -133,6 +142,8 @@ def checked(messages: Sequence[object]) -> list[Message]:
         if "content" not in given and message["role"] != "assistant" and not has_fields:
             raise DraftheadError(f"message {index} has no content. A message is like {_EXAMPLE}.")
         result.append(message)
+    if (total := len(pictures_of(result))) > MAX_IMAGES:
+        raise DraftheadError(f"the messages have {total:,} images, and the limit is {MAX_IMAGES}.")
     return result
 
 
@@ -166,6 +177,21 @@ def _has_parts(message: Message) -> bool:
     return typed or message["role"] != "tool"
 
 
+def _parts(message: Message, index: int) -> list[Message]:
+    parts: list[Message] = []
+    numbers = count(1)
+    for part in message["content"]:
+        if not is_image_part(part):
+            parts.append(_text_part(part, index))
+        elif message["role"] in ("user", "tool"):
+            parts.append(image_part(part, f"image {next(numbers)} of message {index}"))
+        else:
+            raise DraftheadError(
+                f"message {index} has an image, which only the user or a tool can show."
+            )
+    return parts
+
+
 def _text_part(part: object, index: int) -> Message:
     if isinstance(part, str):
         return {"type": "text", "text": part}
@@ -176,13 +202,13 @@ def _text_part(part: object, index: int) -> Message:
     kind = part.get("type", "text")
     if kind not in _TEXT_PARTS:
         raise DraftheadError(
-            f"message {index} has a content part of type {kind}, and only text is supported."
+            f"message {index} has a content part of type {kind}. Only text and images are read."
         )
     if not isinstance(part.get("text"), str):
         raise DraftheadError(f'message {index} has a text part without a string under "text".')
     for key in _filled_keys(part, "text"):
         raise DraftheadError(
-            f"message {index} has a text part with {key!s:.100}, and only text is supported."
+            f"message {index} has a text part with {key!s:.100}, which would not be read."
         )
     return {**part, "type": "text"}
 
@@ -215,10 +241,28 @@ def with_function(call: Message, **changes: object) -> Message:
     return {**call, "function": function} if "function" in call else function
 
 
+def pictures_of(messages: Messages) -> list[Picture]:
+    """Lists the images of messages that are `checked`."""
+    parts = (part for message in messages if _has_parts(message) for part in message["content"])
+    return [part["image"] for part in parts if is_image_part(part)]
+
+
+def joined_content(*pieces: str | Message) -> str | list[Message]:
+    """Joins texts and the contents of messages, into a string unless they have images."""
+    parts: list[Message] = []
+    for piece in pieces:
+        if not isinstance(piece, str) and pictures_of([piece]):
+            parts += piece["content"]
+        elif text := piece if isinstance(piece, str) else text_of(piece):
+            parts.append({"type": "text", "text": text})
+    return parts if any(map(is_image_part, parts)) else "".join(part["text"] for part in parts)
+
+
 def text_of(message: Message) -> str:
+    """Returns the content as text, without any images."""
     content = message.get("content", "")
     if _has_parts(message):
-        return "".join(part["text"] for part in content)
+        return "".join(texts_of(message))
     return (
         content
         if isinstance(content, str)
@@ -230,15 +274,17 @@ def texts_of(message: Message) -> list[str]:
     """Returns the text of each part. Content that is data, as a tool's may be, has none."""
     content = message.get("content")
     if _has_parts(message):
-        return [part["text"] for part in message["content"]]
+        return [part["text"] for part in message["content"] if not is_image_part(part)]
     return [content] if isinstance(content, str) else []
 
 
 def with_texts(message: Message, texts: list[str]) -> Message:
     """Returns the message with other texts in the places of those that `texts_of` gives."""
     if _has_parts(message):
+        new = iter(texts)
         parts = [
-            {**part, "text": text} for part, text in zip(message["content"], texts, strict=True)
+            part if is_image_part(part) else {**part, "text": next(new)}
+            for part in message["content"]
         ]
         return {**message, "content": parts}
     return {**message, "content": texts[0]} if texts else message

@@ -17,7 +17,9 @@ from drafthead.targets.chat.messages import (
     arguments_text,
     function_of,
     has_data,
+    joined_content,
     other_keys,
+    pictures_of,
     text_of,
     with_function,
 )
@@ -144,10 +146,12 @@ def _as_given(message: Message) -> Message:
 
 
 def _as_text(message: Message) -> Message:
-    return {**_as_given(message), "content": text_of(message)}
+    return {**_as_given(message), "content": joined_content(message)}
 
 
 def _as_parts(message: Message) -> Message:
+    if pictures_of([message]):
+        return _as_given(message)
     return {**_as_given(message), "content": [{"type": "text", "text": text_of(message)}]}
 
 

@@ -12,11 +12,13 @@ from typing import Any
 from drafthead.targets.chat.control_tokens import control_tokens, template_source
 from drafthead.targets.chat.marks import HELLO, calling
 from drafthead.targets.chat.messages import (
+    PIXEL_KEYS,
     Message,
     Messages,
     calls_as_content,
     check_size,
     checked,
+    pictures_of,
     prompt_items,
     text_of,
     texts_of,
@@ -24,6 +26,9 @@ from drafthead.targets.chat.messages import (
 )
 from drafthead.targets.chat.spellings import ArgumentForm, Renderer, with_arguments
 from drafthead.targets.target import Prompt, Target
+from drafthead.targets.vision.images import EncodedPrompt
+from drafthead.targets.vision.pictures import Picture
+from drafthead.targets.vision.vision import vision_of
 from drafthead.utils.errors import DraftheadError
 
 Tools = Sequence[Mapping[str, Any]]
@@ -47,32 +52,48 @@ class PromptTooLong(DraftheadError):
 class Rendering:
     text: str  # in which the control tokens that users wrote are escaped
     changes: frozenset[str]
+    pictures: Sequence[Picture] = ()  # one for each of the text's image markers
 
 
 class Template:
     """Encodes prompts through a target's chat template. Threads may share one.
 
-    `options` are the template's own variables.
+    `options` are the template's own variables, and `processor_kwargs` say how to prepare images.
     """
 
-    def __init__(self, target: Target, options: Mapping[str, Any] | None = None) -> None:
-        if options is not None and not isinstance(options, Mapping):
-            raise DraftheadError(
-                f"chat_template_kwargs must be a dict, not {type(options).__name__}."
-            )
+    def __init__(
+        self,
+        target: Target,
+        options: Mapping[str, Any] | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        for name, value in ("chat_template", options), ("processor", processor_kwargs):
+            if not isinstance(value, Mapping | None):
+                raise DraftheadError(f"{name}_kwargs must be a dict, not {type(value).__name__}.")
         self.target = target
         self.options = dict(options or {})
+        self.processor_kwargs = dict(processor_kwargs or {})
         self._argument_forms: dict[bool, ArgumentForm | None] = {}  # without tools, and with them
 
     def encode(
         self, prompt: Prompt, tools: Tools | None = (), continue_final_message: bool = False
     ) -> list[int]:
-        """Returns a prompt's tokens, and refuses what the model could not see of it.
+        """Does `read` for a prompt that must be text alone."""
+        tokens, images = self.read(prompt, tools, continue_final_message)
+        if images:
+            raise DraftheadError("this prompt cannot have images.")
+        return tokens
+
+    def read(
+        self, prompt: Prompt, tools: Tools | None = (), continue_final_message: bool = False
+    ) -> EncodedPrompt:
+        """Returns a prompt's tokens and images, and refuses what the model could not see of it.
 
         A string is a user's message where the target has a chat template, and plain text otherwise.
         """
         if not isinstance(tools, list | tuple | None):
             raise DraftheadError(f"tools must be a list, not {type(tools).__name__}.")
+        images = None
         if isinstance(prompt, str):
             tokens = self._encode_text(prompt, tools or (), continue_final_message)
         else:
@@ -82,8 +103,12 @@ class Template:
             if all(isinstance(item, Integral) for item in items):
                 self._refuse_chat_settings(tools, continue_final_message, "the prompt is token ids")
                 tokens = [int(item) for item in items]
+                if isinstance(prompt, Mapping) and any(
+                    prompt.get(key) is not None for key in PIXEL_KEYS
+                ):
+                    images = vision_of(self.target).adopt(tokens, prompt)
             else:
-                tokens = self._encode_messages(items, tools or (), continue_final_message)
+                tokens, images = self._encode_messages(items, tools or (), continue_final_message)
         if not tokens:
             raise DraftheadError("the prompt is empty.")
         size = self.target.vocab_size
@@ -91,7 +116,7 @@ class Template:
             raise DraftheadError(
                 f"the prompt has token ids outside 0..{size - 1}, the ids of {self.target.name}."
             )
-        return tokens
+        return EncodedPrompt(tokens, images)
 
     def _refuse_chat_settings(self, tools: Tools | None, continued: bool, reason: str) -> None:
         settings = {
@@ -113,7 +138,7 @@ class Template:
             raise DraftheadError(
                 "continue_final_message needs messages, and the prompt is a string."
             )
-        tokens = self._encode_messages([{"role": "user", "content": text}], tools, False)
+        tokens = self._encode_messages([{"role": "user", "content": text}], tools, False).tokens
         if any(special in text for special in self.target.tokenizer.all_special_tokens):
             warnings.warn(
                 "a prompt has special tokens, as if a chat template had been applied. A string is a "
@@ -127,7 +152,7 @@ class Template:
         self._refuse_oversized(text)
         return self.target.tokenize(text, special_tokens)
 
-    def _encode_messages(self, messages: Messages, tools: Tools, continued: bool) -> list[int]:
+    def _encode_messages(self, messages: Messages, tools: Tools, continued: bool) -> EncodedPrompt:
         name = self.target.name
         if not self.target.has_template:
             raise DraftheadError(
@@ -144,7 +169,7 @@ class Template:
             )
         for change in rendering.changes:
             warnings.warn(change, stacklevel=1)
-        return self.tokenize(rendering)
+        return self.encoded(rendering)
 
     def unused_options(self) -> list[str]:
         """Returns the options that the template never names, or that would steer transformers."""
@@ -178,14 +203,29 @@ class Template:
             f"{self.target.name} ({self.target.context} tokens). Shorten it."
         )
 
-    def prompt(self, messages: Messages, tools: Tools = ()) -> list[int]:
-        """Returns the tokens of a prompt for training, however long or changed it is."""
-        return self.tokenize(self.render(messages, tools))
+    def prompt(self, messages: Messages, tools: Tools = ()) -> EncodedPrompt:
+        """Encodes a prompt for training, however long or changed its text is."""
+        return self.encoded(self.render(messages, tools))
 
-    def tokenize(self, prompt: Rendering) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         # A template writes its own BOS.
         target = self.target
-        return control_tokens(target).tokenize(target, prompt.text, not target.has_template)
+        return control_tokens(target).tokenize(target, text, not target.has_template)
+
+    def encoded(self, prompt: Rendering) -> EncodedPrompt:
+        """Tokenizes a rendering, with what the processor writes for each image in its place."""
+        if not prompt.pictures:
+            return EncodedPrompt(self._tokenize(prompt.text))
+        vision = vision_of(self.target)
+        text, *following = prompt.text.split(vision.marker)
+        prepared = []
+        for picture, after in zip(prompt.pictures, following, strict=True):
+            prepared.append(vision.prepare(picture, self.processor_kwargs))
+            text += vision.text_of(prepared[-1]) + after
+            if (count := sum(len(one.tokens) for one in prepared)) >= self.target.context:
+                raise self._too_long(f"{count:,} tokens in its first {len(prepared)} images")
+        tokens = self._tokenize(text)
+        return EncodedPrompt(tokens, vision.place(tokens, prepared))
 
     def render(
         self,
@@ -202,6 +242,8 @@ class Template:
         """
         check_size([messages, tools, self.options])
         given = checked(messages)
+        pictures = pictures_of(given)
+        marker = vision_of(self.target).marker if pictures else ""
         escape = control_tokens(self.target).escape
         changes = set()
         if any(message.get("tool_calls") for message in given):
@@ -214,6 +256,8 @@ class Template:
         if not self.target.has_template:
             if tools:
                 changes.add(TOOLS_LEFT_OUT)
+            if pictures:
+                raise DraftheadError(f"{self.target.name} has no chat template to place an image.")
             return Rendering(escape("\n\n".join(map(text_of, given))), frozenset(changes))
 
         renderer = self._renderer(tools, opened, continued)
@@ -235,7 +279,13 @@ class Template:
             changes.add(TEXT_BESIDE_CALLS)
         if tools and self._renderer((), opened, continued).try_apply(spelled) == text:
             changes.add(TOOLS_LEFT_OUT)
-        return Rendering(self._escaped(text, renderer, spelled), frozenset(changes))
+        text = self._escaped(text, renderer, spelled)
+        if pictures and text.count(marker) != len(pictures):
+            raise DraftheadError(
+                f"the chat template of {self.target.name} prints {text.count(marker)} places for "
+                f"the messages' {len(pictures)} images, so the model cannot see them as given."
+            )
+        return Rendering(text, frozenset(changes), pictures)
 
     def _renderer(self, tools: Tools, opened: bool = False, continued: bool = False) -> Renderer:
         settings = {

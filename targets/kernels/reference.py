@@ -48,12 +48,15 @@ def silu_mul(gate_up: Tensor) -> Tensor:
 
 
 def rope(x: Tensor, positions: Tensor, settings: Rope, write: CacheWrite | None = None) -> Tensor:
-    """Rotates x [batch, tokens, heads, head_dim] by its positions [batch, tokens]."""
+    """Rotates x [batch, tokens, heads, head_dim] by its positions [batch, tokens].
+
+    Under M-RoPE those are [batch, tokens, frequencies].
+    """
     num_rotated = x.shape[2] - settings.value_heads
     heads = x[:, :, :num_rotated]
     if settings.norm_weight is not None:
         _, heads = add_norm(heads, None, settings.norm_weight, settings.epsilon)
-    angles = positions[..., None, None] * settings.frequencies
+    angles = positions.reshape(*positions.shape[:2], 1, -1) * settings.frequencies
     cos = angles.cos() * settings.scale
     sin = angles.sin() * settings.scale
     first, second = heads.chunk(2, -1)

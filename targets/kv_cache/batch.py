@@ -42,6 +42,10 @@ class KVBatch(ABC):
         """Returns the slot of each row's committed recurrent state, [batch]."""
 
     @abstractmethod
+    def rope_offsets(self, device: torch.device) -> Tensor | None:
+        """Returns each row's `KVSequence.rope_offset` as [batch, 1], unless all are known to be 0."""
+
+    @abstractmethod
     def on_device(self, num_scratch: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Returns the lengths [batch, 1], and block tables that reach past the scratch slots."""
 
@@ -66,6 +70,10 @@ class HostBatch(KVBatch):
 
     def state_slots(self, device: torch.device) -> Tensor:
         return torch.tensor([sequence.state_slot for sequence in self.sequences], device=device)
+
+    def rope_offsets(self, device: torch.device) -> Tensor | None:
+        offsets = [sequence.rope_offset for sequence in self.sequences]
+        return torch.tensor(offsets, device=device)[:, None] if any(offsets) else None
 
     def fill_tables(self, tables: NDArray[np.int32]) -> NDArray[np.int32]:
         """Writes the block tables into the first rows of an array, and pads the rest."""
@@ -127,12 +135,14 @@ class StaticBatch(KVBatch):
         tables: Tensor,
         window_tables: Tensor | None = None,
         state_slots: Tensor | None = None,
+        rope_offsets: Tensor | None = None,
     ) -> None:
         self.cache = cache
         self._starts = starts
         self._tables = tables
         self._window_tables = window_tables
         self._state_slots = state_slots
+        self._rope_offsets = rope_offsets
 
     def in_window(self) -> "StaticBatch":
         assert self.cache.windowed and self._window_tables is not None
@@ -141,6 +151,9 @@ class StaticBatch(KVBatch):
     def state_slots(self, device: torch.device) -> Tensor:
         assert self._state_slots is not None
         return self._state_slots
+
+    def rope_offsets(self, device: torch.device) -> Tensor | None:
+        return self._rope_offsets
 
     def on_device(self, num_scratch: int, device: torch.device) -> tuple[Tensor, Tensor]:
         return self._starts, self._tables

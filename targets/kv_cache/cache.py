@@ -20,6 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drafthead.targets.vision.images import ImageChunk, Images
+
 BLOCK_SIZE = 16  # slots
 NULL_BLOCK = 0  # belongs to no text; tables are padded with it, so padding writes there
 _ALIGNMENT = 4096  # bytes, so that one head of a block lies in as few pages of memory as it can
@@ -104,6 +106,7 @@ class KVSequence:
     state: Any = None  # what the model keeps outside the cache, such as a recurrent state
     state_slot: int = 0  # the committed one
     window_blocks: "array[int] | None" = None  # its table in `cache.windowed`
+    images: Images | None = None  # of the text's prompt. Only the target reads them
 
     @classmethod
     def alone(cls, num_slots: int, window: int = 0) -> Self:
@@ -122,6 +125,19 @@ class KVSequence:
             sequences.append(cls(cache, blocks, state_slot=2 * text, window_blocks=blocks))
             first += count
         return sequences
+
+    @property
+    def rope_offset(self) -> int:
+        """What a token behind all images adds to its slot, to get its position for RoPE."""
+        return self.images.rope_offset if self.images else 0
+
+    def chunk_end(self, end: int) -> int:
+        """Returns where a prefill pass that should end at `end` can end."""
+        return self.images.chunk_end(self.length, end) if self.images else end
+
+    def image_chunk(self, end: int) -> ImageChunk | None:
+        """Returns what images change in a prefill pass that ends at `end`."""
+        return self.images.chunk(self.length, end) if self.images else None
 
     def advance(self, count: int) -> None:
         """Commits the first scratch slots where they lie, and the state that was written for them."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from drafthead.targets.kv_cache.batch import Counts, KVBatch, locate
 from drafthead.targets.kv_cache.cache import BLOCK_SIZE
+from drafthead.targets.vision.images import ImageChunk
 
 
 def causal(batch: int, tokens: int, device: torch.device) -> Tensor:
@@ -32,7 +33,8 @@ class AttentionLayout:
     `mask` is [batch, new, scratch] over each row's scratch slots, of which the pass writes the last
     `new`. A token sees the committed tokens, its ancestors and itself, so its position follows from
     their count. With `counts`, only so many tokens of each row are real, and the rest is padding.
-    In a prefill each row is a plain run of tokens, which recurrent layers commit at once.
+    In a prefill each row is a plain run of tokens, which recurrent layers commit at once. `images`
+    are those among the tokens of a single row.
 
     The tensors are worked out on demand, since the C++ kernel needs none of them.
     """
@@ -44,7 +46,9 @@ class AttentionLayout:
         counts: Counts | None = None,
         is_prefill: bool = False,
         window: int | None = None,
+        images: ImageChunk | None = None,
     ) -> None:
+        self.images = images
         self._window = window
         self._by_window: dict[int, AttentionLayout] = {}
         self.batch = batch
@@ -101,6 +105,24 @@ class AttentionLayout:
     def positions(self) -> Tensor:
         """The position of each new token, [batch, new]."""
         return self.starts + self.mask.sum(-1) - 1
+
+    @cached_property
+    def shifted_positions(self) -> Tensor | None:
+        """The positions for RoPE, [batch, new], where earlier images have moved them."""
+        offsets = self.batch.rope_offsets(self.mask.device)
+        return None if offsets is None else self.positions + offsets
+
+    @property
+    def rope_positions(self) -> Tensor:
+        """The position by which each new token is turned, unless `images` have one for each axis."""
+        return self.positions if self.shifted_positions is None else self.shifted_positions
+
+    def mask_for(self, has_window: bool) -> Tensor:
+        """Returns `mask` for a kind of layer, with what the tokens of an image see ahead of them."""
+        if not (self.images and self.images.sees_ahead(has_window)):
+            return self.mask
+        slots = torch.arange(self.num_new)
+        return (slots <= (slots + self.images.ahead)[None, :, None]).to(self.mask.device)
 
     @cached_property
     def new_slots(self) -> tuple[Tensor, Tensor]:

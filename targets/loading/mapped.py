@@ -227,7 +227,7 @@ def map_target(target: Target, quantization: Format | None, files: FileWatch) ->
     decoder = f"{module_names(model)[target.decoder]}."
 
     def in_float32(name: str, weight: Tensor) -> Tensor:
-        if not name.startswith(decoder):  # a vision tower never runs
+        if not name.startswith(decoder):  # a vision tower is loaded apart, if it is needed
             return weight
         # Files keep a few vectors in float32, which loading has rounded to the matrices' dtype.
         exact = in_files.get(name)

@@ -51,6 +51,7 @@ def load_target(
             tokenizer = files.tokenizer(trust_remote_code)
     target = HFTarget(model.to(place).eval().requires_grad_(False), tokenizer, files.name)
     target.revision = files.location.revision
+    target.stored_at = None if files.adapter else files.location
     return target
 
 
@@ -87,6 +88,7 @@ def load_meta_target(
     target = HFTarget(model, tokenizer, files.name)
     target.device = device
     target.revision = files.location.revision
+    target.stored_at = None if files.adapter else files.location
     return target
 
 

@@ -8,7 +8,7 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -112,7 +112,10 @@ def recall(
         record = read_versioned(_record_path(source, quantize), _VERSION)
         path = _local_path(source)
         if available() and record["stamp"] == _stamp(path, record["files"]):
-            return _read(path, record, load_model)
+            target = _read(path, record, load_model)
+            if path.is_dir():
+                target.stored_at = replace(Location.parse(source), revision=target.revision)
+            return target
     return None
 
 

@@ -52,6 +52,7 @@ class ShardedTarget(HFTarget):
         fully_shard(whole.decoder, mesh=mesh, ignored_params={*whole.decoder.parameters()})
         super().__init__(whole.model.to(device), whole.tokenizer, whole.name)
         self.revision = whole.revision
+        self.stored_at = whole.stored_at
         self._idle = False
         self.model.register_forward_pre_hook(self._announce)
 

@@ -29,6 +29,7 @@ class TablesOnlyTarget(HFTarget):
         super().__init__(meta_target.model, meta_target.tokenizer, meta_target.name)
         self.device = meta_target.device
         self.revision = meta_target.revision
+        self.stored_at = meta_target.stored_at
         if is_adapter(self):
             raise DraftheadError(
                 f"{self.name} is an adapter. Merge it into its model, and give that to the server "

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tiny
+import tiny_vision
 from as_gpu import Recording, parts, random_drafter, references, small
 from drafthead.inference import Engine
 from drafthead.inference.config import EngineConfig
@@ -12,8 +13,10 @@ from drafthead.inference.cuda.setup import cuda_core
 from drafthead.targets.backends import torch as torch_backend
 from drafthead.targets.backends import torch_mlp
 from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.kernels.select import choose_kernels
 from drafthead.targets.loading.pretrained import load_target
 from fake_cuda import KERNELS
+from tiny_vision import Original, asking, picture
 
 PROMPTS = [[5], [1, 2, 3] * 25, [2, 7, 7]]  # three requests run as four
 
@@ -72,4 +75,22 @@ def test_nans_in_a_neighbour_and_in_used_slots_and_blocks_reach_no_request(famil
     dirty = cache.states or cache.windowed.buffers
     assert any(one.isnan().any() for one in dirty.values())
     assert tiny.ids(engine.generate([[unused] * 3, *PROMPTS], 8))[1:] == expected
+    assert core.runner.captured and not core.target.fallbacks.dropped
+
+
+@pytest.fixture(scope="module", params=["qwen3_5", "gemma3"])
+def answered_on_a_cpu(request, tmp_path_factory):
+    original = Original(tiny_vision.save(request.param, tmp_path_factory.mktemp("model")))
+    prompts = [asking(picture(0, 64, 32), "What is it?"), asking("No image.")]
+    return original.model, prompts, [original.answer(prompt)[1] for prompt in prompts]
+
+
+@pytest.mark.gpu
+def test_graphs_decode_behind_images_at_their_positions(answered_on_a_cpu, cuda):
+    model, prompts, expected = answered_on_a_cpu
+    target = load_target(model.to(cuda))
+    backend = torch_backend.TorchBackend(target, choose_kernels(target))
+    config = EngineConfig(4, lookup=True, max_batch_size=2, kv_cache_tokens=400)
+    core = cuda_core(backend, None, config)
+    assert tiny.ids(Engine(core).generate(prompts, 12)) == expected
     assert core.runner.captured and not core.target.fallbacks.dropped

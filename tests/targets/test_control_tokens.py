@@ -78,12 +78,12 @@ def test_only_the_models_own_markers_keep_their_meaning_and_only_in_its_answers(
 def test_arguments_are_text_also_where_calls_are_written_into_an_answer():
     target = target_with(around("{{ m.content }}"), ["<think>"])
     answer = said("assistant", "", tool_calls=[call(r'{"x": "<think>\u003cend>"}')])
-    assert '"<think><end>"' in target.decode(Template(target).prompt([answer]))
+    assert '"<think><end>"' in target.decode(Template(target).prompt([answer]).tokens)
 
 
 def test_messages_are_text_for_a_model_without_a_template_and_a_string_stays_raw():
     target = target_with(None)
-    tokens = Template(target).prompt([said("user", "a<end>")])
+    tokens = Template(target).prompt([said("user", "a<end>")]).tokens
     assert (tokens[0], target.decode(tokens)) == (257, "a<end>")
     assert Template(target).encode("a<end>") == [257, 64, 256]
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from drafthead.training.data.generation.teacher import Teacher
 from drafthead.training.data.store import Example, Shard, Store
 from drafthead.training.recipe import Recipe
+from drafthead.utils.errors import DraftheadError
 
 _MASS_TOKENS = 20_000_000  # enough to rank a vocabulary
 
@@ -58,6 +59,11 @@ class Corpus:
         return shard.read(place, with_states)
 
     def _computed(self, examples: Sequence[Example]) -> list[Example]:
+        if any(example.has_images for example in examples):
+            raise DraftheadError(
+                f"{self.store.folder} has the taps {self.store.taps}, and others cannot be computed "
+                "without the images. Choose another data.store."
+            )
         states = self.teacher.hidden_states(
             [example.tokens[:-1].tolist() for example in examples], self.taps
         )

@@ -90,7 +90,13 @@ class DataRecipe:
     encoding: str | None = None
     """Names the encoding of text files, such as `cp1252`."""
     max_rows: int | None = bounded(None)
-    """Takes only a source's first rows. Default: all, or a million from the hub."""
+    """Takes only a source's first rows. Default: all, or a million from the hub (20,000 with images)."""
+    image_folder: str | None = None
+    """Names the folder that images' paths start from. Default: the file's, then the current one."""
+    processor: dict[str, Any] = field(default_factory=dict)
+    """Says how images are prepared, as in `data.processor.do_image_splitting=false`."""
+    pages: bool = False
+    """Has a model that reads images write texts, which are drawn as pages for it to read."""
     skip_broken: bool = False
     """Drops and counts broken rows."""
     drop_media: bool = False
@@ -110,7 +116,7 @@ class DataRecipe:
     max_new_tokens: int | None = bounded(None, low=2)
     """Limits an answer. Default: 128 on a CPU, else 512."""
     max_length: int | None = bounded(None, low=4)
-    """Limits a prompt and its answer together. Default: 1024 on a CPU, else 2048."""
+    """Limits a prompt and its answer together. Default: 1024 on a CPU, else 2048; 4096 with images."""
     temperature: float = bounded(0.0, low=0)
     """Samples the training answers. Held-out ones are greedy."""
     held_out: int = bounded(32)
@@ -143,6 +149,8 @@ class DataRecipe:
             raise DraftheadError(
                 "only some sources of data.mix have a weight. Give one to each, or to none."
             )
+        if self.pages and self.sources:
+            raise DraftheadError("data.pages draws its own images, so it takes no --data.")
         answers_elsewhere = self.answers == "data" or (self.server.url and not self.server.states)
         if self.writer and answers_elsewhere:
             raise DraftheadError(
@@ -162,6 +170,20 @@ class DataRecipe:
             replace(s, **{key: getattr(s, key) or getattr(self, key) for key in shared})
             for s in listed
         ]
+
+    def for_images(self) -> "DataRecipe":
+        """Returns the keys for prompts with images, whose hidden states are computed just once."""
+        refused = {
+            "data.writer": self.writer,
+            "data.server": self.server.url,
+            "data.states=online": self.states == "online",
+        }
+        for key in filter(refused.get, refused):
+            raise DraftheadError(
+                f"{key} works from tokens alone, so it would lose the images. Leave it out, "
+                "or set data.drop_media=true to train on the text."
+            )
+        return replace(self, states="cache", max_length=self.max_length or 4096)
 
     def limited(self, cpu: bool, context: int) -> "DataRecipe":
         """Fills in the lengths that were left open, and keeps all within the target's context."""

@@ -1,24 +1,27 @@
 """Shows rows as the target sees them, with their supervised spans marked, and their totals."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 
 from drafthead.targets.chat.template import Template
 from drafthead.targets.target import Target
 from drafthead.training.data.generation.turns import (
     Text,
     accepted,
-    check_row,
+    checking_reader,
     given_texts,
     history,
     planned_texts,
+    template_for,
 )
 from drafthead.training.data.options import DataRecipe
-from drafthead.training.data.readers.files import Reader, tally, with_progress
+from drafthead.training.data.readers.files import tally, with_progress
 from drafthead.training.data.readers.rows import DataRow
 from drafthead.utils.console import printable
 from drafthead.utils.errors import DraftheadError
+
+_REPEATED = re.compile(r"(<[^<>]{1,30}>)\1{7,}")  # as an image's placeholder is
 
 
 def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[str]) -> list[Text]:
@@ -32,7 +35,7 @@ def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[s
     except DraftheadError:  # they are only for show, since the target will write others
         texts = []
     if not texts or row.messages[-1]["role"] != "assistant":
-        prompt = template.prompt(
+        prompt, _ = template.prompt(
             accepted(row, template)[0] if texts else history(row, []), row.tools
         )
         texts.append(Text(prompt, len(prompt)))
@@ -43,12 +46,13 @@ def _marked(texts: list[Text], target: Target, color: bool) -> str:
     """Spells out the examples with their answers marked, and no turn repeated."""
 
     def spelled(tokens: list[int]) -> str:
-        return printable(target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        text = target.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return printable(_REPEATED.sub(lambda run: f"{run[1]}×{run[0].count(run[1])}", text))
 
     opening, closing = ("\x1b[32m", "\x1b[0m") if color else ("⟦", "⟧")
     parts: list[str] = []
     before: list[int] = []
-    for tokens, start in texts:
+    for tokens, start, _ in texts:
         shared = len(before) if tokens[: len(before)] == before and len(before) <= start else 0
         parts += ["\n--\n" * bool(before and not shared), spelled(tokens[shared:start])]
         parts += [opening, spelled(tokens[start:]) or "(the target's answer)", closing]
@@ -68,14 +72,17 @@ def _line(counts: Counter[str]) -> str:
 
 def preview(target: Target, data: DataRecipe, shown: int, color: bool) -> Iterator[str]:
     """Yields the first rows of each source and then the totals, as text that is safe to print."""
-    data = data.limited(target.device.type == "cpu", target.context)
-    template = Template(target, data.template)
-    check = partial(check_row, template=template, rewritten=data.answers == "target")
-    reader = Reader(data.skip_broken, check, drop_media=data.drop_media)
+    given = data
+    limits = target.device.type == "cpu", target.context
+    data = given.limited(*limits)
+    template = template_for(target, data)
+    reader = checking_reader(target, data)
     totals = Counter(rows=0)
     longest = 0
     for source in data.sources:
         for number, row in enumerate(with_progress(reader.rows(source))):
+            if row.has_images:
+                data = given.for_images().limited(*limits)
             texts = _texts(row, template, data, reader.counts)
             totals.update(_counted(texts), rows=1)
             longest = max([longest, *(len(text.tokens) for text in texts)])

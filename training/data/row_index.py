@@ -12,6 +12,7 @@ import numpy as np
 
 from drafthead.training.data.options import Source
 from drafthead.training.data.readers.files import Reader, with_progress
+from drafthead.training.data.readers.images import without_sources
 from drafthead.training.data.readers.rows import DataRow
 
 _MOST_REPEATS = 10  # a mix is at most this many times as long as its sources together
@@ -29,16 +30,19 @@ class RowIndex:
         self.counts = reader.counts
         self.revisions = reader.revisions  # of the sources on the hub, once they are read
         self.spans: list[range] = []  # the rows of each source
+        self.has_images = False
         self._offsets = array("q")
         digest = hashlib.sha256(b"[")  # of all rows as one JSON list
         with path.open("wb") as file:
             for source in sources:
                 first = len(self)
                 for row in with_progress(reader.rows(source)):
-                    content = json.dumps(
-                        [row.messages, row.text, *([row.tools] if row.tools else [])], default=str
-                    )
-                    digest.update((", " * bool(self._offsets) + content).encode())
+                    others = [row.text, *([row.tools] if row.tools else [])]
+                    said = content = json.dumps([row.messages, *others], default=str)
+                    if row.has_images:
+                        self.has_images = True
+                        said = json.dumps([without_sources(row.messages), *others], default=str)
+                    digest.update((", " * bool(self._offsets) + said).encode())
                     self._offsets.append(file.tell())
                     file.write(f"[{json.dumps(row.place)}, {content[1:]}\n".encode())
                 self.spans.append(range(first, len(self)))

@@ -42,6 +42,7 @@ class Example:
     top_ids: Tensor  # [length - start, k] the target's likeliest tokens for each of those places
     top_log_probs: Tensor
     states: Tensor | None  # [length - 1, taps * hidden]; None where they are not kept
+    has_images: bool = False  # if so, its states cannot be computed from its tokens
 
     @property
     def anchors(self) -> int:
@@ -56,6 +57,7 @@ def write_shard(
     with_states: bool,
     counts: Mapping[str, int] | None = None,
 ) -> None:
+    with_states = with_states or any(example.has_images for example in examples)
     names = [*_ALWAYS, *["states"] * with_states] if examples else []
     tensors = {name: torch.cat([getattr(example, name) for example in examples]) for name in names}
     tensors |= {
@@ -66,6 +68,7 @@ def write_shard(
         "lengths": [len(e.tokens) for e in examples],
         "starts": [e.start for e in examples],
         "seconds": seconds,
+        "with_images": [index for index, e in enumerate(examples) if e.has_images],
     }
     metadata = {
         "format_version": str(VERSION),
@@ -91,6 +94,7 @@ class Shard:
                 np.array(info[key], dtype=np.int32) for key in ("lengths", "starts")
             )
             self.seconds: float = info["seconds"]  # spent writing it
+            self._with_images = set(info.get("with_images", ()))
             # Dropped or cut, by reason.
             self.counts: Counter[str] = Counter(json.loads(metadata.get("counts", "{}")))
         except (KeyError, ValueError) as error:
@@ -121,7 +125,12 @@ class Shard:
                     raise DraftheadError(
                         f"{self.path} is damaged (the checksum of its {name} is wrong). {_REMEDY}"
                     )
-        return Example(start=int(self.starts[index]), states=parts.pop("states", None), **parts)
+        return Example(
+            start=int(self.starts[index]),
+            states=parts.pop("states", None),
+            has_images=index in self._with_images,
+            **parts,
+        )
 
 
 class Store:

@@ -1,4 +1,4 @@
-"""Carries an EAGLE-3 head over to another target with the same tokenizer.
+"""Carries an EAGLE-3 head over to another target with the same tokenizer, or an extended one.
 
 The body keeps its weights and its width. Least squares then map the new target's embedding, output
 rows and taps onto those that the body has learned on, so it drafts well before its first step.
@@ -15,6 +15,7 @@ from drafthead.heads.config import TargetRecord
 from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.kinds import build_head
 from drafthead.targets.backends.select import choose_backend
+from drafthead.targets.chat.control_tokens import extends
 from drafthead.targets.loading.auto import open_meta_target, open_target
 from drafthead.targets.target import Target
 from drafthead.training.data.dataset import Corpus
@@ -68,7 +69,7 @@ class Donor:
                 f"{problem}. To start from it takes that model: {error}"
             ) from error
         if target.tokenizer and meta_target.tokenizer:
-            is_same = target.tokenizer.get_vocab() == meta_target.tokenizer.get_vocab()
+            is_same = extends(target.tokenizer, meta_target.tokenizer)
         else:
             is_same = target.vocab_size == meta_target.vocab_size
         if not is_same or self.head.vocab[-1] >= target.vocab_size:
@@ -137,10 +138,13 @@ class Donor:
         for index in order.tolist():
             (example,) = corpus.take([index])
             assert example.states is not None
-            # Any further tokens are beyond the donor's target.
-            tokens = example.tokens[:-1][: old_target.context].clamp(max=old_target.vocab_size - 1)
+            # The donor's target cannot see images, so it reads such an answer as a text of its own.
+            first = example.start if example.has_images else 0
+            # Any further tokens are beyond it.
+            tokens = example.tokens[first:-1][: old_target.context]
+            tokens = tokens.clamp(max=old_target.vocab_size - 1)
             (old_states,) = backend.hidden_states([tokens.tolist()], self.head.config.taps)
-            states = example.states[: len(tokens)].to(old_states.device)
+            states = example.states[first : first + len(tokens)].to(old_states.device)
             yield head.normed_taps(states), self.head.fuse(old_states)
             num_wanted -= len(tokens)
             if num_wanted <= 0:

@@ -79,7 +79,7 @@ class VllmTeacher(Teacher):
         template = Template(self.target, self._recipe.data.template)
         servers = Servers(self._recipe.data.server, template, self.target.name, self._processes)
         for client in servers.clients:
-            self._check(client, template.prompt([{"role": "user", "content": "Hello"}]))
+            self._check(client, template.prompt([{"role": "user", "content": "Hello"}]).tokens)
         return servers
 
     @cached_property

@@ -107,8 +107,9 @@ class Pass(Structure):
         ("groups", POINTER(KVGroup)),
         ("recurrences", POINTER(Recurrence)),
         *_fields(c_void_p, "starts counts mask positions x input_embeds layer_embeds"),
-        *_fields(c_void_p, "taps states output"),
+        *_fields(c_void_p, "frequency_positions ahead taps states output"),
         *_fields(c_int64, "rows num_new scratch num_taps num_outputs is_prefill is_context"),
+        ("ahead_without_window", c_int64),
     )
 
 

@@ -88,6 +88,18 @@ class Stack:
             output=output.data_ptr(),
             num_outputs=output.shape[1],
         )
+        if images := layout.images:
+            check_tensor(images.ahead, (batch * new,), torch.int64)
+            if (images.ahead + torch.arange(new)).max() >= new:
+                raise RuntimeError("an image that sees ahead does not end within the pass")
+            work.ahead = images.ahead.data_ptr() if images.sees_ahead(True) else None
+            work.ahead_without_window = images.sees_ahead(False)
+            if images.mrope:
+                by_frequency = images.mrope.by_frequency()
+                for attention in self.spec.attentions.values():
+                    shape = (batch, new, len(attention.rope.frequencies))
+                    check_tensor(by_frequency, shape, torch.int64)
+                work.frequency_positions = by_frequency.data_ptr()
         self._forward(work, x, layout)
         return output, states
 

@@ -17,6 +17,7 @@ from drafthead.evaluation.prompts import builtin_prompts
 from drafthead.heads.config import TargetRecord
 from drafthead.targets.loading.sharding import lockstep
 from drafthead.targets.target import Target
+from drafthead.targets.vision.images import EncodedPrompt
 from drafthead.training.data.generation.sources import OwnPrompts, Rounds, UserRows
 from drafthead.training.data.generation.writers import Writer
 from drafthead.training.data.row_index import RowIndex
@@ -55,6 +56,8 @@ def data_origin(target: Target, recipe: Recipe, rows: RowIndex | None) -> dict[s
         "data.answers": None if data.answers == "target" else data.answers,
         "data.template": data.template or None,
         "data.writer": data.writer,
+        "data.processor": data.processor or None,
+        "data.pages": data.pages or None,
         "quantize": target.quantization,
     }
 
@@ -203,11 +206,10 @@ class DataGenerator:
         limit = self.rounds.limit
 
         def write(
-            name: str, prompts: list[list[int]], most: int, started: float, deadline: float
+            name: str, prompts: list[EncodedPrompt], most: int, started: float, deadline: float
         ) -> None:
-            examples = list(
-                self.teacher.answer(prompts, min(limit, most), 0, rng, deadline).values()
-            )
+            asked = prompts, min(limit, most), 0, rng, deadline
+            examples = list(self.rounds.answered(Writer(self.teacher), *asked).values())
             write_shard(
                 self.store.path(name), examples, time.monotonic() - started, bool(self.teacher.taps)
             )
@@ -217,7 +219,7 @@ class DataGenerator:
             write("held-out", self.rounds.held_out(rng, deadline), 128, started, deadline)
         if not self.store.path("reference").exists():
             started = time.monotonic()
-            prompts = [tokens for _, tokens in builtin_prompts(self.target)]
+            prompts = [EncodedPrompt(tokens) for _, tokens in builtin_prompts(self.target)]
             write(
                 "reference",
                 prompts,

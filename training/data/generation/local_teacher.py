@@ -20,6 +20,7 @@ from drafthead.inference.outputs import StepOutput
 from drafthead.inference.request import Request, SamplingParams
 from drafthead.targets.backends.base import Backend, Taps, TargetOutput
 from drafthead.targets.kv_cache.cache import KVSequence
+from drafthead.targets.vision.images import EncodedPrompt, Images
 from drafthead.training.data.generation.teacher import (
     TEACHER_TOP,
     Teacher,
@@ -60,7 +61,7 @@ def generated_example(request: Request, outputs: list[StepOutput]) -> Example:
             states.append(output.hidden_states)
     ids = torch.tensor([list(top) for top in tops])
     logprobs = torch.tensor([list(top.values()) for top in tops])
-    return example_of(Text(tokens, len(request.prompt)), ids, logprobs, states)
+    return example_of(Text(tokens, len(request.prompt), request.images), ids, logprobs, states)
 
 
 class LocalTeacher(Teacher):
@@ -80,9 +81,11 @@ class LocalTeacher(Teacher):
         params: SamplingParams,
         rng: random.Random,
         taps: tuple[int, ...] = (),
+        images: Images | None = None,
     ) -> Request:
         params = replace(params, seed=rng.getrandbits(62), eos_ids=self.target.eos_ids)
-        return Request(id, tuple(self.fit(prompt, params.max_new_tokens)), params, taps)
+        tokens = prompt if images else self.fit(prompt, params.max_new_tokens)
+        return Request(id, tuple(tokens), params, taps, images=images)
 
     @cached_property
     def _core(self) -> EngineCore:
@@ -134,11 +137,24 @@ class LocalTeacher(Teacher):
         rng: random.Random,
         deadline: float,
     ) -> dict[int, Example]:
+        encoded = list(map(EncodedPrompt, prompts))
+        return self.answer_with_images(encoded, limit, temperature, rng, deadline)
+
+    def answer_with_images(
+        self,
+        prompts: Sequence[EncodedPrompt],
+        limit: int,
+        temperature: float,
+        rng: random.Random,
+        deadline: float,
+    ) -> dict[int, Example]:
+        """Does `answer`, which only this teacher can for images. A prompt with any must fit."""
         params = SamplingParams(
             limit, temperature, logprobs=min(TEACHER_TOP, self.target.vocab_size)
         )
         requests = [
-            self._request(id, prompt, params, rng, self.taps) for id, prompt in enumerate(prompts)
+            self._request(id, tokens, params, rng, self.taps, images)
+            for id, (tokens, images) in enumerate(prompts)
         ]
         # Where a pass pads its requests to the longest, those of like length should run together.
         by_length = sorted(requests, key=lambda request: -len(request.prompt))
@@ -163,8 +179,10 @@ class LocalTeacher(Teacher):
         longest = max((len(text.tokens) for text in texts), default=0)
         for text in texts:
             shared = sum(takewhile(bool, map(operator.eq, before, text.tokens[: text.start - 1])))
-            if not shared:
+            if text.images or not shared:  # all images have the same tokens
+                shared = 0
                 sequence = KVSequence.alone(longest if can_rewind else len(text.tokens))
+                sequence.images = text.images and text.images.remembering()
             sequence.length = shared
             earlier = examples[-1].states if shared else None
             states = [] if earlier is None else [earlier[:shared]]
@@ -175,7 +193,7 @@ class LocalTeacher(Teacher):
                     states.append(piece.hidden_states[0].to("cpu", torch.bfloat16))
             ids, logprobs = map(torch.cat, zip(*tops, strict=True))
             examples.append(example_of(text, ids, logprobs, states))
-            before = text.tokens[:-1] if can_rewind else []
+            before = text.tokens[:-1] if can_rewind and not text.images else []
             self.on_tokens(len(text.tokens) - text.start)
             if time.monotonic() > deadline:
                 break

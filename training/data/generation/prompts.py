@@ -7,7 +7,7 @@ and continues others as plain text to get passages and foreign sentences.
 import random
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -55,6 +55,27 @@ def _whole_sentences(text: str) -> str:
     return text[: ends[-1]] if ends else text
 
 
+def _grown(
+    target: Target, proceed: Continue, openings: list[str], limits: list[int], before: str = ""
+) -> list[str]:
+    starts = [target.tokenize(before + opening, special_tokens=not before) for opening in openings]
+    grown = zip(openings, starts, proceed(list(zip(starts, limits, strict=True))), strict=True)
+    # Decoded behind the opening's last token, since some tokenizers drop a leading space.
+    return [
+        text + target.decode(start[-1:] + more)[len(target.decode(start[-1:])) :]
+        for text, start, more in grown
+    ]
+
+
+def write_passages(
+    target: Target, proceed: Continue, count: int, longest: int, rng: random.Random
+) -> list[str]:
+    """Returns pieces of prose, each with up to about `longest` tokens."""
+    openings = [_fill(_seeds()["passage"], rng) for _ in range(count)]
+    limits = [rng.randint(longest // 2, longest) for _ in openings]
+    return [_whole_sentences(text) for text in _grown(target, proceed, openings, limits)]
+
+
 def write_prompts(
     target: Target, proceed: Continue, count: int, rng: random.Random
 ) -> list[list[int]]:
@@ -71,17 +92,7 @@ def write_prompts(
         starts = [(target.tokenize(text), rng.choice([8, 16, 32, 96])) for text in texts]
         return [start + more for (start, _), more in zip(starts, proceed(starts), strict=True)]
 
-    def grow(openings: list[str], limits: list[int], before: str = "") -> list[str]:
-        starts = [
-            target.tokenize(before + opening, special_tokens=not before) for opening in openings
-        ]
-        grown = zip(openings, starts, proceed(list(zip(starts, limits, strict=True))), strict=True)
-        # Decoded behind the opening's last token, since some tokenizers drop a leading space.
-        return [
-            text + target.decode(start[-1:] + more)[len(target.decode(start[-1:])) :]
-            for text, start, more in grown
-        ]
-
+    grow = partial(_grown, target, proceed)
     tasks = rng.choices(list(seeds["weights"]), list(seeds["weights"].values()), k=count)
     spoken = [task for task in tasks if task not in ("translation", "summary", "reading")]
     user_turn = (

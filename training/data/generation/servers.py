@@ -32,7 +32,7 @@ class Servers:
         """Connects to servers of any make, and finds the form of request that each takes."""
         servers = cls(recipe, template, target_name, processes)
         for client in servers.clients:
-            client.find_dialect(template.prompt([{"role": "user", "content": "Hello"}]))
+            client.find_dialect(template.prompt([{"role": "user", "content": "Hello"}]).tokens)
         return servers
 
     def pool(self) -> ThreadPool:

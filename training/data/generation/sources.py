@@ -6,17 +6,22 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from drafthead.targets.chat.answers import Answers
 from drafthead.targets.chat.messages import Message
 from drafthead.targets.chat.template import Template
-from drafthead.targets.target import Target
+from drafthead.targets.vision.images import EncodedPrompt
+from drafthead.training.data.generation.local_teacher import LocalTeacher
+from drafthead.training.data.generation.pages import page_prompts
 from drafthead.training.data.generation.prompts import write_prompts
 from drafthead.training.data.generation.turns import (
     ANSWER_CUT,
     Window,
+    fitted,
     given_texts,
     history,
+    template_for,
     turn_ends,
 )
 from drafthead.training.data.generation.writers import Writer, within
@@ -43,16 +48,36 @@ class Rounds(ABC):
         self.limit = data.max_new_tokens
 
     @abstractmethod
-    def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
+    def held_out(self, rng: random.Random, deadline: float) -> list[EncodedPrompt]:
         """Returns prompts that are never trained on."""
 
     @abstractmethod
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]: ...
 
-    def _answer(
-        self, prompts: Sequence[list[int]], rng: random.Random, deadline: float
+    def answered(
+        self,
+        writer: Writer,
+        prompts: Sequence[EncodedPrompt],
+        limit: int,
+        temperature: float,
+        rng: random.Random,
+        deadline: float,
     ) -> dict[int, Example]:
-        examples = self.writer.answer(prompts, self.limit, self.data.temperature, rng, deadline)
+        """Does the writer's `answer`, or has the teacher itself answer if there are images."""
+        teacher = self.teacher
+        if not any(prompt.images for prompt in prompts):
+            return writer.answer([one.tokens for one in prompts], limit, temperature, rng, deadline)
+        assert isinstance(teacher, LocalTeacher)
+        cut = (fitted(prompt, teacher.max_length - limit, teacher.counts) for prompt in prompts)
+        kept = {index: prompt for index, prompt in enumerate(cut) if prompt}
+        examples = teacher.answer_with_images([*kept.values()], limit, temperature, rng, deadline)
+        return {index: examples[place] for place, index in enumerate(kept) if place in examples}
+
+    def _answer(
+        self, prompts: Sequence[EncodedPrompt], rng: random.Random, deadline: float
+    ) -> dict[int, Example]:
+        temperature = self.data.temperature
+        examples = self.answered(self.writer, prompts, self.limit, temperature, rng, deadline)
         ended = self.teacher.target.eos_ids
         self.teacher.counts[ANSWER_CUT] += sum(
             int(example.tokens[-1]) not in ended for example in examples.values()
@@ -61,18 +86,17 @@ class Rounds(ABC):
 
 
 class OwnPrompts(Rounds):
-    """Rounds in which the target answers prompts that it has written itself."""
+    """Rounds in which the target answers prompts that it has written itself, perhaps as pages."""
 
-    def _prompts(self, count: int, rng: random.Random, deadline: float) -> list[list[int]]:
-        deadline = within(0.4, deadline)  # most of the time is for the answers
-        return write_prompts(
-            self.teacher.target,
-            lambda starts: self.writer.proceed(starts, rng, deadline),
-            count,
-            rng,
-        )
+    def _prompts(self, count: int, rng: random.Random, deadline: float) -> list[EncodedPrompt]:
+        target = self.teacher.target
+        # Most of the time is for the answers.
+        proceed = partial(self.writer.proceed, rng=rng, deadline=within(0.4, deadline))
+        if self.data.pages:
+            return page_prompts(template_for(target, self.data), proceed, count, rng)
+        return list(map(EncodedPrompt, write_prompts(target, proceed, count, rng)))
 
-    def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
+    def held_out(self, rng: random.Random, deadline: float) -> list[EncodedPrompt]:
         return self._prompts(self.data.held_out, rng, deadline)
 
     def write(self, index: int, rng: random.Random, deadline: float) -> list[Example]:
@@ -82,12 +106,12 @@ class OwnPrompts(Rounds):
         return list(self._answer(prompts, rng, deadline).values())
 
 
-def row_prompts(row: DataRow, target: Target, template: Template | None = None) -> list[list[int]]:
-    """Returns the prompt of the row's first turn, in a list."""
+def row_prompt(row: DataRow, template: Template) -> EncodedPrompt:
+    """Returns the prompt of the row's first turn."""
     try:
         if row.text is not None:
-            return [target.tokenize(row.text)]
-        return [(template or Template(target)).prompt(history(row, []), row.tools)]
+            return EncodedPrompt(template.target.tokenize(row.text))
+        return template.prompt(history(row, []), row.tools)
     except DraftheadError as error:
         raise DraftheadError(f"{row.place}: {error}") from error
 
@@ -106,20 +130,17 @@ class UserRows(Rounds):
     ) -> None:
         super().__init__(writer, data, size)
         self.rows = rows
-        self.template = Template(self.teacher.target, data.template)
+        self.template = template_for(self.teacher.target, data)
         self.answers = Answers(self.template)
         self._held_out, self._order = rows.split(data.held_out, seed)
         self.count = math.ceil(len(self._order) / size)
 
-    def held_out(self, rng: random.Random, deadline: float) -> list[list[int]]:
-        firsts = [
-            (r, row_prompts(r, self.teacher.target, self.template)[0])
-            for r in self.rows.read(self._held_out)
-        ]
+    def held_out(self, rng: random.Random, deadline: float) -> list[EncodedPrompt]:
+        firsts = [(row, *row_prompt(row, self.template)) for row in self.rows.read(self._held_out)]
         # τ is about the target's own continuation, so a text gives its beginning as a prompt.
         return [
-            ids if row.text is None else ids[: min(128, len(ids) // 2 + 1)]
-            for row, ids in firsts
+            EncodedPrompt(ids if row.text is None else ids[: min(128, len(ids) // 2 + 1)], images)
+            for row, ids, images in firsts
             if ids
         ]
 
@@ -157,7 +178,7 @@ class UserRows(Rounds):
             talks = unfinished
         return examples
 
-    def _prompt(self, talk: _Talk) -> list[int]:
+    def _prompt(self, talk: _Talk) -> EncodedPrompt | None:
         """Returns the next turn's prompt, or nothing if the template refuses an earlier answer."""
         messages = Window(self.teacher.target, self.teacher.max_length).recent(
             history(talk.row, talk.answers)
@@ -166,6 +187,6 @@ class UserRows(Rounds):
             prompt = self.template.render(messages, talk.row.tools)
         except DraftheadError:
             self.teacher.counts[REFUSED_ANSWER] += 1
-            return []
+            return None
         self.teacher.counts.update(prompt.changes)
-        return self.template.tokenize(prompt)
+        return self.template.encoded(prompt)

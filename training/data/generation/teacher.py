@@ -30,9 +30,8 @@ def top_logprobs(pieces: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
 def example_of(text: Text, top_ids: Tensor, top_logprobs: Tensor, states: list[Tensor]) -> Example:
     # bfloat16, because a residual stream can exceed float16's range.
     kept = torch.cat(states).to("cpu", torch.bfloat16) if states else None
-    return Example(
-        torch.tensor(text.tokens), text.start, top_ids.cpu().int(), top_logprobs.cpu().half(), kept
-    )
+    tops = top_ids.cpu().int(), top_logprobs.cpu().half()
+    return Example(torch.tensor(text.tokens), text.start, *tops, kept, text.images is not None)
 
 
 class Teacher(ABC):

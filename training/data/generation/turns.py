@@ -2,20 +2,27 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Mapping
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from drafthead.targets.chat.answers import Answers
-from drafthead.targets.chat.messages import Message, Messages
+from drafthead.targets.chat.messages import Message, Messages, checked, joined_content, text_of
 from drafthead.targets.chat.template import Template
 from drafthead.targets.target import Target
+from drafthead.targets.vision.images import EncodedPrompt, Images
+from drafthead.targets.vision.loading import reads_images
 from drafthead.training.data.options import DataRecipe
+from drafthead.training.data.readers.files import Reader
+from drafthead.training.data.readers.images import image_parts
 from drafthead.training.data.readers.records import BrokenRow
 from drafthead.training.data.readers.rows import DataRow
 from drafthead.utils.errors import DraftheadError
 
 PROMPT_CUT = "prompts cut: over data.max_length"
 ANSWER_CUT = "answers cut: over data.max_new_tokens"
+IMAGES_DROPPED = "prompts dropped: with their images, over data.max_length"
 MERGED = "rows with messages joined: the chat template needs roles to alternate"
 UNWRITTEN = -1  # stands for a token of the target's
 MAX_TURNS = 1000  # of one row. Each is an example, with a context of its own
@@ -27,6 +34,7 @@ _SHORT = 16  # messages, which are rendered whole without being measured
 class Text(NamedTuple):
     tokens: list[int]
     start: int  # of the supervised tokens, which run to the end
+    images: Images | None = None  # of the prompt
 
 
 def turn_ends(row: DataRow) -> list[int]:
@@ -77,7 +85,7 @@ class Window:
 
     def recent(self, messages: Messages) -> Messages:
         """Returns any system message, and the latest turns that together exceed the size."""
-        if len(messages) <= _SHORT:
+        if len(messages) <= _SHORT or any(image_parts(messages)):
             return messages
         length = 0
         for index in range(len(messages) - 2, 1, -1):
@@ -90,9 +98,7 @@ class Window:
     def _least_tokens(self, message: Message) -> int:
         """Counts a message's tokens, without reasoning and other text that a template may strip."""
         text = (
-            ""
-            if message.get("tool_calls")
-            else message["content"].rpartition("</think>")[2].strip()
+            "" if message.get("tool_calls") else text_of(message).rpartition("</think>")[2].strip()
         )
         if text not in self._lengths:
             self._lengths[text] = len(self.target.tokenize(text, special_tokens=False))
@@ -120,7 +126,9 @@ def _joined(messages: Messages) -> list[Message]:
             continue
         both = {**before, **message}
         for key in "content", "reasoning_content":
-            if before.get(key):
+            if key == "content" and any(image_parts([before, message])):
+                both[key] = joined_content(*checked([before]), "\n\n", *checked([message]))
+            elif before.get(key):
                 both[key] = "\n\n".join(filter(None, [before[key], message.get(key)]))
         if before.get("tool_calls"):
             both["tool_calls"] = [*before["tool_calls"], *message.get("tool_calls", [])]
@@ -131,6 +139,18 @@ def _joined(messages: Messages) -> list[Message]:
 def fit_prompt(prompt: list[int], room: int, counts: Counter[str]) -> list[int]:
     counts[PROMPT_CUT] += len(prompt) > max(room, 1)
     return prompt[-max(room, 1) :]
+
+
+def fitted(prompt: EncodedPrompt, room: int, counts: Counter[str]) -> EncodedPrompt | None:
+    """Cuts a prompt of text to fit. One with images is never cut, but dropped."""
+    if not prompt.images:
+        return EncodedPrompt(fit_prompt(prompt.tokens, room, counts))
+    counts[IMAGES_DROPPED] += len(prompt.tokens) > room
+    return prompt if len(prompt.tokens) <= room else None
+
+
+def template_for(target: Target, data: DataRecipe) -> Template:
+    return Template(target, data.template, data.processor)
 
 
 def given_texts(
@@ -150,12 +170,13 @@ def given_texts(
     for place in _answer_places(messages):
         turn = answers.turn(window.recent(messages[: place + 1]), row.tools)
         counts.update(turn.changes)
-        prompt = fit_prompt(
-            turn.prompt, max(max_length - len(turn.answer), max_length // 2), counts
-        )
+        room = max(max_length - len(turn.answer), max_length // 2)
+        if not (kept := fitted(EncodedPrompt(turn.prompt, turn.images), room, counts)):
+            continue
+        prompt = kept.tokens
         counts["answers cut: over data.max_length"] += len(prompt) + len(turn.answer) > max_length
-        texts.append(Text((prompt + turn.answer)[:max_length], len(prompt)))
-    counts["rows dropped: no answer"] += not texts
+        texts.append(Text((prompt + turn.answer)[:max_length], len(prompt), kept.images))
+    counts["rows dropped: no answer"] += not _answer_places(messages)
     return texts
 
 
@@ -174,14 +195,16 @@ def planned_texts(
     texts = []
     for turn in range(len(turn_ends(row))):
         prompt = [UNWRITTEN] * min(limit * turn, data.max_length)
+        images = None
         if len(prompt) <= room:  # otherwise the earlier answers alone fill it
             rendering = template.render(
                 history(row, [{"role": "assistant", "content": ""}] * turn), row.tools
             )
             counts.update(rendering.changes)
-            prompt = template.tokenize(rendering) + prompt
-        prompt = fit_prompt(prompt, room, counts)
-        texts.append(Text(prompt + [UNWRITTEN] * limit, len(prompt)))
+            tokens, images = template.encoded(rendering)
+            prompt = tokens + prompt
+        if kept := fitted(EncodedPrompt(prompt, images), room, counts):
+            texts.append(Text(kept.tokens + [UNWRITTEN] * limit, len(kept.tokens)))
     return texts
 
 
@@ -206,6 +229,18 @@ def check_row(row: DataRow, template: Template, rewritten: bool) -> None:
             _check_answers(row, template)
     except DraftheadError as error:
         raise BrokenRow(str(error), "refused by the chat template") from error
+
+
+def checking_reader(
+    target: Target, data: DataRecipe, revisions: Mapping[str, str] | None = None
+) -> Reader:
+    """Returns a reader that refuses the rows that the target cannot take."""
+    check = partial(
+        check_row, template=template_for(target, data), rewritten=data.answers == "target"
+    )
+    return Reader(
+        data.skip_broken, check, revisions, data.drop_media, reads_images(target), data.image_folder
+    )
 
 
 def _check_answers(row: DataRow, template: Template) -> None:

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from drafthead.training.data.options import Source
 from drafthead.training.data.readers.csv import table_records, text_records
+from drafthead.training.data.readers.images import without_sources
 from drafthead.training.data.readers.json import json_records
 from drafthead.training.data.readers.records import (
     MAX_CHARACTERS,
@@ -29,6 +30,7 @@ from drafthead.utils.errors import DraftheadError
 from drafthead.utils.hub import Location
 
 HUB_ROWS = 1_000_000  # a stream may have no end in sight, so `max_rows` has a default there
+_HUB_IMAGES = 20_000  # rows with images, which are copied to the disk before training
 _PARSERS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), json_records),
     **dict.fromkeys((".csv", ".tsv"), table_records),
@@ -135,7 +137,8 @@ def check_exists(source: Source) -> None:
 
 
 def _check_text(row: DataRow) -> None:
-    text = json.dumps(row.content(), ensure_ascii=False, default=str)
+    content = replace(row, messages=without_sources(row.messages)).content()
+    text = json.dumps(content, ensure_ascii=False, default=str)
     if len(text) > MAX_CHARACTERS + 100:  # with room for the keys
         raise too_large()
     if found := _UNDECODED.search(text):
@@ -153,7 +156,7 @@ class Reader:
     """Reads and checks the rows of sources, and counts by reason what it drops or cuts.
 
     `check` may refuse a row with a `BrokenRow`. `revisions` has the commit that each source on the
-    hub is read at: the one given, or the newest.
+    hub is read at: the one given, or the newest. Without `reads_images`, they are media like others.
     """
 
     def __init__(
@@ -162,7 +165,11 @@ class Reader:
         check: Callable[[DataRow], object] | None = None,
         revisions: Mapping[str, str] | None = None,
         drop_media: bool = False,
+        reads_images: bool = True,
+        image_folder: str | None = None,
     ) -> None:
+        self.image_folder = image_folder
+        self.keeps_images = reads_images and not drop_media
         self.skip_broken = skip_broken
         self.drop_media = drop_media
         self.check = check
@@ -182,17 +189,29 @@ class Reader:
             self.revisions[source.path] = location.revision
         return _streamed(location, source), source.max_rows or HUB_ROWS
 
+    def _image_folders(self, place: str) -> list[Path]:
+        """Returns where the paths in a row start from. Its place begins with its file's name."""
+        if self.image_folder:
+            return [Path(self.image_folder).expanduser()]
+        path = Path(place.rpartition(", ")[0] or place).expanduser()
+        if not path.exists():  # rows from the hub must not name files of this machine
+            return []
+        return [*dict.fromkeys([(path if path.is_dir() else path.parent).absolute(), Path.cwd()])]
+
     def _row(self, place: str, record: Any, source: Source) -> DataRow | None:
+        folders = self._image_folders(place) if self.keeps_images else None
         try:
             if isinstance(record, BrokenRow):
                 raise record
-            if (row := normalise(record, place, source.columns)) is None:
+            if (row := normalise(record, place, source.columns, folders)) is None:
                 self.counts["rows dropped: empty"] += 1
                 return None
             if row.media and not self.drop_media:
                 raise BrokenRow(
                     f"its {row.media[0]} is not text, and the model would answer without it. "
-                    "Remove it, or to train on the text alone set data.drop_media=true.",
+                    "Remove it, or to train on the text alone set data.drop_media=true."
+                    + " data.columns.image=NAME names a column of images."
+                    * self.keeps_images,
                     "images, audio or video",
                 )
             _check_text(row)
@@ -210,15 +229,16 @@ class Reader:
     def rows(self, source: Source) -> Iterator[DataRow]:
         records, most = self._records(source)
         unseen = {column_key(column) for column in source.columns.values()}
-        count = 0
+        count = num_with_images = 0
         for place, record in records:
-            if count == most:
-                self.counts[f"sources cut: more than max_rows={most}"] += 1
+            if count == most or (most == HUB_ROWS and num_with_images == _HUB_IMAGES):
+                self.counts[f"sources cut: more than max_rows={count}"] += 1
                 break
             if unseen and isinstance(record, dict):
                 unseen -= set(map(column_key, record))
             if row := self._row(place, record, source):
                 count += 1
+                num_with_images += row.has_images and not source.max_rows
                 yield row
         if unseen:
             raise DraftheadError(

@@ -15,8 +15,9 @@ _FILE_NAME = re.compile(
     re.IGNORECASE,
 )
 _MIME_TYPE = re.compile(r"(image|audio|video)/[\w.+-]+$|data:[\w.+-]+/[\w.+-]+;")
-# PNG, JPEG, GIF, WAV or WebP, MP3, FLAC and Ogg.
-_BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR", "SUQz", "ZkxhQ", "T2dnUw")
+BASE64_IMAGES = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # PNG, JPEG, GIF, and WebP or WAV
+# Also MP3, FLAC and Ogg.
+_BASE64_STARTS = (*BASE64_IMAGES, "SUQz", "ZkxhQ", "T2dnUw")
 _LONGEST_DIGEST = 64  # bytes
 _LONGEST_NAME = 4096  # characters of a path or a URL
 _MOST_SPACES = 3  # in a file's name. With more, it is a sentence that ends in one

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from drafthead.targets.chat.image_parts import IMAGE_PARTS, source_of
 from drafthead.training.data.readers.media import media_keys
 from drafthead.training.data.readers.records import (
     FIELDS,
@@ -17,6 +18,7 @@ from drafthead.training.data.readers.records import (
     without_keys,
     without_nulls,
 )
+from drafthead.utils.errors import DraftheadError
 
 Message = dict[str, Any]  # as transformers' chat templates take it
 _ROLES = {
@@ -49,8 +51,8 @@ def as_text(value: Any) -> str:
 
 
 def _parts(content: Any) -> list[tuple[str, Any]]:
-    """Returns the kind (text, reasoning, call or media) and value of each part of a content."""
-    parts = []
+    """Returns the kind (text, reasoning, call, image or media) and value of each part of a content."""
+    parts: list[tuple[str, Any]] = []
     for part in (
         content if isinstance(content, list) else [] if content is None else [as_text(content)]
     ):
@@ -58,14 +60,16 @@ def _parts(content: Any) -> list[tuple[str, Any]]:
         fields = {column_key(key): value for key, value in given.items()}
         kind = column_key(fields.get("type", "text"))
         value = first_of(fields, *_PART_TEXT)
-        if kind in ("tool_call", "tool_use", "function_call"):
+        if kind in IMAGE_PARTS or ("type" not in fields and value is None and "image" in fields):
+            parts.append(("image", fields))
+        elif kind in ("tool_call", "tool_use", "function_call"):
             parts.append(("call", value or fields.get(kind) or fields))
         elif kind in ("text", "input_text", "output_text", "tool_result", "reasoning", "thinking"):
             is_reasoning = kind in FIELDS["reasoning"]
             parts.append(("reasoning" if is_reasoning else "text", "" if value is None else value))
             parts += [("media", key) for key in media_keys(without_keys(fields, _PART_TEXT))]
             if isinstance(value, list):
-                parts += [inner for inner in _parts(value) if inner[0] == "media"]
+                parts += [inner for inner in _parts(value) if inner[0] in ("media", "image")]
         else:
             parts.append(("media", kind))
     return parts
@@ -87,7 +91,21 @@ def _call(entry: Any) -> dict[str, Any]:
     return call | ({"id": str(entry["id"])} if "id" in without_nulls(entry) else {})
 
 
-def normalise_message(entry: Any, media: list[str]) -> Message:
+def _content(parts: list[tuple[str, Any]]) -> list[Message]:
+    try:
+        return [
+            {"type": "image", "image": source_of(value, "an image part")}
+            if kind == "image"
+            else {"type": "text", "text": as_text(value)}
+            for kind, value in parts
+            if kind == "image" or (kind == "text" and value != "")
+        ]
+    except DraftheadError as error:
+        raise BrokenRow(str(error)) from None
+
+
+def normalise_message(entry: Any, media: list[str], keeps_images: bool = False) -> Message:
+    """Returns a message, and adds to `media` the names of whatever of those it leaves out."""
     fields = present_fields(entry) if isinstance(entry, Mapping) else {}
     speaker = column_key(first_of(fields, "role", "from"))
     role = next((role for role, spellings in _ROLES.items() if speaker in spellings), None)
@@ -109,7 +127,9 @@ def normalise_message(entry: Any, media: list[str]) -> Message:
     if role == "tool" and isinstance(content, Mapping):
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = [("call", content)] if speaker.endswith("_call") else _parts(content)
-    media += [value for kind, value in parts if kind == "media"]
+    images = [column_key(value.get("type", "image")) for kind, value in parts if kind == "image"]
+    shows_images = bool(images) and keeps_images and role in ("user", "tool")
+    media += [value for kind, value in parts if kind == "media"] + images * (not shows_images)
     media += media_keys(without_keys(fields, {*_BODY, "name"}))
     text, thought = (
         "".join(as_text(v) for kind, v in parts if kind == wanted)
@@ -117,7 +137,7 @@ def normalise_message(entry: Any, media: list[str]) -> Message:
     )
     if role != "assistant":
         labels = ("name", "tool_call_id") if role == "tool" else ()
-        return {"role": role, "content": text} | {
+        return {"role": role, "content": _content(parts) if shows_images else text} | {
             key: as_text(fields[key]) for key in labels if key in fields
         }
     thought = thought or as_text(first_of(fields, *FIELDS["reasoning"]) or "")

@@ -24,6 +24,7 @@ FIELDS = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "image": (),  # `images.py` knows its usual columns
     "task": ("task", "category"),
 }
 

@@ -1,10 +1,18 @@
 """Brings the rows of users' files into one shape, whichever convention they follow."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from drafthead.training.data.readers.images import (
+    beside_images,
+    column_images,
+    image_columns,
+    image_parts,
+    with_images,
+)
 from drafthead.training.data.readers.media import media_keys
 from drafthead.training.data.readers.messages import (
     Message,
@@ -41,7 +49,11 @@ class DataRow:
     text: str | None = None
     task: str | None = None  # the benchmark groups by it
     tools: list[dict[str, Any]] = field(default_factory=list)
-    media: list[str] = field(default_factory=list)  # the keys and parts that are not text
+    media: list[str] = field(default_factory=list)  # the keys and parts that are left out
+
+    @property
+    def has_images(self) -> bool:
+        return any(image_parts(self.messages))
 
     def content(self) -> dict[str, Any]:
         """Returns what the row says, without a trace of where it came from."""
@@ -72,6 +84,20 @@ def _are_strings(value: Any) -> bool:
     return (
         isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
     )
+
+
+def _with_pairs_as_messages(fields: dict[str, Any]) -> dict[str, Any]:
+    """Reads the `texts` of The Cauldron and FineVision, each a user's and the assistant's."""
+    match fields:
+        case {"texts": [{"user": _}, *_] as pairs, **others} if not others.keys() & COLUMNS:
+            messages = [
+                {"role": role, "content": pair[role]} if isinstance(pair, Mapping) else pair
+                for pair in pairs
+                for role in ("user", "assistant")
+                if not isinstance(pair, Mapping) or role in pair
+            ]
+            return others | {"messages": messages}
+    return fields
 
 
 def _entries(found: Mapping[str, Any]) -> list[Any]:
@@ -134,10 +160,16 @@ def _find(fields: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, An
     return found
 
 
-def normalise(record: Any, place: str, columns: Mapping[str, Any] | None = None) -> DataRow | None:
+def normalise(
+    record: Any,
+    place: str,
+    columns: Mapping[str, Any] | None = None,
+    image_folders: Sequence[Path] | None = None,
+) -> DataRow | None:
     """Returns a record in normal form, or None if it is empty.
 
-    A bare string is a prompt, and a bare list a conversation.
+    A bare string is a prompt, and a bare list a conversation. Images are kept if there is a list of
+    `image_folders`, in which their paths are looked for.
     """
     check_depth(record)
     if is_null(record):
@@ -149,7 +181,22 @@ def normalise(record: Any, place: str, columns: Mapping[str, Any] | None = None)
         raise BrokenRow(f"a row must be an object or a string, not {type(record).__name__}.")
     if not (fields := present_fields(record or {})):
         return None
+    fields = _with_pairs_as_messages(fields)
     found = _find(fields, columns or {})
+    is_text = found.keys() & _MAIN == {"text"}
+    images = []
+    if image_folders is not None:
+        keys = image_columns(
+            fields, column_key((columns or {})["image"]) if "image" in found else None
+        )
+        images = column_images(fields, keys)
+        fields = beside_images(fields, keys)
+        if images and is_text:
+            raise BrokenRow(
+                "it has an image and text, but no prompt. If the text is one, set data.columns.prompt=text.",
+                "no prompt",
+            )
+    found.pop("image", None)
     task = str(found["task"]) if "task" in found else None
     # Messages are searched as they are read, and tools are JSON that the prompt shows.
     read = [
@@ -158,13 +205,16 @@ def normalise(record: Any, place: str, columns: Mapping[str, Any] | None = None)
         if isinstance(value, str) or name in ("messages", "tools") or is_conversation(value)
     ]
     media = media_keys({k: v for k, v in fields.items() if not any(v is value for value in read)})
-    if found.keys() & _MAIN == {"text"}:
+    if is_text:
         if _are_strings(found["text"]):
             raise BrokenRow("text is a list. Write a row for each text.")
         return DataRow(place, text=as_text(found["text"]), task=task, media=media)
-    messages = [normalise_message(entry, media) for entry in _entries(found)]
+    keeps_images = image_folders is not None
+    messages = [normalise_message(entry, media, keeps_images) for entry in _entries(found)]
     if not any(message["role"] == "user" and message["content"] for message in messages):
         raise BrokenRow("the conversation has no text from the user.", "no prompt")
+    if image_folders is not None:
+        messages = with_images(messages, images, image_folders)
     if "system" in found and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(found["system"])})
     offered = [

@@ -8,8 +8,11 @@ static void compute_rotations(const Forward& f, Int token) {
         const Rope& rope = f.s.ropes[index];
         float* rotations = f.rotations[index * f.num_tokens + token];
         for (Int i = 0; i < rope.pairs; i++) {
+            Int position = f.tokens[token].position;
+            if (f.p.frequency_positions)
+                position = f.p.frequency_positions[f.tokens[token].padded * rope.pairs + i];
             // It is rounded as transformers does.
-            double angle = float(f.tokens[token].position) * rope.frequencies[i];
+            double angle = float(position) * rope.frequencies[i];
             rotations[i] = __builtin_cos(angle) * rope.scale;
             rotations[rope.pairs + i] = __builtin_sin(angle) * rope.scale;
         }
@@ -69,6 +72,8 @@ struct AttentionLayer {
             view.end = smaller(view.end, token.slot + 1);
             view.dense = smaller(view.dense, view.end);
         }
+        if (f.p.ahead && (a.window || f.p.ahead_without_window))
+            view.dense = view.end = token.slot + 1 + f.p.ahead[token.padded];
         if (a.window) view.first = view.slot_of(larger(0, token.position + 1 - a.window));
         return view;
     }

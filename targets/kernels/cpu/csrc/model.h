@@ -150,6 +150,8 @@ struct Pass {
     const float* x;                 // [rows, num_new, hidden]
     const float* input_embeds;      // [rows, num_new, hidden], for EAGLE-3
     const float* layer_embeds;      // [rows, num_new, layers, width], for the layers' own inputs
+    const Int* frequency_positions; // [rows, num_new, pairs], for M-RoPE in place of `positions`
+    const Int* ahead;               // [rows, num_new]: later tokens that each sees, in an image
     const Int* taps;                // layers whose input is wanted; then the output, normed and not
     float* states;                  // [rows, num_new, num_taps, hidden]
     float* output;                  // [rows, num_outputs, hidden]: the last tokens, normed
@@ -160,4 +162,5 @@ struct Pass {
     Int num_outputs;
     Int is_prefill;  // whether each row is a plain run, which goes into the recurrent state at once
     Int is_context;  // whether every layer just caches the keys and values of x as it is
+    Int ahead_without_window;  // whether `ahead` holds in all layers, or just in those with one
 };
