@@ -3,17 +3,21 @@
 The figures of the standard workload come from `drafthead bench`, not from here.
 """
 
+import random
 import subprocess
 import sys
 
 import pytest
 import torch
+import transformers
 
 import tiny
 from drafthead.heads.checkpoint import load_head
 from drafthead.inference import Engine
 from drafthead.inference.loading import load_core
 from drafthead.targets.chat.template import Template
+from drafthead.training.data.generation.pages import draw_page
+from tiny_vision import asking
 
 PROMPTS = [
     "Write a Python function that reverses a string.",
@@ -52,6 +56,27 @@ def test_seeded_samples_equal_plain_decoding(core):
     assert tiny.ids(engine.generate(PROMPTS, 24, **settings)) == tiny.ids(
         plain.generate(PROMPTS, 24, **settings)
     )
+
+
+def test_smolvlm_reads_a_page_as_generate_does():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    options = {"do_image_splitting": False}
+    page = draw_page("The ferry leaves at nine. The ferry returns at five.", random.Random(0))
+    messages = asking(page, "Transcribe this page.")
+    engine = Engine.from_pretrained(target=name, device="cpu", processor_kwargs=options)
+    (done,) = engine.generate(messages, 16)
+    assert "native kernel" in engine.summary and "ferry" in done.text
+    inputs = transformers.AutoProcessor.from_pretrained(name).apply_chat_template(
+        messages,
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs=options,
+    )
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    expected = model.generate(**inputs, max_new_tokens=16)[0, inputs["input_ids"].shape[1] :]
+    assert done.token_ids == expected.tolist()
 
 
 def test_gpt2_a_base_model_without_a_template():

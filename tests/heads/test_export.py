@@ -5,6 +5,7 @@
 
 import json
 import shlex
+import warnings
 from types import SimpleNamespace
 
 import gguf
@@ -392,6 +393,18 @@ def test_adapting_is_asked_for_and_keeps_the_logits_of_the_draft_vocabulary(targ
     assert cli(*words, "--adapt")[0] == 0
     whole = Chains(load_head(tmp_path / "out").bind(target), target, TEXT).at(5, 1)[1]
     torch.testing.assert_close(whole[:, head.vocab], Chains(head, target, TEXT).at(5, 1)[1])
+
+
+def test_a_window_is_dropped_for_llama_cpp_only_if_the_head_knows_long_texts(target, tmp_path):
+    head = noisy_head(target, "eagle3", sliding_window=3)
+    with pytest.raises(DraftheadError, match=r"(?s)a sliding window.*--adapt"):
+        export(StoredHead("", head, {}), target, "llama.cpp", tmp_path)
+    stretched = StoredHead("", head, {"recipe": {"train.stretch_share": 0.25}})
+    for engine, window in ("vllm", 3), ("llama.cpp", None):
+        with warnings.catch_warnings(record=True, action="always") as said:
+            export(stretched, target, engine, tmp_path)
+        assert any("own of 3 tokens is dropped" in str(one.message) for one in said) != bool(window)
+        assert load_head(tmp_path).bind(target).layer_window(0) == window
 
 
 def test_adapting_gives_the_new_tokens_no_markov_bias(target, tmp_path):

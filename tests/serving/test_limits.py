@@ -85,7 +85,7 @@ LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
             "not among the tools",
         ),
         (CHAT, {"messages": [{"role": "usr", "content": "a"}]}, 400, "roles system, developer"),
-        (CHAT, {"messages": [{"role": "user", "content": {"text": "a"}}]}, 400, "list of text"),
+        (CHAT, {"messages": [{"role": "user", "content": {"text": "a"}}]}, 400, "list of parts"),
         (CHAT, HELLO | {"stream_options": {"includeusage": True}}, 400, "includeusage"),
         (
             CHAT,
@@ -97,7 +97,7 @@ LONG = {"prompt": [1], "max_tokens": 200, "ignore_eos": True}
             CHAT,
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             400,
-            "image_url",
+            "a data: URL",
         ),
         (CHAT, {"messages": [HELLO["messages"][0] | {"images": ["aGk="]}]}, 400, "has images"),
         (CHAT, {"messages": [{"role": "user", "content": ["a"] * 300_000}]}, 400, "200,000"),

@@ -209,7 +209,7 @@ OUTPUT = {"type": "function_call_output", "call_id": "1"}
         (MESSAGES, {"role": "user", "content": [RESULT | {"text": "a"}]}, "has text"),
         (MESSAGES, {"role": "user", "content": [RESULT], "images": ["aGk="]}, "has images"),
         (RESPONSES, {"role": "user", "content": [{"type": "input_file"}]}, "input_file"),
-        (RESPONSES, OUTPUT | {"output": [{"type": "input_image"}]}, "input_image"),
+        (RESPONSES, OUTPUT | {"output": [{"type": "input_file"}]}, "input_file"),
         (RESPONSES, {"role": "user", "content": "a", "images": ["aGk="]}, "has images"),
     ],
 )

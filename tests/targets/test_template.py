@@ -54,7 +54,7 @@ def test_every_form_of_one_prompt_gives_the_same_tokens():
         ([said("user", "a")] * 100_000, "100,000 tokens or messages, which leaves no room"),
         ([{"content": "a"}], "needs a role"),
         ([{"role": "user", "text": "a"}], "message 0 has no content"),
-        ([said("user", [{"type": "image_url", "image_url": {}}])], "part of type image_url"),
+        ([said("user", [{"type": "image_url", "image_url": {}}])], "image 1 of message 0 must be"),
         ([said("user", "a"), said("assistant", "", tool_calls=[{}])], "functions with names"),
         ([said("assistant", "", tool_calls=[{"name": "f", "city": "Ely"}])], "has city"),
         ([said("user", "a", images=["aGk="])], "message 0 has images"),
@@ -210,9 +210,9 @@ def test_a_setting_that_cannot_take_effect_is_refused(template, prompt, options,
         Template(target_with(template), options).encode(prompt, **settings)
 
 
-@pytest.mark.parametrize("key", ["pixel_values", "input_features"])
+@pytest.mark.parametrize("key", ["pixel_values_videos", "input_features"])
 @pytest.mark.parametrize("ids", [[1, 2], [[1, 2]], [[1, 2], [3, 4]]])
-def test_a_processors_output_is_refused_if_it_holds_more_than_text(chat_model, key, ids):
+def test_a_processors_output_is_refused_if_it_holds_video_or_audio(chat_model, key, ids):
     engine = Engine.from_pretrained(None, chat_model, device="cpu")
     with pytest.raises(DraftheadError, match=f"{key} beside its input_ids"):
         engine.generate({"input_ids": torch.tensor(ids), key: torch.zeros(1, 3)})

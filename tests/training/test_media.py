@@ -58,7 +58,7 @@ def test_text_about_media_is_text(row):
 def test_no_run_is_planned_on_bare_questions_unless_it_is_asked_for(cli, chat_model, jsonl):
     rows = jsonl([ASKED | {"image": "a.png"}] * 3)
     plan = "train", "--dry-run", "--cpu", "--target", chat_model, "--data", rows
-    for words in plan, ("data", rows, "--json"), ("data", rows, "--target", chat_model):
+    for words in plan, ("data", rows, "--target", chat_model):
         status, _, remarks = cli(*words)
         assert status == 1 and "line 1: its image is not text" in remarks
         status, _, remarks = cli(*words, "data.skip_broken=true")

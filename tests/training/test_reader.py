@@ -187,7 +187,7 @@ def test_media_columns_are_not_decoded_and_json_columns_keep_their_nulls(tmp_pat
     for name in "set.parquet", "saved":
         source = Source(str(tmp_path / name))
         assert [row.messages for row in Reader(drop_media=True).rows(source)] == [messages]
-        with pytest.raises(DraftheadError, match="row 1: its photo is not text"):
+        with pytest.raises(DraftheadError, match="row 1: image 1 is in none of the formats"):
             read_rows(source)
 
 

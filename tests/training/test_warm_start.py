@@ -130,8 +130,8 @@ def test_it_can_be_continued_and_carried_on_to_a_third_shape(warm_head, train, w
 
 
 def test_what_cannot_be_carried_over_is_refused(train, toy_head, wide_model, tmp_path):
-    model = tiny.make_model(hidden_size=64, vocab_size=14, max_position_embeddings=48)
-    stranger = tiny.save(model, tmp_path / "stranger", tiny.word_tokenizer(14))
+    model = tiny.make_model(hidden_size=64, vocab_size=257, max_position_embeddings=48)
+    stranger = tiny.save(model, tmp_path / "stranger", tiny.byte_tokenizer())
     medusa = train("medusa", "head.kind=medusa", "train.max_steps=1")
     for target, keys, cause in [
         (stranger, [f"head.init={toy_head}"], "another tokenizer"),

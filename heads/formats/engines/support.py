@@ -8,6 +8,7 @@ from drafthead.heads.formats.engines.families import tap_objection
 from drafthead.heads.formats.engines.served import served_config
 from drafthead.heads.formats.engines.traits import Trait, options_of, traits
 from drafthead.heads.formats.layouts.mtp_families import family_objection, zeroes_first_embedding
+from drafthead.heads.options import WindowOptions
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError, suggestion
 
@@ -89,11 +90,21 @@ def runs(config: HeadConfig, engine: str, target: Target) -> bool:
     return not _obstacle(config, engine, target) and not _ignored(config, engine, target)
 
 
+def without_window(config: HeadConfig, engine: str, target: Target) -> HeadConfig:
+    """Returns the config without its sliding window, if the engine would ignore that."""
+    if _obstacle(config, engine, target, True) or not any(
+        trait.name == "window" for trait in _ignored(config, engine, target)
+    ):
+        return config
+    return replace(config, options=config.options | vars(WindowOptions()))
+
+
 def adapted(config: HeadConfig, engine: str, target: Target) -> HeadConfig:
     """Returns the config with the same weights that is nearest to what the engine runs.
 
-    It drafts from all tokens, or treats position 0 as the engine does.
+    It drafts from all tokens, has no window, or treats position 0 as the engine does.
     """
+    config = without_window(config, engine, target)
     ignored = (
         []
         if _obstacle(config, engine, target, True)

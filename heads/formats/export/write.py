@@ -1,21 +1,23 @@
 """Exports a head: checks it, writes it, reads it back, and only then puts the files in place."""
 
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from drafthead.heads.base import Head
 from drafthead.heads.checkpoint import StoredHead, load_head
-from drafthead.heads.config import TargetRecord
+from drafthead.heads.config import HeadConfig, TargetRecord
 from drafthead.heads.formats.engines.launch import command, draft_tokens
 from drafthead.heads.formats.engines.served import served_head
-from drafthead.heads.formats.engines.support import adapted, check_engine, runs
+from drafthead.heads.formats.engines.support import adapted, check_engine, runs, without_window
 from drafthead.heads.formats.export.card import model_card
 from drafthead.heads.formats.export.compare import check_same
 from drafthead.heads.formats.export.whole_model import write_whole_model
@@ -116,8 +118,14 @@ def _write(
     write_json(folder / CONFIG, published.config)
 
 
-def _adapt(head: Head, engine: str, target: Target) -> Head:
-    if (config := adapted(head.config, engine, target)) == head.config:
+def _knows_long_texts(provenance: dict[str, Any]) -> bool:
+    """Returns whether a head was trained on far positions, so that it can do without its window."""
+    recipe = provenance.get("recipe")
+    return isinstance(recipe, dict) and bool(recipe.get("train.stretch_share"))
+
+
+def _changed(head: Head, config: HeadConfig, target: Target) -> Head:
+    if config == head.config:
         return head
     changed = build_head(config)
     state = head.state_dict()
@@ -167,10 +175,19 @@ def export(
     The card's commands name `repository`, if it is given.
     """
     source = served_head(stored.bind(target), target)
-    head = _adapt(source, engine, target) if adapt else source
+    config = adapted(source.config, engine, target) if adapt else source.config
+    if _knows_long_texts(stored.provenance):
+        config = without_window(config, engine, target)
+    head = _changed(source, config, target)
     check_engine(head.config, engine, target, any_family)
     record = TargetRecord.of(target)
     caveats = []
+    if (window := source.layer_window(0)) and not head.layer_window(0):
+        dropped = (
+            f"{engine} has no sliding window, so the head's own of {window} tokens is dropped."
+        )
+        warnings.warn(f"{dropped} It drafts less well on longer texts.", stacklevel=2)
+        caveats.append(dropped)
     if head is not source:
         caveats.append("The figures are from before the head was adapted to the engine.")
     if head.config.target.signature and not head.config.target.same_weights(record):
