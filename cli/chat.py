@@ -1,9 +1,12 @@
 """`drafthead chat`."""
 
+import os
 import re
+import shlex
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 
 from drafthead.cli.answers import (
     add_answer_options,
@@ -59,6 +62,16 @@ def _typed_messages() -> Iterator[str]:
             return
 
 
+def _paths(text: str) -> list[str]:
+    """Reads a path as it is typed, or some as a terminal quotes those that are dropped on it."""
+    if not text:
+        raise DraftheadError("/image needs a file, as in /image photo.jpg.")
+    with suppress(ValueError):
+        if not os.path.isfile(os.path.expanduser(text)):
+            return shlex.split(text)
+    return [text]
+
+
 def converse(arguments: Namespace) -> None:
     """Answers each message from a terminal, or else each line of stdin."""
     announce_loading(arguments)
@@ -77,7 +90,7 @@ def converse(arguments: Namespace) -> None:
         word = text.strip()
         if word.split()[:1] == ["/image"]:
             try:
-                pictures += read_pictures([word.removeprefix("/image").strip().strip("'\"")])
+                pictures += read_pictures(_paths(word.removeprefix("/image").strip()))
             except DraftheadError as error:
                 if not interactive:
                     raise

@@ -178,6 +178,9 @@ def add_prompt_options(parser: ArgumentParser) -> None:
         metavar="FIELD=NAME",
         help="name a field's column, as in prompt=body",
     )
+    parser.add_argument(
+        "--image-folder", metavar="DIR", help="where the rows' images are, if not beside the file"
+    )
     parser.add_argument("--encoding", help="the file's encoding, if it is not Unicode")
 
 
@@ -214,13 +217,14 @@ class Workload:
             arguments.prompts, columns=columns, encoding=arguments.encoding
         )
         try:
-            self.rows = read_rows(source) if source else []
+            self.rows = read_rows(source, arguments.image_folder) if source else []
         except DraftheadError as error:  # the reader advises recipe keys, and here they are flags
             message = (
                 str(error)
                 .replace("data.columns.", "--column ")
                 .replace("data.encoding", "--encoding")
-                .replace("set data.image_folder", "run this from there")
+                .replace("data.image_folder", "--image-folder")
+                .replace(", or to train on the text alone set data.drop_media=true", "")
             )
             raise DraftheadError(message) from error
         self.every = arguments.every

@@ -2,12 +2,11 @@
 
 import asyncio
 import re
+import string
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import TypeVar
 
 import uvicorn
@@ -25,9 +24,9 @@ from drafthead.serving.learning.loop import Learning
 from drafthead.serving.metrics import Metrics
 from drafthead.serving.openai_responses import ResponsesReply
 from drafthead.serving.page import chat_page
+from drafthead.serving.places import Places, Release
 from drafthead.serving.protocol import (
-    MAX_CHOICES,
-    MAX_QUEUE,
+    MAX_BODY_BYTES,
     ApiError,
     Body,
     ChatBody,
@@ -60,7 +59,8 @@ T = TypeVar("T")
 _APIS: dict[str, type[Reply]] = {"/v1/responses": ResponsesReply, "/v1/messages": MessagesReply}
 _UPLOAD_SECONDS = 30
 _KEEP_ALIVE_SECONDS = 10  # longer than clients keep a connection, or one may close as it is reused
-_SCHEMA_THREADS = 2
+_SLOW_THREADS = 2
+_BASE64 = f"{string.ascii_letters}{string.digits}+/-_".encode()
 
 
 def _api(request: Request) -> type[Reply]:
@@ -81,6 +81,9 @@ async def _read_body(request: Request, limit: int) -> bytes:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise ApiError(408, f"the body did not arrive within {_UPLOAD_SECONDS} seconds.") from None
+    # Only an image's base64 may make a body larger than others, as JSON is slow to parse.
+    if len(data) > MAX_BODY_BYTES and len(data.translate(None, _BASE64)) > MAX_BODY_BYTES // 2:
+        raise ApiError(413, f"beside its images, a body may have only {MAX_BODY_BYTES:,} bytes.")
     return bytes(data)
 
 
@@ -99,55 +102,38 @@ class _Routes:
         self._worker = Worker(model.core, self._metrics.observe, learning)
         if learning:
             self._metrics.registry.register(learning.metrics.registry)
-        # Choices that run or wait, by API key: each has a queue of its own.
-        self._num_in_flight: Counter[int] = Counter()
-        self._metrics.in_flight.set_function(self._num_in_flight.total)
-        # Schemas are slow to compile, so other requests never wait for the same threads.
-        self._schema_threads = ThreadPoolExecutor(_SCHEMA_THREADS)
+        self._places = Places()
+        self._metrics.in_flight.set_function(lambda: self._places.num_choices)
+        # Schemas and images are slow to prepare, so other requests never wait for the same threads.
+        self._slow_threads = ThreadPoolExecutor(_SLOW_THREADS)
 
     @asynccontextmanager
     async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        with self._worker, self._schema_threads:
+        with self._worker, self._slow_threads:
             yield
-
-    def _admit(self, body: Fields, key: int) -> None:
-        self._model.check_name(body.model)
-        if body.num_choices > MAX_CHOICES:
-            raise ApiError(
-                400, f"a request may have at most {MAX_CHOICES} choices: n for each prompt.", "n"
-            )
-        if self._num_in_flight[key] + body.num_choices > MAX_QUEUE:
-            raise ApiError(
-                429,
-                f"the queue holds at most {MAX_QUEUE} choices. Try again later.",
-                code="queue_full",
-            )
-        self._num_in_flight[key] += body.num_choices
-
-    def _release(self, key: int, num_choices: int) -> None:
-        self._num_in_flight[key] -= num_choices
 
     async def _prepare(
         self, request: Request, read: Callable[[Json], F], work: Callable[[F, int], T]
-    ) -> tuple[F, int, T] | None:
-        """Returns a request's body, its key and the result of `work`, or None if the client goes.
+    ) -> tuple[F, Release, T] | None:
+        """Returns a request's body, what frees its places in the queue, and the result of `work`.
 
-        With a result, the request holds its places in the queue.
+        If the client goes, it returns None and holds no place.
         """
         key = self._access.check_key(request)
         data = await _read_body(request, self._model.max_body_bytes)
         body = read(_api(request).translate(read_object(data)))
-        self._admit(body, key)
+        self._model.check_name(body.model)
+        release = self._places.take(key, body.num_choices, len(data))
         result = None
         try:
             # Tokenizing, and compiling a grammar, hold up neither the engine nor other streams.
-            threads = self._schema_threads if body.has_schema else None
+            threads = self._slow_threads if body.has_schema or body.has_images else None
             working = asyncio.get_running_loop().run_in_executor(threads, work, body, key)
             result = await while_connected(request.receive, working)
         finally:
             if result is None:
-                self._release(key, body.num_choices)
-        return None if result is None else (body, key, result)
+                release(body.num_choices)
+        return None if result is None else (body, release, result)
 
     async def _complete(
         self, request: Request, kind: type[B], parse: Callable[[ServedModel, B, str], ParsedRequest]
@@ -164,9 +150,8 @@ class _Routes:
             outcome = "refused" if response.status_code < 500 else "failed"
         else:
             if prepared:
-                body, key, parsed = prepared
+                body, release, parsed = prepared
                 reply = _api(request)(body, parsed, self._model.id)
-                release = partial(self._release, key)
                 return CompletionResponse(reply, self._worker, self._metrics, arrived, release)
             response, outcome = Response(), "aborted"
             log_request(request.scope, outcome)
@@ -184,8 +169,8 @@ class _Routes:
         log_request(request.scope, "finished" if prepared else "aborted")
         if not prepared:
             return Response()
-        body, key, result = prepared
-        self._release(key, body.num_choices)
+        body, release, result = prepared
+        release(body.num_choices)
         return JSONResponse(result)
 
     async def chat(self, request: Request) -> Response:

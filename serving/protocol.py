@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json
 
+from drafthead.targets.chat.image_parts import is_image_part
+
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 4 << 20
@@ -167,6 +169,10 @@ class Fields(_Strict):
     def has_schema(self) -> bool:
         return False
 
+    @property
+    def has_images(self) -> bool:
+        return False
+
 
 class Body(Fields):
     """Holds what chats and completions both take. The engine checks the sampling settings' ranges."""
@@ -304,3 +310,8 @@ class ChatBody(Body):
     @property
     def has_schema(self) -> bool:
         return self.has_response_schema or bool(self.tools)
+
+    @property
+    def has_images(self) -> bool:
+        contents = (message.get("content") for message in self.messages)
+        return any(any(map(is_image_part, one)) for one in contents if isinstance(one, list))

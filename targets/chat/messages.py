@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, groupby
 from numbers import Integral
 from typing import Any
 
@@ -174,7 +174,7 @@ def _has_parts(message: Message) -> bool:
         return False
     # A tool's result may be a list of any data.
     typed = bool(content) and all(isinstance(part, Mapping) and "type" in part for part in content)
-    return typed or message["role"] != "tool"
+    return typed or message["role"] != "tool" or any(map(is_image_part, content))
 
 
 def _parts(message: Message, index: int) -> list[Message]:
@@ -255,7 +255,11 @@ def joined_content(*pieces: str | Message) -> str | list[Message]:
             parts += piece["content"]
         elif text := piece if isinstance(piece, str) else text_of(piece):
             parts.append({"type": "text", "text": text})
-    return parts if any(map(is_image_part, parts)) else "".join(part["text"] for part in parts)
+    joined: list[Message] = []  # since templates trim each part, neighbouring texts become one
+    for is_image, run in groupby(parts, is_image_part):
+        own = list(run)
+        joined += own if is_image else [{"type": "text", "text": "".join(p["text"] for p in own)}]
+    return joined if any(map(is_image_part, joined)) else "".join(p["text"] for p in joined)
 
 
 def text_of(message: Message) -> str:

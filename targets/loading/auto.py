@@ -16,6 +16,7 @@ from drafthead.targets.kernels.cpu.matrix import available
 from drafthead.targets.kernels.cpu.quantize import FORMATS, Format
 from drafthead.targets.kernels.cpu.stack import supports
 from drafthead.targets.loading.checkpoint import load_tokenizer
+from drafthead.targets.loading.file_tensors import safetensors_files
 from drafthead.targets.loading.mapped import map_target
 from drafthead.targets.loading.pretrained import is_gguf, load_meta_target, load_target
 from drafthead.targets.loading.watch import FileWatch
@@ -157,7 +158,7 @@ def _stored_form(source: str | os.PathLike[str]) -> tuple[list[Path], torch.dtyp
         # An adapter is merged in float32.
         is_whole = config and not location.optional_file("adapter_config.json")
         if config and is_whole and _text_model_type(config) in READERS:
-            paths = _safetensors_files(location)
+            paths = safetensors_files(location)
             dtypes = set()
             for path in paths:
                 with safe_open(path, "pt") as file:
@@ -171,16 +172,6 @@ def _stored_form(source: str | os.PathLike[str]) -> tuple[list[Path], torch.dtyp
 def _text_model_type(config: Path) -> str:
     values = json.loads(config.read_bytes())
     return str((values.get("text_config") or values)["model_type"])
-
-
-def _safetensors_files(location: Location) -> list[Path]:
-    if single := location.optional_file("model.safetensors"):
-        return [single]
-    index = location.file("model.safetensors.index.json")
-    if index is None:
-        return []
-    shards = set(json.loads(index.read_bytes())["weight_map"].values())
-    return [path for shard in sorted(shards) if (path := location.file(shard))]
 
 
 def _open_gguf(

@@ -1,5 +1,6 @@
 """Finds a model's tensors in its safetensors files, where their names may differ from the model's."""
 
+import json
 import re
 from collections.abc import Iterable
 from itertools import count, takewhile
@@ -10,6 +11,17 @@ from torch import Tensor
 
 from drafthead.targets.kernels.cpu.quantize import Format
 from drafthead.targets.loading.matrices import FloatMatrix, JoinedMatrix, StoredMatrix
+from drafthead.utils.hub import Location
+
+
+def safetensors_files(location: Location) -> list[Path]:
+    if single := location.optional_file("model.safetensors"):
+        return [single]
+    index = location.file("model.safetensors.index.json")
+    if index is None:
+        return []
+    shards = set(json.loads(index.read_bytes())["weight_map"].values())
+    return [path for shard in sorted(shards) if (path := location.file(shard))]
 
 
 def bare_name(name: str) -> str:

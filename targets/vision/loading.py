@@ -3,11 +3,15 @@
 import copy
 import json
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from safetensors.torch import load_file
+
+from drafthead.targets.loading.file_tensors import safetensors_files
 from drafthead.targets.target import Target
 from drafthead.targets.vision.families import FAMILIES
 from drafthead.utils.errors import DraftheadError
@@ -16,6 +20,7 @@ from drafthead.utils.hub import Location, hub_problem
 # transformers is imported where it is needed, so that a quick start stays so until an image comes.
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_NOT_OF_TOWER = re.compile(r"language_model|text_model|lm_head")
 _DECODERS = ("language_model", "text_model")  # what the families' wrappers call theirs
 
 
@@ -108,36 +113,47 @@ def _decoder_name(model: Any) -> str:
     return next(name for name in _DECODERS if hasattr(model.model, name))
 
 
+def _without_decoder(config: Any) -> Any:
+    """Returns a config whose text and audio parts are next to empty."""
+    config = copy.deepcopy(config)
+    sizes = {"num_hidden_layers": 0, "vocab_size": 1, "vocab_size_per_layer_input": 1}
+    config.text_config.update(sizes | {"pad_token_id": None})
+    config.audio_config = None
+    return config
+
+
 def load_tower(target: Target, config: Any) -> Any:
     """Returns the family's whole model. Where that is loaded for this, it has no decoder."""
-    from transformers import AutoModelForImageTextToText
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     from drafthead.targets.hf_target import HFTarget
-    from drafthead.targets.loading.checkpoint import hub_options
 
     location = target.stored_at
     if not location or (type(target) is HFTarget and hasattr(target.model, "get_image_features")):
         return target.model
     if files := getattr(target, "files", None):
         files.check()
-    without_layers = copy.deepcopy(config)
-    without_layers.text_config.num_hidden_layers = 0
     with _explained("vision tower", target), _without_load_report():
-        model, report = AutoModelForImageTextToText.from_pretrained(
-            location.repository,
-            config=without_layers,
+        tensors = {
+            name: tensor
+            for path in safetensors_files(location)
+            for name, tensor in load_file(path).items()
+            if not _NOT_OF_TOWER.search(name)
+        }
+        model, report = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].from_pretrained(
+            None,
+            config=_without_decoder(config),
+            state_dict=tensors,
             dtype=target.dtype,
-            weights_only=True,
             output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **hub_options(location),
+            ignore_mismatched_sizes=True,  # refused below, by name
         )
     decoder = _decoder_name(model)
     for key in sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         if not key.startswith((f"model.{decoder}.", "lm_head.")):
             raise DraftheadError(
-                f"the vision tower of {target.name} does not fit its config: {key} is missing, "
-                "or has another shape."
+                f"the vision tower of {target.name} does not fit its config: {key} is missing "
+                "from its safetensors files, or has another shape."
             )
     setattr(model.model, decoder, None)
     model.lm_head = None
@@ -152,5 +168,6 @@ def with_decoder(tower: Any, stock: Target) -> Any:
     setattr(whole.model, _decoder_name(whole), stock.decoder)
     whole.lm_head = stock.model.get_output_embeddings()
     whole.config.text_config = stock.config
+    whole.model.vocab_size = stock.vocab_size
     whole.generation_config = stock.generation_config
     return whole

@@ -6,10 +6,12 @@ import hashlib
 import io
 import os
 import re
+import struct
 import warnings
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from drafthead.utils.errors import DraftheadError, first_line
@@ -17,11 +19,21 @@ from drafthead.utils.errors import DraftheadError, first_line
 MAX_IMAGES = 32  # of one prompt
 MAX_BYTES = 24 << 20
 MAX_PIXELS = 64_000_000
+MAX_ASPECT = 200  # of the sides. Qwen takes no more, and a thin image is slow to scale
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _OTHER_URL = re.compile(r"[a-z][a-z0-9+.-]{1,20}://|data:", re.IGNORECASE)
 # What pillow raises on a damaged file.
-_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, KeyError)
+_DAMAGE = (
+    OSError,
+    SyntaxError,
+    ValueError,
+    EOFError,
+    IndexError,
+    TypeError,
+    KeyError,
+    struct.error,
+)
 
 
 class Picture:
@@ -32,9 +44,9 @@ class Picture:
 
     def __init__(self, source: object, label: str) -> None:
         if not isinstance(source, Image.Image | bytes | str | os.PathLike) or source == "":
-            found = "nothing" if source in (None, "") else f"a {type(source).__name__}"
+            found = "nothing" if isinstance(source, str | None) else f"a {type(source).__name__}"
             raise DraftheadError(
-                f"{label} must be a PIL image, a path or a data: URL, and is {found}."
+                f"{label} must be a data: URL, or in Python a PIL image or a path, and is {found}."
             )
         is_data = isinstance(source, str) and bool(_DATA_URL.match(source))
         if isinstance(source, str) and not is_data and _OTHER_URL.match(source):
@@ -55,7 +67,7 @@ class Picture:
         if isinstance(source, bytes):
             data = source
         elif self.is_path:
-            data = self._file_bytes(Path(source).expanduser())
+            data = self._file_bytes(Path(os.path.expanduser(source)))
         else:
             try:
                 data = base64.b64decode(str(source).partition(",")[2] + "==", altchars="-_")
@@ -108,14 +120,26 @@ class Picture:
 
         if image.width * image.height > MAX_PIXELS:
             raise self._too_many_pixels(f"{image.width:,} by {image.height:,}, which is ")
+        if max(image.size) > MAX_ASPECT * min(image.size) or not min(image.size):
+            raise DraftheadError(
+                f"{self.label} has {image.width:,} by {image.height:,} pixels, and one side may be "
+                f"at most {MAX_ASPECT} times the other."
+            )
         try:
             if one_frame and getattr(image, "is_animated", False):
                 raise DraftheadError(
                     f"{self.label} has several pages or frames. Give each as an image of its own."
                 )
+            if image.mode[0] in "IF" and np.asarray(image).max() > 255:
+                raise DraftheadError(
+                    f"{self.label} has more than 8 bits of grey, which would come out white. "
+                    "Save it with 8."
+                )
             upright: Image.Image = load_image(image)
         except DraftheadError:
             raise
+        except AssertionError:
+            raise DraftheadError(f"{self.label} is of a file that has been closed.") from None
         except _DAMAGE as error:
             raise DraftheadError(
                 f"{self.label} is cut short or damaged: {first_line(error)}"

@@ -49,7 +49,11 @@ class Vision:
                 f"They work with {', '.join(FAMILIES)}."
             )
         self._reference = weakref.ref(target)  # so that `_VISIONS` keeps no target alive
-        self._lock = threading.RLock()
+        # Pictures are prepared one at a time, which bounds their memory. The engine never waits
+        # for that, but only for the tower to load.
+        self._preparing = threading.Lock()
+        self._loading = threading.Lock()
+        self._loaded_tower: Any = None
         self._newest: Prepared | None = None  # the only one that keeps its pixels while it waits
         self.config = loading.load_config(target)
         self._family = FAMILIES[self.config.model_type]
@@ -65,20 +69,21 @@ class Vision:
     def _processor(self) -> Any:
         return loading.load_processor(self._target, self.config)
 
-    @cached_property
+    @property
     def _tower(self) -> Any:
-        return loading.load_tower(self._target, self.config)
+        with self._loading:
+            if self._loaded_tower is None:
+                self._loaded_tower = loading.load_tower(self._target, self.config)
+            return self._loaded_tower
 
     @property
     def marker(self) -> str:
         """What a chat template prints for an image."""
-        with self._lock:
-            return str(self._processor.image_token)
+        return str(self._processor.image_token)
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Refuses an option that the processor would ignore."""
-        with self._lock:
-            kinds = self._processor.image_processor.valid_kwargs.__annotations__
+        kinds = self._processor.image_processor.valid_kwargs.__annotations__
         known = [name for name in kinds if name not in _OUR_OPTIONS]
         for name in options:
             if name not in known:
@@ -88,29 +93,28 @@ class Vision:
                 )
 
     def _process(self, picture: Picture, options: Mapping[str, Any]) -> tuple[list[int], Pixels]:
-        with self._lock:
-            image = picture.decoded()
-            try:
-                output = self._processor(
-                    text=[self.marker],
-                    images=[[image]],
-                    add_special_tokens=False,
-                    return_tensors="pt",
-                    images_kwargs=dict(options),
-                )
-            except Exception as error:  # its checks raise several kinds
-                given = f" with the options {dict(options)}" if options else ""
-                raise DraftheadError(
-                    f"the processor of {self._target.name} refuses {picture.label}{given}: "
-                    f"{' '.join(str(error).split()):.300}"
-                ) from error
+        image = picture.decoded()
+        try:
+            output = self._processor(
+                text=[self.marker],
+                images=[[image]],
+                add_special_tokens=False,
+                return_tensors="pt",
+                images_kwargs=dict(options),
+            )
+        except Exception as error:  # its checks raise several kinds
+            given = f" with the options {dict(options)}" if options else ""
+            raise DraftheadError(
+                f"the processor of {self._target.name} refuses {picture.label}{given}: "
+                f"{' '.join(str(error).split()):.300}"
+            ) from error
         pixels = {key: output[key] for key in PIXEL_KEYS if key in output}
         return output["input_ids"][0].tolist(), pixels
 
     def prepare(self, picture: Picture, options: Mapping[str, Any]) -> Prepared:
         self.check_options(options)
         digest = hashlib.sha256(picture.digest + ascii(sorted(options.items())).encode()).digest()
-        with self._lock:
+        with self._preparing:
             if self._newest:
                 self._newest.kept = None
             self._newest = Prepared(partial(self._process, picture, options), digest)
@@ -118,9 +122,8 @@ class Vision:
 
     def text_of(self, prepared: Prepared) -> str:
         """Returns what the processor writes in the place of a picture's marker."""
-        with self._lock:
-            tokenizer = self._processor.tokenizer
-            return str(tokenizer.decode(prepared.tokens, clean_up_tokenization_spaces=False))
+        tokenizer = self._processor.tokenizer
+        return str(tokenizer.decode(prepared.tokens, clean_up_tokenization_spaces=False))
 
     def place(self, tokens: list[int], prepared: Sequence[Prepared]) -> Images:
         """Finds the placeholders of some pictures in their prompt."""
@@ -186,8 +189,7 @@ class Vision:
 
     def _mrope(self, tokens: list[int], grids: list[Tensor]) -> MRope:
         ids = torch.tensor([tokens])
-        with self._lock:
-            model = self._tower.model
+        model = self._tower.model
         positions, _ = model.get_rope_index(
             ids, (ids == self._placeholder).int(), image_grid_thw=torch.cat(grids).cpu()
         )
@@ -209,8 +211,7 @@ class Vision:
     @torch.inference_mode()
     def _embed(self, image: Image) -> Tensor:
         """Runs the vision tower, and returns a vector for each of the image's placeholders."""
-        with self._lock:
-            tower = self._tower
+        tower = self._tower
         pixels = self._on_device(image.pixels())
         with model_lock(tower):
             features = tower.model.get_image_features(**pixels, return_dict=True).pooler_output
@@ -224,8 +225,7 @@ class Vision:
 
     def whole_model(self, stock: Target) -> Any:
         """Returns transformers' own model with its tower, for a target from `Target.as_hf`."""
-        with self._lock:
-            tower = self._tower
+        tower = self._tower
         return stock.model if tower.lm_head else loading.with_decoder(tower, stock)
 
     def model_inputs(self, tokens: Sequence[int], images: Images) -> Pixels:

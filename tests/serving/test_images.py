@@ -5,6 +5,8 @@ import socket
 import pytest
 
 from drafthead.inference.loading import load_core
+from drafthead.serving.places import Places
+from drafthead.serving.protocol import MAX_QUEUE, ApiError
 from tiny_vision import asking, file_bytes, picture, url
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -83,3 +85,21 @@ def test_a_tools_screenshot_reaches_the_model(seeing):
     tools = [{"name": "look", "input_schema": {"type": "object"}}]
     request, text = seeing.prompt_of({"messages": messages, "tools": tools}, MESSAGES)
     assert len(request.images.items) == 1 and text.index("<image>") < text.index("Well?")
+
+
+def test_only_base64_may_make_a_body_large(seeing):
+    response = seeing.http.post(CHAT, content=b'{"messages": [' + b"[]," * 2_000_000 + b"[]]}")
+    assert response.status_code == 413 and "beside its images" in response.text
+
+
+def test_a_large_body_holds_more_places_until_its_last_choice_ends():
+    places = Places()
+    releases = [places.take(0, 2, 25 << 20) for _ in range(MAX_QUEUE // 8)]
+    releases[0](1)
+    with pytest.raises(ApiError, match="queue"):
+        places.take(0, 2, 1)
+    releases[0](1)
+    releases[0](0)
+    places.take(0, 8, 1)
+    with pytest.raises(ApiError, match="queue"):
+        places.take(0, 1, 1)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import core_model_loading
 
 import tiny
 from drafthead.inference import Engine
@@ -165,3 +166,18 @@ def test_an_adapter_that_changes_the_vision_tower(vision_model, tmp_path):
     expected = original.answer(PROMPTS[0])[1]
     engine = Engine.from_pretrained("lookup", tmp_path, device="cpu")
     assert engine.generate(PROMPTS[0], 12)[0].token_ids == expected != before
+
+
+def test_the_tower_loads_without_the_decoders_tables(vision_model):
+    original = vision_model("gemma4")
+    core = load_core(None, original.folder, device="cpu")
+    read = []
+    load = core_model_loading._materialize_copy
+
+    def recording(tensor, *args, **kwargs):
+        read.append(load(tensor, *args, **kwargs))
+        return read[-1]
+
+    with mock.patch.object(core_model_loading, "_materialize_copy", recording):
+        Engine(core).generate(PROMPTS[0], 1)
+    assert read and not [one.shape for one in read if 288 in one.shape]

@@ -5,11 +5,14 @@ import io
 import struct
 import zlib
 
+import numpy as np
 import pytest
 from PIL import Image
 from transformers.image_utils import load_image
 
 from drafthead.inference import Engine
+from drafthead.targets.chat.messages import checked, joined_content
+from drafthead.targets.chat.template import Template
 from drafthead.targets.vision.pictures import MAX_BYTES, MAX_IMAGES, Picture
 from drafthead.utils.errors import DraftheadError
 from tiny_vision import asking, file_bytes, picture, url
@@ -75,6 +78,9 @@ BAD = {
     "more pixels than the limit of 64,000,000": claiming(50_000, 50_000),
     "larger than the limit of 24 MiB": PNG + bytes(MAX_BYTES),
     "several pages": file_bytes(picture(0), "TIFF", save_all=True, append_images=[picture(1)]),
+    "at most 200 times": file_bytes(picture(0, 1, 300)),
+    "more than 8 bits": file_bytes(Image.new("I;16", (8, 8), 9000)),
+    "and is a ndarray": np.zeros((8, 8, 3)),
     "not valid base64": "data:image/png;base64,A",
     "nothing is fetched": "http://127.0.0.1:9/a.png",
     "cannot read .*missing.png.*No such file": "missing.png",
@@ -108,6 +114,14 @@ def test_a_template_that_leaves_an_image_out_is_refused(vision_model):
     engine.tokenizer.chat_template = engine.tokenizer.chat_template.replace("<image>", "")
     with pytest.raises(DraftheadError, match="prints 0 places for the messages' 1 images"):
         engine.stream(asking(picture(0), "Hello"))
+
+
+def test_a_tools_images_are_seen_and_joined_texts_keep_their_gap(engine):
+    template = Template(engine._core.target)
+    for parts in [picture(0)], [{"type": "image", "image": PNG}, "a"], [picture(0), {"text": "a"}]:
+        assert template.read([{"role": "tool", "content": parts}]).images
+    (message,) = checked(asking(picture(0), "12"))
+    assert joined_content(message, "\n\n", "34")[1:] == [{"type": "text", "text": "12\n\n34"}]
 
 
 def test_a_file_that_changes_while_its_request_waits(engine, vision_model, tmp_path):

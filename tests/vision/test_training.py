@@ -54,6 +54,10 @@ def shown(row):
         {"prompt": "What?", "file_name": "pics/0.png"},
         {"prompt": "What?", "image": {"path": "pics/0.png", "bytes": None}},
         {"prompt": "What?", "image": "pics/0.png", "image_url": "https://example.org/0.png"},
+        {"prompt": "What?", "image_url": "https://example.org/0.png", "image_b64": url(PNG)},
+        {"prompt": "What?", "image": "pics/0.png", "filename": "0.png", "image_id": "COCO_0.jpg"},
+        {"prompt": "What?", "image_name": "pics/0.png"},
+        {"messages": [{"role": "user", "content": "What?", "images": ["pics/0.png"]}]},
         {"question": "What?", "image_1": "pics/0.png", "image_2": None},
         {"conversations": turns("<image>\nWhat?", "That."), "image": "pics/0.png"},
         {"messages": user({"type": "image", "text": None}, TEXT), "images": ["pics/0.png"]},
@@ -75,7 +79,8 @@ def test_tables_parquet_and_saved_data_sets(tmp_path):
     table = table.cast_column("image", datasets.Image())
     table.to_parquet(tmp_path / "a.parquet")
     table.save_to_disk(tmp_path / "saved")
-    for name in "a.csv", "a.parquet", "saved":
+    (tmp_path / "a.json").write_text('[{"question": "What?", "image": "pics/0.png"}]')
+    for name in "a.csv", "a.json", "a.parquet", "saved":
         assert shown(*read_rows(str(tmp_path / name))) == [picture(0).tobytes(), "What?"]
 
 
@@ -93,12 +98,14 @@ def test_several_images_go_to_their_places_in_order(tmp_path):
     [
         ({"prompt": "a", "image": "pics/99.png"}, "no image 'pics/99.png' in .*image_folder"),
         ({"prompt": "a", "image": "https://example.org/0.png"}, "nothing is fetched"),
+        ({"prompt": "a", "image": "~" + "long " * 60}, "there is no image"),
+        ({"conversations": turns("<image>\nWhat?")}, "0 images .* places for 1"),
         ({"prompt": "a", "image": url(PNG[:-40])}, "cut short"),
         ({"prompt": "<image><image>", "image": "pics/0.png"}, "1 images .* places for 2"),
         ({"messages": user({"type": "image"}, TEXT)}, "0 images .* places for 1"),
         ({"text": "A caption.", "image": "pics/0.png"}, "no prompt"),
         ({"prompt": "a", "image": "pics/0.png", "audio": "a.wav"}, "its audio is not text"),
-        ({"prompt": "a", "image": "pics/0.png", "image_path": "pics/1.png"}, "image_path is not"),
+        ({"prompt": "a", "image": "pics/0.png", "second": "pics/1.png"}, "second is not"),
     ],
 )
 def test_a_row_whose_images_are_unclear_is_refused(row, cause, tmp_path):
@@ -140,6 +147,16 @@ def test_stored_states_are_those_of_each_rows_own_image(family, keys, cli, visio
     prompt = asking(picture(20), "And this?")
     (completion,) = Engine.from_pretrained(out, tree_nodes=4).generate(prompt, 12)
     assert completion.token_ids == original.answer(prompt)[1]
+
+
+@pytest.mark.parametrize("answers", ["target", "data"])
+def test_a_row_whose_images_exceed_the_context_is_counted(answers, cli, vision_model, tmp_path):
+    crowded = question(0) | {"image": ["pics/0.png"] * 28}
+    plain = question(0) | {"image": 0}
+    rows = written(tmp_path, [crowded, plain, *map(question, range(12))])
+    words = "--target", vision_model().folder, "--data", rows, "--out", tmp_path / "out"
+    status, _, remarks = cli("train", *words, *QUICK, f"data.answers={answers}", "data.tokens=999")
+    assert status == 0 and "with their images, over data.max_length (once)" in remarks
 
 
 def test_states_are_never_computed_again_without_the_images(cli, vision_model, tmp_path):

@@ -10,6 +10,7 @@ from drafthead.training.data.generation.turns import (
     Text,
     accepted,
     checking_reader,
+    dropping_long_images,
     given_texts,
     history,
     planned_texts,
@@ -35,10 +36,10 @@ def _texts(row: DataRow, template: Template, data: DataRecipe, counts: Counter[s
     except DraftheadError:  # they are only for show, since the target will write others
         texts = []
     if not texts or row.messages[-1]["role"] != "assistant":
-        prompt, _ = template.prompt(
-            accepted(row, template)[0] if texts else history(row, []), row.tools
-        )
-        texts.append(Text(prompt, len(prompt)))
+        messages = accepted(row, template)[0] if texts else history(row, [])
+        with dropping_long_images(Counter()):
+            prompt = template.prompt(messages, row.tools).tokens
+            texts.append(Text(prompt, len(prompt)))
     return texts
 
 

@@ -19,6 +19,7 @@ from drafthead.targets.loading.sharding import lockstep
 from drafthead.targets.target import Target
 from drafthead.targets.vision.images import EncodedPrompt
 from drafthead.training.data.generation.sources import OwnPrompts, Rounds, UserRows
+from drafthead.training.data.generation.turns import IMAGES_DROPPED
 from drafthead.training.data.generation.writers import Writer
 from drafthead.training.data.row_index import RowIndex
 from drafthead.training.data.store import Shard, Store, stored_bytes, write_shard
@@ -210,6 +211,11 @@ class DataGenerator:
         ) -> None:
             asked = prompts, min(limit, most), 0, rng, deadline
             examples = list(self.rounds.answered(Writer(self.teacher), *asked).values())
+            if not examples and self.teacher.counts[IMAGES_DROPPED]:
+                raise DraftheadError(
+                    "with their images, no held-out prompt leaves room for an answer. Raise "
+                    "data.max_length, or make the images smaller with data.processor."
+                )
             write_shard(
                 self.store.path(name), examples, time.monotonic() - started, bool(self.teacher.taps)
             )

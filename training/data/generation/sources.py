@@ -18,6 +18,7 @@ from drafthead.training.data.generation.prompts import write_prompts
 from drafthead.training.data.generation.turns import (
     ANSWER_CUT,
     Window,
+    dropping_long_images,
     fitted,
     given_texts,
     history,
@@ -113,7 +114,7 @@ def row_prompt(row: DataRow, template: Template) -> EncodedPrompt:
             return EncodedPrompt(template.target.tokenize(row.text))
         return template.prompt(history(row, []), row.tools)
     except DraftheadError as error:
-        raise DraftheadError(f"{row.place}: {error}") from error
+        raise type(error)(f"{row.place}: {error}") from error
 
 
 @dataclass
@@ -136,7 +137,10 @@ class UserRows(Rounds):
         self.count = math.ceil(len(self._order) / size)
 
     def held_out(self, rng: random.Random, deadline: float) -> list[EncodedPrompt]:
-        firsts = [(row, *row_prompt(row, self.template)) for row in self.rows.read(self._held_out)]
+        firsts = []
+        for row in self.rows.read(self._held_out):
+            with dropping_long_images(self.teacher.counts):
+                firsts.append((row, *row_prompt(row, self.template)))
         # τ is about the target's own continuation, so a text gives its beginning as a prompt.
         return [
             EncodedPrompt(ids if row.text is None else ids[: min(128, len(ids) // 2 + 1)], images)
@@ -189,4 +193,6 @@ class UserRows(Rounds):
             self.teacher.counts[REFUSED_ANSWER] += 1
             return None
         self.teacher.counts.update(prompt.changes)
-        return self.template.encoded(prompt)
+        with dropping_long_images(self.teacher.counts):
+            return self.template.encoded(prompt)
+        return None

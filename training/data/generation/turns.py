@@ -2,14 +2,15 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from drafthead.targets.chat.answers import Answers
 from drafthead.targets.chat.messages import Message, Messages, checked, joined_content, text_of
-from drafthead.targets.chat.template import Template
+from drafthead.targets.chat.template import PromptTooLong, Template
 from drafthead.targets.target import Target
 from drafthead.targets.vision.images import EncodedPrompt, Images
 from drafthead.targets.vision.loading import reads_images
@@ -149,6 +150,15 @@ def fitted(prompt: EncodedPrompt, room: int, counts: Counter[str]) -> EncodedPro
     return prompt if len(prompt.tokens) <= room else None
 
 
+@contextmanager
+def dropping_long_images(counts: Counter[str]) -> Iterator[None]:
+    """Skips the rest of a block in which a prompt's images alone exceed the context."""
+    try:
+        yield
+    except PromptTooLong:
+        counts[IMAGES_DROPPED] += 1
+
+
 def template_for(target: Target, data: DataRecipe) -> Template:
     return Template(target, data.template, data.processor)
 
@@ -167,15 +177,18 @@ def given_texts(
     answers = Answers(template)
     window = Window(template.target, max_length)
     texts = []
-    for place in _answer_places(messages):
-        turn = answers.turn(window.recent(messages[: place + 1]), row.tools)
-        counts.update(turn.changes)
-        room = max(max_length - len(turn.answer), max_length // 2)
-        if not (kept := fitted(EncodedPrompt(turn.prompt, turn.images), room, counts)):
-            continue
-        prompt = kept.tokens
-        counts["answers cut: over data.max_length"] += len(prompt) + len(turn.answer) > max_length
-        texts.append(Text((prompt + turn.answer)[:max_length], len(prompt), kept.images))
+    with dropping_long_images(counts):
+        for place in _answer_places(messages):
+            turn = answers.turn(window.recent(messages[: place + 1]), row.tools)
+            counts.update(turn.changes)
+            room = max(max_length - len(turn.answer), max_length // 2)
+            if not (kept := fitted(EncodedPrompt(turn.prompt, turn.images), room, counts)):
+                continue
+            prompt = kept.tokens
+            counts["answers cut: over data.max_length"] += (
+                len(prompt) + len(turn.answer) > max_length
+            )
+            texts.append(Text((prompt + turn.answer)[:max_length], len(prompt), kept.images))
     counts["rows dropped: no answer"] += not _answer_places(messages)
     return texts
 
@@ -193,18 +206,19 @@ def planned_texts(
     limit = data.max_new_tokens
     room = data.max_length - limit
     texts = []
-    for turn in range(len(turn_ends(row))):
-        prompt = [UNWRITTEN] * min(limit * turn, data.max_length)
-        images = None
-        if len(prompt) <= room:  # otherwise the earlier answers alone fill it
-            rendering = template.render(
-                history(row, [{"role": "assistant", "content": ""}] * turn), row.tools
-            )
-            counts.update(rendering.changes)
-            tokens, images = template.encoded(rendering)
-            prompt = tokens + prompt
-        if kept := fitted(EncodedPrompt(prompt, images), room, counts):
-            texts.append(Text(kept.tokens + [UNWRITTEN] * limit, len(kept.tokens)))
+    with dropping_long_images(counts):
+        for turn in range(len(turn_ends(row))):
+            prompt = [UNWRITTEN] * min(limit * turn, data.max_length)
+            images = None
+            if len(prompt) <= room:  # otherwise the earlier answers alone fill it
+                rendering = template.render(
+                    history(row, [{"role": "assistant", "content": ""}] * turn), row.tools
+                )
+                counts.update(rendering.changes)
+                tokens, images = template.encoded(rendering)
+                prompt = tokens + prompt
+            if kept := fitted(EncodedPrompt(prompt, images), room, counts):
+                texts.append(Text(kept.tokens + [UNWRITTEN] * limit, len(kept.tokens)))
     return texts
 
 

@@ -168,6 +168,10 @@ class Reader:
         reads_images: bool = True,
         image_folder: str | None = None,
     ) -> None:
+        if image_folder and not Path(image_folder).expanduser().is_dir():
+            raise DraftheadError(
+                f"data.image_folder is {image_folder}, and there is no such folder."
+            )
         self.image_folder = image_folder
         self.keeps_images = reads_images and not drop_media
         self.skip_broken = skip_broken
@@ -193,7 +197,7 @@ class Reader:
         """Returns where the paths in a row start from. Its place begins with its file's name."""
         if self.image_folder:
             return [Path(self.image_folder).expanduser()]
-        path = Path(place.rpartition(", ")[0] or place).expanduser()
+        path = Path(re.split(r", (?:line|row|item) \d", place)[0]).expanduser()
         if not path.exists():  # rows from the hub must not name files of this machine
             return []
         return [*dict.fromkeys([(path if path.is_dir() else path.parent).absolute(), Path.cwd()])]
@@ -270,5 +274,9 @@ def tally(counts: Counter[str]) -> str:
     )
 
 
-def read_rows(source: str | Source) -> list[DataRow]:
-    return list(Reader().rows(Source(source) if isinstance(source, str) else source))
+def read_rows(source: str | Source, image_folder: str | None = None) -> list[DataRow]:
+    return list(
+        Reader(image_folder=image_folder).rows(
+            Source(source) if isinstance(source, str) else source
+        )
+    )

@@ -1,5 +1,6 @@
 """Puts a row's images into its messages, from its image parts and its image columns."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,10 +22,12 @@ _COLUMN = re.compile(
     r"((input|decoded|question)_?)?(image|img|photo|picture|screenshot)s?"
     r"(_?(\d+|url|uri|path|file|filename|filepath|file_name|base64|b64|bytes|data)s?)?"
 )
+_NAME_COLUMN = re.compile(r"(name|path|file|id|source|url)$")
 _FILE_NAME = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
-_NUMBER = re.compile(r"\d+$")
+_NUMBER = re.compile(r"(?<!base)(?<!b)(?<!\d)\d+$")
 # LLaVA and LLaMA-Factory mark an image's place in the text, with a line break beside it.
 _MARKER = re.compile(r"<image>\n|\n?<image>")
+_LONE_MARKER = re.compile(r"\A<image>\n|\n<image>\Z")  # which shows that an image is missing
 _REASON = "bad image"
 
 
@@ -32,13 +35,13 @@ def image_columns(fields: Mapping[str, Any], named: str | None) -> list[str]:
     """Returns the columns that hold a row's images: one, or several in the order of their numbers."""
     if named:
         return [named]
-    found = [key for key in fields if _COLUMN.fullmatch(key) and fields[key] != "[]"]
+    found = [
+        key for key in fields if _COLUMN.fullmatch(key) and fields[key] and fields[key] != "[]"
+    ]
     numbers = {key: int(number[0]) for key in found if (number := _NUMBER.search(key))}
     if numbers:
         return sorted(found, key=lambda key: numbers.get(key, 0))
-    # `file_name` is that of an image folder's metadata.jsonl.
-    if not found and _FILE_NAME.search(str(fields.get("file_name"))):
-        return ["file_name"]
+    found = found or [key for key in fields if _names_image(key, fields[key])]
     return sorted(found, key=lambda key: (key not in ("image", "images"), _is_address(key)))[:1]
 
 
@@ -48,8 +51,17 @@ def _is_address(key: str) -> bool:
 
 def beside_images(fields: Mapping[str, Any], columns: Sequence[str]) -> dict[str, Any]:
     """Returns the other fields, without any that only say where the images came from."""
-    origins = [key for key in fields if columns and _COLUMN.fullmatch(key) and _is_address(key)]
-    return without_keys(fields, [*columns, *origins])
+    origins = [
+        key
+        for key, value in fields.items()
+        if _names_image(key, value) or (_COLUMN.fullmatch(key) and _is_address(key))
+    ]
+    return without_keys(fields, [*columns, *origins] if columns else [])
+
+
+def _names_image(key: str, value: Any) -> bool:
+    """Recognises a file's name, such as the `file_name` of an image folder's metadata.jsonl."""
+    return bool(_NAME_COLUMN.search(key) and isinstance(value, str) and _FILE_NAME.search(value))
 
 
 def column_images(fields: Mapping[str, Any], columns: Sequence[str]) -> list[Any]:
@@ -78,9 +90,9 @@ def _source(value: Any, folders: Sequence[Path]) -> object:
             "Say where the files are with data.image_folder=FOLDER.",
             _REASON,
         )
-    path = Path(value.replace("\\", "/")).expanduser()
+    path = Path(os.path.expanduser(value.replace("\\", "/")))
     for folder in folders:
-        if len(value) < 1024 and (folder / path).is_file():
+        if os.path.isfile(folder / path):
             return str((folder / path).absolute())
     places = "" if path.is_absolute() else f" in {' or '.join(map(str, folders))}"
     raise BrokenRow(
@@ -117,7 +129,10 @@ def with_images(
     `images` are those of the columns. They go to the places that the messages mark, or else before
     the user's first text.
     """
-    if images and not any(image_parts(messages)):
+    is_marked = any(
+        _LONE_MARKER.search(str(one["content"])) for one in messages if one["role"] == "user"
+    )
+    if (images or is_marked) and not any(image_parts(messages)):
         messages = [_with_places(message) for message in messages]
     if images and not any(image_parts(messages)):
         first = next(one for one in messages if one["role"] == "user")

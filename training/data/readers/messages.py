@@ -127,6 +127,8 @@ def normalise_message(entry: Any, media: list[str], keeps_images: bool = False) 
     if role == "tool" and isinstance(content, Mapping):
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = [("call", content)] if speaker.endswith("_call") else _parts(content)
+    if keeps_images and role == "user" and isinstance(fields.get("images"), list):  # Ollama's
+        parts = [*(("image", {"image": one}) for one in fields.pop("images")), *parts]
     images = [column_key(value.get("type", "image")) for kind, value in parts if kind == "image"]
     shows_images = bool(images) and keeps_images and role in ("user", "tool")
     media += [value for kind, value in parts if kind == "media"] + images * (not shows_images)
