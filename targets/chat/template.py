@@ -10,16 +10,15 @@ from numbers import Integral
 from typing import Any
 
 from drafthead.targets.chat.control_tokens import control_tokens, template_source
+from drafthead.targets.chat.encodings import PIXEL_KEYS, prompt_items
 from drafthead.targets.chat.marks import HELLO, calling
 from drafthead.targets.chat.messages import (
-    PIXEL_KEYS,
     Message,
     Messages,
     calls_as_content,
     check_size,
     checked,
     pictures_of,
-    prompt_items,
     text_of,
     texts_of,
     with_texts,

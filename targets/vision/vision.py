@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drafthead.targets.chat.messages import PIXEL_KEYS
+from drafthead.targets.chat.encodings import PIXEL_KEYS
 from drafthead.targets.target import Target, model_lock
 from drafthead.targets.vision import loading
 from drafthead.targets.vision.families import FAMILIES, BothWays
