@@ -6,6 +6,9 @@ from typing import Literal
 from drafthead.utils.errors import DraftheadError
 from drafthead.utils.schema import bounded
 
+# A window of this size leaves most texts as they are, so a head can do without it.
+LONG_WINDOW = 1024
+
 
 @dataclass(frozen=True)
 class WindowOptions:

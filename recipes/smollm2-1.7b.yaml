@@ -1,16 +1,17 @@
 # The shipped head for the 1.7B model. It starts from the 135M's head, and needs no data set.
 target: HuggingFaceTB/SmolLM2-1.7B-Instruct
-quantize: int4
+quantize: int8
 seed: 2
 head:
   init: smollm2-135m
 data:
-  tokens: 35000
-  max_new_tokens: 128
-  held_out: 16
+  writer: HuggingFaceTB/SmolLM2-135M-Instruct
+  tokens: 80000
+  held_out: 12
   batch_size: 24
   states: cache
 train:
-  max_steps: 150
-  evaluations: 3
+  max_steps: 160
+  evaluations: 4
   batch_tokens: 1024
+  learning_rate: 0.0005

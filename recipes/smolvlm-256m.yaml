@@ -6,9 +6,10 @@ head:
 data:
   pages: true
   processor: {do_image_splitting: false}
-  tokens: 150000
+  tokens: 100000
   max_new_tokens: 160
   held_out: 24
 train:
-  max_steps: 500
+  max_steps: 400
   evaluations: 4
+  learning_rate: 0.002

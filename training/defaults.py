@@ -7,6 +7,7 @@ import torch
 
 from drafthead.heads.base import Head
 from drafthead.heads.config import HeadConfig
+from drafthead.heads.options import LONG_WINDOW
 from drafthead.targets.target import Target
 from drafthead.training.data.options import DataRecipe
 from drafthead.training.recipe import Recipe, TrainRecipe
@@ -55,7 +56,7 @@ def complete_train(train: TrainRecipe, head: Head, device: torch.device) -> Trai
         _filled(train, **head.train_defaults),
         # float16 would need a loss scaler shared by two optimizers.
         precision="bfloat16" if _bfloat16_pays(head.config, device) else "float32",
-        stretch_share=0.0 if head.layer_window(0) else 0.25,
+        stretch_share=0.0 if (head.layer_window(0) or LONG_WINDOW) < LONG_WINDOW else 0.25,
         shortlist=2048 if cpu else 0,
         depth_decay=0.8,
         anchor_share=1.0,

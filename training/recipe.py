@@ -108,7 +108,7 @@ class TrainRecipe:
     stretch_share: float | None = bounded(None, low=0, high=1)
     """Spreads the prompt over up to 8,192 positions in this share of the examples.
 
-    That keeps a head useful on long texts. Default: 0.25, or 0 with a sliding window.
+    That keeps a head useful on long texts. Default: 0.25, or 0 with a sliding window under 1,024.
     """
     shortlist: int | None = bounded(None, low=0)
     """Limits a step's softmax to this many sampled tokens; 0 takes all.

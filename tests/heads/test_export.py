@@ -395,15 +395,20 @@ def test_adapting_is_asked_for_and_keeps_the_logits_of_the_draft_vocabulary(targ
     torch.testing.assert_close(whole[:, head.vocab], Chains(head, target, TEXT).at(5, 1)[1])
 
 
-def test_a_window_is_dropped_for_llama_cpp_only_if_the_head_knows_long_texts(target, tmp_path):
-    head = noisy_head(target, "eagle3", sliding_window=3)
+def test_only_a_long_window_is_dropped_for_llama_cpp_unasked(target, tmp_path):
+    short, long = (
+        StoredHead("", noisy_head(target, "eagle3", sliding_window=size), {}) for size in (3, 1024)
+    )
     with pytest.raises(DraftheadError, match=r"(?s)a sliding window.*--adapt"):
-        export(StoredHead("", head, {}), target, "llama.cpp", tmp_path)
-    stretched = StoredHead("", head, {"recipe": {"train.stretch_share": 0.25}})
-    for engine, window in ("vllm", 3), ("llama.cpp", None):
+        export(short, target, "llama.cpp", tmp_path)
+    for stored, engine, adapt, window in [
+        (long, "vllm", False, 1024),
+        (long, "llama.cpp", False, None),
+        (short, "llama.cpp", True, None),
+    ]:
         with warnings.catch_warnings(record=True, action="always") as said:
-            export(stretched, target, engine, tmp_path)
-        assert any("own of 3 tokens is dropped" in str(one.message) for one in said) != bool(window)
+            export(stored, target, engine, tmp_path, adapt=adapt)
+        assert any("tokens is dropped" in str(one.message) for one in said) != bool(window)
         assert load_head(tmp_path).bind(target).layer_window(0) == window
 
 

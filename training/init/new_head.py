@@ -13,6 +13,7 @@ from drafthead.heads.checkpoint import StoredHead, load_head, native_head
 from drafthead.heads.config import TargetRecord
 from drafthead.heads.eagle3 import Eagle3
 from drafthead.heads.formats import check_engine
+from drafthead.heads.formats.engines.support import without_window
 from drafthead.heads.kinds import new_head, with_options
 from drafthead.heads.names import BUILT_IN_NAMES, NATIVE
 from drafthead.heads.options import WindowOptions
@@ -80,7 +81,7 @@ def prepare_head(recipe: Recipe, target: Target, bind: bool = True) -> Start:
         # From here on it learns from this target, which may be a fine-tune of the one that it had.
         head.config = replace(head.config, target=TargetRecord.of(target))
     for engine in recipe.engine:
-        check_engine(head.config, engine, target)
+        check_engine(without_window(head.config, engine, target), engine, target)
     full = complete(recipe, head, target)
     if full.lora.rank:
         add_adapter(head, full.lora, full.seed)

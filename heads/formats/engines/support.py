@@ -8,7 +8,7 @@ from drafthead.heads.formats.engines.families import tap_objection
 from drafthead.heads.formats.engines.served import served_config
 from drafthead.heads.formats.engines.traits import Trait, options_of, traits
 from drafthead.heads.formats.layouts.mtp_families import family_objection, zeroes_first_embedding
-from drafthead.heads.options import WindowOptions
+from drafthead.heads.options import LONG_WINDOW, WindowOptions
 from drafthead.targets.target import Target
 from drafthead.utils.errors import DraftheadError, suggestion
 
@@ -90,8 +90,12 @@ def runs(config: HeadConfig, engine: str, target: Target) -> bool:
     return not _obstacle(config, engine, target) and not _ignored(config, engine, target)
 
 
-def without_window(config: HeadConfig, engine: str, target: Target) -> HeadConfig:
-    """Returns the config without its sliding window, if the engine would ignore that."""
+def without_window(
+    config: HeadConfig, engine: str, target: Target, shortest: int = LONG_WINDOW
+) -> HeadConfig:
+    """Returns the config without a long sliding window, if the engine would ignore that."""
+    if (config.options.get("sliding_window") or 0) < shortest:
+        return config
     if _obstacle(config, engine, target, True) or not any(
         trait.name == "window" for trait in _ignored(config, engine, target)
     ):
@@ -104,7 +108,7 @@ def adapted(config: HeadConfig, engine: str, target: Target) -> HeadConfig:
 
     It drafts from all tokens, has no window, or treats position 0 as the engine does.
     """
-    config = without_window(config, engine, target)
+    config = without_window(config, engine, target, shortest=1)
     ignored = (
         []
         if _obstacle(config, engine, target, True)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -118,12 +117,6 @@ def _write(
     write_json(folder / CONFIG, published.config)
 
 
-def _knows_long_texts(provenance: dict[str, Any]) -> bool:
-    """Returns whether a head was trained on far positions, so that it can do without its window."""
-    recipe = provenance.get("recipe")
-    return isinstance(recipe, dict) and bool(recipe.get("train.stretch_share"))
-
-
 def _changed(head: Head, config: HeadConfig, target: Target) -> Head:
     if config == head.config:
         return head
@@ -175,9 +168,7 @@ def export(
     The card's commands name `repository`, if it is given.
     """
     source = served_head(stored.bind(target), target)
-    config = adapted(source.config, engine, target) if adapt else source.config
-    if _knows_long_texts(stored.provenance):
-        config = without_window(config, engine, target)
+    config = (adapted if adapt else without_window)(source.config, engine, target)
     head = _changed(source, config, target)
     check_engine(head.config, engine, target, any_family)
     record = TargetRecord.of(target)
