@@ -1,3 +1,5 @@
+import ctypes
+import gc
 import os
 from functools import cache
 
@@ -26,6 +28,15 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DRAFTHEAD_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def memory_given_back():
+    """Training tells glibc to keep freed memory, so a worker would grow by gigabytes."""
+    yield
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @pytest.fixture(scope="session")

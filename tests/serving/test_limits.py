@@ -16,7 +16,7 @@ import pytest
 import tiny
 from drafthead.cli import serve as command
 from drafthead.inference.core.engine_core import EngineCore
-from drafthead.serving import app, connections, health, requests
+from drafthead.serving import app, connections, health, places, requests
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
@@ -231,7 +231,7 @@ def test_a_closed_connection_aborts_its_request(served, stream, path, body):
 
 
 def test_a_keys_full_queue_refuses_at_once_and_then_drains(served, monkeypatch):
-    monkeypatch.setattr(app, "MAX_QUEUE", 3)
+    monkeypatch.setattr(places, "MAX_QUEUE", 3)
     with ThreadPoolExecutor() as pool, held(served.core) as waiting:
         first = pool.submit(served.chat, n=3)
         assert waiting.wait(30)
@@ -296,7 +296,7 @@ def test_slow_schemas_hold_up_no_plain_request_and_are_dropped_with_their_client
         assert served.metric("choices_in_hand") == 0
         released.set()
         assert served.http.post(TEXT, json=body).status_code == 200
-    assert len(started) == app._SCHEMA_THREADS + 1
+    assert len(started) == app._SLOW_THREADS + 1
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -45,7 +45,9 @@ CHANGES = {
     "name", sorted({path.stem for path in RECIPES.glob("*.yaml")} - {*LARGE, "smolvlm-256m"})
 )
 def test_recipes_for_small_targets_run(train, name):
-    out = train("out", name, "train.max_steps=2", "quantize=null", "head.init=null")
+    out = train(
+        "out", name, "train.max_steps=2", "quantize=null", "head.init=null", "data.writer=null"
+    )
     assert load_head(out).head.config.kind == (load_recipe(name).head.kind or "eagle3")
 
 
